@@ -1,0 +1,58 @@
+"""Inspect, validate, convert, compare and reshard training checkpoints. Each command is one function here."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .errors import CkptError as CkptError
+    from .errors import DamagedError as DamagedError
+    from .errors import RefusedError as RefusedError
+    from .errors import UnsupportedError as UnsupportedError
+    from .errors import UsageError as UsageError
+    from .model.checkpoint import Checkpoint as Checkpoint
+    from .model.checkpoint import Layout as Layout
+    from .model.tensor import Tensor as Tensor
+    from .operations.convert import convert as convert
+    from .operations.convert import reshard as reshard
+    from .operations.diff import diff as diff
+    from .operations.inspect import inspect as inspect
+    from .operations.opening import open as open
+    from .operations.runs import latest as latest
+    from .operations.runs import list_run as list_run
+    from .operations.runs import prune as prune
+    from .operations.seals import seal as seal
+    from .operations.validation import validate as validate
+    from .operations.verification import verify as verify
+    from .registry import list_formats as list_formats
+
+# Imported on first use, because start-up is most of what a small job costs.
+_HOMES = {
+    "errors": ("CkptError", "DamagedError", "RefusedError", "UnsupportedError", "UsageError"),
+    "model.checkpoint": ("Checkpoint", "Layout"),
+    "model.tensor": ("Tensor",),
+    "operations.convert": ("convert", "reshard"),
+    "operations.diff": ("diff",),
+    "operations.inspect": ("inspect",),
+    "operations.opening": ("open",),
+    "operations.runs": ("latest", "list_run", "prune"),
+    "operations.seals": ("seal",),
+    "operations.validation": ("validate",),
+    "operations.verification": ("verify",),
+    "registry": ("list_formats",),
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f".{module}", __name__), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

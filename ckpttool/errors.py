@@ -1,0 +1,76 @@
+"""The errors that ckpttool raises on purpose. Each says what went wrong, where, and what to try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+
+class CkptError(Exception):
+    """Base class. `file` and `tensor` say where the problem is, and `remedy` what to try."""
+
+    code = "error"
+
+    def __init__(
+        self, message: str, *, file: object = None, tensor: str | None = None, remedy: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.file = None if file is None else str(file)
+        self.tensor = tensor
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        text = ": ".join(part for part in (self.file, self.tensor, self.message) if part)
+        return f"{text.rstrip('.')}. {self.remedy}" if self.remedy else text
+
+
+class UsageError(CkptError):
+    """The request makes no sense: a wrong option, value or path."""
+
+    code = "usage"
+
+
+class UnknownFormatError(CkptError):
+    """No adapter recognises the path."""
+
+    code = "unknown-format"
+
+
+class UnsupportedError(CkptError):
+    """The input or request is understood, but ckpttool cannot handle it."""
+
+    code = "unsupported"
+
+
+class DamagedError(CkptError):
+    """The checkpoint is damaged, incomplete or contradicts itself. Made by `Rule.error`, which sets `code`."""
+
+    code = "malformed"
+
+
+class RefusedError(CkptError):
+    """Going on would lose data or overwrite something."""
+
+    code = "refused"
+
+
+class MissingFactError(RefusedError):
+    """The result depends on a fact that the files do not hold."""
+
+    code = "missing-fact"
+
+
+def missing_fact(key: str, why: str) -> MissingFactError:
+    return MissingFactError(
+        f"{key} is needed {why}, and the files do not record it",
+        remedy=f"Pass --assume {key}=VALUE, or --config with the model's config.json if that holds it.",
+    )
+
+
+def unknown_choice(what: str, given: str, choices: Iterable[str]) -> UsageError:
+    import difflib
+
+    known = sorted(choices)
+    close = difflib.get_close_matches(given, known, n=1)
+    guess = f"Did you mean {close[0]}? " if close else ""
+    return UsageError(f"unknown {what} {given!r}", remedy=f"{guess}Choose from: {', '.join(known)}.")

@@ -1,0 +1,83 @@
+"""The rules that any format can break while it is read. A format's own rules live with the format."""
+
+from .findings import Rule
+
+_COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
+_EARLIER = "Use an earlier checkpoint."
+
+FILE_MISSING = Rule("file-missing", "error", "A file that the checkpoint needs is absent.", _COPY_AGAIN)
+FILE_EMPTY = Rule("file-empty", "error", "A file has no bytes.", _COPY_AGAIN)
+TRUNCATED = Rule("truncated", "error", "A file is shorter than its own structure says.", _COPY_AGAIN)
+LFS_POINTER = Rule(
+    "lfs-pointer", "error", "A file is a Git LFS pointer.", "Run `git lfs pull` in the repository to get the data."
+)
+WEB_PAGE = Rule(
+    "web-page",
+    "error",
+    "A file is a web page from a failed download.",
+    "Check the address and login, and download it again.",
+)
+UNRECOGNISED = Rule(
+    "unrecognised",
+    "error",
+    "A file is in no known format.",
+    "`ckpttool formats` lists what can be read; --from forces one.",
+)
+MALFORMED = Rule("malformed", "error", "A file breaks the rules of its format.", _COPY_AGAIN)
+OVER_LIMIT = Rule(
+    "over-limit", "error", "A size, count or depth is far beyond any real checkpoint.", "Do not trust this file."
+)
+UNSAFE_PATH = Rule(
+    "unsafe-path", "error", "A name inside the checkpoint leads outside its folder.", "Do not trust this file."
+)
+UNSAFE_PICKLE = Rule(
+    "unsafe-pickle",
+    "error",
+    "A pickle names a function that runs code or touches the system.",
+    "Nothing was run. Do not load this file with torch.load or pickle.",
+)
+UNKNOWN_CALL = Rule(
+    "unknown-call",
+    "warning",
+    "A pickle calls something that is not known to be safe.",
+    "Load it only if you trust its author. A rewrite drops the call unless you pass --keep-calls.",
+)
+CHECKSUM = Rule("checksum", "error", "Stored bytes do not match their checksum.", _COPY_AGAIN)
+UNCHECKED = Rule("unchecked", "note", "The file was saved with its checksums turned off.")
+INDEX_CONFLICT = Rule(
+    "index-conflict", "error", "An index contradicts the files beside it.", "Remove the files left by the other save."
+)
+UNFINISHED = Rule("unfinished-save", "error", "A save was interrupted, or is still being written.", _EARLIER)
+RANK_MISSING = Rule(
+    "rank-missing", "error", "The files of a rank are absent.", "Gather the files of every rank into one folder."
+)
+RANK_DUPLICATE = Rule(
+    "rank-duplicate", "error", "Two files claim the same rank, or hold another rank's data.", _COPY_AGAIN
+)
+SHARDS_DO_NOT_TILE = Rule(
+    "shard-tiling", "error", "The shards of a tensor leave a gap, overlap or do not fit.", _COPY_AGAIN
+)
+LAYOUT_MISMATCH = Rule(
+    "layout-mismatch", "error", "The recorded degrees of parallelism do not match the files.", _COPY_AGAIN
+)
+STEP_MISMATCH = Rule("step-mismatch", "error", "Parts of the checkpoint come from different steps.", _EARLIER)
+REPLICAS_DIFFER = Rule(
+    "replicas-differ", "error", "Copies of a tensor that must be equal are not.", "--allow-loss keeps the first copy."
+)
+REPLICAS_DRIFTED = Rule(
+    "replicas-drifted",
+    "warning",
+    "Copies that this kind of run lets drift apart differ.",
+    "--allow-loss keeps the first copy.",
+)
+TRAINED_PADDING = Rule("trained-padding", "note", "Vocabulary rows beyond the true size hold trained values.")
+STATISTICS_DIFFER = Rule(
+    "statistics-differ", "note", "Per-rank statistics differ, as is normal; the first rank's are used."
+)
+ASSUMED = Rule("assumed", "note", "A fact that the files cannot confirm was taken from a default.")
+SOURCE_CHANGED = Rule(
+    "source-changed",
+    "error",
+    "A file changed while it was being read.",
+    "Wait until its writer has finished, and run again.",
+)

@@ -1,0 +1,185 @@
+"""A checkpoint as every format sees it: whole weights by name, optimizers by parameter name, and trainer state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .. import faults
+from ..errors import missing_fact
+from ..findings import Finding, Rule
+from .source import Source
+from .tensor import Tensor
+
+
+class Layout(NamedTuple):
+    """Degrees of parallelism, and the ZeRO stage. None means unknown, or not given."""
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    vpp: int | None = None
+    ep: int | None = None
+    zero: int | None = None
+
+    def known(self) -> dict[str, int]:
+        return {axis: degree for axis, degree in self._asdict().items() if degree is not None}
+
+    def __str__(self) -> str:
+        return ", ".join(f"{axis} {degree}" for axis, degree in self.known().items())
+
+
+class Group(NamedTuple):
+    """Parameters in the optimizer's own order, and their settings under PyTorch's names (`lr`, `betas`, `eps`, ...)."""
+
+    params: list[str]
+    settings: dict[str, Any]
+
+
+@dataclass(eq=False, repr=False)
+class Optimizer:
+    kind: str | None = None
+    """`adam` (decay added to the gradient), `adamw` (decoupled), `sgd`, `adagrad`, `rmsprop`, ...; None if unknown."""
+    groups: list[Group] = field(default_factory=list)
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Slots by parameter name, or by `#<index>` where no name is provable: PyTorch's slot names, plus `master`.
+
+    A slot shaped like its weight follows it through every transform. Others, such as `step`, are scalars or trees.
+    """
+    step: int | None = None
+    """The count that bias correction uses."""
+    rule: dict[str, Any] = field(default_factory=dict)
+    """How the update departs from PyTorch's: `eps_before_correction`, or `momentum_scale` (stored over PyTorch's)."""
+    named_by: str | None = None
+    """How entries got their names, or why they have none."""
+
+    @property
+    def unnamed(self) -> list[str]:
+        names = dict.fromkeys([*(name for group in self.groups for name in group.params), *self.state])
+        return [name for name in names if name.startswith("#")]
+
+    def settings_of(self) -> dict[str, dict[str, Any]]:
+        return {name: group.settings for group in self.groups for name in group.params}
+
+
+@dataclass(eq=False, repr=False)
+class TrainerState:
+    """Unknown is None, never 0."""
+
+    step: int | None = None
+    """Finished optimizer updates."""
+    epoch: float | None = None
+    """Finished epochs."""
+    samples: int | None = None
+    """The data position: samples consumed by all ranks together."""
+    batch_size: int | None = None
+    """Samples per update, over all ranks."""
+    learning_rate: float | None = None
+    loss: float | None = None
+    """The last training loss that was recorded."""
+    best_loss: float | None = None
+    loss_scale: float | None = None
+    scheduler: dict[str, Any] | None = None
+    """The scheduler's own state. PyTorch's schedulers have `last_epoch`."""
+    rng: list[Any] = field(default_factory=list)
+    """One tree per rank, in the source framework's terms."""
+
+    def known(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None and value != []}
+
+
+class Replicas(NamedTuple):
+    """Stored copies of all or part of the tensor with this flat `key`, each with a label such as `rank 1`.
+
+    The checkpoint uses the first. They are compared whenever the tensor is written or validated.
+    """
+
+    key: str
+    copies: list[tuple[str, Tensor]]
+    rule: Rule = faults.REPLICAS_DIFFER
+
+
+class Checksum(NamedTuple):
+    """The CRC-32 of a byte range, which is checked whenever any of the range is copied."""
+
+    source: Source
+    start: int
+    stop: int
+    crc32: int
+
+
+class Packed(NamedTuple):
+    """The stored form of a weight that `Checkpoint.weights` shows densified or dequantized."""
+
+    kind: str
+    tree: Any
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    """Metadata and lazy tensors. Transforms return a new checkpoint and leave this one as it is."""
+
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """Whole, logical tensors. A tied one is here once, under the name that owns it."""
+    ties: dict[str, str] = field(default_factory=dict)
+    """Alias to owner."""
+    optimizers: list[Optimizer] = field(default_factory=list)
+    trainer: TrainerState = field(default_factory=TrainerState)
+    layout: Layout = field(default_factory=Layout)
+    config: dict[str, Any] = field(default_factory=dict)
+    """What is known of the model, under the keys of a Hugging Face `config.json`."""
+    naming: str | None = None
+    """The scheme that names and arranges the weights, if it is not the architecture's own."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """Other named tensors, such as an EMA copy of the model."""
+    files: dict[str, Tensor] = field(default_factory=dict)
+    """Files that travel with the model, such as a tokenizer, as bytes by relative path."""
+    packed: dict[str, Packed] = field(default_factory=dict)
+    native: dict[str, Any] = field(default_factory=dict)
+    """By format name, a tree of everything else, so that writing that format again loses nothing."""
+    replicas: list[Replicas] = field(default_factory=list)
+    checksums: list[Checksum] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """What reading noticed. With an error among them the checkpoint can be validated but not converted."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Further facts for `inspect` to show, as JSON data."""
+    format: str = ""
+    path: str = ""
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({self.format}, {self.path!r}, {len(self.weights)} weights, step {self.trainer.step})"
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A weight by its name or alias, or any tensor by its flat key."""
+        owner = self.ties.get(name, name)
+        return self.weights[owner] if owner in self.weights else self.tensors()[name]
+
+    def fact(self, key: str, why: str) -> Any:
+        """A value of `config`, or a refusal that names the flag. `why` completes "... is needed"."""
+        if self.config.get(key) is None:
+            raise missing_fact(key, why)
+        return self.config[key]
+
+    def with_aliases(self) -> dict[str, Tensor]:
+        """The weights as a state dict lists them: a tied tensor under each of its names."""
+        return {**self.weights, **{alias: self.weights[owner] for alias, owner in self.ties.items()}}
+
+    def slots(self) -> Iterator[tuple[str, Optimizer, str, str]]:
+        """The flat key, optimizer, parameter and slot name of every tensor of optimizer state."""
+        taken: set[str] = set()
+        for number, optimizer in enumerate(self.optimizers):
+            for name, slots in optimizer.state.items():
+                prefix = f"optim/@{number}/{name}" if name in taken else f"optim/{name}"
+                for slot, value in slots.items():
+                    if isinstance(value, Tensor):
+                        yield f"{prefix}/{slot}", optimizer, name, slot
+            taken.update(optimizer.state)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Weights, optimizer state and extras by flat key: `model/<name>`, `optim/<name>/<slot>`, `extra/<name>`."""
+        return {
+            **{f"model/{name}": tensor for name, tensor in self.weights.items()},
+            **{key: optimizer.state[name][slot] for key, optimizer, name, slot in self.slots()},
+            **{f"extra/{name}": tensor for name, tensor in self.extras.items()},
+        }

@@ -1,0 +1,94 @@
+"""Tensors computed element by element from others: casts, scaling, and whatever an adapter needs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import dtypes
+from .dtypes import DType
+from .shapes import Shape
+from .source import Reader
+from .tensor import Tensor, View, zeros
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Operation(ABC):
+    """A picklable function of equally shaped blocks."""
+
+    @abstractmethod
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        """Read `inputs` through `reader`, and put the result's bits in `out`."""
+
+
+class Mapped(Tensor):
+    __slots__ = ("inputs", "operation")
+
+    def __init__(self, operation: Operation, inputs: list[Tensor], dtype: DType) -> None:
+        self.operation, self.inputs, self.dtype, self.shape = operation, inputs, dtype, inputs[0].shape
+
+    def views(self) -> Iterator[View]:
+        for tensor in self.inputs:
+            yield from tensor.views()
+
+    def fill(self, out: NDArray[Any], reader: Reader) -> None:
+        self.operation.apply(self.inputs, out, reader)
+
+    def _take(self, axis: int, indices: range) -> Tensor:
+        return Mapped(self.operation, [tensor.take(axis, indices) for tensor in self.inputs], self.dtype)
+
+    def _permute(self, order: Shape) -> Tensor:
+        return Mapped(self.operation, [tensor.permute(*order) for tensor in self.inputs], self.dtype)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return Mapped(self.operation, [tensor.reshape(*shape) for tensor in self.inputs], self.dtype)
+
+
+def mapped(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+    if any(tensor.shape != inputs[0].shape for tensor in inputs):
+        raise ValueError(f"the shapes of {list(inputs)} differ")
+    return Mapped(operation, list(inputs), dtype) if inputs[0].numel else zeros(dtype, inputs[0].shape)
+
+
+class _Cast(Operation):
+    def __init__(self, target: DType, name: str) -> None:
+        self.target, self.name = target, name
+
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        from .values import cast_into
+
+        if cast_into(out, self.target, inputs[0].bits(reader), inputs[0].dtype):
+            reader.losses.add(f"{self.name} has values that overflow {self.target}")
+
+
+def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
+    """Round floats as torch does. An overflow is reported, under `name`, as a loss when the tensor is written."""
+    if tensor.dtype == dtype:
+        return tensor
+    if not (tensor.dtype.is_float and dtype.is_float):
+        raise ValueError(f"{name}: only floats can be cast, not {tensor.dtype} to {dtype}")
+    return mapped(_Cast(dtype, name), [tensor], dtype)
+
+
+class _WeightedSum(Operation):
+    def __init__(self, factors: Sequence[float]) -> None:
+        self.factors = factors
+
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        import numpy as np
+
+        from .values import cast_into, decode
+
+        terms = [
+            decode(tensor.bits(reader), tensor.dtype).astype(np.float64) * factor
+            for tensor, factor in zip(inputs, self.factors, strict=True)
+        ]
+        cast_into(out, inputs[0].dtype, np.asarray(sum(terms[1:], terms[0])).view(np.uint64), dtypes.FLOAT64)
+
+
+def weighted_sum(tensors: Sequence[Tensor], factors: Sequence[float]) -> Tensor:
+    """The sum of float tensors times numbers, in the first tensor's dtype."""
+    return mapped(_WeightedSum(factors), tensors, tensors[0].dtype)

@@ -1,0 +1,176 @@
+"""Renaming, fusing, splitting and dropping weights, with optimizer slots, groups and ties following by the same code."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..errors import RefusedError
+from ..text import some
+from .checkpoint import Checkpoint, Group, Optimizer
+from .tensor import Tensor
+
+_WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
+
+
+class Move(NamedTuple):
+    """Weights `sources` become `targets` through `transform`. With no transform it is a renaming, or a removal."""
+
+    sources: Sequence[str]
+    targets: Sequence[str]
+    transform: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
+
+
+def follows(slot: object, weight: Tensor) -> bool:
+    return isinstance(slot, Tensor) and slot.shape == weight.shape
+
+
+def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
+    """Apply the moves all at once. Weights that no move names stay as they are."""
+    by_source = {name: move for move in moves for name in move.sources}
+    if packed := [name for name, move in by_source.items() if name in checkpoint.packed and move.transform]:
+        raise RefusedError(f"sparse or quantized weights cannot be rearranged: {some(packed)}")
+
+    def new_names(names: Iterable[str]) -> list[str]:
+        return list(
+            dict.fromkeys(new for name in names for new in (by_source[name].targets if name in by_source else [name]))
+        )
+
+    weights = _moved(
+        checkpoint.weights, by_source, lambda move: _apply(move, [checkpoint.weights[n] for n in move.sources])
+    )
+    ties = {
+        new: owners[0]
+        for alias, owner in checkpoint.ties.items()
+        if (owners := new_names([owner]))
+        for new in new_names([alias])
+    }
+    _refuse_collisions([*weights, *ties])
+
+    def moved_optimizer(optimizer: Optimizer) -> Optimizer:
+        settings = optimizer.settings_of()
+        state = _moved(
+            optimizer.state, by_source, lambda move: _move_slots(move, optimizer, settings, checkpoint.weights)
+        )
+        placed: set[str] = set()
+        groups = []
+        for group in optimizer.groups:
+            groups.append(Group([name for name in new_names(group.params) if name not in placed], group.settings))
+            placed.update(groups[-1].params)
+        return replace(optimizer, state=state, groups=groups)
+
+    def new_keys(key: str) -> list[str]:
+        kind, _, rest = key.partition("/")
+        name, slash, slot = rest.rpartition("/") if kind == "optim" else (rest, "", "")
+        return [f"{kind}/{new}{slash}{slot}" for new in new_names([name])[:1]]
+
+    return replace(
+        checkpoint,
+        weights=weights,
+        ties=ties,
+        optimizers=[moved_optimizer(optimizer) for optimizer in checkpoint.optimizers],
+        packed={new: form for name, form in checkpoint.packed.items() for new in new_names([name])},
+        replicas=[copies._replace(key=key) for copies in checkpoint.replicas for key in new_keys(copies.key)],
+    )
+
+
+def _moved(
+    values: Mapping[str, Any], by_source: dict[str, Move], run: Callable[[Move], Sequence[Any]]
+) -> dict[str, Any]:
+    pairs: list[tuple[str, Any]] = []
+    done: set[int] = set()
+    for name, value in values.items():
+        move = by_source.get(name)
+        if move is None or (move.transform is None and move.targets):
+            pairs.append((move.targets[0] if move else name, value))
+        elif move.targets and id(move) not in done:
+            done.add(id(move))
+            pairs += zip(move.targets, run(move), strict=True)
+    _refuse_collisions([name for name, _ in pairs])
+    return dict(pairs)
+
+
+def _apply(move: Move, tensors: list[Tensor]) -> Sequence[Tensor]:
+    try:
+        return move.transform(tensors) if move.transform else tensors
+    except (ValueError, IndexError) as error:
+        remedy = "Check the facts given by --config or --assume."
+        raise RefusedError(
+            f"it does not fit the model's description: {error}", tensor=move.sources[0], remedy=remedy
+        ) from error
+
+
+def _move_slots(
+    move: Move, optimizer: Optimizer, settings: dict[str, dict[str, Any]], weights: dict[str, Tensor]
+) -> list[dict[str, Any]]:
+    entries = [optimizer.state.get(name, {}) for name in move.sources]
+    first = move.sources[0]
+    if any(entry.keys() != entries[0].keys() for entry in entries) or any(
+        settings.get(name) != settings.get(first) for name in move.sources
+    ):
+        message = f"{some(move.sources)} must be fused, but the optimizer does not treat them alike"
+        raise RefusedError(message, remedy="Pass --weights-only to leave the optimizer behind.")
+    moved: list[dict[str, Any]] = [{} for _ in move.targets]
+    for slot, value in entries[0].items():
+        if follows(value, weights[first]):
+            results: Sequence[Any] = _apply(move, [entry[slot] for entry in entries])
+        else:
+            require_scalar(first, slot, value)
+            results = [value] * len(moved)
+        for entry, result in zip(moved, results, strict=True):
+            entry[slot] = result
+    return moved
+
+
+def require_scalar(name: str, slot: str, value: object) -> None:
+    """A slot that is neither a scalar nor shaped like its weight, such as a factored moment, cannot follow it."""
+    if isinstance(value, Tensor) and value.numel > 1:
+        message = f"its optimizer slot {slot} has shape {list(value.shape)}, so it cannot be rearranged with the weight"
+        raise RefusedError(message, tensor=name, remedy="Pass --weights-only to leave the optimizer behind.")
+
+
+def require_names(checkpoint: Checkpoint, why: str) -> None:
+    """Refuse to go on with optimizer entries whose parameters are unknown. `why` completes "... are needed"."""
+    for optimizer in checkpoint.optimizers:
+        if unnamed := optimizer.unnamed:
+            reason = f" ({optimizer.named_by})" if optimizer.named_by else ""
+            raise RefusedError(
+                f"the optimizer's entries {some(unnamed)} have no parameter names{reason}, which are needed {why}",
+                remedy="Say what was frozen with --frozen, give the order with --param-order, or pass --weights-only.",
+            )
+
+
+def _refuse_collisions(names: list[str]) -> None:
+    if len(set(names)) != len(names):
+        twice = [name for name, count in Counter(names).items() if count > 1]
+        raise RefusedError(f"two tensors would both be named {some(twice)}", remedy="Rename or exclude one of them.")
+
+
+def renamed(checkpoint: Checkpoint, new_name: Callable[[str], str]) -> Checkpoint:
+    names = [*checkpoint.weights, *checkpoint.ties]
+    return rearrange(checkpoint, [Move([name], [new]) for name in names if (new := new_name(name)) != name])
+
+
+def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """Drop weights and their optimizer state. A tied tensor lives on under an alias that stays."""
+    heirs = {
+        owner: alias for alias, owner in reversed(checkpoint.ties.items()) if owner in names and alias not in names
+    }
+    gone = [Move([name], []) for name in [*names, *heirs.values()] if name not in heirs]
+    return rearrange(checkpoint, [*gone, *(Move([owner], [heir]) for owner, heir in heirs.items())])
+
+
+def untied(checkpoint: Checkpoint) -> Checkpoint:
+    """Each alias as a weight of its own, with no optimizer state."""
+    return replace(checkpoint, weights=checkpoint.with_aliases(), ties={})
+
+
+def unwrapped_names(names: Collection[str]) -> dict[str, str]:
+    """Each name without what DDP, FSDP and torch.compile put in it; unchanged if two names would then collide."""
+    parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
+    while parts and all(len(name) > 1 and name[0] == "module" for name in parts):
+        parts = [name[1:] for name in parts]
+    plain = [".".join(name) for name in parts]
+    return dict(zip(names, plain if len(set(plain)) == len(plain) else names, strict=True))

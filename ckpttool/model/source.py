@@ -1,0 +1,75 @@
+"""Where bytes come from: anything of known size that can be read at an offset."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from .. import faults
+
+
+class Source(ABC):
+    """A file, or bytes derived from one. Sources are picklable and safe to read from many threads."""
+
+    name: str
+    size: int
+    max_gap: int = 2048
+    """Reading through a gap this large costs no more than another request."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer` with the bytes at `offset`, or raise."""
+
+    def read_runs(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
+        """Fill `buffer` with runs of `length` bytes that start `pitch` apart."""
+        for index, start in enumerate(range(0, len(buffer), length)):
+            self.read_into(offset + index * pitch, buffer[start : start + length])
+
+    def read(self, offset: int, count: int, what: str = "its structure") -> bytes:
+        """A few bytes for a parser, checked against the size before anything is allocated."""
+        self.require(offset, count, what)
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def head(self, count: int) -> bytes:
+        return self.read(0, min(count, self.size))
+
+    def require(self, offset: int, count: int, what: str) -> None:
+        if offset < 0 or count < 0:
+            raise faults.MALFORMED.error(f"{what} has offset {offset:,} and length {count:,}", file=self.name)
+        if offset + count > self.size:
+            message = f"the file has {self.size:,} bytes but {what} needs {offset + count:,}; it looks cut short"
+            raise faults.TRUNCATED.error(message, file=self.name)
+
+    def require_unchanged(self) -> None:  # noqa: B027
+        """Raise if the bytes are no longer those that were opened."""
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class MemorySource(Source):
+    def __init__(self, data: bytes, name: str = "memory") -> None:
+        self.data, self.name, self.size = data, name, len(data)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]
+
+
+class Span(NamedTuple):
+    source: Source
+    start: int
+    stop: int
+
+
+class Reader:
+    """What a tensor reads through. The engine's readers hold bytes that several tensors share."""
+
+    def __init__(self) -> None:
+        self.losses: set[str] = set()
+        """What computing the values lost, such as a cast that overflowed."""
+
+    def window(self, source: Source, start: int, stop: int) -> memoryview | None:
+        """The bytes, if they are in memory already."""
+        return memoryview(source.data)[start:stop] if isinstance(source, MemorySource) else None

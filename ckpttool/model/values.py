@@ -1,0 +1,81 @@
+"""Numbers from bits and back, without importing ml_dtypes for the common types."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+
+_CACHE_ELEMENTS = 1 << 16
+_INFINITY = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
+_FLOAT32_BITS_THAT_OVERFLOW = {BFLOAT16: 0x7F7F8000, FLOAT16: 0x477FF000}
+_BFLOAT16_NAN = 0x7FC0
+
+
+def decode(bits: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """The values in a type that numpy computes with: narrow floats become float32."""
+    if dtype == BFLOAT16:
+        wide = bits.astype(np.uint32)
+        wide <<= 16
+        return wide.view(np.float32)
+    if dtype.name == "complex32":
+        return np.array(bits)[..., None].view(np.float16).astype(np.float32).view(np.complex64)[..., 0]
+    values = bits.view(dtype.numpy())
+    return values.astype(np.float32) if dtype.is_float and dtype.itemsize < 4 else values
+
+
+def largest_magnitude(bits: NDArray[Any]) -> int:
+    """The bits of the largest absolute value of IEEE floats. NaN ranks above infinity."""
+    sign = 1 << (8 * bits.itemsize - 1)
+    positive, negative = int(bits.view(f"i{bits.itemsize}").max()), int(bits.max()) - sign
+    return max(positive, negative, 0)
+
+
+def all_finite(bits: NDArray[Any], dtype: DType) -> bool:
+    if dtype in _INFINITY:
+        return largest_magnitude(bits) < _INFINITY[dtype]
+    return dtype.kind not in ("float", "complex") or bool(np.isfinite(decode(bits, dtype)).all())
+
+
+def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType) -> bool:
+    """Round to nearest even, as torch does, and say whether a finite value did not fit."""
+    with np.errstate(all="ignore"):
+        values = decode(bits, dtype)
+        if target.itemsize >= 4:
+            out.view(target.numpy())[...] = values
+            return dtype.itemsize > target.itemsize and _overflowed(values, out, target)
+        # torch narrows a double in two steps, through float32.
+        single = np.asarray(values, np.float32, order="C")
+        if target == BFLOAT16:
+            _round_to_bfloat16(out, single.view(np.uint32))
+        else:
+            out.view(target.numpy())[...] = single
+        if largest_magnitude(single.view(np.uint32)) < _FLOAT32_BITS_THAT_OVERFLOW.get(target, 0):
+            return False
+        if target == BFLOAT16:
+            out[np.isnan(single)] = _BFLOAT16_NAN
+        return _overflowed(values, out, target)
+
+
+def _overflowed(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
+    return not all_finite(out, target) and bool((np.isfinite(values) & ~np.isfinite(decode(out, target))).any())
+
+
+def _round_to_bfloat16(out: NDArray[Any], bits: NDArray[Any]) -> None:
+    flat = bits.reshape(-1)
+    result = out.reshape(-1) if out.flags.c_contiguous else np.empty(flat.size, np.uint16)
+    scratch = np.empty(min(flat.size, _CACHE_ELEMENTS), np.uint32)
+    for start in range(0, flat.size, _CACHE_ELEMENTS):
+        block = flat[start : start + _CACHE_ELEMENTS]
+        rounded = scratch[: block.size]
+        np.right_shift(block, 16, out=rounded)
+        rounded &= 1
+        rounded += block
+        rounded += 0x7FFF
+        rounded >>= 16
+        result[start : start + block.size] = rounded
+    if not out.flags.c_contiguous:
+        out[...] = result.reshape(out.shape)

@@ -1,0 +1,31 @@
+"""The account of a write: what was dropped, cast, padded, assumed or made up."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from .errors import RefusedError
+
+Kind = Literal["dropped", "cast", "padded", "assumed", "made up", "lost", "note"]
+
+
+class Entry(NamedTuple):
+    kind: Kind
+    message: str
+
+
+class Report:
+    def __init__(self, allow_loss: bool = False) -> None:
+        self.allow_loss = allow_loss
+        self.entries: list[Entry] = []
+
+    def add(self, kind: Kind, message: str) -> None:
+        """Record something that is normal for this write."""
+        if Entry(kind, message) not in self.entries:
+            self.entries.append(Entry(kind, message))
+
+    def lose(self, message: str, remedy: str = "") -> None:
+        """Record a loss, which refuses the write unless the user allowed it."""
+        if not self.allow_loss:
+            raise RefusedError(message, remedy=f"{remedy} Pass --allow-loss to accept the loss.".strip())
+        self.add("lost", message)
