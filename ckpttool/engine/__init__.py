@@ -1,0 +1,1 @@
+"""The one place where bytes move: paths, plans, bounded parallel copying, and the commit."""

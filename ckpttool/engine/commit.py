@@ -1,0 +1,151 @@
+"""Staging output beside its destination, and putting it in place whole or not at all.
+
+The staging folder holds `lock`, `new/` (the output) and, while an existing output is being replaced without an
+atomic exchange, `old/`. A later run that finds one left behind puts `old/` back and removes the rest.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from ..errors import RefusedError
+from ..text import format_size
+from . import local
+from .location import STAGING_SUFFIX, safe_parts
+from .output import OutputFile
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+class Staging:
+    def __init__(self, destination: str) -> None:
+        self.parent, self.name = os.path.split(os.path.realpath(destination))
+        self.folder = os.path.join(self.parent, f".{self.name[:50]}{STAGING_SUFFIX}")
+        self.new, self.old = os.path.join(self.folder, "new"), os.path.join(self.folder, "old")
+        self.output = os.path.join(self.new, self.name)
+
+    def path_of(self, file: OutputFile) -> str:
+        parts = safe_parts(file.path, self.name) if file.path else []
+        return os.path.join(self.new if file.beside else self.output, *parts)
+
+    def require_space(self, size: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if size > free:
+            message = f"the output needs {format_size(size)}, but only {format_size(free)} is free"
+            raise RefusedError(message, file=self.parent, remedy="Free some space, or write to another disk.")
+
+    def commit(self, files: Sequence[OutputFile], *, replace: bool, sync: bool) -> None:
+        """Move the output into place. Of several entries, the one with the last file arrives last and leaves first."""
+        names = list(dict.fromkeys(file.path if file.beside else self.name for file in files))
+        existing = [name for name in names if os.path.lexists(os.path.join(self.parent, name))]
+        if existing and not replace:
+            message = "it appeared while the output was being written"
+            raise RefusedError(
+                message, file=os.path.join(self.parent, existing[0]), remedy="Pass --force to replace it."
+            )
+        if sync:
+            for folder, _, _ in os.walk(self.new):
+                local.sync(folder)
+        if len(names) > 1 or not _swap_in(self.output, os.path.join(self.parent, self.name)):
+            os.mkdir(self.old)
+            for name in reversed(existing):
+                os.rename(os.path.join(self.parent, name), os.path.join(self.old, name))
+            with open(os.path.join(self.folder, "names"), "wb") as record:
+                record.write(b"\0".join(map(os.fsencode, names)))
+            for name in names:
+                os.rename(os.path.join(self.new, name), os.path.join(self.parent, name))
+        if sync:
+            local.sync(self.parent)
+
+    def recover(self) -> None:
+        """Undo a replacement that stopped halfway."""
+        if not (os.path.isdir(self.old) and os.path.isdir(self.new) and os.listdir(self.new)):
+            return
+        record = os.path.join(self.folder, "names")
+        if os.path.exists(record):
+            with open(record, "rb") as file:
+                names = [os.fsdecode(name) for name in file.read().split(b"\0") if name]
+            for name in names:
+                if not os.path.lexists(os.path.join(self.new, name)):
+                    os.rename(os.path.join(self.parent, name), os.path.join(self.new, name))
+            os.remove(record)
+        for name in os.listdir(self.old):
+            os.rename(os.path.join(self.old, name), os.path.join(self.parent, name))
+
+    def clear(self) -> None:
+        self.recover()
+        for folder in (self.old, self.new):
+            shutil.rmtree(folder, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            os.remove(os.path.join(self.folder, "names"))
+
+
+@contextmanager
+def staged(destination: str) -> Iterator[Staging]:
+    """A clean staging folder that no other run is using. It is gone afterwards, whatever happens."""
+    staging = Staging(destination)
+    made = []
+    folder = staging.parent
+    while not os.path.exists(folder):
+        made.append(folder)
+        folder = os.path.dirname(folder)
+    lock = _lock(staging, destination)
+    try:
+        staging.clear()
+        os.mkdir(staging.new)
+        yield staging
+    finally:
+        local.close_idle_files()
+        try:
+            staging.clear()
+            with suppress(OSError):
+                os.remove(os.path.join(staging.folder, "lock"))
+        finally:
+            os.close(lock)
+        with suppress(OSError):
+            for folder in (staging.folder, *made):
+                os.rmdir(folder)
+
+
+def _lock(staging: Staging, destination: str) -> int:
+    path = os.path.join(staging.folder, "lock")
+    os.makedirs(staging.folder, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The run that held the lock may have removed the file just before letting go.
+        busy = not os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError as error:
+        busy = error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
+    if busy:
+        os.close(descriptor)
+        raise RefusedError("another ckpttool run is writing it", file=destination, remedy="Wait for that run to end.")
+    return descriptor
+
+
+def _swap_in(new: str, target: str) -> bool:
+    """Put `new` at `target` in one step, if the system can."""
+    if not os.path.lexists(target) or not (os.path.isdir(new) or os.path.isdir(target)):
+        os.replace(new, target)
+        return True
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(
+        exchange and exchange(_AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(target), _RENAME_EXCHANGE) == 0
+    )

@@ -1,0 +1,226 @@
+"""Paths as adapters see them, whatever storage they are on."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from .. import faults, limits
+from ..model.source import Source
+from ..text import natural_order
+from .local import LocalFile
+
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
+STAGING_SUFFIX = ".ckpttool-partial"
+
+
+class Status(NamedTuple):
+    is_dir: bool
+    size: int
+    modified: float
+
+
+class Storage(ABC):
+    @abstractmethod
+    def status(self, path: str) -> Status | None:
+        """None if there is no file or folder at `path`."""
+
+    @abstractmethod
+    def names(self, path: str) -> list[str]:
+        """What a folder holds; nothing if it is no folder."""
+
+    @abstractmethod
+    def source(self, path: str) -> Source: ...
+
+    @abstractmethod
+    def split(self, path: str) -> tuple[str, str]:
+        """The parent and the last name."""
+
+
+class LocalStorage(Storage):
+    def status(self, path: str) -> Status | None:
+        try:
+            found = os.stat(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        is_dir = stat.S_ISDIR(found.st_mode)
+        # Reading a pipe or a device could hang, so only files and folders exist.
+        return Status(is_dir, found.st_size, found.st_mtime) if is_dir or stat.S_ISREG(found.st_mode) else None
+
+    def names(self, path: str) -> list[str]:
+        try:
+            return os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def source(self, path: str) -> Source:
+        return LocalFile(path)
+
+    def split(self, path: str) -> tuple[str, str]:
+        parent, name = os.path.split(path.rstrip("/" + os.sep) or path)
+        return os.path.split(os.path.abspath(path)) if name in (".", "..") else (parent or ".", name)
+
+
+class Location:
+    """A file or folder. It remembers what it has seen, so detection by many formats asks the storage once."""
+
+    def __init__(self, path: str, storage: Storage) -> None:
+        self.path, self.storage = path, storage
+        self._children: dict[str, Location] = {}
+        self._seen: dict[str, Any] = {}
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"Location({self.path!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Location) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __truediv__(self, relative: str) -> Location:
+        """A path below this one. The name may come from a checkpoint: one that leads outside is refused."""
+        location = self
+        for name in safe_parts(relative, self):
+            if name not in location._children:
+                path = name if location.path == "." else f"{location.path.rstrip('/')}/{name}"
+                location._children[name] = Location(path, self.storage)
+            location = location._children[name]
+        return location
+
+    @property
+    def name(self) -> str:
+        return self.storage.split(self.path)[1]
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.storage.split(self.path)[0], self.storage)
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.storage, LocalStorage)
+
+    def status(self) -> Status | None:
+        if "status" not in self._seen:
+            self._seen["status"] = self.storage.status(self.path)
+        found: Status | None = self._seen["status"]
+        return found
+
+    def exists(self) -> bool:
+        return self.status() is not None
+
+    def is_dir(self) -> bool:
+        return (status := self.status()) is not None and status.is_dir
+
+    def is_file(self) -> bool:
+        return (status := self.status()) is not None and not status.is_dir
+
+    def names(self) -> list[str]:
+        """A folder's entries in numeric order, without the litter of desktops and of unfinished writes."""
+        if "names" not in self._seen:
+            found = self.storage.names(self.path) if self.is_dir() else []
+            kept = [n for n in found if n not in _LITTER and not n.startswith("._") and not n.endswith(STAGING_SUFFIX)]
+            self._seen["names"] = sorted(kept, key=natural_order)
+        return list(self._seen["names"])
+
+    def glob(self, pattern: str) -> list[Location]:
+        """The entries of this folder whose names match."""
+        return [self / name for name in self.names() if fnmatchcase(name, pattern)]
+
+    def matches(self, regex: str) -> list[tuple[re.Match[str], Location]]:
+        """The entries of this folder whose whole names match, each with its match."""
+        return [(match, self / name) for name in self.names() if (match := re.fullmatch(regex, name))]
+
+    def files(self, depth: int = 8) -> Iterator[Location]:
+        """This file, or every file below this folder."""
+        if self.is_file():
+            yield self
+        for name in self.names() if depth else ():
+            yield from (self / name).files(depth - 1)
+
+    def total_size(self) -> int:
+        return sum(status.size for file in self.files() if (status := file.status()))
+
+    def source(self) -> Source:
+        """The file's bytes, whatever they are."""
+        if "source" not in self._seen:
+            if not self.is_file():
+                raise faults.FILE_MISSING.error("the file is missing", file=self)
+            self._seen["source"] = self.storage.source(self.path)
+        found: Source = self._seen["source"]
+        return found
+
+    def head(self) -> bytes:
+        """The first kilobyte, for detection; nothing if this is no file."""
+        if "head" not in self._seen:
+            self._seen["head"] = self.source().head(1024) if self.is_file() else b""
+        return bytes(self._seen["head"])
+
+    def open(self) -> Source:
+        """A file that must hold data. If it is absent, empty, an LFS pointer or a web page, the error says so."""
+        source = self.source()
+        start = self.head().removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if not source.size:
+            raise faults.FILE_EMPTY.error("the file is empty (0 bytes)", file=self)
+        if start.startswith(b"version https://git-lfs"):
+            raise faults.LFS_POINTER.error("this is a Git LFS pointer, not the data", file=self)
+        if start.startswith((b"<!doctype html", b"<html", b"<head>", b"<body")) or (
+            start.startswith(b"<?xml") and (b"<error>" in start or b"<html" in start)
+        ):
+            raise faults.WEB_PAGE.error("this is an HTML or XML error page, not the data", file=self)
+        return source
+
+    def read_bytes(self) -> bytes:
+        source = self.open()
+        return source.read(0, limits.check(source.size, limits.METADATA_BYTES, "the file's size", self))
+
+    def read_text(self) -> str:
+        """Text as any editor may have saved it: with a byte order mark, as UTF-16, or with other line ends."""
+        data = self.read_bytes()
+        try:
+            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            message = f"byte {error.start} is not valid text"
+            raise faults.MALFORMED.error(message, file=self, remedy="Save the file as UTF-8.") from None
+        return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    def read_json(self) -> dict[str, Any]:
+        """A JSON object."""
+        import json
+
+        remedy = "Mend the file, or copy it again."
+        try:
+            document = json.loads(self.read_text())
+        except (ValueError, RecursionError) as error:
+            raise faults.MALFORMED.error(f"it is not valid JSON: {error}", file=self, remedy=remedy) from None
+        if not isinstance(document, dict):
+            raise faults.MALFORMED.error(
+                f"expected a JSON object, found a {type(document).__name__}", file=self, remedy=remedy
+            )
+        return document
+
+
+def safe_parts(relative: str, inside: object) -> list[str]:
+    """The names in a relative path that cannot leave its folder."""
+    windows = os.name == "nt"
+    parts = (relative.replace("\\", "/") if windows else relative).split("/")
+    if not parts[0] or ".." in parts or "\0" in relative or (windows and ":" in relative):
+        raise faults.UNSAFE_PATH.error(f"the name {relative!r} leads outside the checkpoint", file=inside)
+    return [part for part in parts if part not in ("", ".")]
+
+
+PathLike = str | os.PathLike[str] | Location
+
+
+def locate(path: PathLike) -> Location:
+    if isinstance(path, Location):
+        return path
+    return Location(os.path.expanduser(os.fspath(path)), LocalStorage())

@@ -1,0 +1,104 @@
+"""A task: picklable, deterministic and idempotent work that one thread does with one reusable buffer."""
+
+from __future__ import annotations
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..model.checkpoint import Checksum
+from ..model.source import Reader, Source, Span
+from .crc import combine, crc32
+from .jobs import Action, Block
+from .schedule import Piece, merged, partition
+
+_local = threading.local()
+
+
+class Partial(NamedTuple):
+    """The result of a job's elements `start` to `stop`."""
+
+    job: int
+    start: int
+    stop: int
+    result: Any
+
+
+class Outcome(NamedTuple):
+    partials: list[Partial]
+    losses: set[str]
+    read: list[Checksum]
+    """The CRCs of source ranges that passed through the buffer."""
+
+
+class _Prefetched(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[Source, tuple[list[int], list[memoryview]]] = {}
+
+    def load(self, spans: list[Span]) -> None:
+        requests = merged(spans, bridge_gaps=True)
+        size = sum(stop - start + 63 & ~63 for _, start, stop in requests)
+        if len(getattr(_local, "buffer", b"")) < size:
+            _local.buffer = memoryview(bytearray(size))
+        self._held = defaultdict(lambda: ([], []))
+        position = 0
+        for source, start, stop in requests:
+            window = _local.buffer[position : position + stop - start]
+            source.read_into(start, window)
+            starts, windows = self._held[source]
+            starts.append(start)
+            windows.append(window)
+            position += stop - start + 63 & ~63
+
+    def window(self, source: Source, start: int, stop: int) -> memoryview | None:
+        if source in self._held:
+            starts, windows = self._held[source]
+            index = bisect_right(starts, start) - 1
+            if index >= 0 and stop - starts[index] <= len(windows[index]):
+                return windows[index][start - starts[index] : stop - starts[index]]
+        return super().window(source, start, stop)
+
+
+class Task(NamedTuple):
+    pieces: list[Piece]
+    block_bytes: int
+    transposed_bytes: int
+    summed: frozenset[Source]
+    """The sources whose stored checksums are to be checked."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.tensors[0].nbytes for piece in self.pieces)
+
+    def run(self) -> Outcome:
+        reader = _Prefetched()
+        partials: list[Partial] = []
+        read: dict[tuple[Source, int], Checksum] = {}
+        for group in partition(self.pieces, self.block_bytes, self.transposed_bytes):
+            reader.load(group.spans)
+            for source, start, stop in group.spans:
+                if source in self.summed and (window := reader.window(source, start, stop)):
+                    crc = crc32(window)
+                    if before := read.pop((source, start), None):
+                        start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
+                    read[source, stop] = Checksum(source, start, stop, crc)
+            for job, start, action, tensors in group.pieces:
+                result = action.run([Block(tensor, reader) for tensor in tensors], start)
+                partials.append(Partial(job, start, start + tensors[0].numel, result))
+        actions = {piece.job: piece.action for piece in self.pieces}
+        return Outcome(joined(partials, actions), reader.losses, list(read.values()))
+
+
+def joined(partials: Iterable[Partial], actions: dict[int, Action[Any]]) -> list[Partial]:
+    """Merge the results of neighbouring runs of each job."""
+    result: list[Partial] = []
+    for partial in sorted(partials, key=lambda item: item[:2]):
+        if result and result[-1].job == partial.job and result[-1].stop == partial.start:
+            both = actions[partial.job].merge(result[-1].result, partial.result)
+            result[-1] = Partial(partial.job, result[-1].start, partial.stop, both)
+        else:
+            result.append(partial)
+    return result

@@ -1,0 +1,143 @@
+"""Any chain of layout operations must agree with numpy, read directly and through the engine."""
+
+import pickle
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ckpttool import DamagedError
+from ckpttool.adapter import MemorySource, Split, assemble, concat, dtypes, from_numpy, interleave, stage_layers, stored
+from ckpttool.engine.crc import Crc32
+from ckpttool.engine.jobs import Job
+from ckpttool.engine.output import stream
+from ckpttool.engine.runner import Resources, run
+from ckpttool.model.source import Source
+
+
+class Counting(Source):
+    """Bytes that must be fetched, as a file's are."""
+
+    max_gap = 8
+
+    def __init__(self, data):
+        self.data, self.size, self.name, self.fetched = data, len(data), "counting", 0
+
+    def read_into(self, offset, buffer):
+        self.fetched += len(buffer)
+        buffer[:] = self.data[offset : offset + len(buffer)]
+
+
+shapes = st.lists(st.sampled_from([1, 2, 3, 4, 5, 6]), min_size=1, max_size=4).map(tuple)
+
+
+@st.composite
+def factorisations(draw, count):
+    shape = []
+    while count > 1 and len(shape) < 3:
+        shape.append(draw(st.sampled_from([n for n in range(1, count + 1) if count % n == 0])))
+        count //= shape[-1]
+    return (*shape, count)
+
+
+@st.composite
+def recipes(draw, array, depth=2):
+    """One of the many ways in which files might hold `array`."""
+    how = draw(st.sampled_from(["leaf", "boxes", "flat", "cyclic"] if depth and array.size else ["leaf"]))
+    axis = draw(st.integers(0, array.ndim - 1))
+    if how == "leaf":
+        order = draw(st.permutations(range(array.ndim)))
+        big = draw(st.booleans())
+        laid = array.transpose(order).astype(">i4" if big else "<i4", order="C")
+        source = draw(st.sampled_from([Counting, MemorySource]))(b"pad" + laid.tobytes())
+        return stored(source, 3, dtypes.INT32, laid.shape, big_endian=big).permute(*np.argsort(order).tolist())
+    if how == "cyclic":
+        count = draw(st.integers(2, 4))
+        parts = [array.take(range(k, array.shape[axis], count), axis) for k in range(count)]
+        return interleave([draw(recipes(part, depth - 1)) for part in parts], axis)
+    whole, axis = (array.reshape(-1), 0) if how == "flat" else (array, axis)
+    cuts = sorted(draw(st.lists(st.integers(0, whole.shape[axis]), max_size=3)))
+    return concat([draw(recipes(part, depth - 1)) for part in np.split(whole, cuts, axis)], axis).reshape(*array.shape)
+
+
+@settings(max_examples=1500)
+@given(shapes, st.data())
+def test_chains_of_operations_agree_with_numpy(shape, data):
+    array = np.arange(1, 1 + np.prod(shape), dtype=np.int32).reshape(shape)
+    tensor = data.draw(recipes(array))
+    for operation in data.draw(st.lists(st.sampled_from(["take", "permute", "reshape", "pad"]), max_size=6)):
+        axis = data.draw(st.integers(0, array.ndim - 1))
+        if operation == "take":
+            start = data.draw(st.integers(0, array.shape[axis] - 1))
+            picked = range(start, data.draw(st.integers(start + 1, array.shape[axis])), data.draw(st.integers(1, 3)))
+            array, tensor = array.take(picked, axis), tensor.take(axis, picked)
+        elif operation == "permute":
+            order = data.draw(st.permutations(range(array.ndim)))
+            array, tensor = array.transpose(order), tensor.permute(*order)
+        elif operation == "reshape":
+            new = data.draw(factorisations(array.size))
+            array, tensor = array.reshape(new), tensor.reshape(*new)
+        else:
+            array = np.pad(array, [(0, 2 * (a == axis)) for a in range(array.ndim)])
+            tensor = tensor.pad(axis, array.shape[axis])
+    tensor = pickle.loads(pickle.dumps(tensor))
+    assert tensor.shape == array.shape
+    assert tensor.tobytes() == array.tobytes()
+    assert b"".join(stream([tensor], block_bytes=data.draw(st.sampled_from([4, 24, 100])))) == array.tobytes()
+    assert run([Job(Crc32(), [tensor])], Resources(1, 1)).values[0].crc32 == zlib.crc32(array.tobytes())
+
+
+@given(st.integers(2, 9), st.integers(2, 9), st.data())
+def test_rows_of_flat_shards_touch_only_their_bytes(rows, columns, data):
+    array = np.arange(rows * columns, dtype=np.int32)
+    cuts = sorted(data.draw(st.lists(st.integers(0, array.size), max_size=4)))
+    sources = [Counting(part.tobytes()) for part in np.split(array, cuts)]
+    tensor = concat([stored(source, 0, dtypes.INT32, [source.size // 4]) for source in sources]).reshape(rows, columns)
+    row = data.draw(st.integers(0, rows - 1))
+    assert tensor[row].numpy().tolist() == array.reshape(rows, columns)[row].tolist()
+    assert sum(source.fetched for source in sources) == columns * 4
+
+
+def test_column_shards_read_their_source_once():
+    array = np.arange(4096 * 1000, dtype=np.int32).reshape(4096, 1000)
+    source = Counting(array.tobytes())
+    shards = Split(1).shards(stored(source, 0, dtypes.INT32, array.shape), 4)
+    results = run([Job(Crc32(), [shard]) for shard in shards], Resources(1, "8MiB")).values
+    assert [result.crc32 for result in results] == [zlib.crc32(part.tobytes()) for part in np.split(array, 4, 1)]
+    assert source.fetched == array.nbytes
+
+
+def pinwheel(array):
+    boxes = [(0, 1, 0, 2), (0, 2, 2, 3), (2, 3, 1, 3), (1, 3, 0, 1), (1, 2, 1, 2)]
+    return [((top, left), from_numpy(array[top:bottom, left:right])) for top, bottom, left, right in boxes]
+
+
+def test_boxes_assemble_in_any_arrangement():
+    array = np.arange(9, dtype=np.int32).reshape(3, 3)
+    assert assemble(dtypes.INT32, (3, 3), pinwheel(array), "w").tobytes() == array.tobytes()
+
+
+def test_a_gap_or_overlap_says_where():
+    boxes = pinwheel(np.arange(9, dtype=np.int32).reshape(3, 3))
+    with pytest.raises(DamagedError, match=r"no chunk covers \[1:2, 1:2\]"):
+        assemble(dtypes.INT32, (3, 3), boxes[:-1], "w")
+    with pytest.raises(DamagedError, match=r"2 chunks overlap at \[1:2, 1:2\]"):
+        assemble(dtypes.INT32, (3, 3), [*boxes, boxes[-1]], "w")
+
+
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=3), st.integers(1, 4), st.integers(0, 1))
+def test_each_part_of_a_fused_tensor_is_split_alone(parts, degree, axis):
+    array = np.arange(sum(parts) * degree * 5, dtype=np.int32).reshape(-1, 5).swapaxes(0, axis)
+    shards = Split(axis, parts).shards(from_numpy(array), degree)
+    pieces = np.split(array, np.cumsum(parts)[:-1] * degree, axis)
+    for rank, shard in enumerate(shards):
+        assert shard.tobytes() == np.concatenate([np.split(p, degree, axis)[rank] for p in pieces], axis).tobytes()
+    assert Split(axis, parts).join(shards).tobytes() == array.tobytes()
+
+
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 3))
+def test_every_layer_lands_once_and_chunks_are_dealt_in_turn(layers, pp, vpp):
+    stages = stage_layers(layers, pp, vpp)
+    assert [layer for chunk in range(vpp) for stage in stages for layer in stage[chunk]] == list(range(layers))
