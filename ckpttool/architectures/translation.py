@@ -1,0 +1,208 @@
+"""Moving a checkpoint, optimizer state included, from one naming of its family to another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .. import faults
+from ..errors import RefusedError, UnsupportedError, missing_fact, unknown_choice
+from ..model.checkpoint import Checkpoint, Replicas
+from ..model.rearrange import Move, follows, rearrange, renamed, require_names, without
+from ..model.tensor import Tensor, zeros
+from ..report import Report
+from ..text import some
+from .arrangements import Sizes, Step
+from .config import SYNONYMS, config_ties, dimension
+from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Scheme, pattern
+from .quantized import quantized_sets
+from .recognition import Architecture, dimensions, recognise
+
+_GPT2_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings")
+_LLAMA_KEYS = (*_GPT2_KEYS, "num_key_value_heads", "head_dim", "num_local_experts")
+
+
+def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, strict: bool = True) -> Checkpoint:
+    """Give the checkpoint `naming`. Unless `strict`, one of no known family may keep names that may be its own."""
+    naming = SAME_NAMING.get(naming, naming) if naming else None
+    if naming is None or naming == checkpoint.naming:
+        return checkpoint
+    if naming not in NAMINGS:
+        raise unknown_choice("naming", naming, [*NAMINGS, *SAME_NAMING])
+    found = recognise(checkpoint)
+    if found is None and naming == OWN and checkpoint.naming is None and not strict:
+        return _with_config_ties(checkpoint)
+    if found is None or (naming != OWN and naming not in found.family.schemes):
+        able = ", ".join(family.name for family in FAMILIES if naming == OWN or naming in family.schemes)
+        what = f"a {found.family.name} model" if found else f"a model with names like {some(checkpoint.weights, 2)}"
+        raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=f"The families that can are: {able}.")
+    if found.naming == naming:
+        return _with_config_ties(checkpoint) if naming == OWN else replace(checkpoint, naming=naming)
+    require_names(checkpoint, "to move to another framework")
+    if quantized := quantized_sets(checkpoint):
+        raise RefusedError("quantized weights cannot be moved to another framework", tensor=quantized[0][0])
+    own = in_own_names(checkpoint, found, report)
+    if naming == OWN:
+        return own
+    model_type = own.config.get("model_type")
+    if model_type is not None and model_type not in found.family.model_types:
+        known = ", ".join(found.family.model_types)
+        raise UnsupportedError(
+            f"{model_type} has {found.family.name}'s names but computes differently",
+            remedy=f"Only {known} can be moved.",
+        )
+    return replace(_rearranged(own, found.family.schemes[naming], report, to_native=True), naming=naming)
+
+
+def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:
+    """The family's full Hugging Face names, without padding or the buffers that a model computes for itself."""
+    if derived := [name for name in checkpoint.with_aliases() if re.fullmatch(found.family.derived, name)]:
+        report.add("dropped", f"buffers that the model computes for itself: {some(derived)}")
+        checkpoint = without(checkpoint, derived)
+    if found.naming == OWN:
+        head, base = found.family.roles["head"], found.family.base * found.headless
+        return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
+    scheme, config = found.family.schemes[found.naming], dict(checkpoint.config)
+    for key, value in scheme.defaults.items():
+        if dimension(config, key) is None:
+            config[key] = value
+            report.add("assumed", f"{key} = {value:g}, the framework's default; --assume {key}=VALUE changes it")
+    if "vocab_size" in config or scheme.pads_vocabulary:
+        checkpoint = with_vocabulary(
+            checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report
+        )
+    config.pop("padded_vocab_size", None)
+    own = replace(_rearranged(replace(checkpoint, config=config), scheme, report, to_native=False), naming=None)
+    head, embedding = (f"{found.family.roles[role]}.weight" for role in ("head", "embedding"))
+    if head not in own.weights:
+        own.ties = {**own.ties, head: embedding} if embedding in own.weights else own.ties
+    own.config["tie_word_embeddings"] = head in own.ties or embedding in own.ties
+    return own
+
+
+def _rearranged(checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_native: bool) -> Checkpoint:
+    size = dimensions(checkpoint).__getitem__
+    names = checkpoint.with_aliases()
+    moves, placed = [], set()
+    for link in scheme.links:
+        before, after = (link.own, [link.native]) if to_native else ([link.native], link.own)
+        for match in filter(None, map(pattern(before[0]).fullmatch, names)):
+            sources, targets = (
+                [f"{t.format(**match.groupdict())}.{match['kind']}" for t in side] for side in (before, after)
+            )
+            if absent := [name for name in sources if name not in names]:
+                raise RefusedError(f"it must be fused with {some(absent)}, which is absent", tensor=sources[0])
+            moves.append(
+                Move(sources, targets, partial(_run_steps, link.steps, size, to_native) if link.steps else None)
+            )
+            placed.update(sources)
+    if strays := [name for name in names if name not in placed]:
+        report.lose(f"the target has no place for {some(strays)}", "Leave them out with --exclude.")
+    return rearrange(checkpoint, [*moves, *(Move([name], []) for name in strays)])
+
+
+def _run_steps(steps: Sequence[Step], size: Sizes, forwards: bool, tensors: list[Tensor]) -> list[Tensor]:
+    for step in steps if forwards else reversed(steps):
+        tensors = (step.apply if forwards else step.undo)(tensors, size)
+    return tensors
+
+
+def with_vocabulary(
+    checkpoint: Checkpoint, rows: int, report: Report, names: Sequence[str] | None = None
+) -> Checkpoint:
+    """Pad the embedding and head (or `names`) with zeros, or cut them, to `rows`. Cutting rows that are not zero is a loss."""
+    if names is None:
+        found = recognise(checkpoint)
+        names = found.vocabulary_names(checkpoint) if found else []
+    changed = [name for name in names if checkpoint.weights[name].shape[0] != rows]
+    if not changed:
+        return checkpoint
+    require_names(checkpoint, "to resize the vocabulary")
+    cut = []
+    for name in changed:
+        weight = checkpoint.weights[name]
+        if weight.shape[0] < rows:
+            report.add("padded", f"{name} from {weight.shape[0]} to {rows} rows, with zeros")
+        else:
+            report.add("dropped", f"the {weight.shape[0] - rows} padding rows of {name}")
+            padding = weight.narrow(0, rows, weight.shape[0])
+            cut.append(
+                Replicas(
+                    f"model/{name}",
+                    [("zeros", zeros(padding.dtype, padding.shape)), ("padding", padding)],
+                    faults.TRAINED_PADDING,
+                )
+            )
+
+    def resize(tensors: list[Tensor]) -> list[Tensor]:
+        return [tensor.pad(0, rows) if tensor.shape[0] < rows else tensor.narrow(0, 0, rows) for tensor in tensors]
+
+    resized = rearrange(checkpoint, [Move([name], [name], resize) for name in changed])
+    return replace(resized, replicas=[*resized.replicas, *cut])
+
+
+def tie(checkpoint: Checkpoint, alias: str, owner: str) -> Checkpoint:
+    """Make two stored weights one. That they are equal is checked when they are written, and a difference is a loss."""
+    copies = [Replicas(f"model/{owner}", [(owner, checkpoint.weights[owner]), (alias, checkpoint.weights[alias])])]
+    for optimizer in checkpoint.optimizers:
+        kept = optimizer.state.get(owner, {})
+        copies += [
+            Replicas(f"optim/{owner}/{slot}", [(owner, kept[slot]), (alias, value)])
+            for slot, value in optimizer.state.get(alias, {}).items()
+            if slot in kept and follows(value, checkpoint.weights[alias])
+        ]
+    result = rearrange(checkpoint, [Move([alias], [])])
+    return replace(result, ties={**result.ties, alias: owner}, replicas=[*result.replicas, *copies])
+
+
+def _with_config_ties(checkpoint: Checkpoint) -> Checkpoint:
+    """A loader that ties by the config would silently overwrite one of two different copies."""
+    for alias, owner in config_ties(checkpoint.config, checkpoint.weights).items() if checkpoint.config else ():
+        if checkpoint.ties.get(owner) == alias or alias not in checkpoint.weights:
+            continue
+        checkpoint = tie(checkpoint, alias, owner)
+    return checkpoint
+
+
+def complete_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A config that transformers can build the model from, for a checkpoint in a known family's own names."""
+    config, found = dict(checkpoint.config), recognise(checkpoint)
+    if found is None or found.naming != OWN or ("architectures" in config and "model_type" in config):
+        return config
+    family, sizes, names = found.family, dimensions(checkpoint), checkpoint.weights
+
+    def has(ending: str) -> bool:
+        return any(name.endswith(ending) for name in names)
+
+    qwen = "qwen3" if has("q_norm.weight") else "qwen2" if has("q_proj.bias") and not has("o_proj.bias") else None
+    config.setdefault("model_type", qwen if qwen in family.model_types else family.name)
+    if config["model_type"] not in family.model_types:
+        return config
+    for key in family.needs:
+        if key not in sizes and dimension(config, key) is None:
+            raise missing_fact(key, "for the model's config.json")
+    for key in _GPT2_KEYS if family is GPT2 else _LLAMA_KEYS:
+        if key in sizes:
+            for name in (key, *SYNONYMS.get(key, ())):
+                config.pop(name, None)
+            config[SYNONYMS[key][0] if family is GPT2 else key] = sizes[key]
+    if family is not GPT2:
+        config["rms_norm_eps"] = dimension(config, "rms_norm_eps")
+        config |= {
+            key: True
+            for key, ending in (("attention_bias", "o_proj.bias"), ("mlp_bias", "up_proj.bias"))
+            if has(ending)
+        }
+    else:
+        config.pop("num_key_value_heads", None)
+    head = f"{family.roles['head']}.weight"
+    config.setdefault("tie_word_embeddings", head not in names or head in checkpoint.ties.values())
+    config.setdefault("dtype", next(iter(names.values())).dtype.name)
+    return {
+        "architectures": [family.model_types[config["model_type"]]],
+        **config,
+        "vocab_size": sizes["vocabulary_rows"],
+    }

@@ -1,0 +1,102 @@
+"""The command line: parse, call the public API, print. Exit status 0 is fine, 1 is "no", 2 is "could not be done"."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import warnings
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from .. import __version__
+from ..errors import CkptError, unknown_choice
+from .console import tell
+
+_COMMANDS = {
+    "inspect": "inspect",
+    "convert": "convert",
+    "reshard": "convert",
+    "validate": "validate",
+    "diff": "diff",
+    "verify": "verify",
+    "list": "runs",
+    "latest": "runs",
+    "prune": "runs",
+    "seal": "runs",
+    "formats": "formats",
+}
+"""Each command is `<name>_command` in its module, which is imported only when needed."""
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            raise unknown_choice("command", cmd_name, _COMMANDS)
+        command: click.Command = getattr(import_module(f".{_COMMANDS[cmd_name]}", __name__), f"{cmd_name}_command")
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(_PIPE_CLOSED)
+        except KeyboardInterrupt:
+            tell("interrupted; no output was left half-written")
+            ctx.exit(_INTERRUPTED)
+        except Exception as error:
+            if ctx.meta.get("debug"):
+                raise
+            tell(_explained(error), "error")
+            ctx.exit(2)
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, CkptError):
+        return str(error)
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return f"an unexpected {type(error).__name__}: {error}. This is a bug in ckpttool; --debug shows where."
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="ckpttool")
+@click.option("--debug", is_flag=True, help="Show a traceback when something fails.")
+@click.pass_context
+def cli(context: click.Context, debug: bool) -> None:
+    """Inspect, validate, convert, compare and reshard training checkpoints.
+
+    \b
+    Example:
+      ckpttool convert run/checkpoint-1000 model.safetensors --dtype bf16
+    """
+    context.meta["debug"] = debug
+
+
+def _terminated(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    # numpy only moves bytes here, and starting its BLAS threads costs more than many jobs do.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Opening a checkpoint makes many small objects and frees none, so frequent collections are wasted.
+    gc.set_threshold(100_000)
+    warnings.showwarning = lambda message, *_, **__: tell(str(message), "warning")
+    signal.signal(signal.SIGTERM, _terminated)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    cli(prog_name="ckpttool")

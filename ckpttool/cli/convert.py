@@ -1,0 +1,98 @@
+"""`convert` and `reshard`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import ckpttool
+
+from ..operations.convert import Conversion
+from ..text import counted, format_size
+from . import options
+from .console import progress_bar, show, show_json, show_table
+
+_writing = options.together(
+    click.argument("source", metavar="SRC", type=options.PATH),
+    click.argument("destination", metavar="DST", type=options.PATH),
+    click.option("--to", metavar="FORMAT", shell_complete=options.format_names, help="The format to write."),
+    click.option(
+        "--with-state/--weights-only", default=None, help="Keep or leave training state (default: by format)."
+    ),
+    click.option("--dtype", metavar="TYPE", help="Cast float weights: fp32, bf16, fp16, ..."),
+    click.option("--state-dtype", metavar="TYPE", help="Cast the optimizer's moments too."),
+    click.option("--names", metavar="SCHEME", help="The naming for a container: hf, torch, megatron, llmc or meta."),
+    click.option("--include", multiple=True, metavar="GLOB", help="Keep only the weights that match. Repeatable."),
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the weights that match. Repeatable."),
+    click.option(
+        "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
+    ),
+    click.option("--template", type=options.PATH, help="A checkpoint of the target format to put the values into."),
+    options.format_options("write"),
+    options.opening,
+    click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing."),
+    click.option("--force", is_flag=True, help="Replace the checkpoint at DST."),
+    click.option("--allow-loss", is_flag=True, help="Accept a loss that would otherwise be refused."),
+    click.option("--check", is_flag=True, help="Read the output back and compare it before it is committed."),
+    click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk."),
+    options.resources,
+    options.reporting,
+)
+_degrees = options.together(
+    click.option("--dp", type=int, metavar="N", help="Data-parallel ranks."),
+    click.option("--tp", type=int, metavar="N", help="Tensor-parallel ranks."),
+    click.option("--pp", type=int, metavar="N", help="Pipeline stages."),
+    click.option("--vpp", type=int, metavar="N", help="Virtual chunks in each pipeline stage."),
+    click.option("--ep", type=int, metavar="N", help="Expert-parallel ranks."),
+    click.option("--zero", type=int, metavar="STAGE", help="The ZeRO stage."),
+)
+
+
+@click.command("convert")
+@_writing
+def convert_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
+    """Write a checkpoint in another format.
+
+    \b
+    Examples:
+      ckpttool convert model.pt model.safetensors
+      ckpttool convert run/ exported/ --to hf --dtype bf16 --max-shard-size 5GB
+    """
+    with progress_bar() as progress:
+        result = ckpttool.convert(sync=not no_sync, progress=progress, **arguments)
+    _show(result, as_json)
+
+
+@click.command("reshard")
+@_degrees
+@_writing
+def reshard_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
+    """Write a checkpoint for another parallel layout.
+
+    The format stays the source's, and so does every degree that is not given.
+
+    \b
+    Examples:
+      ckpttool reshard llama/ shards/ --tp 4 --pp 2
+      ckpttool reshard run/ resume/ --dp 3 --zero 2
+    """
+    with progress_bar() as progress:
+        result = ckpttool.reshard(sync=not no_sync, progress=progress, **arguments)
+    _show(result, as_json)
+
+
+def _show(result: Conversion, as_json: bool) -> None:
+    if as_json:
+        show_json(result.to_json())
+        return
+    what = ", ".join(filter(None, (result.format, str(result.layout), counted(len(result.files), "file"))))
+    show(
+        f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what}, {format_size(sum(result.files.values()))})"
+    )
+    if result.dry_run:
+        show_table(([path, format_size(size)] for path, size in result.files.items()), right=[1])
+    for entry in result.report:
+        show(entry.message, entry.kind)
+    for check in result.pending:
+        show(f"the check that {check}", "pending")

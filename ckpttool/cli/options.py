@@ -1,0 +1,97 @@
+"""Options that several commands share. Their values are the keyword arguments of the Python API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+
+from .. import registry
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Command], Command]
+
+PATH = click.Path(readable=False)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def pairs(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> dict[str, str]:
+    """The callback for a repeatable KEY=VALUE."""
+    for value in values:
+        if "=" not in value[1:]:
+            raise click.BadParameter(f"expected two parts joined by =, found {value!r}")
+    return dict(value.split("=", 1) for value in values)
+
+
+def _typed_pairs(context: click.Context, option: click.Parameter, values: Iterable[str]) -> dict[str, Any]:
+    import json
+
+    def typed(text: str) -> Any:
+        try:
+            return json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            return text
+
+    return {key.strip(): typed(text.strip()) for key, text in pairs(context, option, values).items()}
+
+
+def format_names(_context: click.Context, _option: click.Parameter, start: str) -> list[str]:
+    return [name for name in registry.formats() if name.startswith(start)]
+
+
+def format_options(when: str) -> Decorator[Any]:
+    """The options that the installed formats declare."""
+    return together(
+        *(
+            click.option(
+                f"--{option.name.replace('_', '-')}",
+                option.name,
+                help=option.help,
+                metavar=option.metavar,
+                is_flag=option.metavar is None,
+                multiple=option.multiple,
+            )
+            for option in registry.options().values()
+            if option.when == when
+        )
+    )
+
+
+def _debug(context: click.Context, _option: click.Parameter, value: bool) -> None:
+    if value:
+        context.meta["debug"] = True
+
+
+reporting = together(
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    click.option(
+        "--debug", is_flag=True, expose_value=False, callback=_debug, help="Show a traceback when something fails."
+    ),
+)
+opening = together(
+    click.option("--from", "source_format", metavar="FORMAT", shell_complete=format_names, help="Read as this format."),
+    click.option(
+        "--config", type=PATH, metavar="FILE", help="A Hugging Face config.json, for facts that the files lack."
+    ),
+    click.option(
+        "--assume",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_typed_pairs,
+        help="One such fact: a config.json key, padded_vocab_size, vpp or grad_accum. Repeatable.",
+    ),
+    format_options("read"),
+)
+resources = together(
+    click.option("--jobs", "-j", type=int, metavar="N", help="Threads (default: one per core, from 2 to 8)."),
+    click.option("--memory", metavar="SIZE", help="The most that buffers may take (default 128MiB)."),
+)

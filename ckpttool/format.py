@@ -1,0 +1,158 @@
+"""What an adapter is. It describes where bytes are and where they should go; it never copies, commits or prints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from .engine.jobs import Check
+    from .engine.location import Location
+    from .engine.output import OutputFile
+    from .findings import Finding, Rule
+    from .model.checkpoint import Checkpoint, Layout
+    from .report import Report
+
+Part = Literal["optimizer", "scheduler", "rng", "extras", "files", "packed", "native"]
+"""What a checkpoint may hold besides weights. `native` is the native data of other formats."""
+
+
+class Match(IntEnum):
+    """How specific a detection is. The highest wins, and a tie is an error."""
+
+    NO = 0
+    WEAK = 10
+    """Plausible, for want of anything better."""
+    CONTAINER = 20
+    """A general container of tensors."""
+    MODEL = 30
+    """A convention for storing a model in containers."""
+    TRAINER = 40
+    """A trainer's files, which may include a model folder."""
+    ENGINE = 50
+    """A parallel engine's files, which may lie inside a trainer's folder."""
+
+
+class Option(NamedTuple):
+    """A setting of one or more formats: `--some-name` on the command line, `some_name=` in Python."""
+
+    name: str
+    help: str
+    metavar: str | None = "VALUE"
+    """None makes it a flag."""
+    when: Literal["read", "write"] = "write"
+    multiple: bool = False
+
+
+class ReadRequest(NamedTuple):
+    facts: Mapping[str, Any]
+    """From --config and --assume. The core merges them over `Checkpoint.config` after the read."""
+    options: Mapping[str, Any]
+
+
+class WriteRequest(NamedTuple):
+    name: str
+    """The last part of DST."""
+    layout: Layout
+    """The degrees asked for, over those of the source that the target keeps. Treat None as 1."""
+    with_state: bool
+    """Without it, training state has already been taken out of the checkpoint."""
+    report: Report
+    options: Mapping[str, Any]
+    template: Location | None = None
+
+
+class Save(NamedTuple):
+    """One checkpoint in a run folder."""
+
+    step: int
+    path: Location
+    """What to open."""
+    members: Sequence[Location] = ()
+    """All of its files and folders, where that is more than `path`."""
+    pinned: str | None = None
+    """Why it must be kept, such as `latest names it`."""
+    problem: str | None = None
+    """Why it is incomplete, if that shows without opening it."""
+
+
+class Format:
+    """Subclass this, and register the class in the `ckpttool.formats` entry-point group.
+
+    Every command imports every adapter to detect a path, so keep the class's module light and import the reader and
+    writer inside `read` and `lay_out`.
+    """
+
+    name: str
+    summary: str
+    extensions: Sequence[str] = ()
+    """Endings of DST that choose this format. Detection never looks at them."""
+    state: Literal["never", "on request", "by default"] = "by default"
+    """When a written checkpoint includes training state."""
+    keeps: Sequence[Part] = ("optimizer",)
+    """What it can store. The core reports the rest as dropped, or refuses where that is a loss."""
+    axes: Sequence[str] = ()
+    """The fields of `Layout` that it can be written for."""
+    naming: str | None = None
+    """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
+    is_container: bool = False
+    """Whether it holds tensors under any names, so that `naming` does not apply."""
+    shards_any_model: bool = False
+    """Whether `reshard` writes it for a source that has no sharded form of its own."""
+    options: Sequence[Option] = ()
+    member_patterns: Sequence[str] = ()
+    """Globs for every entry that a folder of this format may hold. --force refuses a folder with any other."""
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        """Judge by content, cheaply. Claim damaged checkpoints too, so that `read` can say what is wrong."""
+        return Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        """Describe the checkpoint from its metadata. Raise `Rule.error(...)` rather than return part of one."""
+        raise NotImplementedError
+
+    def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
+        """Changes before `lay_out` that add to `Checkpoint.replicas`, such as tying weights or cutting padding."""
+        return checkpoint
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        """The files to write. The one that marks the checkpoint as complete goes last."""
+        raise NotImplementedError
+
+    def saves(self, folder: Location) -> list[Save]:
+        """The checkpoints in a run folder of this framework, oldest first."""
+        return []
+
+    def strangers(self, folder: Location) -> list[str]:
+        """The entries of a folder of this format that are not part of one checkpoint."""
+        return [name for name in folder.names() if not any(fnmatchcase(name, glob) for glob in self.member_patterns)]
+
+    def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
+        """Give a checkpoint that this format read another naming, if that takes knowledge of the format."""
+        return None
+
+    def integrity(self, checkpoint: Checkpoint) -> Iterable[Check]:
+        """Checks of stored checksums other than `Checkpoint.checksums`. They run before any commit, and in validate."""
+        return ()
+
+    def rules(self) -> Iterable[Rule]:
+        """The rules that only this format reports."""
+        return ()
+
+    def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding | Check]:
+        """Further findings, and checks that need values, which only `validate` pays for."""
+        return ()
+
+    def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
+        """What the framework does when told to resume with another degree. `changes` means silently."""
+        return "aborts" if axis in self.axes else "fine"
+
+    @property
+    def can_read(self) -> bool:
+        return type(self).read is not Format.read
+
+    @property
+    def can_write(self) -> bool:
+        return type(self).lay_out is not Format.lay_out

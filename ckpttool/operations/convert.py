@@ -1,0 +1,210 @@
+"""Converting and resharding, which are one act: describe where each byte is and where it should go, then copy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import faults, limits, registry
+from ..engine.location import Location, PathLike, locate
+from ..engine.runner import Progress, Resources
+from ..errors import RefusedError, UnsupportedError, UsageError
+from ..format import Format, WriteRequest
+from ..model.checkpoint import Checkpoint, Layout
+from ..report import Entry, Report
+from . import transforms
+from .integrity import replica_checks
+from .naming import translated
+from .opening import Opened, open_sound, unexpected_structure
+from .writing import Plan, execute
+
+
+class Conversion(NamedTuple):
+    """What was written or, after a dry run, what would be."""
+
+    source: str
+    source_format: str
+    destination: str
+    format: str
+    layout: Layout
+    files: dict[str, int]
+    """Sizes by name."""
+    report: list[Entry]
+    dry_run: bool
+    pending: list[str]
+    """After a dry run, the checks that need values and so have not run."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema_version": 1,
+            **self._asdict(),
+            "layout": self.layout._asdict(),
+            "files": [{"path": path, "size": size} for path, size in self.files.items()],
+            "report": [entry._asdict() for entry in self.report],
+        }
+
+
+def convert(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    to: str | None = None,
+    with_state: bool | None = None,
+    dtype: str | None = None,
+    state_dtype: str | None = None,
+    names: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    layout: Layout | None = None,
+    template: PathLike | None = None,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    allow_loss: bool = False,
+    check: bool = False,
+    sync: bool = True,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Conversion:
+    """Write `source` in another format. The arguments are the flags of `ckpttool convert`.
+
+    `with_state` is True for --with-state, False for --weights-only, and None for the target format's default.
+    With a `layout` this is `reshard`.
+    """
+    resources, report = Resources(jobs, memory, progress), Report(allow_loss)
+    target_path, options = locate(destination), registry.given_options(options)
+    named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
+    opened = open_sound(source, source_format, config, assume, options)
+    target = named or _default_target(opened, target_path, layout)
+    _require_supported(target, with_state, options)
+    state = target.state == "by default" if with_state is None else with_state
+    target_layout = _target_layout(opened, target, layout)
+    _report_reading(opened, report)
+
+    checkpoint = transforms.selected(opened.checkpoint, _listed(include), _listed(exclude), report)
+    if dtype:
+        checkpoint = transforms.with_dtype(checkpoint, dtype, report)
+    if not state:
+        checkpoint = transforms.weights_only(checkpoint, report)
+    elif state_dtype:
+        checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
+    checkpoint = transforms.fitted_to(checkpoint, target, state, report)
+    checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {})
+
+    template_path = None if template is None else locate(template)
+    request = WriteRequest(target_path.name, target_layout, state, report, options, template_path)
+    with unexpected_structure(opened.path):
+        checkpoint = target.prepare(checkpoint, request)
+        files = target.lay_out(checkpoint, request)
+        checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
+    plan = Plan(opened.checkpoint, files, checks, target_path)
+    if dry_run:
+        plan.require_writable(force)
+    else:
+        from .rereading import Reread
+
+        hooks = [Reread(plan, target, request, resources)] if check else []
+        execute(plan, report, resources, force=force, sync=sync, before_commit=hooks)
+    sizes = {file.path or target_path.name: file.size for file in files}
+    pending = _pending(checkpoint, plan, bool(dtype or state_dtype)) if dry_run else []
+    where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
+    return Conversion(*where, target_layout, sizes, report.entries, dry_run, pending)
+
+
+def reshard(
+    source: PathLike,
+    destination: PathLike,
+    *,
+    dp: int | None = None,
+    tp: int | None = None,
+    pp: int | None = None,
+    vpp: int | None = None,
+    ep: int | None = None,
+    zero: int | None = None,
+    **arguments: Any,
+) -> Conversion:
+    """Write `source` for other degrees of parallelism, keeping its format and each degree that is not given.
+
+    It takes all the arguments of `convert`.
+    """
+    return convert(source, destination, layout=Layout(dp, tp, pp, vpp, ep, zero), **arguments)
+
+
+def _listed(patterns: Sequence[str]) -> Sequence[str]:
+    return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _by_extension(destination: Location) -> Format | None:
+    name = destination.name.lower()
+    return next((adapter for adapter in registry.formats().values() if name.endswith(tuple(adapter.extensions))), None)
+
+
+def _default_target(opened: Opened, destination: Location, layout: Layout | None) -> Format:
+    if layout is None:
+        writable = ", ".join(name for name, adapter in registry.formats().items() if adapter.can_write)
+        raise UsageError(
+            "its name does not say which format to write", file=destination, remedy=f"Pass --to: {writable}."
+        )
+    own = set(opened.adapter.axes)
+    beyond_data_parallel = any(degree > 1 for axis, degree in layout.known().items() if axis != "dp")
+    if own and not (own == {"dp"} and beyond_data_parallel):
+        return opened.adapter
+    return next(adapter for adapter in registry.formats().values() if adapter.shards_any_model)
+
+
+def _require_supported(target: Format, with_state: bool | None, options: Mapping[str, Any]) -> None:
+    if not target.can_write:
+        raise UnsupportedError(
+            f"{target.name} can only be read", remedy="`ckpttool formats` lists what can be written."
+        )
+    if with_state and target.state == "never":
+        raise UsageError(
+            f"{target.name} holds only weights", remedy="Leave out --with-state, or choose another format."
+        )
+    for name in options:
+        if registry.options()[name].when == "write" and all(option.name != name for option in target.options):
+            users = [
+                adapter.name for adapter in registry.formats().values() if any(o.name == name for o in adapter.options)
+            ]
+            raise UsageError(
+                f"--{name.replace('_', '-')} is not for {target.name}", remedy=f"It applies to {', '.join(users)}."
+            )
+
+
+def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layout:
+    given = asked.known() if asked else {}
+    for axis, degree in given.items():
+        lowest, highest = (0, 3) if axis == "zero" else (1, limits.RANKS)
+        if not lowest <= degree <= highest:
+            raise UsageError(f"--{axis} must be between {lowest} and {highest}, not {degree}")
+        if axis not in target.axes and degree != lowest:
+            able = [adapter.name for adapter in registry.formats().values() if axis in adapter.axes]
+            raise RefusedError(
+                f"{target.name} cannot be written with --{axis} {degree}", remedy=f"Pass --to: {', '.join(able)}."
+            )
+    kept = opened.checkpoint.layout.known() if asked is not None or target is opened.adapter else {}
+    if given.get("pp") == 1:
+        kept.pop("vpp", None)
+    return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})
+
+
+def _report_reading(opened: Opened, report: Report) -> None:
+    for remark in opened.remarks():
+        report.add("note", remark)
+    for finding in opened.checkpoint.findings:
+        message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
+        report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
+
+
+def _pending(checkpoint: Checkpoint, plan: Plan, casts: bool) -> list[str]:
+    checks = {
+        "casts do not overflow": casts,
+        "replicas and tied copies are equal": checkpoint.replicas,
+        "stored checksums match": checkpoint.checksums or len(plan.checks) > len(checkpoint.replicas),
+    }
+    return [what for what, applies in checks.items() if applies]

@@ -1,0 +1,64 @@
+"""Deciding whether DST may be written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+
+from .. import registry
+from ..engine.location import Location, locate
+from ..engine.output import OutputFile
+from ..errors import RefusedError
+from ..format import ReadRequest
+from ..text import some
+from .opening import detect, saves_in
+
+
+def entries(destination: Location, files: Sequence[OutputFile]) -> list[Location]:
+    """What the write puts in place, as it is now: DST, and any files beside it."""
+    paths = [destination.parent / file.path if file.beside else destination for file in files]
+    return [locate(str(path)) for path in dict.fromkeys([destination, *paths])]
+
+
+def require_apart(destinations: Iterable[Location], sources: Iterable[object]) -> None:
+    """Sources are never modified, so DST may not be a source, hold one, or lie inside one."""
+    real_sources = {_real(str(source)): source for source in sources}
+    for destination in destinations:
+        target = _real(str(destination))
+        for real, source in real_sources.items():
+            if real.startswith(target) or target.startswith(real):
+                relation = "is" if real == target else "holds" if real.startswith(target) else "lies inside"
+                message = f"the destination {relation} the source {source}, and a source is never modified"
+                raise RefusedError(message, file=destination, remedy="Write to another place.")
+
+
+def _real(path: str) -> str:
+    return (path.rstrip("/") if "://" in path else os.path.realpath(path).rstrip(os.sep).replace(os.sep, "/")) + "/"
+
+
+def require_replaceable(destination: Location, force: bool) -> bool:
+    """Say whether something is there to replace. That may be one file, or one recognised checkpoint."""
+    if not destination.exists():
+        if destination.is_local and os.path.exists(destination.path):
+            raise RefusedError("it is neither a file nor a folder", file=destination, remedy="Write to another place.")
+        return False
+    if destination.is_dir() and not destination.names():
+        return True
+    if not force:
+        raise RefusedError("it already exists", file=destination, remedy="Pass --force to replace it.")
+    if destination.is_dir() and (problem := _more_than_a_checkpoint(destination)):
+        remedy = "--force replaces only one checkpoint. Write to another place, or remove the folder yourself."
+        raise RefusedError(problem, file=destination, remedy=remedy)
+    return True
+
+
+def _more_than_a_checkpoint(folder: Location) -> str | None:
+    saves = saves_in(folder)
+    if len(saves) > 1:
+        return f"it holds several checkpoints: {some(save.path.name for save in saves)}"
+    detected = detect(folder, ReadRequest({}, {}))
+    owners = [detected] if detected else [adapter for adapter in registry.formats().values() if adapter.saves(folder)]
+    if not owners:
+        return f"it is no checkpoint; it holds {some(folder.names())}"
+    strangers = min((adapter.strangers(folder) for adapter in owners), key=len)
+    return f"it also holds {some(strangers)}" if strangers else None

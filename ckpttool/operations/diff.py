@@ -1,0 +1,227 @@
+"""How two checkpoints differ, whatever their formats, layouts and namings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..architectures import recognise
+from ..architectures.translation import in_own_names
+from ..engine.jobs import Job
+from ..engine.location import PathLike
+from ..engine.measures import Compare
+from ..engine.runner import Progress, Resources, run
+from ..errors import CkptError, UsageError
+from ..model import tree_json
+from ..model.build import item
+from ..model.checkpoint import Checkpoint
+from ..model.rearrange import renamed, unwrapped_names
+from ..model.tensor import Tensor
+from ..report import Report
+from ..text import counted, some
+from .naming import with_naming
+from .opening import open_sound
+
+_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha")
+
+
+class Difference(NamedTuple):
+    kind: str
+    """`only in A`, `only in B`, `shape`, `dtype`, `values` or `state`."""
+    name: str
+    message: str
+    differing: int | None = None
+    elements: int | None = None
+    max_abs: float | None = None
+    max_rel: float | None = None
+
+
+class Comparison(NamedTuple):
+    a: str
+    b: str
+    compared: int
+    """Tensors whose values were compared."""
+    differences: list[Difference]
+    """Structure first, then values from the worst down, then trainer state."""
+    remarks: list[str]
+
+    @property
+    def identical(self) -> bool:
+        """Equal, within any tolerance that was given."""
+        return not self.differences
+
+    def to_json(self) -> dict[str, Any]:
+        differences = [difference._asdict() for difference in self.differences]
+        return {"schema_version": 1, "identical": self.identical, **self._asdict(), "differences": differences}
+
+
+def diff(
+    a: PathLike,
+    b: PathLike,
+    *,
+    weights_only: bool = False,
+    atol: float = 0.0,
+    rtol: float = 0.0,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Comparison:
+    """Compare two checkpoints. Elements differ when `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may differ."""
+    if not (atol >= 0 and rtol >= 0):
+        raise UsageError("--atol and --rtol cannot be negative")
+    opened = [open_sound(path, source_format, config, assume, options) for path in (a, b)]
+    comparison = compare(
+        opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress), weights_only, atol, rtol
+    )
+    return comparison._replace(remarks=[*opened[0].remarks(), *opened[1].remarks(), *comparison.remarks])
+
+
+def compare(
+    a: Checkpoint, b: Checkpoint, resources: Resources, weights_only: bool = False, atol: float = 0.0, rtol: float = 0.0
+) -> Comparison:
+    remarks: list[str] = []
+    if weights_only:
+        a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
+    a, b = _in_common_names(a, b, remarks)
+    ours, theirs = _tensors(a, b), _tensors(b, a)
+    structure = [Difference("only in A", key, "only in A") for key in ours if key not in theirs]
+    structure += [Difference("only in B", key, "only in B") for key in theirs if key not in ours]
+    if one_sided := a.ties.items() ^ b.ties.items():
+        remarks.append(
+            f"only one side records the tie of {some(sorted(f'{alias} to {owner}' for alias, owner in one_sided))}"
+        )
+    pairs, recast = {}, []
+    for key in (key for key in ours if key in theirs):
+        x, y = ours[key], theirs[key]
+        if x.shape != y.shape:
+            structure.append(Difference("shape", key, f"shape {list(x.shape)} against {list(y.shape)}"))
+            continue
+        if x.dtype != y.dtype:
+            recast.append(Difference("dtype", key, f"dtype {x.dtype} against {y.dtype}"))
+        pairs[key] = (x, y)
+    if recast and (atol or rtol):
+        remarks.append(f"{counted(len(recast), 'tensor')} differ in dtype, and were compared by value")
+    else:
+        structure += recast
+    results = run([Job(Compare(atol, rtol), pair) for pair in pairs.values()], resources).values
+    values = [
+        Difference("values", key, f"{gap.differing:,} of {x.numel:,} values differ", gap.differing, x.numel, *gap[1:3])
+        for (key, (x, _)), gaps in zip(pairs.items(), results, strict=True)
+        for gap in gaps or ()
+        if gap.differing
+    ]
+    values.sort(key=lambda difference: -(difference.max_abs or 0))
+    state = [] if weights_only else list(_state_differences(a, b, remarks))
+    return Comparison(a.path, b.path, len(pairs), [*structure, *values, *state], remarks)
+
+
+def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[Checkpoint, Checkpoint]:
+    prefixes = [side.details.get("wrapper prefix") for side in (a, b)]
+    if a.with_aliases().keys() != b.with_aliases().keys():
+        plain = [unwrapped_names(side.with_aliases()) for side in (a, b)]
+        for index, names in enumerate(plain):
+            prefixes[index] = prefixes[index] or next(
+                (old.removesuffix(new) for old, new in names.items() if old != new), None
+            )
+        a, b = renamed(a, plain[0].__getitem__), renamed(b, plain[1].__getitem__)
+    if prefixes[0] != prefixes[1]:
+        remarks += [
+            f"{label}'s names have the prefix {p}, which was ignored"
+            for label, p in zip("AB", prefixes, strict=True)
+            if p
+        ]
+    found = recognise(a), recognise(b)
+    same_names = a.with_aliases().keys() == b.with_aliases().keys()
+    report = Report(allow_loss=True)
+    if found[0] and found[1] and found[0].family is found[1].family:
+        shapes = [
+            [side.weights[n].shape for n in f.vocabulary_names(side)[:1]] for side, f in ((a, found[0]), (b, found[1]))
+        ]
+        if found[0] == found[1] and same_names and (shapes[0] == shapes[1] or found[0].naming == "hf"):
+            return a, b
+        known = {key: value for key, value in {**a.config, **b.config}.items() if key != "tie_word_embeddings"}
+        a, b = (
+            in_own_names(replace(side, config={**known, **side.config}), f, report)
+            for side, f in ((a, found[0]), (b, found[1]))
+        )
+        remarks.append(
+            f"compared in the Hugging Face names of {found[0].family.name}, without padding or derived buffers"
+        )
+    elif a.naming != b.naming and not same_names:
+        try:
+            a, b = (with_naming(side, "torch", report) if side.naming else side for side in (a, b))
+            remarks.append("compared in PyTorch's names")
+        except CkptError as error:
+            remarks.append(f"the namings differ and cannot be reconciled: {error.message}")
+    remarks += [f"not compared: {entry.message}" for entry in report.entries if entry.kind == "lost"]
+    return a, b
+
+
+def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
+    """By flat key. An alias counts only where the other side stores a tensor of that name, and steps are state."""
+    aliases = {f"model/{alias}": side.weights[owner] for alias, owner in side.ties.items() if alias in other.weights}
+    tensors = {**side.tensors(), **aliases}
+    return {
+        key: t
+        for key, t in tensors.items()
+        if not (key.startswith("optim/") and key.endswith("/step") and t.numel == 1)
+    }
+
+
+def _state(checkpoint: Checkpoint) -> dict[str, Any]:
+    state = checkpoint.trainer.known()
+    state |= {f"scheduler.{key}": value for key, value in state.pop("scheduler", {}).items()}
+    for number, optimizer in enumerate(checkpoint.optimizers):
+        label = f"optimizer {number}" if number else "optimizer"
+        state |= {f"{label} {key}": value for key in ("kind", "step") if (value := getattr(optimizer, key)) is not None}
+        for name, settings in optimizer.settings_of().items():
+            state |= {f"{label} {key}/{name}": settings[key] for key in _SETTINGS if key in settings}
+        state |= {f"{label} step/{name}": slots["step"] for name, slots in optimizer.state.items() if "step" in slots}
+    return state
+
+
+def _state_differences(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> Iterator[Difference]:
+    """Formats record different things, so what only one side knows is a remark; what no format omits is a difference."""
+    ours, theirs = _state(a), _state(b)
+    if len(a.trainer.rng) != len(b.trainer.rng) or a.naming != b.naming:
+        theirs.pop("rng", None)
+    differing: dict[str, list[tuple[str, Any, Any]]] = {}
+    for key in (key for key in ours if key in theirs):
+        x, y = _comparable(ours[key]), _comparable(theirs[key])
+        if not _same(x, y):
+            field, _, name = key.partition("/")
+            differing.setdefault(field, []).append((name, x, y))
+    for field, cases in differing.items():
+        name, x, y = cases[0]
+        where = f" for {some(case[0] for case in cases)}" if name else ""
+        yield Difference(
+            "state", field, "the states differ" if field == "rng" else f"{x!r:.60} against {y!r:.60}{where}"
+        )
+    if bool(a.optimizers) != bool(b.optimizers):
+        yield Difference("state", "optimizer", f"only in {'A' if a.optimizers else 'B'}; --weights-only ignores it")
+    for label, known, other in (("A", ours, theirs), ("B", theirs, ours)):
+        fields = dict.fromkeys(key.partition("/")[0].partition(".")[0] for key in known if key not in other)
+        if fields:
+            remarks.append(f"only {label} records: {some(fields, 8)}")
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.numel == 1:
+        return item(value)
+    if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
+        return list(value)
+    return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
+
+
+def _same(x: Any, y: Any) -> bool:
+    if isinstance(x, list) and isinstance(y, list):
+        return len(x) == len(y) and all(map(_same, x, y))
+    # Some frameworks store their settings in float32, or with six digits.
+    inexact = isinstance(x, float) and isinstance(y, float) and not (x.is_integer() and y.is_integer())
+    return math.isclose(x, y, rel_tol=5e-6) if inexact else bool(x == y)

@@ -1,0 +1,32 @@
+"""Facts that the files lack, given by --config and --assume."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..engine.location import PathLike, locate
+from ..errors import DamagedError, UsageError
+from ..model.checkpoint import Checkpoint
+
+
+def given_facts(config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None) -> dict[str, Any]:
+    if config is None or isinstance(config, Mapping):
+        return {**(config or {}), **(assume or {})}
+    path = locate(config)
+    try:
+        return {**(path / "config.json" if path.is_dir() else path).read_json(), **(assume or {})}
+    except DamagedError as error:
+        raise UsageError(error.message, file=error.file, remedy="--config takes a model's config.json.") from error
+
+
+def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
+    """Add the facts to the checkpoint's config. One that the tensors contradict is an error."""
+    if not facts:
+        return
+    from ..architectures import contradictions, with_facts
+
+    checkpoint.config = with_facts(checkpoint.config, facts)
+    for key, message in contradictions(checkpoint):
+        if key in facts:
+            raise UsageError(message, file=checkpoint.path, remedy="Check --config and --assume.")

@@ -1,0 +1,181 @@
+"""What a checkpoint holds."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..architectures import dimensions, recognise
+from ..engine.location import PathLike
+from ..model.checkpoint import Checkpoint, Optimizer
+from ..model.tensor import Tensor
+from ..text import natural_order
+from .opening import Opened, open_sound
+
+if TYPE_CHECKING:
+    from ..engine.measures import Statistics
+    from ..engine.runner import Progress
+
+_NUMBER = re.compile(r"(?<![^./#])[0-9]+(?![^./])")
+_SHOWN_SIZES = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_local_experts",
+    "vocab_size",
+)
+
+
+class Inspection(NamedTuple):
+    checkpoint: Checkpoint
+    size: int
+    """Bytes on disk."""
+    tensors: dict[str, Tensor]
+    """The weights that match, by name."""
+    state: dict[str, Tensor]
+    """The other tensors that match, by flat key."""
+    statistics: dict[str, Statistics]
+    remarks: list[str]
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel for tensor in self.checkpoint.weights.values())
+
+    def dtypes(self) -> dict[str, int]:
+        """Elements of each type, the commonest first."""
+        counts: Counter[str] = Counter()
+        for tensor in self.checkpoint.weights.values():
+            counts[tensor.dtype.name] += tensor.numel
+        return dict(counts.most_common())
+
+    def architecture(self) -> dict[str, Any] | None:
+        found, model_type = recognise(self.checkpoint), self.checkpoint.config.get("model_type")
+        if not (found or model_type):
+            return None
+        sizes = dimensions(self.checkpoint)
+        known = {key: sizes[key] for key in _SHOWN_SIZES if key in sizes}
+        return {"name": model_type or (found and found.family.name), "naming": found.naming if found else None, **known}
+
+    def to_json(self) -> dict[str, Any]:
+        checkpoint, trainer = self.checkpoint, self.checkpoint.trainer
+        return {
+            "schema_version": 1,
+            "path": checkpoint.path,
+            "format": checkpoint.format,
+            "size": self.size,
+            "parameters": self.parameters,
+            "dtypes": self.dtypes(),
+            "architecture": self.architecture(),
+            "layout": checkpoint.layout._asdict(),
+            "step": trainer.step,
+            "trainer": {**vars(trainer), "scheduler": trainer.scheduler is not None, "rng": len(trainer.rng)},
+            "optimizers": [describe_optimizer(optimizer) for optimizer in checkpoint.optimizers],
+            "ties": checkpoint.ties,
+            "files": list(checkpoint.files),
+            "details": checkpoint.details,
+            "findings": [finding._asdict() for finding in checkpoint.findings],
+            "tensors": [self._tensor_json(name, tensor) for name, tensor in self.tensors.items()],
+            "state_tensors": [self._tensor_json(key, tensor) for key, tensor in self.state.items()],
+        }
+
+    def _tensor_json(self, name: str, tensor: Tensor) -> dict[str, Any]:
+        entry = {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
+        return {**entry, "stats": summary(self.statistics[name])} if name in self.statistics else entry
+
+
+def summary(statistics: Statistics) -> dict[str, float | None]:
+    measures = {
+        key: getattr(statistics, key) if statistics.finite else math.nan
+        for key in ("min", "max", "mean", "std", "norm")
+    }
+    finite = {key: value if math.isfinite(value) else None for key, value in measures.items()}
+    return {**finite, "zeros": statistics.zeros, "non_finite": statistics.non_finite}
+
+
+def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    return {
+        "kind": optimizer.kind,
+        "step": optimizer.step,
+        "groups": len(optimizer.groups),
+        "entries": len(optimizer.state),
+        "slots": list(dict.fromkeys(slot for slots in optimizer.state.values() for slot in slots)),
+        "unnamed": len(optimizer.unnamed),
+        "named_by": optimizer.named_by,
+    }
+
+
+def folded(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
+    """Tensors that differ only in the numbers in their names, as one row each: `layers.{0..31}.norm`, count, example."""
+    alike: dict[tuple[Any, ...], list[str]] = {}
+    for name in sorted(tensors, key=natural_order):
+        alike.setdefault((*_NUMBER.split(name), tensors[name].dtype, tensors[name].shape), []).append(name)
+    rows = []
+    for (*texts, _, _), names in alike.items():
+        ranges = [
+            _numbers(sorted(set(column), key=natural_order))
+            for column in zip(*map(_NUMBER.findall, names), strict=True)
+        ]
+        rows.append(
+            (
+                "".join(text + numbers for text, numbers in zip(texts, [*ranges, ""], strict=True)),
+                len(names),
+                tensors[names[0]],
+            )
+        )
+    return rows
+
+
+def _numbers(numbers: list[str]) -> str:
+    if len(numbers) == 1:
+        return numbers[0]
+    if len(numbers[-1]) < 10 and int(numbers[-1]) - int(numbers[0]) + 1 == len(numbers):
+        return f"{{{numbers[0]}..{numbers[-1]}}}"
+    return "{" + ",".join(numbers if len(numbers) < 5 else [*numbers[:2], "..", numbers[-1]]) + "}"
+
+
+def inspect(
+    path: PathLike,
+    *,
+    match: str | None = None,
+    stats: bool = False,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Inspection:
+    """Describe a checkpoint. Only metadata is read, unless `stats` asks for statistics of the values."""
+    opened = open_sound(path, source_format, config, assume, options)
+    checkpoint = opened.checkpoint
+
+    def wanted(*names: str) -> bool:
+        return match is None or any(name == match or fnmatchcase(name, match) for name in names)
+
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if wanted(name, f"model/{name}")}
+    state = {
+        key: tensor for key, tensor in checkpoint.tensors().items() if not key.startswith("model/") and wanted(key)
+    }
+    statistics = {}
+    if stats:
+        from ..engine.jobs import Job
+        from ..engine.measures import Statistics, Summarise
+        from ..engine.runner import Resources, run
+
+        tensors = {**weights, **state}
+        results = run(
+            [Job(Summarise(), [tensor]) for tensor in tensors.values()], Resources(jobs, memory, progress)
+        ).values
+        statistics = {name: result or Statistics() for name, result in zip(tensors, results, strict=True)}
+    return Inspection(checkpoint, _size_on_disk(opened), weights, state, statistics, opened.remarks())
+
+
+def _size_on_disk(opened: Opened) -> int:
+    members = opened.save.members if opened.save and opened.save.members else [opened.path]
+    return sum(member.total_size() for member in members)

@@ -1,0 +1,28 @@
+"""Choosing and applying the naming scheme that a write or a comparison needs."""
+
+from __future__ import annotations
+
+from .. import registry
+from ..architectures import translate
+from ..errors import UsageError
+from ..format import Format
+from ..model.checkpoint import Checkpoint
+from ..report import Report
+
+
+def translated(checkpoint: Checkpoint, names: str | None, target: Format, report: Report) -> Checkpoint:
+    """A framework's format dictates the naming; a container keeps the source's unless `names` says otherwise."""
+    if names and not target.is_container and target.naming not in (None, names):
+        raise UsageError(f"{target.name} has its own names", remedy="--names is for containers such as safetensors.")
+    if target.is_container or names:
+        return with_naming(checkpoint, names, report) if names else checkpoint
+    return translate(checkpoint, target.naming, report, strict=False)
+
+
+def with_naming(checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint:
+    # A checkpoint keeps its naming in the flat form, so the format that knows the naming may not be the one it came from.
+    for name in dict.fromkeys([checkpoint.format, *checkpoint.native]):
+        adapter = registry.formats().get(name)
+        if adapter and (result := adapter.translate(checkpoint, naming, report)):
+            return result
+    return translate(checkpoint, naming, report, strict=True)

@@ -1,0 +1,147 @@
+"""From a path to a checkpoint: choosing the format, the save in a run folder, and applying what the user knows."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .. import faults, registry
+from ..engine.location import Location, PathLike, locate
+from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
+from ..format import Format, Match, ReadRequest, Save
+from ..model.checkpoint import Checkpoint
+from ..text import some
+from .facts import apply_facts, given_facts
+
+_STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
+
+
+class Opened(NamedTuple):
+    checkpoint: Checkpoint
+    adapter: Format
+    path: Location
+    """The checkpoint itself, which for a run folder is not the path that was given."""
+    save: Save | None = None
+    skipped: tuple[tuple[Save, DamagedError], ...] = ()
+    """The newer checkpoints of the run folder that are broken."""
+
+    def remarks(self) -> list[str]:
+        """Which checkpoint of a run folder this is."""
+        if not self.save:
+            return []
+        broken = [f"skipped {save.path}, which is newer but broken: {error}" for save, error in self.skipped]
+        return [*broken, f"using {self.path}, the newest complete checkpoint of the run"]
+
+
+@contextmanager
+def unexpected_structure(path: object) -> Iterator[None]:
+    """A file can break an adapter's expectations in endless ways; each is damage, not a crash."""
+    try:
+        yield
+    except _STRUCTURE_ERRORS as error:
+        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
+        raise faults.MALFORMED.error(message, file=path) from error
+    except DamagedError as error:
+        error.file = error.file or str(path)
+        raise
+
+
+def detect(path: Location, request: ReadRequest) -> Format | None:
+    with unexpected_structure(path):
+        scores = {adapter: adapter.detect(path, request) for adapter in registry.formats().values()}
+    best = max(scores.values(), default=Match.NO)
+    winners = [adapter for adapter, score in scores.items() if score == best > Match.NO]
+    if len(winners) > 1:
+        names = " and ".join(adapter.name for adapter in winners)
+        raise UsageError(f"it could be read as {names}", file=path, remedy="Choose with --from.")
+    return winners[0] if winners else None
+
+
+def saves_in(folder: Location) -> list[Save]:
+    """The checkpoints of a run folder, oldest first."""
+    with unexpected_structure(folder):
+        found = {save.path: save for adapter in registry.formats().values() for save in adapter.saves(folder)}
+    return sorted(found.values(), key=lambda save: save.step)
+
+
+def open_path(
+    path: PathLike,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Opened:
+    """Open a file, checkpoint folder or run folder. Damage that did not stop the read is in the findings."""
+    location = locate(path)
+    request = ReadRequest(given_facts(config, assume), registry.given_options(options or {}))
+    forced = registry.get(source_format) if source_format else None
+    if not location.exists():
+        raise UsageError("there is no such file or folder", file=location)
+    detected = forced if forced and forced.detect(location, request) else detect(location, request)
+    saves = saves_in(location) if location.is_dir() and not (forced and detected is forced) else []
+    # Trainers leave a final model beside their checkpoints; the folder is then still a run.
+    if not saves or (detected and (not forced and detected.detect(location, request) > Match.MODEL)):
+        return _read(location, forced or detected, request)
+    skipped: list[tuple[Save, DamagedError]] = []
+    for save in reversed(saves):
+        try:
+            opened = open_save(save, request, forced)
+            require_sound(opened.checkpoint)
+        except DamagedError as error:
+            skipped.append((save, error))
+        else:
+            return opened._replace(skipped=tuple(skipped))
+    raise skipped[0][1]
+
+
+def open_save(save: Save, request: ReadRequest, forced: Format | None = None) -> Opened:
+    if save.problem:
+        raise faults.UNFINISHED.error(save.problem, file=save.path)
+    try:
+        return _read(save.path, forced or detect(save.path, request), request)._replace(save=save)
+    except UnknownFormatError as error:
+        raise faults.UNFINISHED.error(error.message, file=save.path) from error
+
+
+def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opened:
+    if adapter is None:
+        if path.is_dir():
+            holds = f"it holds {some(path.names(), 5)}" if path.names() else "it is empty"
+            raise UnknownFormatError(
+                f"no checkpoint is in this folder; {holds}", file=path, remedy=faults.UNRECOGNISED.remedy
+            )
+        path.open()
+        raise faults.UNRECOGNISED.error(f"unknown format: the file starts with {path.head()[:16]!r}", file=path)
+    if not adapter.can_read:
+        raise UnsupportedError(f"{adapter.name} can only be written", file=path)
+    with unexpected_structure(path):
+        checkpoint = adapter.read(path, request)
+        checkpoint.format, checkpoint.path = adapter.name, str(path)
+        apply_facts(checkpoint, request.facts)
+    return Opened(checkpoint, adapter, path)
+
+
+def require_sound(checkpoint: Checkpoint) -> None:
+    for finding in checkpoint.findings:
+        if finding.severity == "error":
+            raise finding._replace(file=finding.file or checkpoint.path).error()
+
+
+def open_sound(path: PathLike, *args: Any, **kwargs: Any) -> Opened:
+    opened = open_path(path, *args, **kwargs)
+    require_sound(opened.checkpoint)
+    return opened
+
+
+def open(
+    path: PathLike,
+    *,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Checkpoint:
+    """Read a checkpoint's metadata. Its tensors are lazy: `open(path)["lm_head.weight"][:10].numpy()` reads ten rows."""
+    return open_sound(path, source_format, config, assume, options).checkpoint

@@ -1,0 +1,166 @@
+"""The pure changes that a user can ask for on the way: selecting, renaming, casting, leaving state behind."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from ..architectures.quantized import quantized_sets
+from ..errors import RefusedError, UsageError
+from ..format import Format
+from ..model import dtypes
+from ..model.checkpoint import Checkpoint, TrainerState
+from ..model.elementwise import cast
+from ..model.rearrange import follows, renamed, require_names, without
+from ..model.tensor import Tensor
+from ..report import Report
+from ..text import counted, some
+
+
+def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str], report: Report) -> Checkpoint:
+    """Keep the tensors whose names match `include`, if given, and not `exclude`."""
+    if not include and not exclude:
+        return checkpoint
+    keys = {name: f"model/{name}" for name in checkpoint.with_aliases()} | {n: f"extra/{n}" for n in checkpoint.extras}
+
+    def matching(pattern: str) -> set[str]:
+        names = {
+            name
+            for name, key in keys.items()
+            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(key, pattern)
+        }
+        if not names:
+            report.add("note", f"the pattern {pattern} matches no tensor")
+        return names
+
+    kept = set[str]().union(*map(matching, include)) if include else set(keys)
+    kept = kept.difference(*map(matching, exclude))
+    gone = dict.fromkeys(name for name in keys if name not in kept)
+    if not kept:
+        raise UsageError("no tensor is left by --include and --exclude", remedy=f"The names are like {some(keys)}.")
+    for members in quantized_sets(checkpoint):
+        if 0 < sum(name in gone for name in members) < len(members):
+            raise RefusedError(f"{some(members, 5)} are one quantized weight", remedy="Keep all of them, or none.")
+    if gone:
+        require_names(checkpoint, "to leave out the state of excluded weights")
+        report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone)}")
+    extras = {name: tensor for name, tensor in checkpoint.extras.items() if name not in gone}
+    return replace(without(checkpoint, gone), extras=extras)
+
+
+def with_new_names(checkpoint: Checkpoint, rename: Mapping[str, str]) -> Checkpoint:
+    """Replace each regular expression, in order, in every name."""
+
+    def new_name(name: str) -> str:
+        for pattern, replacement in rename.items():
+            try:
+                name = re.sub(pattern, replacement, name)
+            except (re.error, IndexError) as error:
+                raise UsageError(f"--rename {pattern}={replacement} is not a valid substitution: {error}") from None
+        return name
+
+    return renamed(checkpoint, new_name) if rename else checkpoint
+
+
+def _float_type(name: str) -> dtypes.DType:
+    dtype = dtypes.parse(name)
+    if not dtype.is_float or dtype.name == "float8_e8m0fnu":
+        raise UsageError(
+            f"only floats are cast, and {dtype} is no float type to cast to", remedy="Try fp32, bf16 or fp16."
+        )
+    return dtype
+
+
+def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
+    """Cast float weights. Where a wider type is asked for, master weights replace their rounded copies."""
+    dtype = _float_type(name)
+    quantized = {member for members in quantized_sets(checkpoint) for member in members}
+    quantized |= {name for name, form in checkpoint.packed.items() if form.kind == "quantized"}
+    masters = {
+        name: slots.get("master") for optimizer in checkpoint.optimizers for name, slots in optimizer.state.items()
+    }
+    changed, from_master = [], []
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if not tensor.dtype.is_float or tensor.dtype == dtype or name in quantized:
+            return tensor
+        master = masters.get(name)
+        if isinstance(master, Tensor) and follows(master, tensor) and dtype.itemsize > tensor.dtype.itemsize:
+            from_master.append(name)
+            return cast(master, dtype, name)
+        changed.append(name)
+        return cast(tensor, dtype, name)
+
+    weights = {name: convert(name, tensor) for name, tensor in checkpoint.weights.items()}
+    if sparse := [name for name in changed if name in checkpoint.packed]:
+        report.lose(f"the sparse tensors {some(sparse)} must be densified to be cast")
+    if changed:
+        report.add("cast", f"{counted(len(changed), 'tensor')} to {dtype}")
+    if from_master:
+        report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
+    elif changed and any(name.startswith("#") and master for name, master in masters.items()):
+        report.add("note", "the master weights were not used, because they have no parameter names")
+    if quantized:
+        report.add("note", f"quantized weights and their scales are not cast: {some(sorted(quantized))}")
+    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    packed = {name: form for name, form in checkpoint.packed.items() if name not in sparse}
+    return replace(checkpoint, weights=weights, config=config, packed=packed)
+
+
+def with_state_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
+    """Cast optimizer slots. Scalars such as `step`, and master weights, keep their type."""
+    dtype = _float_type(name)
+    optimizers = [
+        replace(old, state={name: dict(slots) for name, slots in old.state.items()}) for old in checkpoint.optimizers
+    ]
+    result, count = replace(checkpoint, optimizers=optimizers), 0
+    for key, optimizer, parameter, slot in list(result.slots()):
+        tensor = optimizer.state[parameter][slot]
+        if tensor.ndim and tensor.dtype.is_float and tensor.dtype != dtype and slot not in ("master", "step"):
+            optimizer.state[parameter][slot] = cast(tensor, dtype, key)
+            count += 1
+    if count:
+        report.add("cast", f"{counted(count, 'optimizer tensor')} to {dtype}")
+    return result
+
+
+def weights_only(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    state = {
+        "optimizer state": checkpoint.optimizers,
+        "the scheduler": checkpoint.trainer.scheduler,
+        "RNG state": checkpoint.trainer.rng,
+        "the step": checkpoint.trainer.step is not None,
+        f"other tensors ({some(checkpoint.extras)})": checkpoint.extras,
+    }
+    if left := [what for what, present in state.items() if present]:
+        report.add("dropped", f"{', '.join(left)}: only weights are written")
+    replicas = [copies for copies in checkpoint.replicas if copies.key.startswith("model/")]
+    return replace(checkpoint, optimizers=[], trainer=TrainerState(), extras={}, replicas=replicas)
+
+
+def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: Report) -> Checkpoint:
+    """Account for each part of the checkpoint that the target cannot store."""
+    cannot = f"{target.name} cannot store"
+    if checkpoint.packed and "packed" not in target.keeps:
+        report.lose(
+            f"{cannot} sparse or quantized tensors, so {some(checkpoint.packed)} must be densified or dequantized"
+        )
+        checkpoint = replace(checkpoint, packed={})
+    if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
+        report.lose(f"{cannot} optimizer state", "Pass --weights-only if only the weights are wanted.")
+    if checkpoint.extras and "extras" not in target.keeps:
+        report.lose(f"{cannot} the tensors {some(checkpoint.extras)}", "Leave them out with --exclude.")
+    if checkpoint.format != target.name and target.name not in checkpoint.native:
+        if checkpoint.trainer.scheduler and "scheduler" not in target.keeps:
+            report.add("dropped", f"the scheduler's state, which {cannot}")
+        if checkpoint.trainer.rng and "rng" not in target.keeps:
+            report.add("dropped", f"RNG state, which {cannot}")
+    if checkpoint.files and not ("files" in target.keeps and (with_state or not target.is_container)):
+        report.add("dropped", f"the files {some(checkpoint.files, 6)}")
+        checkpoint = replace(checkpoint, files={})
+    foreign = [name for name in checkpoint.native if name != target.name]
+    if with_state and foreign and "native" not in target.keeps:
+        report.add("dropped", f"whatever only {some(foreign)} has a place for")
+    return checkpoint

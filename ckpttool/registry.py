@@ -1,0 +1,66 @@
+"""The installed adapters. Built-in and third-party ones register alike, through an entry point."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from .errors import unknown_choice
+from .format import Format, Option
+
+GROUP = "ckpttool.formats"
+
+
+@cache
+def formats() -> dict[str, Format]:
+    found: dict[str, Format] = {}
+    # Built-in adapters go first, so that no other can take one of their names.
+    for entry in sorted(entry_points(group=GROUP), key=lambda entry: (not entry.value.startswith(GROUP), entry.name)):
+        try:
+            adapter = entry.load()()
+            if not isinstance(adapter, Format):
+                raise TypeError("it is no subclass of Format")
+            if adapter.name in found:
+                raise ValueError(f"the name {adapter.name} is taken")
+        except Exception as error:
+            warnings.warn(f"the format adapter {entry.value} is skipped: {error}", stacklevel=1)
+        else:
+            found[adapter.name] = adapter
+    return found
+
+
+def get(name: str) -> Format:
+    if name not in formats():
+        raise unknown_choice("format", name, formats())
+    return formats()[name]
+
+
+def options() -> dict[str, Option]:
+    return {option.name: option for adapter in formats().values() for option in adapter.options}
+
+
+def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The format options that have a value. An unknown one is an error."""
+    for name in values:
+        if name not in options():
+            raise unknown_choice("option", name, options())
+    return {name: value for name, value in values.items() if value is not None and value is not False and value != ()}
+
+
+def list_formats() -> list[dict[str, Any]]:
+    """Each installed format, and what it can do."""
+    return [
+        {
+            "name": name,
+            "read": adapter.can_read,
+            "write": adapter.can_write,
+            "state": adapter.state,
+            "reshard": list(adapter.axes),
+            "extensions": list(adapter.extensions),
+            "summary": adapter.summary,
+        }
+        for name, adapter in formats().items()
+    ]
