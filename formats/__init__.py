@@ -1,0 +1,1 @@
+"""The built-in format adapters, installed as `ckpttool.formats`."""

@@ -1,0 +1,156 @@
+"""The flat form: a whole checkpoint as named tensors plus one JSON description. docs/own-formats.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Layout,
+    Optimizer,
+    Packed,
+    Tensor,
+    TrainerState,
+    UnsupportedError,
+    faults,
+    tree_json,
+)
+
+VERSION = 1
+METADATA_KEY = "ckpttool"
+_SLOT_KEY = re.compile(r"optim/(?:@(\d{1,3})/)?(.+)/([^/]+)", re.DOTALL)
+
+
+def flatten(checkpoint: Checkpoint, with_state: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors by key, and their description. Without state the keys are the weights' own names."""
+    model = {"ties": checkpoint.ties, "config": checkpoint.config, "naming": checkpoint.naming}
+    if not with_state:
+        return dict(checkpoint.weights), {"version": VERSION, "form": "weights", **tree_json.encode(model, str)}
+    tensors = {**checkpoint.tensors(), **{f"files/{name}": data for name, data in checkpoint.files.items()}}
+    keys = {id(tensor): key for key, tensor in tensors.items()}
+
+    def key_of(tensor: Tensor) -> str:
+        if id(tensor) not in keys:
+            keys[id(tensor)] = f"state/{len(tensors)}"
+            tensors[keys[id(tensor)]] = tensor
+        return keys[id(tensor)]
+
+    slots = {(id(optimizer), name, slot): key for key, optimizer, name, slot in checkpoint.slots()}
+    optimizers = [
+        {
+            **{field: getattr(optimizer, field) for field in ("kind", "step", "rule", "named_by")},
+            "groups": [group._asdict() for group in optimizer.groups],
+            "slots": {
+                name: {
+                    slot: {"key": key} if (key := slots.get((id(optimizer), name, slot))) else {"value": value}
+                    for slot, value in entry.items()
+                }
+                for name, entry in optimizer.state.items()
+            },
+        }
+        for optimizer in checkpoint.optimizers
+    ]
+    whole = {
+        **model,
+        "weights": list(checkpoint.weights),
+        "optimizers": optimizers,
+        "trainer": checkpoint.trainer.known(),
+        "layout": checkpoint.layout.known(),
+        "packed": {name: form._asdict() for name, form in checkpoint.packed.items()},
+        "native": checkpoint.native,
+    }
+    return tensors, {"version": VERSION, "form": "state", **tree_json.encode(whole, key_of)}
+
+
+def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | None, file: object) -> Checkpoint:
+    """The checkpoint that `flatten` described; with no description, what the keys alone say."""
+    if description is None:
+        is_flat = any(key.startswith("model/") for key in tensors) and all(
+            key.startswith(("model/", "extra/", "files/", "state/")) or _SLOT_KEY.fullmatch(key) for key in tensors
+        )
+        return _from_keys(tensors) if is_flat else Checkpoint(dict(tensors))
+    require_version(description, file)
+
+    def tensor_of(key: str) -> Tensor:
+        if key not in tensors:
+            raise faults.MALFORMED.error("the file's description lists it, but it is missing", file=file, tensor=key)
+        return tensors[key]
+
+    whole = tree_json.decode(dict(description), tensor_of)
+    checkpoint = Checkpoint(dict(tensors)) if whole["form"] == "weights" else _from_keys(tensors)
+    checkpoint.config, checkpoint.naming = dict(whole["config"]), whole["naming"]
+    if whole["form"] != "weights":
+        checkpoint.weights = {**{name: tensor_of(f"model/{name}") for name in whole["weights"]}, **checkpoint.weights}
+        checkpoint.optimizers = [
+            Optimizer(
+                kind=entry["kind"],
+                groups=[Group(list(group["params"]), dict(group["settings"])) for group in entry["groups"]],
+                state={
+                    name: {slot: tensor_of(at["key"]) if "key" in at else at["value"] for slot, at in slots.items()}
+                    for name, slots in entry["slots"].items()
+                },
+                step=entry["step"],
+                rule=dict(entry["rule"]),
+                named_by=entry["named_by"],
+            )
+            for entry in whole["optimizers"]
+        ]
+        checkpoint.trainer, checkpoint.layout = TrainerState(**whole["trainer"]), Layout(**whole["layout"])
+        checkpoint.packed = {name: Packed(**form) for name, form in whole["packed"].items()}
+        checkpoint.native = dict(whole["native"])
+    weights = checkpoint.weights
+    checkpoint.ties = {
+        alias: owner for alias, owner in whole["ties"].items() if owner in weights and alias not in weights
+    }
+    return checkpoint
+
+
+def require_version(description: Mapping[str, Any], file: object, newest: int = VERSION) -> None:
+    version = description.get("version")
+    if type(version) is not int or not 1 <= version <= newest:
+        message = f"it has format version {version!r}, and this release reads up to {newest}"
+        raise UnsupportedError(message, file=file, remedy="Upgrade ckpttool.")
+
+
+def _from_keys(tensors: Mapping[str, Tensor]) -> Checkpoint:
+    checkpoint = Checkpoint()
+    homes = {"model": checkpoint.weights, "extra": checkpoint.extras, "files": checkpoint.files}
+    states: dict[int, dict[str, dict[str, Any]]] = {}
+    for key, tensor in tensors.items():
+        kind, _, name = key.partition("/")
+        if kind in homes:
+            homes[kind][name] = tensor
+        elif slot := _SLOT_KEY.fullmatch(key):
+            states.setdefault(int(slot[1] or 0), {}).setdefault(slot[2], {})[slot[3]] = tensor
+    checkpoint.optimizers = [
+        Optimizer(state=states[number], named_by="the keys of the flat form") for number in sorted(states)
+    ]
+    return checkpoint
+
+
+def note_of(checkpoint: Checkpoint) -> bytes | None:
+    """What a container with no place for it keeps on the side: the config, naming and update rules."""
+    # The momentum's scale is left out because writing converts the momentum.
+    rules = [
+        {
+            "kind": optimizer.kind,
+            "rule": {key: value for key, value in optimizer.rule.items() if key != "momentum_scale"},
+        }
+        for optimizer in checkpoint.optimizers
+    ]
+    if not (checkpoint.config or checkpoint.naming or rules):
+        return None
+    note = {"version": VERSION, "config": checkpoint.config, "naming": checkpoint.naming, "optimizers": rules}
+    return json.dumps(tree_json.encode(note, str)).encode()
+
+
+def apply_note(checkpoint: Checkpoint, data: bytes) -> None:
+    note = tree_json.decode(json.loads(data), {}.__getitem__)
+    require_version(note, None)
+    checkpoint.config, checkpoint.naming = dict(note["config"]), note["naming"]
+    for optimizer, entry in zip(checkpoint.optimizers, note["optimizers"], strict=False):
+        optimizer.kind, optimizer.rule = entry["kind"], dict(entry["rule"])

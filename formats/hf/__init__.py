@@ -1,0 +1,42 @@
+"""Hugging Face model folders."""
+
+from __future__ import annotations
+
+from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+
+MAX_SHARD_SIZE = Option(
+    "max_shard_size", "The largest weight file of a model folder, such as 5GB (default 50GB).", "SIZE"
+)
+WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or rank folder: safetensors or bin.", "KIND")
+
+WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
+COMPANION_PATTERNS = (
+    *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
+    *("*.model", "*.tiktoken", "chat_template*", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*", ".gitattributes"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", "modules.json", "config_*.json"),
+)
+
+
+class HuggingFace(Format):
+    name = "hf"
+    summary = "a Hugging Face model folder, single or sharded, with its config and tokenizer"
+    state = "never"
+    keeps = ("files",)
+    naming = "hf"
+    options = (MAX_SHARD_SIZE, WEIGHT_FILES)
+    member_patterns = (*WEIGHT_PATTERNS, *COMPANION_PATTERNS)
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        if any(path.glob(pattern) for pattern in WEIGHT_PATTERNS):
+            return Match.MODEL
+        return Match.WEAK if "config.json" in path.names() else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .folder import read_folder
+
+        return read_folder(path, request)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import model_files
+
+        return model_files(checkpoint, request)

@@ -1,0 +1,104 @@
+"""Reading a model folder: weights, config and the files that travel with them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, bytes_of, faults, some
+from ckpttool.architectures import implied_ties
+
+from ..safetensors import container as safetensors
+from . import COMPANION_PATTERNS
+
+SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
+_SHARD = r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)"
+
+
+def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
+    checkpoint = Checkpoint()
+    read_companions(folder, checkpoint)
+    read_weights(folder, checkpoint)
+    checkpoint.ties |= implied_ties({**checkpoint.config, **request.facts}, checkpoint.with_aliases())
+    return checkpoint
+
+
+def read_companions(folder: Location, checkpoint: Checkpoint) -> None:
+    """Set the config, and carry the tokenizer's and other small files."""
+    for path in dict.fromkeys(path for pattern in COMPANION_PATTERNS for path in folder.glob(pattern)):
+        if path.name == "config.json":
+            checkpoint.config = path.read_json()
+        elif path.is_file():
+            checkpoint.files[path.name] = bytes_of(path.source())
+
+
+def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
+    """Add the weights that transformers would load: safetensors before .bin, and a single file before an index."""
+    names = folder.names()
+    for single in SINGLE_FILES:
+        index = folder / f"{single}.index.json"
+        if single in names:
+            read_weight_file(folder / single, checkpoint)
+            if index.name in names and set(_weight_map(index).values()) != {single}:
+                message = f"it names shards, but {single} is there too, and transformers would load that instead"
+                checkpoint.findings.append(faults.INDEX_CONFLICT.finding(message, file=index))
+            return
+        if index.name in names:
+            _read_shards(folder, index, checkpoint)
+            return
+    if shards := folder.matches(_SHARD):
+        match = shards[0][0]
+        raise faults.FILE_MISSING.error(
+            "the shards' index is missing", file=folder / f"{match[1]}.{match[2]}.index.json"
+        )
+    raise faults.FILE_MISSING.error(f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder)
+
+
+def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
+    """Add the tensors of a safetensors or torch file, and return their names."""
+    from ..torch import is_torch_file
+
+    named: dict[str, Any]
+    if path.name.endswith(".safetensors") and not is_torch_file(path):
+        named = safetensors.load(path.open())[0]
+        checkpoint.weights.update(named)
+    else:
+        from ..torch.container import load_file
+        from ..torch.state_dicts import add_weights, named_tensors
+
+        named = named_tensors(load_file(path).into(checkpoint))
+        add_weights(checkpoint, named, path)
+    return list(named)
+
+
+def _weight_map(index: Location) -> dict[str, str]:
+    mapping = index.read_json().get("weight_map")
+    if not (isinstance(mapping, dict) and mapping and all(isinstance(file, str) for file in mapping.values())):
+        raise faults.MALFORMED.error("expected a weight_map from tensor names to file names", file=index)
+    return mapping
+
+
+def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> None:
+    wanted: dict[str, list[str]] = {}
+    for name, file in _weight_map(index).items():
+        wanted.setdefault(file, []).append(name)
+    if absent := [file for file in wanted if not (folder / file).is_file()]:
+        raise faults.FILE_MISSING.error(
+            f"{index.name} names the shard {some(absent)}, which is missing", file=folder / absent[0]
+        )
+    homes: dict[str, str] = {}
+    for file in sorted(wanted):
+        found = read_weight_file(folder / file, checkpoint)
+        remedy = "The shard is from another save; copy the folder again."
+        if lacking := sorted(set(wanted[file]).difference(found)):
+            message = f"{index.name} puts {some(lacking)} in this shard, which lacks it"
+            raise faults.INDEX_CONFLICT.error(message, file=folder / file, tensor=lacking[0], remedy=remedy)
+        for name in found:
+            if homes.setdefault(name, file) != file:
+                raise faults.INDEX_CONFLICT.error(
+                    f"it is also in {homes[name]}", file=folder / file, tensor=name, remedy=remedy
+                )
+    counted = {match[1] for file in wanted if (match := re.search(r"-of-0*(\d+)\.", file))}
+    if counted and counted != {str(len(wanted))}:
+        message = f"it names {len(wanted)} shards, whose own names count {some(sorted(counted))}"
+        checkpoint.findings.append(faults.INDEX_CONFLICT.finding(message, file=index))

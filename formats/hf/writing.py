@@ -1,0 +1,98 @@
+"""Writing a model folder as `save_pretrained` would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Ordered,
+    OutputFile,
+    Tensor,
+    WriteRequest,
+    json_file,
+    parse_size,
+    some,
+    unknown_choice,
+)
+from ckpttool.architectures import RUN_FACTS, complete_config, implied_ties
+
+from ..safetensors import container as safetensors
+from .folder import SINGLE_FILES
+
+_DEFAULT_SHARD_SIZE = "50GB"
+
+
+def model_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    return [*companion_files(checkpoint, request), *weight_files(checkpoint, request)]
+
+
+def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The config to write. With no facts at all there is none, since even the model's type would be a guess."""
+    known = complete_config(checkpoint) if checkpoint.config.keys() - RUN_FACTS else {}
+    config = {key: value for key, value in known.items() if key not in RUN_FACTS}
+    tied = {**config, "tie_word_embeddings": True}
+    if config and implied_ties(tied, checkpoint.weights).items() & checkpoint.ties.items():
+        return config if implied_ties(config, checkpoint.weights) else tied
+    return config
+
+
+def companion_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    files = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name != "config.json"]
+    if config := model_config(checkpoint):
+        files.append(json_file("config.json", config, sort_keys=True))
+    if "model_type" not in config:
+        request.report.add(
+            "note", "the model's type is unknown, and transformers needs it; pass --config with its config.json"
+        )
+    return files
+
+
+def wants_torch_files(request: WriteRequest) -> bool:
+    kind = request.options.get("weight_files", "safetensors")
+    if kind not in ("safetensors", "bin", "torch"):
+        raise unknown_choice("kind of weight files", kind, ("safetensors", "bin"))
+    return bool(kind != "safetensors")
+
+
+def weight_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    """One file, or shards and then their index."""
+    as_torch = wants_torch_files(request)
+    restored = implied_ties(model_config(checkpoint), checkpoint.weights)
+    # safetensors cannot tie: a name that transformers ties by itself is left out, and any other is a copy.
+    aliases = {alias: owner for alias, owner in checkpoint.ties.items() if as_torch or restored.get(alias) != owner}
+    if aliases and not as_torch:
+        request.report.add("note", f"tied tensors that the config does not tie are written as copies: {some(aliases)}")
+    shards = _shards(checkpoint.weights, parse_size(request.options.get("max_shard_size", _DEFAULT_SHARD_SIZE)))
+    for alias, owner in aliases.items():
+        next(shard for shard in shards if owner in shard)[alias] = checkpoint.weights[owner]
+
+    single = SINGLE_FILES[as_torch]
+    stem, _, extension = single.partition(".")
+    names = [f"{stem}-{number + 1:05d}-of-{len(shards):05d}.{extension}" for number in range(len(shards))]
+    if as_torch:
+        from ..torch.container import save
+
+        contents = [save(Ordered(shard), request) for shard in shards]
+    else:
+        contents = [safetensors.save(shard) for shard in shards]
+    if len(shards) == 1:
+        return [OutputFile(single, contents[0])]
+    weights = checkpoint.weights.values()
+    index = {
+        "metadata": {"total_parameters": sum(t.numel for t in weights), "total_size": sum(t.nbytes for t in weights)},
+        "weight_map": {name: file for file, shard in zip(names, shards, strict=True) for name in shard},
+    }
+    return [*map(OutputFile, names, contents), json_file(f"{single}.index.json", index, sort_keys=True)]
+
+
+def _shards(weights: dict[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for name, tensor in weights.items():
+        if shards[-1] and size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    return shards

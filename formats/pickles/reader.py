@@ -1,0 +1,308 @@
+"""A pickle machine that builds trees. The standard one is not used because a file can make it allocate without bound."""
+
+from __future__ import annotations
+
+import codecs
+import pickle
+import struct
+from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ckpttool.adapter import DamagedError, Global, Instance, Ordered, Size, faults, limits
+
+from .safety import require_harmless
+
+Maker = Callable[..., Any]
+_KEY_NODES = 1000
+
+
+class EndedEarlyError(Exception):
+    """The bytes stop before the pickle does."""
+
+
+def _checked_key(key: Any) -> Any:
+    """Hashing a tuple recurses through it, without limit and without noticing what is shared."""
+    if isinstance(key, tuple):
+        pending, count = [key], 0
+        while pending:
+            count = limits.check(count + len(pending[-1]), _KEY_NODES, "the size of a dictionary key")
+            pending += [part for part in pending.pop() if isinstance(part, tuple)]
+    return key
+
+
+def _ordered(items: Any = ()) -> Ordered:
+    return Ordered(items if isinstance(items, dict) else [(_checked_key(key), value) for key, value in items])
+
+
+def _from_text(text: str, encoding: str) -> bytes:
+    if encoding not in ("latin1", "latin-1", "utf-8"):
+        raise ValueError("bytes in an unexpected encoding")
+    return text.encode(encoding)
+
+
+def _bytes(data: bytes | str = b"", encoding: str = "latin1") -> bytes:
+    return data if isinstance(data, bytes) else _from_text(data, encoding)
+
+
+_DATA: dict[Global, Maker] = {
+    Global("collections", "OrderedDict"): _ordered,
+    Global("builtins", "set"): lambda items=(): set(map(_checked_key, items)),
+    Global("builtins", "frozenset"): lambda items=(): frozenset(map(_checked_key, items)),
+    Global("builtins", "bytes"): _bytes,
+    Global("builtins", "bytearray"): lambda *args: bytearray(_bytes(*args)),
+    Global("builtins", "complex"): complex,
+    Global("_codecs", "encode"): _from_text,
+    Global("torch", "Size"): Size,
+}
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _old_string(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _integer(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+def _quoted(line: bytes) -> str | bytes:
+    return _old_string(codecs.decode(line[1:-1], "unicode_escape").encode("latin1"))
+
+
+_NUMBERS = {
+    code[0]: struct.Struct(layout)
+    for code, layout in {pickle.BININT1: "B", pickle.BININT2: "<H", pickle.BININT: "<i", pickle.BINFLOAT: ">d"}.items()
+}
+_SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
+    pickle.SHORT_BINUNICODE[0]: (1, _text),
+    pickle.BINUNICODE[0]: (4, _text),
+    pickle.BINUNICODE8[0]: (8, _text),
+    pickle.SHORT_BINBYTES[0]: (1, bytes),
+    pickle.BINBYTES[0]: (4, bytes),
+    pickle.BINBYTES8[0]: (8, bytes),
+    pickle.BYTEARRAY8[0]: (8, bytearray),
+    pickle.SHORT_BINSTRING[0]: (1, _old_string),
+    pickle.BINSTRING[0]: (4, _old_string),
+    pickle.LONG1[0]: (1, _integer),
+    pickle.LONG4[0]: (4, _integer),
+}
+_LINES: dict[int, Callable[[bytes], Any]] = {
+    pickle.INT[0]: lambda line: {b"00": False, b"01": True}.get(line, int(line)),
+    pickle.LONG[0]: lambda line: int(line.rstrip(b"L")),
+    pickle.FLOAT[0]: float,
+    pickle.UNICODE[0]: lambda line: line.decode("raw-unicode-escape"),
+    pickle.STRING[0]: _quoted,
+}
+_CONSTANTS: dict[int, Callable[[], Any]] = {
+    pickle.NONE[0]: lambda: None,
+    pickle.NEWTRUE[0]: lambda: True,
+    pickle.NEWFALSE[0]: bool,
+    pickle.EMPTY_TUPLE[0]: tuple,
+    pickle.EMPTY_LIST[0]: list,
+    pickle.EMPTY_DICT[0]: dict,
+    pickle.EMPTY_SET[0]: set,
+}
+_BINGET, _BINPUT, _MEMOIZE, _MARK, _STOP = pickle.BINGET + pickle.BINPUT + pickle.MEMOIZE + pickle.MARK + pickle.STOP
+_LONG_BINGET, _LONG_BINPUT = pickle.LONG_BINGET + pickle.LONG_BINPUT
+_UINT32 = struct.Struct("<I")
+
+
+class Unpickler:
+    """`makers` turn calls of known functions into values. Any other call becomes an `Instance`, listed in `objects`."""
+
+    def __init__(
+        self, data: bytes, makers: Mapping[Global, Maker] | None = None, external: Maker | None = None
+    ) -> None:
+        self.data, self.position = data, 0
+        self.objects: list[Instance] = []
+        self._makers, self._external = makers or {}, external
+        self._stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[int, Any] = {}
+
+    def load(self) -> Any:
+        """Read the next pickle. Raises `EndedEarlyError` if the data stops first."""
+        try:
+            return self._run()
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error) as error:
+            if self.position >= len(self.data) - 8 and self.data[-1:] != pickle.STOP:
+                raise EndedEarlyError from None
+            message = (
+                f"its pickle is malformed near byte {self.position:,} ({type(error).__name__}: {str(error)[:100]})"
+            )
+            raise faults.MALFORMED.error(message) from error
+
+    def _run(self) -> Any:
+        data, stack, memo, position = self.data, self._stack, self._memo, self.position
+        memo.clear()
+        push = stack.append
+        # The commonest opcodes are inline: a checkpoint's index can have millions of them.
+        try:
+            while True:
+                code = data[position]
+                position += 1
+                if code == _MEMOIZE:
+                    memo[len(memo)] = stack[-1]
+                elif code == _BINGET:
+                    push(memo[data[position]])
+                    position += 1
+                elif code == _LONG_BINPUT:
+                    memo[_UINT32.unpack_from(data, position)[0]] = stack[-1]
+                    position += 4
+                elif code in _NUMBERS:
+                    push(_NUMBERS[code].unpack_from(data, position)[0])
+                    position += _NUMBERS[code].size
+                elif code == _BINPUT:
+                    memo[data[position]] = stack[-1]
+                    position += 1
+                elif code == _MARK:
+                    self._marks.append(len(stack))
+                elif code == _LONG_BINGET:
+                    push(memo[_UINT32.unpack_from(data, position)[0]])
+                    position += 4
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code]())
+                elif code == _STOP:
+                    return stack.pop()
+                else:
+                    self.position = position
+                    if code in _SIZED:
+                        width, convert = _SIZED[code]
+                        push(convert(self._take(int.from_bytes(self._take(width), "little"))))
+                    elif code in _LINES:
+                        push(_LINES[code](self._line()))
+                    else:
+                        _STEPS[code](self)
+                    position = self.position
+        finally:
+            self.position = position
+
+    def _take(self, count: int) -> bytes:
+        start, self.position = self.position, self.position + count
+        if self.position > len(self.data):
+            raise EndedEarlyError
+        return self.data[start : self.position]
+
+    def _line(self) -> bytes:
+        end = self.data.find(b"\n", self.position)
+        return self._take((len(self.data) if end < 0 else end) + 1 - self.position)[:-1]
+
+    def _pop(self, count: int | None = None) -> list[Any]:
+        """The top `count` values, or all since the last mark."""
+        start = self._marks.pop() if count is None else len(self._stack) - count
+        if start < 0:
+            raise IndexError("the stack is empty")
+        values = self._stack[start:]
+        del self._stack[start:]
+        return values
+
+    def _push(self, value: Any) -> None:
+        self._stack.append(value)
+
+    def _global(self, module: str, name: str) -> Global:
+        if not (isinstance(module, str) and isinstance(name, str)):
+            raise TypeError("a global's name is not text")
+        if module in ("__builtin__", "copy_reg", "exceptions", "cPickle", "UserDict"):
+            module, name = NAME_MAPPING.get((module, name)) or (IMPORT_MAPPING.get(module, module), name)
+        return require_harmless(Global(module, name))
+
+    def _named_global(self) -> Global:
+        return self._global(self._line().decode(), self._line().decode())
+
+    def _object(self, maker: Any, args: Any, how: Any = "call") -> None:
+        if type(args) is not tuple:
+            raise TypeError("the arguments of a call are no tuple")
+        known = isinstance(maker, Global) and how == "call" and (_DATA.get(maker) or self._makers.get(maker))
+        value = known(*args) if known else Instance(maker, args, how=how)
+        if isinstance(value, Instance):
+            self.objects.append(value)
+        self._push(value)
+
+    def _new_with_keywords(self) -> None:
+        kind, args, keywords = self._pop(3)
+        self._object(Global("copyreg", "__newobj_ex__"), (kind, args, keywords))
+
+    def _old_object(self) -> None:
+        maker, *args = self._pop()
+        self._object(maker, tuple(args))
+
+    def _build(self) -> None:
+        state = self._stack.pop()
+        if not isinstance(self._stack[-1], Instance | Ordered):
+            raise TypeError(f"a {type(self._stack[-1]).__name__} takes no state")
+        self._stack[-1].state = state
+
+    def _append(self, values: list[Any]) -> None:
+        target = self._stack[-1]
+        (target.items if isinstance(target, Instance) else target).extend(values)
+
+    def _set_items(self, values: list[Any]) -> None:
+        target = self._stack[-1].entries if isinstance(self._stack[-1], Instance) else self._stack[-1]
+        dict.update(target, zip(map(_checked_key, values[::2]), values[1::2], strict=True))
+
+    def _dict(self) -> None:
+        values = self._pop()
+        self._push({})
+        self._set_items(values)
+
+    def _add_items(self) -> None:
+        values = self._pop()
+        set.update(self._stack[-1], map(_checked_key, values))
+
+    def _persistent(self, identity: Any) -> None:
+        if self._external is None:
+            raise ValueError("it refers to data outside itself")
+        self._push(self._external(identity))
+
+
+_OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
+    pickle.PROTO: lambda self: self._take(1),
+    pickle.FRAME: lambda self: self._take(8),
+    pickle.READONLY_BUFFER: lambda self: None,
+    pickle.POP: lambda self: self._marks.pop() if self._marks[-1:] == [len(self._stack)] else self._pop(1),
+    pickle.POP_MARK: Unpickler._pop,
+    pickle.DUP: lambda self: self._push(self._stack[-1]),
+    pickle.GET: lambda self: self._push(self._memo[int(self._line())]),
+    pickle.PUT: lambda self: self._memo.update({int(self._line()): self._stack[-1]}),
+    pickle.TUPLE: lambda self: self._push(tuple(self._pop())),
+    pickle.TUPLE1: lambda self: self._push(tuple(self._pop(1))),
+    pickle.TUPLE2: lambda self: self._push(tuple(self._pop(2))),
+    pickle.TUPLE3: lambda self: self._push(tuple(self._pop(3))),
+    pickle.LIST: lambda self: self._push(self._pop()),
+    pickle.DICT: Unpickler._dict,
+    pickle.FROZENSET: lambda self: self._push(frozenset(map(_checked_key, self._pop()))),
+    pickle.APPEND: lambda self: self._append(self._pop(1)),
+    pickle.APPENDS: lambda self: self._append(self._pop()),
+    pickle.SETITEM: lambda self: self._set_items(self._pop(2)),
+    pickle.SETITEMS: lambda self: self._set_items(self._pop()),
+    pickle.ADDITEMS: Unpickler._add_items,
+    pickle.GLOBAL: lambda self: self._push(self._named_global()),
+    pickle.STACK_GLOBAL: lambda self: self._push(self._global(*self._pop(2))),
+    pickle.REDUCE: lambda self: self._object(*self._pop(2)),
+    pickle.NEWOBJ: lambda self: self._object(*[*self._pop(2), "new"]),
+    pickle.NEWOBJ_EX: Unpickler._new_with_keywords,
+    pickle.INST: lambda self: self._object(self._named_global(), tuple(self._pop())),
+    pickle.OBJ: Unpickler._old_object,
+    pickle.BUILD: Unpickler._build,
+    pickle.BINPERSID: lambda self: self._persistent(self._stack.pop()),
+    pickle.PERSID: lambda self: self._persistent(self._line().decode()),
+}
+_STEPS = {code[0]: step for code, step in _OPCODES.items()}
+
+
+def loads(data: bytes, file: object) -> Any:
+    """The tree of a plain pickle."""
+    try:
+        return Unpickler(data).load()
+    except EndedEarlyError:
+        raise faults.TRUNCATED.error(f"its pickle is cut short at {len(data):,} bytes", file=file) from None
+    except DamagedError as error:
+        error.file = error.file or str(file)
+        raise

@@ -1,0 +1,46 @@
+"""Single safetensors files: plain weights, or a whole checkpoint in the flat form."""
+
+from __future__ import annotations
+
+import json
+
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
+
+
+def is_safetensors_file(path: Location) -> bool:
+    head = path.head()
+    return head[8:].lstrip()[:1] == b"{" and head[5:8] == bytes(3)
+
+
+class Safetensors(Format):
+    name = "safetensors"
+    summary = "one safetensors file; with --with-state, the flat form"
+    extensions = (".safetensors",)
+    state = "on request"
+    keeps = ("optimizer", "scheduler", "rng", "extras", "files", "native")
+    is_container = True
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        return Match.CONTAINER if is_safetensors_file(path) else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from ..flat import METADATA_KEY, unflatten
+        from .container import load
+
+        tensors, metadata = load(path.open())
+        description = metadata.pop(METADATA_KEY, None)
+        checkpoint = unflatten(tensors, None if description is None else json.loads(description), path)
+        if metadata not in ({}, {"format": "pt"}):
+            checkpoint.native[self.name] = metadata
+        return checkpoint
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from ..flat import METADATA_KEY, flatten
+        from .container import save
+
+        tensors, description = flatten(checkpoint, request.with_state)
+        metadata = {
+            **checkpoint.native.get(self.name, {}),
+            METADATA_KEY: json.dumps(description, separators=(",", ":")),
+        }
+        return [OutputFile("", save(tensors, metadata))]

@@ -1,0 +1,103 @@
+"""A checkpoint as the tree that a training script would save: in its original nesting if it had one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, WriteRequest, rebuilt, walk
+
+from ..flat import note_of
+from .container import save
+from .optimizers import in_torch_terms, optimizer_tree
+from .training import NATIVE
+
+_GONE = Ref("gone")
+
+
+def compose_file(checkpoint: Checkpoint, request: WriteRequest) -> list[Segment]:
+    return save(compose(checkpoint, request), request, note_of(checkpoint))
+
+
+def state_dict(checkpoint: Checkpoint) -> Ordered:
+    """Tied names share one tensor, and sparse and quantized tensors have their stored form."""
+    stored = {
+        name: checkpoint.packed[name].tree if name in checkpoint.packed else t for name, t in checkpoint.weights.items()
+    }
+    return Ordered({**stored, **{alias: stored[owner] for alias, owner in checkpoint.ties.items()}})
+
+
+def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
+    native = checkpoint.native.get(NATIVE) if request.with_state else None
+    if native and len(native["optimizers"]) == len(checkpoint.optimizers):
+        return _refilled(native, checkpoint, request)
+    trainer = checkpoint.trainer
+    optimizers = [optimizer_tree(in_torch_terms(o, request.report), with_names=True) for o in checkpoint.optimizers]
+    state = {
+        "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers or None,
+        "scheduler": trainer.scheduler,
+        "step": trainer.step,
+        "epoch": trainer.epoch,
+        "rng": trainer.rng or None,
+        "extra": checkpoint.extras or None,
+    }
+    known = {key: value for key, value in state.items() if value is not None}
+    return {"model": state_dict(checkpoint), **known} if known else state_dict(checkpoint)
+
+
+def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
+    weights = state_dict(checkpoint)
+    wrapped = {} if request.options.get("unwrap") else native["wrapped"]
+    same_model = (native["names"], native["ties"], native["wrapped"]) == (
+        list(checkpoint.weights),
+        checkpoint.ties,
+        wrapped,
+    )
+    if not wrapped.keys() >= weights.keys() and not same_model:
+        wrapped = {}
+    if wrapped:
+        request.report.add("note", "names keep their wrapper prefix, as in the source; --unwrap leaves it out")
+
+    def fill(node: Any) -> Any:
+        if not isinstance(node, Ref):
+            return node
+        if node.kind == "optimizer":
+            style, optimizer = native["optimizers"][node.key], checkpoint.optimizers[node.key]
+            with_names = style["with_names"] or not (same_model or style["by_name"])
+            tree = optimizer_tree(
+                optimizer, by_name=style["by_name"], with_names=with_names, spell=lambda n: wrapped.get(n, n)
+            )
+            return {**tree, **style["other"]}
+        if node.kind == "weight" and same_model:
+            return weights[node.key]
+        return checkpoint.extras.get(node.key, _GONE) if node.kind == "extra" else _GONE
+
+    tree = _without_gone(rebuilt(native["tree"], fill))
+    if same_model:
+        return tree
+    models = native["models"]
+    if not models or not all(name.startswith(tuple(prefix for _, prefix in models)) for name in weights):
+        models = [(models[0][0] if models else (), "")]
+    for path, prefix in models:
+        own = {
+            wrapped.get(name, name.removeprefix(prefix)): t for name, t in weights.items() if name.startswith(prefix)
+        }
+        tree = _with_model(tree, path, own, request)
+    return tree
+
+
+def _without_gone(tree: Any) -> Any:
+    for node in [node for _, node in walk(tree) if isinstance(node, dict)]:
+        for key in [key for key, value in node.items() if value is _GONE]:
+            del node[key]
+    return rebuilt(tree, lambda node: None if node is _GONE else node)
+
+
+def _with_model(node: Any, path: tuple[Any, ...], weights: dict[str, Any], request: WriteRequest) -> Any:
+    if path:
+        changed = type(node)(node) if isinstance(node, dict) else list(node)
+        changed[path[0]] = _with_model(node[path[0]], path[1:], weights, request)
+        return changed if isinstance(node, dict) else type(node)(changed)
+    if isinstance(node, dict):
+        return type(node)({**weights, **{key: value for key, value in node.items() if key not in weights}})
+    request.report.add("dropped", "the object around the weights, whose names changed: a state dict takes its place")
+    return Ordered(weights)

@@ -1,0 +1,135 @@
+"""PyTorch's optimizer and scheduler state dicts, to and from the checkpoint model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from copy import copy
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Group, Optimizer, Report, Tensor, dtypes, faults, full, weighted_sum
+
+from ..pickles.numpy_values import count, number
+from .tensors import unwrapped
+
+_KIND_BY_SLOT = {
+    "mu_product": "nadam",
+    "exp_inf": "adamax",
+    "acc_delta": "adadelta",
+    "sum": "adagrad",
+    "square_avg": "rmsprop",
+}
+_COUNTS_STEPS = ("adam", "adamw", "adagrad", "rmsprop", "adamax", "adadelta", "nadam", "radam")
+
+
+def is_optimizer(node: object) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("state"), dict) and isinstance(node.get("param_groups"), list)
+
+
+def is_scheduler(node: object) -> bool:
+    return (
+        isinstance(node, dict)
+        and "last_epoch" in node
+        and any(key in node for key in ("base_lrs", "_last_lr", "patience"))
+    )
+
+
+def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = None) -> Optimizer:
+    """Entries are named where the dict names them, and `#<index>` otherwise. `spelled` maps stored names to ours."""
+    spelled = spelled or {}
+    optimizer = Optimizer()
+    names: dict[Any, str] = {}
+    for group in tree["param_groups"]:
+        keys = list(group["params"])
+        for key, given in zip(keys, group.get("param_names") or keys, strict=True):
+            if not isinstance(key, int | str) or key in names:
+                raise faults.MALFORMED.error("the optimizer's groups list a parameter twice, or by no index or name")
+            names[key] = spelled.get(given, given) if isinstance(given, str) else f"#{len(names)}"
+        settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        optimizer.groups.append(Group([names[key] for key in keys], settings))
+    for key, slots in tree["state"].items():
+        name = names.get(key) or (spelled.get(key, key) if isinstance(key, str) else f"#{key}")
+        entries = slots.items() if isinstance(slots, dict) else [("value", slots)]
+        optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
+    if names and not optimizer.unnamed:
+        optimizer.named_by = "names stored with the optimizer"
+    describe(optimizer)
+    return optimizer
+
+
+def describe(optimizer: Optimizer) -> None:
+    """Work out the kind and step of an optimizer whose groups and slots are PyTorch's."""
+    settings = optimizer.groups[0].settings if optimizer.groups else {}
+    slots = {slot for entry in optimizer.state.values() for slot in entry}
+    optimizer.kind = next((kind for slot, kind in _KIND_BY_SLOT.items() if slot in slots), None)
+    if optimizer.kind is None and "betas" in settings and "eps" in settings and (not slots or "exp_avg_sq" in slots):
+        decoupled = settings.get("decoupled_weight_decay", settings.get("adam_w_mode"))
+        optimizer.kind = (
+            "radam"
+            if "foreach" in settings and "amsgrad" not in settings
+            else "adam"
+            if decoupled is False
+            else "adamw"
+        )
+        if decoupled is None and any(group.settings.get("weight_decay") for group in optimizer.groups):
+            optimizer.rule["decay_assumed"] = True
+    elif optimizer.kind is None and ("nesterov" in settings or "dampening" in settings) and "ns_steps" not in settings:
+        optimizer.kind = "sgd"
+    # A few entries are enough: each is a read, which on an object store is a request.
+    entries = list(optimizer.state.values())
+    steps = [
+        count(holder.get("step")) for holder in (*entries[:2], *entries[-1:], *(g.settings for g in optimizer.groups))
+    ]
+    optimizer.step = max((step for step in steps if step is not None), default=None)
+
+
+def learning_rate(checkpoint: Checkpoint) -> Any:
+    groups = [group for optimizer in checkpoint.optimizers for group in optimizer.groups]
+    return number(groups[0].settings.get("lr")) if groups else None
+
+
+def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
+    """Another framework's optimizer with the slot values, and the step per parameter, that PyTorch's optimizers read."""
+    rule, state = dict(optimizer.rule), {name: dict(slots) for name, slots in optimizer.state.items()}
+    scale = rule.pop("momentum_scale", 1)
+    if not scale:
+        report.lose("the momentum was scaled by a learning rate that is zero or unknown, so it cannot be converted")
+    for slots in state.values():
+        if scale and scale != 1 and isinstance(slots.get("momentum_buffer"), Tensor):
+            slots["momentum_buffer"] = weighted_sum([slots["momentum_buffer"]], [1 / scale])
+            report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
+        if optimizer.kind in _COUNTS_STEPS and optimizer.step is not None and slots.keys() - {"master"}:
+            slots.setdefault("step", full(dtypes.FLOAT32, (), optimizer.step))
+    if rule.get("eps_before_correction"):
+        report.add(
+            "note",
+            "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
+        )
+    return Optimizer(optimizer.kind, optimizer.groups, state, optimizer.step, rule, optimizer.named_by)
+
+
+def optimizer_tree(
+    optimizer: Optimizer, *, by_name: bool = False, with_names: bool = False, spell: Callable[[str], str] = str
+) -> dict[str, Any]:
+    """A state dict for `load_state_dict`, keyed by index or `by_name`. `with_names` adds `param_names` to the groups."""
+    groups = optimizer.groups or [Group(list(optimizer.state), {})]
+    order = dict.fromkeys([*(name for group in groups for name in group.params), *optimizer.state])
+    keys = {name: spell(name) if by_name else index for index, name in enumerate(order)}
+    named = with_names and not optimizer.unnamed
+    return {
+        "state": {
+            keys[name]: {slot: _own(value) for slot, value in slots.items()} for name, slots in optimizer.state.items()
+        },
+        "param_groups": [
+            {
+                **group.settings,
+                "params": [keys[name] for name in group.params],
+                **({"param_names": [spell(name) for name in group.params]} if named else {}),
+            }
+            for group in groups
+        ],
+    }
+
+
+def _own(value: Any) -> Any:
+    """torch counts steps in place, so entries that share a scalar would each advance it."""
+    return copy(value) if isinstance(value, Tensor) else value

@@ -1,0 +1,85 @@
+"""The named tensors of a state dict, a pickled module or a TorchScript module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedError, faults, limits
+
+from ..pickles.safety import FROM_TYPE
+from .packed import unpacked
+from .tensors import unwrapped, utility
+
+_PACKED = (utility("_rebuild_sparse_tensor"), utility("_rebuild_qtensor"))
+_WITHOUT_DATA = utility("_rebuild_meta_tensor_no_storage")
+_UNREADABLE = (FROM_TYPE, utility("_rebuild_wrapper_subclass"), utility("_rebuild_nested_tensor"))
+
+
+def is_tensor(node: object) -> bool:
+    node = unwrapped(node)
+    return isinstance(node, Tensor) or (
+        isinstance(node, Instance) and node.maker in (*_PACKED, _WITHOUT_DATA, *_UNREADABLE)
+    )
+
+
+def is_module(node: object) -> bool:
+    if not (isinstance(node, Instance) and isinstance(node.state, dict)):
+        return False
+    return node.class_name.startswith("__torch__") or {"_parameters", "_modules"} <= node.state.keys()
+
+
+def named_tensors(node: Any) -> dict[str, Any]:
+    """What `state_dict()` of a module would list, or the tensors of a dict. Values are tensors or their stand-ins."""
+    if is_module(node):
+        visited = iter(range(limits.TREE_NODES // 50))
+        return dict(_module_tensors(node, "", (), visited))
+    found = {}
+    for key, value in node.items():
+        if is_tensor(value):
+            found[str(key)] = unwrapped(value)
+        elif isinstance(value, tuple) and str(key).endswith("_packed_params"):
+            found |= {f"{key}.{index}": unwrapped(part) for index, part in enumerate(value) if is_tensor(part)}
+    return found
+
+
+def _module_tensors(
+    module: Instance, prefix: str, above: tuple[Instance, ...], budget: Iterator[int]
+) -> Iterator[tuple[str, Any]]:
+    limits.check(len(above), limits.NESTING, "the depth of modules")
+    if next(budget, None) is None:
+        raise faults.OVER_LIMIT.error("it has over a million modules")
+    state = module.state
+    if "_parameters" in state:
+        skipped = state.get("_non_persistent_buffers_set", ())
+        buffers = {name: buffer for name, buffer in state.get("_buffers", {}).items() if name not in skipped}
+        state = {**state["_parameters"], **buffers, **state["_modules"]}
+    for name, value in state.items():
+        if is_tensor(value):
+            yield f"{prefix}{name}", unwrapped(value)
+        elif is_module(value) and value not in above:
+            yield from _module_tensors(value, f"{prefix}{name}.", (*above, module), budget)
+
+
+def add_weights(checkpoint: Checkpoint, named: Mapping[str, Any], file: object) -> None:
+    """Add the result of `named_tensors`. A tensor that comes again is a tie."""
+    owners: dict[int, str] = {}
+    for name, node in named.items():
+        if id(node) in owners:
+            checkpoint.ties[name] = owners[id(node)]
+            continue
+        owners[id(node)] = name
+        if isinstance(node, Tensor):
+            checkpoint.weights[name] = node
+        elif dense := unpacked(node):
+            checkpoint.packed[name] = Packed(dense[0], node)
+            checkpoint.weights[name] = dense[1]
+        elif node.maker == _WITHOUT_DATA:
+            remedy = "Save the model again after its weights are loaded."
+            raise faults.MALFORMED.error(
+                "it was saved from the meta device, with no data", file=file, tensor=name, remedy=remedy
+            )
+        else:
+            kind = node.args[1] if node.maker == FROM_TYPE else node.maker
+            remedy = "If it is one rank's shard, open the folder with every rank's file. Otherwise save it as a plain tensor."
+            raise UnsupportedError(f"it is a {kind}, not a plain tensor", file=file, tensor=name, remedy=remedy)

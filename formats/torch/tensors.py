@@ -1,0 +1,160 @@
+"""torch's functions for rebuilding tensors, as descriptions of bytes; and the calls that write tensors back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    DType,
+    Global,
+    Instance,
+    Operation,
+    Ordered,
+    Reader,
+    Tensor,
+    UnsupportedError,
+    View,
+    cast,
+    checked_shape,
+    dtypes,
+    faults,
+    limits,
+    mapped,
+    row_major,
+    zeros,
+)
+
+from ..pickles.numpy_values import numpy_tensor
+from ..pickles.safety import FROM_TYPE
+
+_STORAGE_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+_OTHER_STORAGES = {
+    "Untyped": "uint8",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
+}
+_STORAGE_OF = {dtype: Global("torch", f"{kind}Storage") for kind, dtype in _STORAGE_DTYPES.items()}
+_PLAIN_TYPES = (
+    Global("torch", "Tensor"),
+    Global("torch.nn.parameter", "Parameter"),
+    Global("torch.nn.parameter", "Buffer"),
+)
+_PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")
+
+
+def utility(name: str) -> Global:
+    return Global("torch._utils", name)
+
+
+def storage_dtype(kind: Global) -> DType:
+    name = kind.name.removesuffix("Storage")
+    if name not in _STORAGE_DTYPES and name not in _OTHER_STORAGES:
+        raise UnsupportedError(f"the storage type {kind} is unknown")
+    return dtypes.BY_NAME[_STORAGE_DTYPES.get(name) or _OTHER_STORAGES[name]]
+
+
+class _FlipSigns(Operation):
+    """Conjugation and negation only flip sign bits."""
+
+    def __init__(self, conjugate: bool, negate: bool) -> None:
+        self.conjugate, self.negate = conjugate, negate
+
+    def apply(self, inputs: Sequence[Tensor], out: Any, reader: Reader) -> None:
+        dtype, bits = inputs[0].dtype, inputs[0].bits(reader)
+        octets = bits.reshape(-1).view("u1").reshape(-1, dtype.itemsize)
+        if dtype.kind == "complex":
+            octets[:, dtype.itemsize // 2 - 1] ^= 0x80 * self.negate
+            octets[:, -1] ^= 0x80 * (self.negate != self.conjugate)
+        elif dtype.is_float:
+            octets[:, -1] ^= 0x80 * self.negate
+        elif self.negate:
+            bits = -bits
+        out[...] = bits
+
+
+class Rebuilder:
+    """Equal views of one storage become one `Tensor` object, which is how ties show."""
+
+    def __init__(self, keep_parameters: bool) -> None:
+        self._views: dict[tuple[Any, ...], Tensor] = {}
+        self.makers: dict[Global, Callable[..., Any]] = {
+            utility("_rebuild_tensor"): self.view,
+            utility("_rebuild_tensor_v2"): lambda *args: self.view(*args[:4], None, *args[6:7]),
+            utility("_rebuild_tensor_v3"): lambda *args: self.view(*args[:4], *args[6:8]),
+            utility("_rebuild_device_tensor_from_cpu_tensor"): lambda tensor, *_: tensor,
+            utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
+            FROM_TYPE: self._from_type,
+        }
+        if not keep_parameters:
+            self.makers.update(dict.fromkeys(map(utility, _PARAMETERS), lambda tensor, *_: tensor))
+
+    def view(
+        self, storage: Instance, offset: int, size: Any, stride: Any, kind: Any = None, metadata: Any = None
+    ) -> Tensor:
+        whole = storage.args[0]
+        if storage.how != "external" or not isinstance(whole, View):
+            raise TypeError("a tensor has no storage")
+        if kind is not None and kind.name not in dtypes.BY_NAME:
+            raise UnsupportedError(f"the dtype {kind} is unknown", file=whole.source)
+        dtype = whole.dtype if kind is None else dtypes.BY_NAME[kind.name]
+        shape, (start, *steps) = checked_shape(size, "a tensor"), checked_shape((offset, *stride), "a tensor")
+        if 0 in shape:
+            return zeros(dtype, shape)
+        flips = (bool(metadata and metadata.get("conj")), bool(metadata and metadata.get("neg")))
+        key = (storage, start, shape, *steps, dtype, flips)
+        if key not in self._views:
+            strides = tuple(step * dtype.itemsize * (length > 1) for step, length in zip(steps, shape, strict=True))
+            view = View(whole.source, whole.offset + start * dtype.itemsize, dtype, shape, strides, whole.big_endian)
+            if (needed := start * dtype.itemsize + view.extent) > whole.nbytes:
+                message = (
+                    f"a tensor of shape {list(shape)} needs {needed:,} bytes, but its storage has {whole.nbytes:,}"
+                )
+                raise faults.MALFORMED.error(message, file=whole.source)
+            limits.check_expansion(view.nbytes, view.extent, f"a tensor of shape {list(shape)}", whole.source)
+            self._views[key] = mapped(_FlipSigns(*flips), [view], dtype) if any(flips) else view
+        return self._views[key]
+
+    def _from_numpy(self, array: Any, kind: Global, *_: Any) -> Tensor:
+        tensor = numpy_tensor(array)
+        if tensor is None:
+            raise TypeError("a device tensor holds no array")
+        return cast(tensor, dtypes.BY_NAME[kind.name], "a device tensor")
+
+    def _from_type(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
+        if isinstance(function, Global) and function != FROM_TYPE and function in self.makers:
+            if kind in _PLAIN_TYPES or not state:
+                return self.makers[function](*args)
+        return Instance(FROM_TYPE, (function, kind, args, state))
+
+
+def unwrapped(node: Any) -> Any:
+    """The tensor in a pickled `Parameter`; anything else as it is."""
+    is_parameter = isinstance(node, Instance) and node.maker in map(utility, _PARAMETERS)
+    return node.args[0] if is_parameter and node.args else node
+
+
+def tensor_call(tensor: Tensor) -> Instance:
+    """The call that rebuilds `tensor` on a storage of its own."""
+    typed = _STORAGE_OF.get(tensor.dtype.name)
+    storage = Instance(typed or Global("torch.storage", "UntypedStorage"), (tensor,), how="external")
+    args = (storage, 0, tensor.shape, row_major(tensor.shape), False, Ordered())
+    if typed:
+        return Instance(utility("_rebuild_tensor_v2"), args)
+    return Instance(utility("_rebuild_tensor_v3"), (*args, Global("torch", tensor.dtype.name)))

@@ -1,0 +1,194 @@
+"""Finding the model, optimizers, scheduler and step in whatever a training script saved, by their structure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    Ordered,
+    ReadRequest,
+    Ref,
+    Tensor,
+    rebuilt,
+    unknown_choice,
+    unwrapped_names,
+    walk,
+)
+
+from ..flat import apply_note
+from ..pickles.numpy_values import count, number
+from .container import load_file
+from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
+from .state_dicts import add_weights, is_module, is_tensor, named_tensors
+from .tensors import unwrapped
+
+NATIVE = "torch"
+_SEARCH_DEPTH = 6
+_MODEL_KEY = re.compile(r"(model|module|net|network|student)?_?(state_?dict|state|weights|params)?")
+_COPY_KEY = re.compile(r"(^|[^a-z])(ema|swa|shadow|teacher|avg|averaged?|best|target)([^a-z]|$)")
+_STEP_KEYS = (
+    "global_step",
+    "global_steps",
+    "step",
+    "steps",
+    "iter_num",
+    "iteration",
+    "num_updates",
+    "train_step",
+    "iter",
+)
+_LOSS_KEYS = ("best_loss", "best_val_loss")
+
+Path = tuple[Any, ...]
+
+
+class _Candidate(NamedTuple):
+    path: Path
+    tensors: dict[str, Any]
+    is_state_dict: bool
+
+    @property
+    def key(self) -> str:
+        return ".".join(map(str, self.path))
+
+    @property
+    def size(self) -> int:
+        return sum(t.numel if isinstance(t, Tensor) and t.dtype.is_float else 1 for t in self.tensors.values())
+
+
+def read_file(path: Location, request: ReadRequest) -> Checkpoint:
+    loaded = load_file(path, keep_parameters=True)
+    checkpoint = interpret(loaded.tree, path, request)
+    loaded.into(checkpoint)
+    if loaded.is_script:
+        # The code is not kept, and the objects mean nothing without it.
+        del checkpoint.native[NATIVE]
+        checkpoint.details["kind"] = "TorchScript; only its tensors are read"
+    if loaded.note:
+        apply_note(checkpoint, loaded.note)
+    return checkpoint
+
+
+def interpret(tree: Any, file: object, request: ReadRequest) -> Checkpoint:
+    """The checkpoint in a tree. `native` keeps the tree, with holes for what the checkpoint now holds."""
+    checkpoint = Checkpoint()
+    nodes = list(_containers(tree, (), set()))
+    models = _choose_models(nodes, request.options.get("model_key"))
+    prefixes = {model.path: f"{model.key}." if len(models) > 1 and model.path else "" for model in models}
+    named, spelled = {}, {}
+    for model in models:
+        for name, plain in unwrapped_names(model.tensors).items():
+            named[prefixes[model.path] + plain] = model.tensors[name]
+            spelled[name] = prefixes[model.path] + plain
+    add_weights(checkpoint, named, file)
+    holes = {id(named[name]): Ref("weight", name) for name in checkpoint.weights}
+
+    styles = []
+    for _, node in nodes:
+        if is_optimizer(node):
+            holes[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
+            checkpoint.optimizers.append(read_optimizer(node, spelled))
+            styles.append(_style_of(node))
+    for where, node in walk(rebuilt(tree, lambda node: holes.get(id(node), node))):
+        if (
+            isinstance(node, Tensor)
+            and id(node) not in holes
+            and (not models or (node.dtype.is_float and node.numel > 1))
+        ):
+            name = ".".join(map(str, where)) or "tensor"
+            (checkpoint.extras if models else checkpoint.weights)[name] = node
+            holes[id(node)] = Ref("extra" if models else "weight", name)
+    _read_trainer_state(checkpoint, nodes)
+
+    wrapped = {plain: name for name, plain in spelled.items() if not plain.endswith(name)}
+    if wrapped:
+        plain, name = next(iter(wrapped.items()))
+        checkpoint.details["wrapper prefix"] = name.removesuffix(plain) if name.endswith(plain) else name
+    if any(model.path for model in models):
+        checkpoint.details["model key"] = ", ".join(model.key for model in models)
+    checkpoint.native[NATIVE] = {
+        "tree": rebuilt(tree, lambda node: holes.get(id(node), node)),
+        "models": list(prefixes.items()),
+        "names": list(checkpoint.weights),
+        "ties": dict(checkpoint.ties),
+        "wrapped": wrapped,
+        "optimizers": styles,
+    }
+    return checkpoint
+
+
+def _containers(node: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
+    """The dicts and modules near the top of the tree, outside optimizers and schedulers."""
+    if id(node) in seen or len(path) > _SEARCH_DEPTH or not (isinstance(node, dict | list | tuple) or is_module(node)):
+        return
+    seen.add(id(node))
+    if not isinstance(node, list | tuple):
+        yield path, node
+    if not (is_optimizer(node) or is_scheduler(node) or is_module(node)):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _containers(child, (*path, key), seen)
+
+
+def _choose_models(nodes: list[tuple[Path, Any]], wanted: str | None) -> list[_Candidate]:
+    """The largest set of tensors; or several, if there are unrelated networks and none is called the model."""
+    candidates = []
+    for path, node in nodes:
+        if not (is_optimizer(node) or is_scheduler(node)) and (tensors := named_tensors(node)):
+            looks_right = not isinstance(node, dict) or (isinstance(node, Ordered) and node.state is not None)
+            candidates.append(
+                _Candidate(path, tensors, looks_right or any(name.endswith("weight") for name in tensors))
+            )
+    if wanted is not None:
+        if not (chosen := [candidate for candidate in candidates if candidate.key == wanted]):
+            raise unknown_choice("model key", wanted, [candidate.key for candidate in candidates])
+        return chosen[:1]
+    if not candidates:
+        return []
+    largest = max(candidate.size for candidate in candidates)
+    serious = [c for c in candidates if c.is_state_dict or c.size * 2 >= largest]
+    originals = [c for c in serious if not _COPY_KEY.search(c.key.lower())] or serious
+    best = max(originals, key=lambda c: (c.is_state_dict, c.size))
+    equals = [c for c in originals if c.size * 2 >= best.size and c.is_state_dict == best.is_state_dict]
+    called_model = [c for c in equals if c.path and _MODEL_KEY.fullmatch(str(c.path[-1]).lower())]
+    if len(called_model) == 1:
+        return called_model
+    return [c for c in originals if c.is_state_dict] or [best]
+
+
+def _style_of(node: dict[str, Any]) -> dict[str, Any]:
+    groups = node["param_groups"]
+    return {
+        "by_name": any(isinstance(key, str) for group in groups for key in group["params"]),
+        "with_names": any("param_names" in group for group in groups),
+        "other": {key: value for key, value in node.items() if key not in ("state", "param_groups")},
+    }
+
+
+def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -> None:
+    trainer = checkpoint.trainer
+    shallow_first = sorted((item for item in nodes if isinstance(item[1], dict)), key=lambda item: len(item[0]))
+    trainer.scheduler = next((node for _, node in shallow_first if is_scheduler(node)), None)
+    # Settings such as `config["steps"]` are a run's plan, not its progress.
+    places = [
+        node
+        for path, node in shallow_first
+        if not is_scheduler(node)
+        and not any(re.search("config|cfg|args|param|opt|loops|callbacks", str(key).lower()) for key in path)
+        and (not path or not all(map(is_tensor, node.values())) or len(node) < 8)
+    ]
+
+    def find(keys: tuple[str, ...], convert: Any) -> Any:
+        values = (convert(unwrapped(node[key])) for node in places for key in keys if key in node)
+        return next((value for value in values if value is not None), None)
+
+    trainer.step = find(_STEP_KEYS, count)
+    if trainer.step is None:
+        trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
+    trainer.epoch, trainer.loss, trainer.best_loss = (
+        find(keys, number) for keys in (("epoch",), ("loss",), _LOSS_KEYS)
+    )
+    trainer.learning_rate = learning_rate(checkpoint)
