@@ -8,11 +8,12 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checksum, Crc32Of, Segment, Source, Tensor, UnsupportedError, faults, limits, size_of
 
-MAGIC = b"PK\x03\x04"
+MAGIC, DESCRIPTOR = b"PK\x03\x04", b"PK\x07\x08"
 ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _DESCRIPTOR_FLAG, _UTF8_FLAG = 0x8, 0x800
@@ -101,12 +102,13 @@ class Archive:
             with zipfile.ZipFile(Window(source, start, self.stop)) as directory:
                 self.entries = {entry.filename: entry for entry in directory.infolist()}
                 offsets = sorted([*(entry.header_offset for entry in directory.infolist()), directory.start_dir])
+                self._directory, self._listed = directory.start_dir, directory.infolist()
         except (zipfile.BadZipFile, NotImplementedError, OSError, ValueError, struct.error) as error:
             message = (
                 f"its zip directory is absent or damaged ({error}); at {source.size:,} bytes the file looks cut short"
             )
             raise faults.TRUNCATED.error(message, file=source) from None
-        self._next_header = dict(zip(offsets, offsets[1:], strict=False))
+        self._next_header = dict(pairwise(offsets))
         self.has_checksums = any(entry.CRC for entry in self.entries.values())
 
     def member(self, name: str) -> Checksum:
@@ -134,6 +136,12 @@ class Archive:
             raise faults.CHECKSUM.error(f"the member {name} does not match its CRC-32 checksum", file=source)
         return data
 
+    def crc_offset(self, name: str) -> int:
+        """Where in the source the directory holds a member's CRC."""
+        before = self._listed[: self._listed.index(self.entries[name])]
+        sizes = (46 + len(entry.orig_filename.encode()) + len(entry.extra) + len(entry.comment) for entry in before)
+        return self.start + self._directory + sum(sizes) + 16
+
     def _data_offset(self, entry: zipfile.ZipInfo) -> int:
         if self.source.max_gap > _COSTLY_REQUEST and entry.flag_bits == _DESCRIPTOR_FLAG | _UTF8_FLAG:
             # Spare a request per member: the data ends at a descriptor of 16 or 24 bytes, and torch aligns its start.
@@ -159,7 +167,7 @@ class _Written(NamedTuple):
 
 
 def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
-    """A stored zip with each member's data aligned for mapping, and its CRC after it, so it can be written in one pass."""
+    """A stored zip with each member's data aligned for mapping, and its CRC after it, to be written in one pass."""
     segments: list[Segment] = []
     written, offset = [], 0
     for name, content in members:
@@ -175,7 +183,7 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
         record: list[Segment] = [
             header,
             content,
-            b"PK\x07\x08",
+            DESCRIPTOR,
             crc,
             struct.pack("<QQ" if large else "<II", *[entry.size] * 2),
         ]

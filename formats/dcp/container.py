@@ -1,0 +1,250 @@
+"""`dcp.load` and `dcp.save` without torch. Every format that is stored as a distributed checkpoint builds on this.
+
+contents = read_folder(path)               # contents.entries by flat key, or contents.tree()
+entries, paths = flatten({"model": {name: by_rows(tensor, 4) for name, tensor in weights.items()}})
+files = write_folder(entries, request, paths=paths, folder="pytorch_model_fsdp_0")
+"""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Checksum,
+    Crc32Of,
+    DType,
+    Finding,
+    Location,
+    OutputFile,
+    Segment,
+    Tensor,
+    WriteRequest,
+    assemble,
+    faults,
+    require_ranks,
+    size_of,
+    some,
+    tree_json,
+    zeros,
+)
+
+from ..torch.container import save
+from . import DATA_FILE, METADATA, RANK_METADATA
+from .blobs import BlobReader, Wanted
+from .index import Blob, Entry, Index, Path, Shape, index_bytes, read_index
+from .nesting import Piece, Sharded, flatten, nested
+
+__all__ = ["Contents", "Piece", "Sharded", "by_rows", "flatten", "nested", "read_folder", "row_sizes", "write_folder"]
+
+
+@dataclass(eq=False, repr=False)
+class Contents:
+    entries: dict[str, Any] = field(default_factory=dict)
+    """Whole, lazy tensors and inert values, by flat key."""
+    paths: dict[str, Path] = field(default_factory=dict)
+    """The nesting of each key, where the planner recorded it."""
+    pieces: dict[str, list[Piece]] = field(default_factory=dict)
+    """The chunks of each tensor."""
+    copies: dict[str, list[list[Piece]]] = field(default_factory=dict)
+    """For each chunk of a key that several ranks stored, all its copies. `entries` has the first."""
+    ranks: int = 1
+    attributes: dict[str, Any] = field(default_factory=dict)
+    """What a framework has added to the index."""
+    checksums: list[Checksum] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    def tree(self) -> dict[str, Any]:
+        """The nested state dict that was saved."""
+        return nested(self.entries, self.paths)
+
+    def into(self, checkpoint: Checkpoint) -> Contents:
+        """Give the checkpoint this folder's checksums and findings."""
+        checkpoint.checksums += self.checksums
+        checkpoint.findings += self.findings
+        return self
+
+    def add_tensor(self, key: str, dtype: DType, shape: Shape, pieces: Sequence[Piece], folder: object) -> None:
+        """Join pieces that tile the shape. One box may come from several ranks."""
+        boxes: dict[tuple[Any, ...], list[Piece]] = {}
+        for piece in pieces:
+            same = boxes.setdefault((piece.offsets, piece.tensor.shape), [])
+            if same and same[-1].rank == piece.rank and piece.tensor.numel:
+                message = f"2 chunks of rank {piece.rank} overlap at {list(piece.offsets)}"
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=folder, tensor=key)
+            same.append(piece)
+        self.pieces[key] = [same[0] for same in boxes.values()]
+        self.entries[key] = assemble(dtype, shape, [piece[1:] for piece in self.pieces[key]], key, folder)
+        if copies := [same for same in boxes.values() if len(same) > 1 and same[0].tensor.numel]:
+            self.copies[key] = copies
+
+    def add_value(self, key: str, by_rank: Sequence[tuple[int, Any]], folder: object) -> None:
+        def comparable(value: Any) -> Any:
+            return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
+
+        (first, self.entries[key]), *others = by_rank
+        if differing := [rank for rank, value in others if comparable(value) != comparable(self.entries[key])]:
+            message = f"rank {some(differing)} stored another value than rank {first}, whose value is used"
+            is_step = re.search(r"(^|[._])(step|iteration|last_epoch)$", key) and not re.search("data|load", key)
+            rule = faults.STEP_MISMATCH if is_step else faults.REPLICAS_DRIFTED
+            self.findings.append(rule.finding(message, file=folder, tensor=key))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """An index becomes millions of small objects, and the cycle collector would visit them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_without_collection()
+def read_folder(folder: Location) -> Contents:
+    """Everything in a folder. A missing file, a gap or an overlap is an error."""
+    contents, entries = Contents(), dict[str, Entry]()
+    for file in _index_files(folder):
+        _merge(read_index(file), file, entries, contents)
+    by_file: dict[str, list[Wanted]] = defaultdict(list)
+    for key, entry in entries.items():
+        for blob in entry.blobs:
+            by_file[blob.file].append(Wanted(key, entry.dtype, blob))
+    ranks = {name: _rank_of(name) for name in by_file}
+    if missing := sorted((name for name in by_file if not (folder / name).is_file()), key=ranks.__getitem__):
+        message = f"the index needs {some(missing)}, of rank {some(dict.fromkeys(ranks[name] for name in missing))}"
+        raise faults.RANK_MISSING.error(f"the file is missing: {message}", file=folder / missing[0])
+    # A rank with nothing to store leaves an empty file.
+    idle = [int(m[1]) for m, file in folder.matches(DATA_FILE) if m[0] not in ranks and not file.source().size]
+    contents.ranks = max([0, *ranks.values(), *idle]) + 1
+
+    reader = BlobReader()
+    found: dict[str, list[Any]] = defaultdict(list)
+    for name in sorted(by_file, key=ranks.__getitem__):
+        for (key, dtype, blob), value in reader.read((folder / name).open(), by_file.pop(name)):
+            found[key].append((ranks[name], value) if dtype is None else Piece(ranks[name], blob.offsets or (), value))
+    for key, entry in entries.items():
+        if entry.dtype is None:
+            contents.add_value(key, found[key], folder)
+        else:
+            contents.add_tensor(key, entry.dtype, entry.shape, found[key], folder)
+    contents.checksums = reader.checksums
+    contents.findings += reader.findings
+    return contents
+
+
+def _rank_of(file_name: str) -> int:
+    return int(match[1]) if (match := re.fullmatch(DATA_FILE, file_name)) else 0
+
+
+def _index_files(folder: Location) -> list[Location]:
+    if (folder / METADATA).is_file():
+        return [folder / METADATA]
+    if by_rank := {int(match[1]): file for match, file in folder.matches(RANK_METADATA)}:
+        count = max([*by_rank, *(int(match[1]) for match, _ in folder.matches(DATA_FILE))]) + 1
+        require_ranks(by_rank, count, folder, "the .metadata of rank")
+        return list(by_rank.values())
+    if f"{METADATA}.tmp" in folder.names():
+        raise faults.UNFINISHED.error(f"the save stopped while it was writing {METADATA}", file=folder / METADATA)
+    raise faults.FILE_MISSING.error(
+        "the file is missing, and without it the data has no names",
+        file=folder / METADATA,
+        remedy="It is hidden, so `cp folder/*` leaves it behind. It is written last, so the save may be unfinished.",
+    )
+
+
+def _merge(index: Index, file: Location, entries: dict[str, Entry], contents: Contents) -> None:
+    for key, entry in index.entries.items():
+        known = entries.setdefault(key, entry)
+        if known[:2] != entry[:2]:
+            message = (
+                f"it is {entry.dtype} {list(entry.shape)} here, but {known.dtype} {list(known.shape)} on another rank"
+            )
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=file, tensor=key)
+        if known is not entry:
+            known.blobs.extend(entry.blobs)
+    contents.paths |= index.paths
+    contents.attributes |= index.attributes
+    contents.findings += index.findings
+
+
+def row_sizes(length: int, count: int) -> list[int]:
+    """How DTensor cuts an axis: parts of ceil(length / count), so that the last may be short or empty."""
+    size = -(-length // count)
+    return [max(min(size, length - size * rank), 0) for rank in range(count)]
+
+
+def by_rows(tensor: Tensor, ranks: int) -> Sharded | Tensor:
+    """The chunks that FSDP2 on `ranks` processes holds. A scalar is left whole."""
+    if not tensor.ndim or not tensor.numel:
+        return tensor
+    sizes = row_sizes(tensor.shape[0], ranks)
+    pieces = [
+        Piece(rank, (rank * sizes[0], *[0] * (tensor.ndim - 1)), part)
+        for rank, part in enumerate(tensor.split(sizes))
+        if part.numel
+    ]
+    return Sharded(tensor.dtype, tensor.shape, pieces)
+
+
+@_without_collection()
+def write_folder(
+    entries: Mapping[str, Any],
+    request: WriteRequest,
+    *,
+    paths: Mapping[str, Sequence[Any]] | None = None,
+    folder: str = "",
+    ranks: int = 1,
+    attributes: Mapping[str, Any] | None = None,
+) -> list[OutputFile]:
+    """A file for each rank, at least `ranks` of them, then the index, all below `folder`.
+
+    An entry is a `Sharded`, or else rank 0 stores it: a `Tensor` as one chunk and anything else as a value.
+    """
+    files: dict[int, list[Segment]] = defaultdict(list, {rank: [] for rank in range(ranks)})
+    ends: dict[int, int] = defaultdict(int)
+    frames: dict[tuple[DType, Shape], tuple[list[Segment], int]] = {}
+
+    def append(rank: int, segments: list[Segment], length: int, *box: Any) -> Blob:
+        files[rank] += segments
+        ends[rank] += length
+        return Blob(f"__{rank}_0.distcp", ends[rank] - length, length, *box)
+
+    def chunk(rank: int, offsets: Sequence[int], tensor: Tensor) -> Blob:
+        if (tensor.dtype, tensor.shape) not in frames:
+            frame = _joined(save(zeros(tensor.dtype, tensor.shape), request))
+            frames[tensor.dtype, tensor.shape] = frame, size_of(frame)
+        frame, length = frames[tensor.dtype, tensor.shape]
+        segments = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in frame]
+        return append(rank, segments, length, tuple(offsets), tensor.shape)
+
+    index = {}
+    for key, entry in entries.items():
+        if isinstance(entry, Sharded):
+            index[key] = Entry(entry.dtype, tuple(entry.shape), [chunk(*piece) for piece in entry.pieces])
+        elif isinstance(entry, Tensor):
+            index[key] = Entry(entry.dtype, entry.shape, [chunk(0, [0] * entry.ndim, entry)])
+        else:
+            segments = _joined(save(entry, request))
+            index[key] = Entry(None, (), [append(0, segments, size_of(segments))])
+    prefix = f"{folder.rstrip('/')}/" if folder else ""
+    data = [OutputFile(f"{prefix}__{rank}_0.distcp", files[rank]) for rank in sorted(files)]
+    return [*data, OutputFile(prefix + METADATA, [index_bytes(index, paths, attributes or {})])]
+
+
+def _joined(segments: Sequence[Segment]) -> list[Segment]:
+    result: list[Segment] = []
+    for segment in segments:
+        if isinstance(segment, bytes) and result and isinstance(result[-1], bytes):
+            result[-1] += segment
+        else:
+            result.append(segment)
+    return result

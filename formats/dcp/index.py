@@ -1,0 +1,149 @@
+"""The `.metadata` pickle, which names each blob and says where its chunk belongs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    DamagedError,
+    DType,
+    Finding,
+    Global,
+    Instance,
+    Location,
+    Size,
+    UnsupportedError,
+    checked_shape,
+    dtypes,
+    faults,
+)
+
+from ..pickles.reader import EndedEarlyError, Unpickler
+from ..pickles.safety import call_findings
+from ..pickles.writer import dumps
+
+Shape = tuple[int, ...]
+Path = tuple[Any, ...]
+_MODULE = "torch.distributed.checkpoint.metadata"
+_FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
+
+
+class Blob(NamedTuple):
+    """A `torch.save` at a range of a file: one chunk of a tensor or, with no offsets, a value."""
+
+    file: str
+    start: int
+    length: int
+    offsets: Shape | None = None
+    sizes: Shape = ()
+
+
+class Entry(NamedTuple):
+    """What is stored under one key. A value has no dtype."""
+
+    dtype: DType | None
+    shape: Shape
+    blobs: list[Blob]
+
+
+class Index(NamedTuple):
+    entries: dict[str, Entry]
+    paths: dict[str, Path]
+    attributes: dict[str, Any]
+    """What a framework has added to PyTorch's fields."""
+    findings: list[Finding]
+
+
+def read_index(file: Location) -> Index:
+    data = file.read_bytes()
+    unpickler = Unpickler(data)
+    try:
+        root = unpickler.load()
+    except EndedEarlyError:
+        raise faults.TRUNCATED.error(f"its pickle is cut short at {len(data):,} bytes", file=file) from None
+    except DamagedError as error:
+        error.file = error.file or str(file)
+        raise
+    fields = root.state if isinstance(root, Instance) else None
+    if not (isinstance(fields, dict) and all(isinstance(fields.get(_FIELDS[n]), dict) for n in (0, 2))):
+        raise faults.MALFORMED.error("it is a pickle, but not the index of a distributed checkpoint", file=file)
+    places = _places(fields["storage_data"], file)
+    entries = {str(key): _entry(key, item, places, file) for key, item in fields["state_dict_metadata"].items()}
+    planned = fields.get("planner_data")
+    paths = {key: tuple(planned[key]) for key in entries if key in planned} if isinstance(planned, dict) else {}
+    attributes = {name: value for name, value in fields.items() if name not in _FIELDS}
+    calls = [node for node in unpickler.objects if node.how != "new" or node.args]
+    return Index(entries, paths, attributes, call_findings(calls, file))
+
+
+def _places(storage: Mapping[Instance, Instance], file: Location) -> dict[tuple[str, Shape | None], dict[str, Any]]:
+    places = {}
+    for index, info in storage.items():
+        key, place = index.state["fqn"], info.state
+        if place.get("transform_descriptors"):
+            raise UnsupportedError(
+                f"it was saved through the stream extension {', '.join(map(str, place['transform_descriptors']))}",
+                file=file,
+                tensor=key,
+                remedy="Save it again without `_extensions`.",
+            )
+        if (type(place["relative_path"]), type(place["offset"]), type(place["length"])) != (str, int, int):
+            raise faults.MALFORMED.error("its place is not a file name, an offset and a length", file=file, tensor=key)
+        places[key, index.state.get("offset")] = place
+    return places
+
+
+def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file: Location) -> Entry:
+    def blob(offsets: Shape | None, sizes: Shape) -> Blob:
+        place = places.get((key, offsets))
+        if place is None:
+            what = "its value" if offsets is None else f"its chunk at {list(offsets)}"
+            raise faults.MALFORMED.error(f"the index does not say where {what} is stored", file=file, tensor=key)
+        return Blob(place["relative_path"], place["offset"], place["length"], offsets, sizes)
+
+    if item.class_name.endswith("BytesStorageMetadata"):
+        return Entry(None, (), [blob(None, ())])
+    properties = item.state["properties"].state
+    kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    if kind.name not in dtypes.BY_NAME:
+        raise UnsupportedError(f"the dtype {kind} is unknown", file=file, tensor=key)
+    blobs = [
+        blob(checked_shape(chunk.state["offsets"], key, file), checked_shape(chunk.state["sizes"], key, file))
+        for chunk in item.state["chunks"]
+    ]
+    return Entry(dtypes.BY_NAME[kind.name], checked_shape(item.state["size"], key, file), blobs)
+
+
+def index_bytes(
+    entries: Mapping[str, Entry], paths: Mapping[str, Sequence[Any]] | None, attributes: Mapping[str, Any]
+) -> bytes:
+    def new(name: str, state: Any = None, module: str = _MODULE) -> Instance:
+        return Instance(Global(module, name), state=state, how="new")
+
+    layout = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+    contiguous = Instance(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
+    sizes: dict[Shape, Size] = {}
+
+    def size(shape: Shape) -> Size:
+        return sizes.setdefault(shape, Size(shape))
+
+    described, storage = {}, {}
+    for key, (dtype, shape, blobs) in entries.items():
+        for blob in blobs:
+            at = {} if blob.offsets is None else {"offset": size(blob.offsets)}
+            place = {"relative_path": blob.file, "offset": blob.start, "length": blob.length}
+            storage[new("MetadataIndex", {"fqn": key, **at})] = new(
+                "_StorageInfo", place, "torch.distributed.checkpoint.filesystem"
+            )
+        if dtype is None:
+            described[key] = new("BytesStorageMetadata")
+            continue
+        properties = new("TensorProperties", (Global("torch", dtype.name), layout, False, contiguous, False))
+        chunks = [
+            new("ChunkStorageMetadata", {"offsets": size(b.offsets or ()), "sizes": size(b.sizes)}) for b in blobs
+        ]
+        described[key] = new("TensorStorageMetadata", {"properties": properties, "size": size(shape), "chunks": chunks})
+    planned = None if paths is None else {key: tuple(path) for key, path in paths.items()}
+    fields = dict(zip(_FIELDS, (described, planned, storage, None, "1.0.0"), strict=True))
+    return dumps(new("Metadata", {**fields, **attributes}))

@@ -1,0 +1,83 @@
+"""Nested state dicts and the flat keys that DCP stores them under."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import DType, RefusedError, Tensor, faults, limits
+
+from .index import Path
+
+
+class Piece(NamedTuple):
+    """A chunk of a tensor, and the rank whose file holds it."""
+
+    rank: int
+    offsets: Sequence[int]
+    tensor: Tensor
+
+
+class Sharded(NamedTuple):
+    """A tensor to be written as pieces that tile it."""
+
+    dtype: DType
+    shape: Sequence[int]
+    pieces: Sequence[Piece]
+
+
+def flatten(tree: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
+    """The entries and their paths. As in `dcp.save`, dicts are entered, and lists that hold tensors or dicts."""
+    entries, paths = {}, {}
+    for path, value in _leaves(tree, ()):
+        key = ".".join(map(str, path))
+        if key in entries:
+            raise RefusedError(f"{paths[key]} and {path} would both be stored as {key}", remedy="Rename one of them.")
+        entries[key], paths[key] = value, path
+    return entries, paths
+
+
+def _is_entered(node: object, depth: int) -> bool:
+    limits.check(depth, limits.NESTING, "the depth of nesting")
+    return isinstance(node, list) and any(
+        isinstance(child, Tensor | Sharded | Mapping) or _is_entered(child, depth + 1) for child in node
+    )
+
+
+def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if _is_entered(node, len(path)):
+        for index, child in enumerate(node):
+            yield from _leaves(child, (*path, index))
+    elif isinstance(node, Mapping):
+        for key, child in node.items():
+            yield from _leaves(child, (*path, str(key)))
+    else:
+        yield path, node
+
+
+class _Branch(dict[Any, Any]):
+    """A container that the paths imply, unlike a dict that was stored as one value."""
+
+
+def nested(entries: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[str, Any]:
+    """The inverse of `flatten`. A key with no path is at the top."""
+    root = _Branch()
+    for key, value in entries.items():
+        *above, last = paths.get(key) or (key,)
+        limits.check(len(above), limits.NESTING, "the depth of nesting")
+        node = root
+        for part in above:
+            node = node.setdefault(part, _Branch()) if isinstance(node, _Branch) else node
+        if not isinstance(node, _Branch) or last in node:
+            raise faults.MALFORMED.error("the index gives it the same place as another entry", tensor=key)
+        node[last] = value
+
+    def settled(node: Any) -> Any:
+        if not isinstance(node, _Branch):
+            return node
+        if all(type(part) is int and 0 <= part < len(node) + len(entries) for part in node):
+            # An empty dict in a list leaves no key.
+            return [settled(node.get(index, {})) for index in range(max(node) + 1)]
+        return {part: settled(child) for part, child in node.items()}
+
+    return {part: settled(child) for part, child in root.items()}
