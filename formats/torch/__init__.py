@@ -5,6 +5,8 @@ from __future__ import annotations
 from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
 
 KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be safe, instead of dropping them.", None)
+FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
+PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 
 
@@ -25,6 +27,8 @@ class Torch(Format):
     is_container = True
     options = (
         KEEP_CALLS,
+        FROZEN,
+        PARAM_ORDER,
         Option("model_key", "Where the model is in a torch file that holds several, such as `ema`.", "KEY", "read"),
         Option("unwrap", "Leave out wrapper prefixes (module., _orig_mod.) when rewriting a torch file.", None),
     )

@@ -9,7 +9,7 @@ from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, WriteRequest, re
 from ..flat import note_of
 from .container import save
 from .optimizers import in_torch_terms, optimizer_tree
-from .training import NATIVE
+from .training import NATIVE, ORDER_LOST
 
 _GONE = Ref("gone")
 
@@ -31,7 +31,10 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
     if native and len(native["optimizers"]) == len(checkpoint.optimizers):
         return _refilled(native, checkpoint, request)
     trainer = checkpoint.trainer
-    optimizers = [optimizer_tree(in_torch_terms(o, request.report), with_names=True) for o in checkpoint.optimizers]
+    optimizers = [
+        optimizer_tree(in_torch_terms(o, request.report), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
+        for o in checkpoint.optimizers
+    ]
     state = {
         "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers or None,
         "scheduler": trainer.scheduler,
@@ -62,7 +65,9 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
             return node
         if node.kind == "optimizer":
             style, optimizer = native["optimizers"][node.key], checkpoint.optimizers[node.key]
-            with_names = style["with_names"] or not (same_model or style["by_name"])
+            # Names that the user had to supply are stored, so that the next reader need not ask.
+            supplied = bool(request.options.keys() & {"frozen", "param_order"})
+            with_names = style["with_names"] or ((supplied or not same_model) and not style["by_name"])
             tree = optimizer_tree(
                 optimizer, by_name=style["by_name"], with_names=with_names, spell=lambda n: wrapped.get(n, n)
             )

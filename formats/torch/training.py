@@ -22,11 +22,14 @@ from ckpttool.adapter import (
 from ..flat import apply_note
 from ..pickles.numpy_values import count, number
 from .container import load_file
+from .naming import name_entries
 from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
 from .state_dicts import add_weights, is_module, is_tensor, named_tensors
 from .tensors import unwrapped
 
 NATIVE = "torch"
+ORDER_LOST = "state_dict_is_unordered"
+"""Marks an optimizer without names beside weights from another format, whose order says nothing about its indices."""
 _SEARCH_DEPTH = 6
 _MODEL_KEY = re.compile(r"(model|module|net|network|student)?_?(state_?dict|state|weights|params)?")
 _COPY_KEY = re.compile(r"(^|[^a-z])(ema|swa|shadow|teacher|avg|averaged?|best|target)([^a-z]|$)")
@@ -62,18 +65,16 @@ class _Candidate(NamedTuple):
 
 def read_file(path: Location, request: ReadRequest) -> Checkpoint:
     loaded = load_file(path, keep_parameters=True)
-    checkpoint = interpret(loaded.tree, path, request)
+    checkpoint = interpret(loaded.tree, path, request, note=loaded.note)
     loaded.into(checkpoint)
     if loaded.is_script:
         # The code is not kept, and the objects mean nothing without it.
         del checkpoint.native[NATIVE]
         checkpoint.details["kind"] = "TorchScript; only its tensors are read"
-    if loaded.note:
-        apply_note(checkpoint, loaded.note)
     return checkpoint
 
 
-def interpret(tree: Any, file: object, request: ReadRequest) -> Checkpoint:
+def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | None = None) -> Checkpoint:
     """The checkpoint in a tree. `native` keeps the tree, with holes for what the checkpoint now holds."""
     checkpoint = Checkpoint()
     nodes = list(_containers(tree, (), set()))
@@ -102,6 +103,9 @@ def interpret(tree: Any, file: object, request: ReadRequest) -> Checkpoint:
             name = ".".join(map(str, where)) or "tensor"
             (checkpoint.extras if models else checkpoint.weights)[name] = node
             holes[id(node)] = Ref("extra" if models else "weight", name)
+    if note:
+        apply_note(checkpoint, note)
+    name_entries(checkpoint, request, stored_order=not any(ORDER_LOST in style["other"] for style in styles))
     _read_trainer_state(checkpoint, nodes)
 
     wrapped = {plain: name for name, plain in spelled.items() if not plain.endswith(name)}
@@ -186,7 +190,8 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
         return next((value for value in values if value is not None), None)
 
     trainer.step = find(_STEP_KEYS, count)
-    if trainer.step is None:
+    counts_each_optimizer = any("pytorch-lightning_version" in node for node in places)
+    if trainer.step is None or (counts_each_optimizer and len(checkpoint.optimizers) > 1):
         trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
     trainer.epoch, trainer.loss, trainer.best_loss = (
         find(keys, number) for keys in (("epoch",), ("loss",), _LOSS_KEYS)

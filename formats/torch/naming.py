@@ -1,0 +1,209 @@
+"""Giving parameter names to the entries of optimizers that were saved by index.
+
+Shapes can refute a map but not prove it, so a map is taken only if it is the single one that fits a known order.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    DamagedError,
+    Group,
+    Optimizer,
+    ReadRequest,
+    Tensor,
+    UsageError,
+    some,
+    unwrapped_names,
+)
+from ckpttool.architectures.order import Order, decay_groups, parameter_orders, parameters, why_unknown
+from ckpttool.engine.location import locate
+
+DOES_NOT_FIT = "the entries do not fit the model's parameters"
+_STORED = "the order of the state dict"
+_GIVEN = "the order given by --param-order"
+_LIKE_THE_WEIGHT = ("exp_avg_sq", "exp_avg", "momentum_buffer", "square_avg", "sum", "master", "state1")
+
+Shape = tuple[int, ...]
+Wanted = list[list[Shape | None]]
+"""The shape of each entry of each group that has any; None for an entry with no state."""
+
+
+class _Fit(NamedTuple):
+    names: tuple[str, ...] | None
+    """In index order. None if they can be chosen in several ways."""
+    how: str
+
+
+def name_entries(checkpoint: Checkpoint, request: ReadRequest, *, stored_order: bool = True) -> None:
+    """Name the `#<index>` entries of every optimizer in place, and set `named_by` to how, or to why not.
+
+    Call it once the weights, ties and config are set. `stored_order` says that `checkpoint.weights` is in the order of
+    `state_dict()`; otherwise the order comes from the model's family. Options `frozen` and `param_order` apply.
+    """
+    nameless = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(_entries(o))]
+    if not nameless:
+        return
+    model = Checkpoint(checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **request.facts})
+    given = given_order(model, request.options)
+    if given:
+        orders = [Order([name for group in given for name in group], _GIVEN)]
+    else:
+        orders = [Order(parameters(model), _STORED)] if stored_order else parameter_orders(model)
+    frozen = _frozen(model, request.options)
+    suffix = ", without what --frozen names" if frozen else ""
+    orders = [Order([name for name in order.names if name not in frozen], order.source + suffix) for order in orders]
+    shapes = {name: tensor.shape for name, tensor in model.weights.items()}
+    fits = [_only_fit(o, orders, shapes) if orders else _Fit(None, why_unknown(model)) for o in nameless]
+    claims = Counter(name for fit in fits for name in fit.names or ())
+    for optimizer, (names, how) in zip(nameless, fits, strict=True):
+        if (given or frozen) and how.startswith(DOES_NOT_FIT):
+            raise UsageError(how, remedy="Check --frozen and --param-order against the training script.")
+        contested = any(claims[name] > 1 for name in names or ())
+        optimizer.named_by = "several optimizers fit the same parameters" if contested else how
+        if names and not contested:
+            _rename(optimizer, names, checkpoint)
+
+
+def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list[str]]:
+    """The file of --param-order, in this checkpoint's names: one list, or one for each group. Empty if not given."""
+    if "param_order" not in options:
+        return []
+    path = locate(options["param_order"])
+    remedy = "List the names of model.named_parameters(), one on each line, or as JSON, with a list for each group."
+    try:
+        text = path.read_text()
+        listed = json.loads(text) if text.lstrip().startswith("[") else text.split()
+    except (DamagedError, ValueError, RecursionError) as error:
+        raise UsageError(f"--param-order cannot be read: {error}", remedy=remedy) from None
+    groups = listed if all(isinstance(group, list) for group in listed) else [listed]
+    names = [name for group in groups for name in group]
+    if not names or not all(isinstance(name, str) for name in names):
+        raise UsageError("expected a list of parameter names", file=path, remedy=remedy)
+    known = checkpoint.with_aliases()
+    ours = {
+        name: name if name in known else plain if plain in known else saved_adapter_name(plain)
+        for name, plain in unwrapped_names(dict.fromkeys(names)).items()
+    }
+    # A saved adapter lacks the frozen model that `named_parameters()` lists around it.
+    is_adapter = any(".lora_" in name for name in known)
+    if absent := [name for name in names if ours[name] not in known and (".lora_" in name or not is_adapter)]:
+        raise UsageError(f"the model has no {some(absent)}", file=path, remedy=f"Its names are like {some(known)}.")
+    owners = [[checkpoint.ties.get(ours[n], ours[n]) for n in group if ours[n] in known] for group in groups]
+    if twice := [name for name, times in Counter(n for group in owners for n in set(group)).items() if times > 1]:
+        raise UsageError(f"{some(twice)} is in two groups", file=path, remedy=remedy)
+    return [list(dict.fromkeys(group)) for group in owners]
+
+
+def saved_adapter_name(name: str) -> str:
+    """PEFT saves a parameter without the name of its adapter."""
+    if ".lora_" in name or ".modules_to_save." in name:
+        return name.replace(".modules_to_save.default", "").replace(".default", "")
+    return name
+
+
+def _frozen(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]:
+    patterns = options.get("frozen", ())
+    frozen = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        names = [n for n in checkpoint.with_aliases() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
+        if not names:
+            remedy = f"The names are like {some(checkpoint.weights)}."
+            raise UsageError(f"--frozen {pattern} matches no weight", remedy=remedy)
+        frozen |= {checkpoint.ties.get(name, name) for name in names}
+    return frozen
+
+
+def _entries(optimizer: Optimizer) -> list[str]:
+    return [name for group in optimizer.groups for name in group.params]
+
+
+def _shape(slots: Mapping[str, Any]) -> Shape | None:
+    """The shape of an entry's parameter, where its slots reveal it."""
+    shapes = {slot: value.shape for slot, value in slots.items() if isinstance(value, Tensor)}
+    if {"exp_avg_sq_row", "exp_avg_sq_col"} <= shapes.keys():
+        return shapes["exp_avg_sq_row"] + shapes["exp_avg_sq_col"][-1:]
+    if {"row_var", "col_var"} <= shapes.keys():
+        return shapes["row_var"][:-1] + shapes["col_var"][-1:]
+    if known := [slot for slot in _LIKE_THE_WEIGHT if slot in shapes]:
+        return shapes[known[0]]
+    others = {shape for shape in shapes.values() if shape}
+    return others.pop() if len(others) == 1 else None
+
+
+def _only_fit(optimizer: Optimizer, orders: list[Order], shapes: Mapping[str, Shape]) -> _Fit:
+    """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out."""
+    wanted = [[_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params]
+    searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
+    count, available = len(_entries(optimizer)), len(orders[0].names)
+    for search in searches:
+        if fits := [fit for order in orders for fit in search(order, wanted, shapes)]:
+            if fits[0].names and all(fit.names == fits[0].names for fit in fits):
+                return fits[0]
+            if count < available:
+                return _Fit(None, f"it covers {count} of {available} parameters, and the files do not say which")
+            return _Fit(None, "its groups fit the parameters in more than one way")
+    return _Fit(None, f"{DOES_NOT_FIT}: {count} entries were tried on {available} parameters in {orders[0].source}")
+
+
+def _divisions(names: list[str], count: int, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Sequence[list[str]]]]:
+    """The usual ways to divide parameters among `count` groups."""
+    if count == 1:
+        yield "", [names]
+    elif count == 2:
+        by_rank = [n for n in names if len(shapes[n]) >= 2], [n for n in names if len(shapes[n]) < 2]
+        for rule, groups in ("Trainer's weight-decay rule", decay_groups(names)), ("number of dimensions", by_rank):
+            yield f", grouped by {rule}", groups
+            yield f", grouped by {rule}", groups[::-1]
+
+
+def _whole_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
+    divisions = list(_divisions(order.names, len(wanted), shapes))
+    if order.source.startswith(_GIVEN) and len(order.names) == sum(map(len, wanted)):
+        remaining = iter(order.names)
+        divisions.append(("", [list(islice(remaining, len(group))) for group in wanted]))
+    for rule, groups in divisions:
+        if all(
+            len(names) == len(group) and _earliest(group, names, shapes)
+            for names, group in zip(groups, wanted, strict=True)
+        ):
+            yield _Fit(tuple(name for names in groups for name in names), order.source + rule)
+
+
+def _partial_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
+    """Each group is any part of the order. The choice is forced where the earliest and the latest one coincide."""
+    chosen: list[str] = []
+    forced = True
+    for group in wanted:
+        earliest, latest = _earliest(group, order.names, shapes), _earliest(group[::-1], order.names[::-1], shapes)
+        if not earliest:
+            return
+        forced &= earliest == latest[::-1]
+        chosen += earliest
+    if len(chosen) <= len(order.names) and (not forced or len(set(chosen)) == len(chosen)):
+        yield _Fit(tuple(chosen) if forced else None, f"{order.source}, which the entries' shapes fit in only one way")
+
+
+def _earliest(group: list[Shape | None], names: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+    """The first names, in order, that have these shapes; nothing if there are not enough."""
+    remaining = iter(names)
+    found = [next((name for name in remaining if shape in (None, shapes[name])), None) for shape in group]
+    return [] if None in found else [name for name in found if name is not None]
+
+
+def _rename(optimizer: Optimizer, names: Sequence[str], checkpoint: Checkpoint) -> None:
+    new = dict(zip(_entries(optimizer), names, strict=True))
+    optimizer.groups = [Group([new[name] for name in group.params], group.settings) for group in optimizer.groups]
+    optimizer.state = {new.get(name, name): slots for name, slots in optimizer.state.items()}
+    if len(checkpoint.optimizers) == 1:
+        for number, copies in enumerate(checkpoint.replicas):
+            entry, _, slot = copies.key.removeprefix("optim/").rpartition("/")
+            if entry in new:
+                checkpoint.replicas[number] = copies._replace(key=f"optim/{new[entry]}/{slot}")
