@@ -2,7 +2,7 @@
 
 from . import faults, limits
 from .engine.jobs import Action, Block, Check, Job
-from .engine.location import Location
+from .engine.location import Location, locate
 from .engine.measures import Compare, Gap
 from .engine.output import Crc32Of, Digest, OutputFile, Segment, json_file, size_of, stream
 from .errors import (
@@ -106,6 +106,7 @@ __all__ = [
     "json_file",
     "limits",
     "loaded",
+    "locate",
     "mapped",
     "missing_fact",
     "natural_order",

@@ -149,7 +149,9 @@ def note_of(checkpoint: Checkpoint) -> bytes | None:
 
 
 def apply_note(checkpoint: Checkpoint, data: bytes) -> None:
-    note = tree_json.decode(json.loads(data), {}.__getitem__)
+    note = tree_json.decode(json.loads(data), dict[str, Tensor]().__getitem__)
+    if "config" not in note:
+        return
     require_version(note, None)
     checkpoint.config, checkpoint.naming = dict(note["config"]), note["naming"]
     for optimizer, entry in zip(checkpoint.optimizers, note["optimizers"], strict=False):

@@ -26,7 +26,7 @@ class Transpose:
 
 
 class Fuse(NamedTuple):
-    """Stack rows, whose counts are in the ratio of `parts`. With `groups`, each group's rows of every part stay together."""
+    """Stack rows in the ratio of `parts`. With `groups`, each group's rows of every part stay together."""
 
     parts: tuple[str | int, ...]
     groups: str | None = None

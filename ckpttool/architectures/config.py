@@ -46,7 +46,7 @@ def with_facts(config: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str,
 
 
 def config_ties(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
-    """The ties that transformers makes for this config, alias to owner, whether or not the aliases are among `names`."""
+    """The ties that transformers makes for this config, alias to owner, even if an alias is among `names`."""
     classes = " ".join(map(str, config.get("architectures") or ()))
     ties = (
         dict.fromkeys(_SHARED, "shared.weight")

@@ -123,9 +123,9 @@ class Dimensions(dict[str, int]):
 def dimensions(checkpoint: Checkpoint) -> Dimensions:
     """What the config says and the tensors prove. `query_width`, `key_width` and `vocabulary_rows` are row counts."""
     sizes = Dimensions({key: value for key in _COUNTS if (value := dimension(checkpoint.config, key)) is not None})
-    for key, value in sizes.items():
+    for name, value in sizes.items():
         if type(value) is not int or value < 1:
-            raise UsageError(f"{key} must be a positive whole number, not {value!r}", file=checkpoint.path)
+            raise UsageError(f"{name} must be a positive whole number, not {value!r}", file=checkpoint.path)
     architecture = recognise(checkpoint)
     if architecture:
         sizes.update(_measured(architecture, checkpoint))

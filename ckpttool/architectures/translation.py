@@ -113,7 +113,7 @@ def _run_steps(steps: Sequence[Step], size: Sizes, forwards: bool, tensors: list
 def with_vocabulary(
     checkpoint: Checkpoint, rows: int, report: Report, names: Sequence[str] | None = None
 ) -> Checkpoint:
-    """Pad the embedding and head (or `names`) with zeros, or cut them, to `rows`. Cutting rows that are not zero is a loss."""
+    """Pad or cut the embedding and head (or `names`) to `rows`. Cutting rows that are not zero is a loss."""
     if names is None:
         found = recognise(checkpoint)
         names = found.vocabulary_names(checkpoint) if found else []

@@ -87,9 +87,8 @@ def _show(result: Conversion, as_json: bool) -> None:
         show_json(result.to_json())
         return
     what = ", ".join(filter(None, (result.format, str(result.layout), counted(len(result.files), "file"))))
-    show(
-        f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what}, {format_size(sum(result.files.values()))})"
-    )
+    size = format_size(sum(result.files.values()))
+    show(f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what}, {size})")
     if result.dry_run:
         show_table(([path, format_size(size)] for path, size in result.files.items()), right=[1])
     for entry in result.report:

@@ -26,7 +26,7 @@ _ROWS_PER_KIND = 20
 @options.resources
 @options.reporting
 @click.pass_context
-def diff_command(context: click.Context, as_json: bool, **arguments: Any) -> None:
+def diff_command(context: click.Context, /, as_json: bool, **arguments: Any) -> None:
     """Compare two checkpoints, in any formats and layouts.
 
     Exits with 1 if they differ.

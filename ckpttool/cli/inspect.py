@@ -123,9 +123,8 @@ def _show_folded(result: Inspection) -> None:
     )
     show_table(cells, ["weights", "dtype", "shape", "count", "size"], right=[3, 4])
     if len(rows) > _FOLDED_ROWS:
-        show(
-            f"... and {counted(sum(count for _, count, _ in rows[_FOLDED_ROWS:]), 'more tensor')}; --tensors lists them all"
-        )
+        hidden = sum(count for _, count, _ in rows[_FOLDED_ROWS:])
+        show(f"... and {counted(hidden, 'more tensor')}; --tensors lists them all")
 
 
 def _show_tensors(result: Inspection) -> None:

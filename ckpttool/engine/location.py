@@ -38,6 +38,10 @@ class Storage(ABC):
     def source(self, path: str) -> Source: ...
 
     @abstractmethod
+    def remove(self, path: str) -> None:
+        """Delete a file, or a folder with all that it holds. A symbolic link is removed, not followed."""
+
+    @abstractmethod
     def split(self, path: str) -> tuple[str, str]:
         """The parent and the last name."""
 
@@ -60,6 +64,14 @@ class LocalStorage(Storage):
 
     def source(self, path: str) -> Source:
         return LocalFile(path)
+
+    def remove(self, path: str) -> None:
+        import shutil
+
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.remove(path)
 
     def split(self, path: str) -> tuple[str, str]:
         parent, name = os.path.split(path.rstrip("/" + os.sep) or path)

@@ -140,8 +140,8 @@ def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Reso
         ranges.sort(key=lambda item: (item[0], -item[1]))
     gaps: list[Job] = []
     chains: list[list[Sum | int]] = []
-    for source, position, end, _ in checksums:
-        ranges, chain = known[source], list[Sum | int]()
+    for source, first, end, _ in checksums:
+        ranges, chain, position = known[source], list[Sum | int](), first
         inside = ranges[bisect_left(ranges, position, key=_start) : bisect_left(ranges, end, key=_start)]
         for start, stop, crc in [*inside, (end, end, 0)]:
             if position <= start and stop <= end:

@@ -36,7 +36,8 @@ class DType(NamedTuple):
             return self.bits()
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return extended
 
     def bits(self) -> np.dtype[Any]:
         """A numpy type of the same size, for moving elements without looking at them."""

@@ -48,9 +48,7 @@ def _gather_by_outermost_axis(view: View, out: NDArray[Any], reader: Reader) -> 
             view.source.read_runs(view.offset + start * pitch, pitch, run, filled)
         else:
             view.source.read_into(view.offset + start * pitch, filled)
-        _copy(
-            view, filled, replaced(view.strides, axis, staged_pitch), out[(*before, slice(start, start + count), ...)]
-        )
+        _copy(view, filled, replaced(view.strides, axis, staged_pitch), out[(*before, slice(start, start + count))])
 
 
 def _copy(view: View, data: bytes | memoryview, strides: tuple[int, ...], out: NDArray[Any]) -> None:

@@ -43,7 +43,7 @@ class Ordered(dict[Any, Any]):
 
 
 class Instance:
-    """An object made by calling `maker` ("call"), by allocating it ("new"), or stored outside the pickle ("external")."""
+    """An object made by calling `maker` ("call") or allocating it ("new"), or kept outside a pickle ("external")."""
 
     __slots__ = ("args", "entries", "how", "items", "maker", "state")
 
@@ -109,7 +109,7 @@ def rebuilt(tree: Any, replace: Callable[[Any], Any]) -> Any:
             result = copies[id(node)] = type(node)()
             for key, value in node.items():
                 result[copy(key, depth + 1)] = copy(value, depth + 1)
-            if isinstance(node, Ordered):
+            if isinstance(node, Ordered) and isinstance(result, Ordered):
                 result.state = copy(node.state, depth + 1)
         elif isinstance(node, list):
             result = copies[id(node)] = []

@@ -1,4 +1,4 @@
-"""Renaming, fusing, splitting and dropping weights, with optimizer slots, groups and ties following by the same code."""
+"""Renaming, fusing, splitting and dropping weights, with optimizer slots, groups and ties following along."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from .tensor import Tensor, concat
 
 
 class Split(NamedTuple):
-    """Equal shares of one axis. A fused tensor lists the relative sizes of its `parts`, each of which is split alone."""
+    """Equal shares of one axis. A fused tensor lists the relative sizes of its `parts`, and each is split alone."""
 
     axis: int
     parts: Sequence[int] = (1,)

@@ -87,8 +87,8 @@ class Tensor(ABC):
         return concat([self, zeros(self.dtype, replaced(self.shape, axis, length - self.shape[axis]))], axis)
 
     def reshape(self, *shape: int) -> Tensor:
-        if -1 in shape and prod(shape):
-            shape = replaced(shape, shape.index(-1), self.numel // -prod(shape))
+        if (known := -prod(shape)) > 0 and -1 in shape:
+            shape = replaced(shape, shape.index(-1), self.numel // known)
         if shape == self.shape:
             return self
         if prod(shape) != self.numel or any(length < 0 for length in shape):

@@ -13,9 +13,10 @@ from ..format import Format, WriteRequest
 from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
 from . import transforms
+from .facts import given_facts
 from .integrity import replica_checks
 from .naming import translated
-from .opening import Opened, open_sound, unexpected_structure
+from .opening import Opened, adopt, open_sound, unexpected_structure
 from .writing import Plan, execute
 
 
@@ -45,7 +46,7 @@ class Conversion(NamedTuple):
 
 
 def convert(
-    source: PathLike,
+    source: PathLike | Checkpoint,
     destination: PathLike,
     *,
     to: str | None = None,
@@ -71,7 +72,7 @@ def convert(
     progress: Progress | None = None,
     **options: Any,
 ) -> Conversion:
-    """Write `source` in another format. The arguments are the flags of `ckpttool convert`.
+    """Write a path, or a checkpoint in hand, in another format. The arguments are the flags of `ckpttool convert`.
 
     `with_state` is True for --with-state, False for --weights-only, and None for the target format's default.
     With a `layout` this is `reshard`.
@@ -79,7 +80,10 @@ def convert(
     resources, report = Resources(jobs, memory, progress), Report(allow_loss)
     target_path, options = locate(destination), registry.given_options(options)
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
-    opened = open_sound(source, source_format, config, assume, options)
+    if isinstance(source, Checkpoint):
+        opened = adopt(source, given_facts(config, assume))
+    else:
+        opened = open_sound(source, source_format, config, assume, options)
     target = named or _default_target(opened, target_path, layout)
     _require_supported(target, with_state, options)
     state = target.state == "by default" if with_state is None else with_state
@@ -117,7 +121,7 @@ def convert(
 
 
 def reshard(
-    source: PathLike,
+    source: PathLike | Checkpoint,
     destination: PathLike,
     *,
     dp: int | None = None,

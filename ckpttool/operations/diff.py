@@ -72,7 +72,7 @@ def diff(
     progress: Progress | None = None,
     **options: Any,
 ) -> Comparison:
-    """Compare two checkpoints. Elements differ when `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may differ."""
+    """Compare two checkpoints. Values differ if `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may too."""
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative")
     opened = [open_sound(path, source_format, config, assume, options) for path in (a, b)]
@@ -187,7 +187,7 @@ def _state(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _state_differences(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> Iterator[Difference]:
-    """Formats record different things, so what only one side knows is a remark; what no format omits is a difference."""
+    """Formats record different things, so a field that only one side knows is a remark, not a difference."""
     ours, theirs = _state(a), _state(b)
     if len(a.trainer.rng) != len(b.trainer.rng) or a.naming != b.naming:
         theirs.pop("rng", None)

@@ -110,7 +110,7 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def folded(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
-    """Tensors that differ only in the numbers in their names, as one row each: `layers.{0..31}.norm`, count, example."""
+    """Tensors that differ only in the numbers in their names, as one row: `layers.{0..31}.norm`, count, example."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for name in sorted(tensors, key=natural_order):
         alike.setdefault((*_NUMBER.split(name), tensors[name].dtype, tensors[name].shape), []).append(name)

@@ -20,8 +20,8 @@ def translated(checkpoint: Checkpoint, names: str | None, target: Format, report
 
 
 def with_naming(checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint:
-    # A checkpoint keeps its naming in the flat form, so the format that knows the naming may not be the one it came from.
-    for name in dict.fromkeys([checkpoint.format, *checkpoint.native]):
+    # The flat form keeps a naming, so the format that knows the naming may not be the one that was read.
+    for name in dict.fromkeys([checkpoint.format, *checkpoint.native, checkpoint.naming or ""]):
         adapter = registry.formats().get(name)
         if adapter and (result := adapter.translate(checkpoint, naming, report)):
             return result

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import faults, registry
@@ -16,6 +18,9 @@ from ..text import some
 from .facts import apply_facts, given_facts
 
 _STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
+
+
+_NUMBERED = r"(?i)(?:.*[^a-z])?(step|iter|iteration|epoch|ckpt|checkpoint)[-_=.]?([0-9]{1,18})(?![0-9]).*"
 
 
 class Opened(NamedTuple):
@@ -63,7 +68,25 @@ def saves_in(folder: Location) -> list[Save]:
     """The checkpoints of a run folder, oldest first."""
     with unexpected_structure(folder):
         found = {save.path: save for adapter in registry.formats().values() for save in adapter.saves(folder)}
-    return sorted(found.values(), key=lambda save: save.step)
+    return sorted(found.values() or _numbered_saves(folder), key=lambda save: save.step)
+
+
+def _numbered_saves(folder: Location) -> list[Save]:
+    """What a script of the user's own leaves: `step_100.pt`, `ckpt-100/`, `epoch=1-step=100.ckpt`."""
+    series: dict[str, list[Save]] = {}
+    for match, path in folder.matches(_NUMBERED):
+        if not re.search("rank|shard|part|optim|rng|-of-", path.name.lower()):
+            series.setdefault(re.sub(r"[0-9]+(\.[0-9]+)?", "#", path.name), []).append(Save(int(match[2]), path))
+    request = ReadRequest({}, {})
+    known = {name: saves for name, saves in series.items() if any(detect(save.path, request) for save in saves)}
+    if len(known) != 1:
+        return []
+    name, saves = known.popitem()
+    # ckpt_0, ckpt_1, ... may as well be the ranks of one save, and one rank must never pass for the whole.
+    may_be_ranks = sorted(save.step for save in saves) == list(range(len(saves))) and not re.search(
+        "step|iter|epoch", name
+    )
+    return [] if may_be_ranks else saves
 
 
 def open_path(
@@ -123,6 +146,18 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
     return Opened(checkpoint, adapter, path)
 
 
+def adopt(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> Opened:
+    """A checkpoint that the caller opened, changed or built, as if it had just been opened."""
+    require_sound(checkpoint)
+    own = replace(checkpoint)
+    apply_facts(own, facts)
+    return Opened(own, registry.formats().get(own.format, _Unstored()), locate(own.path))
+
+
+class _Unstored(Format):
+    name = "memory"
+
+
 def require_sound(checkpoint: Checkpoint) -> None:
     for finding in checkpoint.findings:
         if finding.severity == "error":
@@ -143,5 +178,5 @@ def open(
     assume: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Checkpoint:
-    """Read a checkpoint's metadata. Its tensors are lazy: `open(path)["lm_head.weight"][:10].numpy()` reads ten rows."""
+    """Read a checkpoint's metadata. Tensors are lazy: `open(path)["lm_head.weight"][:10].numpy()` reads ten rows."""
     return open_sound(path, source_format, config, assume, options).checkpoint

@@ -32,7 +32,7 @@ class Plan(NamedTuple):
         tensors = (segment for file in self.files for segment in file.segments if isinstance(segment, Tensor))
         read = {view.source.name for tensor in tensors for view in tensor.views()}
         targets = entries(self.destination, self.files)
-        require_apart(targets, [self.source.path, *(name for name in read if name != "memory")])
+        require_apart(targets, [name for name in (self.source.path, *read) if name not in ("", "memory")])
         return any([require_replaceable(target, force) for target in targets])  # noqa: C419
 
     def judge(self, results: Results, report: Report) -> None:

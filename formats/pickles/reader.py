@@ -1,4 +1,4 @@
-"""A pickle machine that builds trees. The standard one is not used because a file can make it allocate without bound."""
+"""A pickle machine that builds trees. A file can make the standard one allocate without bound."""
 
 from __future__ import annotations
 

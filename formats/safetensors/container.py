@@ -40,7 +40,7 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     try:
         header = dict(json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_no_repeats).items())
         metadata = dict(header.pop("__metadata__", None) or {})
-        entries = {
+        entries: dict[str, Any] = {
             name: (entry["dtype"], list(entry["shape"]), *map(int, entry["data_offsets"]))
             for name, entry in header.items()
         }

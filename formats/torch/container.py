@@ -176,7 +176,7 @@ def save(tree: Any, request: WriteRequest, note: bytes | None = None) -> list[Se
         )
 
     pickled = dumps(fit_to_write(tree, request.report, bool(request.options.get("keep_calls"))), tensor_call, external)
-    # No `.format_version`: it would promise torch's exact layout, and let a loader compute offsets instead of reading them.
+    # No `.format_version`: it promises torch's exact layout, and lets a loader compute offsets without reading them.
     members: Mapping[str, bytes | Tensor] = {
         "data.pkl": pickled,
         "byteorder": b"little",

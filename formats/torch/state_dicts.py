@@ -81,5 +81,5 @@ def add_weights(checkpoint: Checkpoint, named: Mapping[str, Any], file: object) 
             )
         else:
             kind = node.args[1] if node.maker == FROM_TYPE else node.maker
-            remedy = "If it is one rank's shard, open the folder with every rank's file. Otherwise save it as a plain tensor."
+            remedy = "If it is a shard, open the folder with every rank's file. Otherwise save it as a plain tensor."
             raise UnsupportedError(f"it is a {kind}, not a plain tensor", file=file, tensor=name, remedy=remedy)

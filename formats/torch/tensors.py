@@ -96,14 +96,14 @@ class Rebuilder:
         self._views: dict[tuple[Any, ...], Tensor] = {}
         self.makers: dict[Global, Callable[..., Any]] = {
             utility("_rebuild_tensor"): self.view,
-            utility("_rebuild_tensor_v2"): lambda *args: self.view(*args[:4], None, *args[6:7]),
+            utility("_rebuild_tensor_v2"): lambda *args: self.view(*[*args[:4], None, *args[6:7]]),
             utility("_rebuild_tensor_v3"): lambda *args: self.view(*args[:4], *args[6:8]),
             utility("_rebuild_device_tensor_from_cpu_tensor"): lambda tensor, *_: tensor,
             utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
             FROM_TYPE: self._from_type,
         }
         if not keep_parameters:
-            self.makers.update(dict.fromkeys(map(utility, _PARAMETERS), lambda tensor, *_: tensor))
+            self.makers |= {utility(name): lambda tensor, *_: tensor for name in _PARAMETERS}
 
     def view(
         self, storage: Instance, offset: int, size: Any, stride: Any, kind: Any = None, metadata: Any = None
@@ -138,9 +138,9 @@ class Rebuilder:
         return cast(tensor, dtypes.BY_NAME[kind.name], "a device tensor")
 
     def _from_type(self, function: Any, kind: Any, args: Any, state: Any) -> Any:
-        if isinstance(function, Global) and function != FROM_TYPE and function in self.makers:
-            if kind in _PLAIN_TYPES or not state:
-                return self.makers[function](*args)
+        known = isinstance(function, Global) and function != FROM_TYPE and function in self.makers
+        if known and (kind in _PLAIN_TYPES or not state):
+            return self.makers[function](*args)
         return Instance(FROM_TYPE, (function, kind, args, state))
 
 

@@ -1,0 +1,44 @@
+"""A folder per rank, with a manifest from which the whole is rebuilt; or, with --rules, bare per-rank files."""
+
+from __future__ import annotations
+
+from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+
+from ..hf import COMPANION_PATTERNS, WEIGHT_FILES
+
+MANIFEST = "ranks.json"
+SHARED_STATE = "state.safetensors"
+RULES = Option("rules", "Split rules for rank files: a TOML file, or the name of shipped ones.", "FILE", "read")
+STAGE_LAYERS = Option("stage_layers", "The layer count of each pipeline chunk, such as 7,9,9,7.", "N,N,...")
+
+
+class Ranks(Format):
+    name = "ranks"
+    summary = "a safetensors or torch file per rank, plus a manifest; with --rules, bare per-rank files"
+    keeps = ("optimizer", "scheduler", "rng", "extras", "files", "native")
+    axes = ("dp", "tp", "pp", "vpp")
+    is_container = True
+    shards_any_model = True
+    options = (RULES, STAGE_LAYERS, WEIGHT_FILES)
+    member_patterns = (MANIFEST, SHARED_STATE, "rank_[0-9]*", *COMPANION_PATTERNS)
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        folders = path.glob("rank_[0-9]*")
+        if MANIFEST in path.names() or (folders and {"model.safetensors", "model.pt"} & set(folders[0].names())):
+            return Match.ENGINE
+        has_bare_files = path.glob("consolidated.[0-9]*") or (request.options.get("rules") and path.names())
+        return Match.CONTAINER if has_bare_files else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        if MANIFEST in path.names() or (path.glob("rank_[0-9]*") and not request.options.get("rules")):
+            from .reading import read_ranks
+
+            return read_ranks(path)
+        from .bare import read_bare
+
+        return read_bare(path, request)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import rank_files
+
+        return rank_files(checkpoint, request)

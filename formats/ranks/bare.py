@@ -1,0 +1,183 @@
+"""Per-rank files with no manifest, joined by the user's rules."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Layout,
+    Location,
+    Optimizer,
+    ReadRequest,
+    RefusedError,
+    Tensor,
+    UsageError,
+    faults,
+    follows,
+    require_names,
+    require_ranks,
+    require_scalar,
+    some,
+)
+from ckpttool.architectures import dimensions, recognise
+from ckpttool.architectures.placement import split_of
+from ckpttool.architectures.rules import SplitRules, load_rules, shipped_names
+
+from ..hf.folder import read_companions
+from ..safetensors import Safetensors, is_safetensors_file
+from ..torch import Torch, is_torch_file
+from .reading import joined
+
+_TENSOR_FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
+
+
+def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
+    if not request.options.get("rules"):
+        remedy = f"Pass --rules with a TOML file, or with one of: {', '.join(shipped_names())}."
+        raise UsageError("it holds per-rank files, but nothing says how they were split", file=folder, remedy=remedy)
+    rules = load_rules(request.options["rules"])
+    paths = _rank_paths(folder, rules)
+    if len(paths) % rules.pp:
+        raise faults.RANK_MISSING.error(
+            f"{len(paths)} rank files cannot be {rules.pp} equal pipeline stages", file=folder
+        )
+    ranks = [(Safetensors() if is_safetensors_file(path) else Torch()).read(path, request) for path in paths]
+    if len(steps := {rank.trainer.step for rank in ranks}) > 1:
+        raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {some(steps)}", file=folder)
+    tp = len(paths) // rules.pp
+    whole = Checkpoint(trainer=ranks[0].trainer, layout=Layout(tp=tp, pp=rules.pp), config=_params_json(folder))
+    whole.optimizers = [
+        replace(o, state={}, groups=[Group([], g.settings) for g in o.groups]) for o in ranks[0].optimizers
+    ]
+    read_companions(folder, whole)
+    whole.config |= request.facts
+    for rank in ranks:
+        require_names(rank, "to join the ranks' optimizer state")
+        whole.checksums += rank.checksums
+        whole.findings += rank.findings
+        if rank.extras or rank.packed:
+            raise RefusedError(f"no rule can join {some([*rank.extras, *rank.packed])}", file=rank.path or folder)
+    layers_before = 0
+    for first in range(0, len(paths), tp):
+        stage = dict(
+            zip(
+                (str(path).removeprefix(f"{folder}/") for path in paths[first : first + tp]),
+                ranks[first : first + tp],
+                strict=True,
+            )
+        )
+        _join_stage(whole, stage, rules, layers_before if rules.local_layer_numbers else 0)
+        layers_before += len({match[1] for name in ranks[first].weights if (match := rules.layer_in(name))})
+    _require_consistent(whole, folder, rules)
+    return whole
+
+
+def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
+    """The tensor files in numeric order. Where their names have one changing number, it must count the ranks."""
+    named = {str(path).removeprefix(f"{folder}/"): path for path in folder.files(depth=2)}
+    paths = {
+        name: path
+        for name, path in named.items()
+        if fnmatchcase(name, rules.files)
+        and (name.endswith(_TENSOR_FILE_ENDINGS) or is_torch_file(path) or is_safetensors_file(path))
+    }
+    if len({re.sub(r"[0-9]+", "#", name) for name in paths}) != 1:
+        message = f"expected files whose names differ only in a number, found {some(paths, 5) or 'none'}"
+        raise UsageError(message, file=folder, remedy='Choose them with `files = "GLOB"` in the rules.')
+    columns = [
+        column for column in zip(*(re.findall(r"[0-9]+", name) for name in paths), strict=True) if len(set(column)) > 1
+    ]
+    if len(columns) == 1:
+        numbers = [int(number) for number in columns[0]]
+        require_ranks(numbers, max(numbers) + 1, folder)
+    return list(paths.values())
+
+
+def _params_json(folder: Location) -> dict[str, Any]:
+    """Meta's `params.json`. It does not say how scaled RoPE is scaled, so such a model still needs --config."""
+    params = (folder / "params.json").read_json() if "params.json" in folder.names() else {}
+    keys = (
+        "dim",
+        "n_layers",
+        "n_heads",
+        "n_kv_heads",
+        "norm_eps",
+        *(() if params.get("use_scaled_rope") else ("rope_theta",)),
+    )
+    return {key: params[key] for key in keys if params.get(key) is not None}
+
+
+def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRules, layer_offset: int) -> None:
+    first = next(iter(stage.values()))
+    for label, rank in stage.items():
+        if odd := rank.weights.keys() ^ first.weights.keys():
+            raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {some(sorted(odd))}", file=label)
+
+    def global_name(name: str) -> str:
+        match = rules.layer_in(name)
+        return rules.renumbered(name, int(match[1]) + layer_offset) if match else name
+
+    def add(home: dict[str, Any], name: str, key: str, tensor: Tensor) -> None:
+        copies = [("an earlier stage", home[name])] if name in home else []
+        home[name] = joined(key, [*copies, ("a later stage", tensor)], None, whole)
+
+    sizes = dimensions(whole)
+    for local, weight in first.weights.items():
+        name, rule = global_name(local), rules.rule_for(local)
+        if rule is None and len(stage) > 1:
+            raise RefusedError(
+                f"no rule in {rules.name} covers it", tensor=local, remedy="Add a [[tensor]] entry for it."
+            )
+        split = split_of(rule, local, weight, whole, sizes) if rule and len(stage) > 1 else None
+        add(
+            whole.weights,
+            name,
+            f"model/{name}",
+            joined(f"model/{name}", [(at, r.weights[local]) for at, r in stage.items()], split, whole),
+        )
+        for number, optimizer in enumerate(whole.optimizers):
+            for slot, value in first.optimizers[number].state.get(local, {}).items():
+                entry, key = optimizer.state.setdefault(name, {}), f"optim/{name}/{slot}"
+                if follows(value, weight):
+                    shards = [(at, rank.optimizers[number].state[local][slot]) for at, rank in stage.items()]
+                    add(entry, slot, key, joined(key, shards, split, whole))
+                else:
+                    if split:
+                        require_scalar(name, slot, value)
+                    entry[slot] = value
+    whole.ties |= {global_name(alias): global_name(owner) for alias, owner in first.ties.items()}
+    for optimizer, local_optimizer in zip(whole.optimizers, first.optimizers, strict=True):
+        _extend_groups(optimizer, [[global_name(name) for name in group.params] for group in local_optimizer.groups])
+
+
+def _extend_groups(optimizer: Optimizer, members: list[list[str]]) -> None:
+    for group, names in zip(optimizer.groups, members, strict=True):
+        present = set(group.params)
+        group.params.extend(name for name in names if name not in present)
+
+
+def _require_consistent(whole: Checkpoint, folder: Location, rules: SplitRules) -> None:
+    """Nothing records the rank count, but a known model shows a missing last rank or a wrong axis in its shapes."""
+    found = recognise(whole)
+    norms = {
+        tensor.shape[0] for name, tensor in whole.weights.items() if name.endswith("norm.weight") and tensor.ndim == 1
+    }
+    if found is None:
+        return
+    sizes = dimensions(whole)
+    expected = {"hidden_size": max(norms, default=sizes["hidden_size"])}
+    if "dim" in whole.config:
+        expected["query_width"] = whole.config["dim"]
+    for key, value in expected.items():
+        if sizes[key] != value:
+            message = f"joined by {rules.name}, the model has {key} {sizes[key]} where {value} is expected"
+            raise faults.SHARDS_DO_NOT_TILE.error(
+                message, file=folder, remedy="Check the rules, and that the last rank's file is there."
+            )
+    note = f"the {whole.layout.tp} files of a stage are taken to be all of its ranks"
+    whole.findings.append(faults.ASSUMED.finding(note, file=folder))

@@ -1,0 +1,148 @@
+"""Rebuilding the whole from rank folders and their manifest. docs/own-formats.md specifies both."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    Replicas,
+    Split,
+    Tensor,
+    bytes_of,
+    faults,
+    file_of,
+    require_ranks,
+)
+
+from ..flat import require_version, unflatten
+from ..safetensors import container as safetensors
+from . import MANIFEST, SHARED_STATE
+
+VERSION = 1
+STAMP_KEY = "ckpttool_rank"
+
+Copy = tuple[str, Tensor]
+
+
+def stamp(rank: int, step: int | None) -> dict[str, Any]:
+    """What each file says of itself, so that swapped and stale files show."""
+    return {"rank": rank, "step": step}
+
+
+def joined(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint) -> Tensor:
+    """One tensor from its tensor-parallel shards, or from copies that must then be equal."""
+    label, first = shards[0]
+    for other_label, other in shards:
+        if (other.dtype, other.shape) != (first.dtype, first.shape):
+            message = (
+                f"{label} holds {first.dtype} {list(first.shape)}, but {other_label} {other.dtype} {list(other.shape)}"
+            )
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=file_of(other), tensor=key)
+    if split is None and len(shards) > 1:
+        found.replicas.append(Replicas(key, list(shards)))
+    return split.join([tensor for _, tensor in shards]) if split else first
+
+
+def read_ranks(folder: Location) -> Checkpoint:
+    manifest = (folder / MANIFEST).read_json()
+    require_version(manifest, folder / MANIFEST, VERSION)
+    dp, tp, pp = (int(manifest["layout"][axis]) for axis in ("dp", "tp", "pp"))
+    require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), dp * tp * pp, folder)
+    description, found = manifest["checkpoint"], Checkpoint()
+    ranks = [_read_rank(folder / f"rank_{rank:06d}", rank, manifest, found) for rank in range(dp * tp * pp)]
+
+    def whole(key: str, name: str, local_key: str) -> list[Copy]:
+        """Each data-parallel copy of the tensor that belongs to placement `name`."""
+        entry, copies = manifest["placements"][name], []
+        for first in range(entry["stage"] * dp * tp, (entry["stage"] + 1) * dp * tp, tp):
+            if absent := [rank for rank in range(first, first + tp) if local_key not in ranks[rank]]:
+                raise faults.SHARDS_DO_NOT_TILE.error(
+                    "it is missing here", file=folder / f"rank_{absent[0]:06d}", tensor=key
+                )
+            shards = [(f"rank {rank}", ranks[rank][local_key]) for rank in range(first, first + tp)]
+            is_split = "split" in entry and (
+                key.startswith("model/") or shards[0][1].shape == _weight(entry, ranks[first]).shape
+            )
+            tensor = joined(key, shards, Split(entry["split"], entry["parts"]) if is_split else None, found)
+            if is_split and tensor.shape[entry["split"]] - entry["shape"][entry["split"]] > 0:
+                tensor = tensor.narrow(entry["split"], 0, entry["shape"][entry["split"]])
+            if key.startswith("model/") and (tensor.dtype.name, list(tensor.shape)) != (entry["dtype"], entry["shape"]):
+                made = f"{tensor.dtype} {list(tensor.shape)}"
+                message = f"the manifest says {entry['dtype']} {entry['shape']}, but the shards make {made}"
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=file_of(tensor), tensor=key)
+            copies.append((f"rank {first}" + (f" (as {name})" if name in description["ties"] else ""), tensor))
+        return copies
+
+    aliases: dict[str, list[str]] = {}
+    for alias, owner in description["ties"].items():
+        aliases.setdefault(owner, []).append(alias)
+
+    def rebuilt(key: str, name: str, before: str, after: str = "") -> Tensor:
+        copies = []
+        for holder in (name, *aliases.get(name, ())):
+            entry = manifest["placements"][holder]
+            local_key = before + entry["name"] + after
+            if holder == name or before == "model/" or local_key in ranks[entry["stage"] * dp * tp]:
+                copies += whole(key, holder, local_key)
+        return joined(key, copies, None, found)
+
+    tensors = safetensors.load((folder / SHARED_STATE).open())[0] if manifest["shared_state"] else {}
+    tensors |= {f"model/{name}": rebuilt(f"model/{name}", name, "model/") for name in description["weights"]}
+    for number, optimizer in enumerate(description["optimizers"]):
+        for name, slots in optimizer["slots"].items():
+            for slot, at in slots.items():
+                if "key" in at and name in manifest["placements"]:
+                    tensors[at["key"]] = rebuilt(
+                        at["key"], name, f"optim/{f'@{number}/' if number else ''}", f"/{slot}"
+                    )
+    checkpoint = unflatten(tensors, description, folder / MANIFEST)
+    checkpoint.files = {name: bytes_of((folder / name).source()) for name in manifest["files"]}
+    checkpoint.replicas, checkpoint.checksums, checkpoint.findings = found.replicas, found.checksums, found.findings
+    return checkpoint
+
+
+def _weight(entry: dict[str, Any], rank: dict[str, Tensor]) -> Tensor:
+    return rank[f"model/{entry['name']}"]
+
+
+def _read_rank(folder: Location, rank: int, manifest: dict[str, Any], found: Checkpoint) -> dict[str, Tensor]:
+    """A rank's tensors, as `model/<name>` and `optim/<name>/<slot>`."""
+    description, tensors = manifest["checkpoint"], {}
+    expected = stamp(rank, description["trainer"].get("step"))
+    for part in ("model", "optimizer") if description["optimizers"] else ("model",):
+        path = folder / f"{part}.{manifest['rank_files']}"
+        if manifest["rank_files"] == "pt":
+            named, mark = _read_torch(path, part, found)
+        else:
+            named, metadata = safetensors.load(path.open())
+            mark = json.loads(metadata.get(STAMP_KEY, "null"))
+        # A trainer that saves these files again leaves no stamp.
+        if mark and mark["rank"] != rank:
+            raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {mark['rank']}, not {rank}", file=path)
+        if mark and mark != expected:
+            raise faults.STEP_MISMATCH.error(
+                f"it is from step {mark['step']}, but the manifest from {expected['step']}", file=path
+            )
+        tensors |= {f"model/{name}": tensor for name, tensor in named.items()} if part == "model" else named
+    return tensors
+
+
+def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str, Tensor], Any]:
+    from ..torch.container import load_file
+    from ..torch.optimizers import read_optimizer
+
+    loaded = load_file(path)
+    tree, mark = loaded.into(found), json.loads(loaded.note or "{}").get(STAMP_KEY)
+    if part == "model":
+        return {name: value for name, value in tree.items() if isinstance(value, Tensor)}, mark
+    return {
+        f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
+        for number, state_dict in enumerate(tree if isinstance(tree, list) else [tree])
+        for name, slots in read_optimizer(state_dict).state.items()
+        for slot, value in slots.items()
+        if isinstance(value, Tensor)
+    }, mark

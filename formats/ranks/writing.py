@@ -1,0 +1,155 @@
+"""Sharing a checkpoint out among ranks. Ranks count tensor-parallel first, then data-parallel, then stages."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Layout,
+    Optimizer,
+    Ordered,
+    OutputFile,
+    Segment,
+    Tensor,
+    UsageError,
+    WriteRequest,
+    follows,
+    json_file,
+    require_names,
+    require_scalar,
+)
+from ckpttool.architectures.placement import Placement, place
+from ckpttool.architectures.rules import rules_for
+
+from ..flat import flatten
+from ..hf.writing import wants_torch_files
+from ..safetensors import container as safetensors
+from . import MANIFEST, SHARED_STATE
+from .reading import STAMP_KEY, VERSION, stamp
+
+
+def stage_sizes(request: WriteRequest) -> list[int] | None:
+    given = request.options.get("stage_layers")
+    parts = given.split(",") if isinstance(given, str) else given
+    if parts is not None and not all(str(part).strip().isdecimal() for part in parts):
+        raise UsageError(f"--stage-layers takes counts such as 7,9,9,7, not {given!r}")
+    return None if parts is None else [int(part) for part in parts]
+
+
+def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    dp, tp, pp, vpp = (degree or 1 for degree in request.layout[:4])
+    if vpp > 1 and pp == 1:
+        raise UsageError("--vpp needs --pp of 2 or more")
+    if tp * pp > 1:
+        require_names(checkpoint, "to give each rank its share of the optimizer")
+    layout = Layout(dp, tp, pp, vpp)
+    placements = place(checkpoint, rules_for(checkpoint, request.options.get("rules")), layout, stage_sizes(request))
+    placements |= {name: Placement(name, 0) for optimizer in checkpoint.optimizers for name in optimizer.unnamed}
+    for name, placement in placements.items():
+        if placement.split and placement.padded:
+            request.report.add(
+                "padded",
+                f"{name} from {checkpoint[name].shape[placement.split.axis]} to {placement.padded} rows, with zeros",
+            )
+    shards = _share_out(checkpoint, placements, tp, pp)
+
+    as_torch, files = wants_torch_files(request), []
+    for rank in range(dp * tp * pp):
+        shard, mark = shards[rank // (tp * dp)][rank % tp], stamp(rank, checkpoint.trainer.step)
+        for name, segments in (
+            _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
+        ).items():
+            files.append(OutputFile(f"rank_{rank:06d}/{name}", segments))
+
+    tensors, description = flatten(replace(checkpoint, layout=layout, files={}), with_state=True)
+    in_ranks = {key for key, _, name, _ in checkpoint.slots() if name in placements}
+    if shared := {key: tensor for key, tensor in tensors.items() if not (key.startswith("model/") or key in in_ranks)}:
+        files.append(OutputFile(SHARED_STATE, safetensors.save(shared)))
+    files += [OutputFile(name, [data]) for name, data in checkpoint.files.items()]
+    weights = checkpoint.with_aliases()
+    manifest = {
+        "version": VERSION,
+        "layout": layout.known(),
+        "rank_files": "pt" if as_torch else "safetensors",
+        "shared_state": bool(shared),
+        "files": list(checkpoint.files),
+        "placements": {name: _entry(placement, weights.get(name)) for name, placement in placements.items()},
+        "checkpoint": description,
+    }
+    return [*files, json_file(MANIFEST, manifest)]
+
+
+def _entry(placement: Placement, weight: Tensor | None) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": placement.name, "stage": placement.stage}
+    if weight is not None:
+        entry |= {"dtype": weight.dtype.name, "shape": weight.shape}
+    return {**entry, "split": placement.split.axis, "parts": placement.split.parts} if placement.split else entry
+
+
+def _share_out(checkpoint: Checkpoint, placements: dict[str, Placement], tp: int, pp: int) -> list[list[Checkpoint]]:
+    """What each tensor-parallel rank of each stage holds. A stage with only a tie's alias gets its slots too."""
+    shards = [
+        [Checkpoint(optimizers=[replace(o, state={}, groups=[]) for o in checkpoint.optimizers]) for _ in range(tp)]
+        for _ in range(pp)
+    ]
+    local_names: list[dict[str, str]] = [{} for _ in range(pp)]
+    for name, placement in placements.items():
+        owner, stage = checkpoint.ties.get(name, name), shards[placement.stage]
+        weight, beside_owner = (
+            checkpoint.weights.get(owner),
+            owner != name and placements[owner].stage == placement.stage,
+        )
+        for shard, piece in zip(stage, placement.shards(weight, tp), strict=True) if weight is not None else ():
+            same = beside_owner and placements[owner].split == placement.split
+            shard.weights[placement.name] = shard.weights[placements[owner].name] if same else piece
+        if beside_owner or owner in local_names[placement.stage]:
+            continue
+        local_names[placement.stage][owner] = placement.name
+        for number, optimizer in enumerate(checkpoint.optimizers):
+            for slot, value in optimizer.state.get(owner, {}).items():
+                if weight is not None and follows(value, weight):
+                    pieces: list[Any] = placement.shards(value, tp)
+                else:
+                    if placement.split:
+                        require_scalar(owner, slot, value)
+                    pieces = [value] * tp
+                for shard, piece in zip(stage, pieces, strict=True):
+                    shard.optimizers[number].state.setdefault(placement.name, {})[slot] = piece
+    for stage, names in zip(shards, local_names, strict=True):
+        for shard in stage:
+            for local, whole in zip(shard.optimizers, checkpoint.optimizers, strict=True):
+                local.groups = _groups(whole, names)
+    return shards
+
+
+def _groups(optimizer: Optimizer, names: dict[str, str]) -> list[Group]:
+    return [
+        Group([names[name] for name in group.params if name in names], group.settings) for group in optimizer.groups
+    ]
+
+
+def _safetensors_files(shard: Checkpoint, mark: dict[str, Any]) -> dict[str, list[Segment]]:
+    metadata = {STAMP_KEY: json.dumps(mark)}
+    slots = {
+        f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
+        for number, optimizer in enumerate(shard.optimizers)
+        for name, entry in optimizer.state.items()
+        for slot, value in entry.items()
+        if isinstance(value, Tensor)
+    }
+    files = {"model.safetensors": safetensors.save(shard.weights, metadata)}
+    return {**files, "optimizer.safetensors": safetensors.save(slots, metadata)} if shard.optimizers else files
+
+
+def _torch_files(shard: Checkpoint, mark: dict[str, Any], request: WriteRequest) -> dict[str, list[Segment]]:
+    from ..torch.container import save
+    from ..torch.optimizers import optimizer_tree
+
+    note = json.dumps({STAMP_KEY: mark}).encode()
+    files = {"model.pt": save(Ordered(shard.weights), request, note)}
+    trees = [optimizer_tree(optimizer, with_names=True) for optimizer in shard.optimizers]
+    return {**files, "optimizer.pt": save(trees[0] if len(trees) == 1 else trees, request, note)} if trees else files

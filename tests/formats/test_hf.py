@@ -1,0 +1,86 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import run
+from support.models import logits, saved, tiny
+
+import ckpttool
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("kind", ["safetensors", "bin"])
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("qwen2", True), ("gpt2", True), ("gpt2", False)])
+def test_transformers_loads_sharded_output(tmp_path, model_type, tied, kind):
+    source = saved(tmp_path / "in", model_type, tie_word_embeddings=tied)
+    (source / "tokenizer.json").write_text("{}")
+    run("convert", source, tmp_path / "out", "--to", "hf", "--max-shard-size", "40KB", "--weight-files", kind)
+    assert len(list((tmp_path / "out").glob(f"*-of-*.{kind}"))) > 2
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
+    assert torch.equal(logits(tmp_path / "out"), logits(source))
+    assert ("lm_head.weight" in ckpttool.open(tmp_path / "out").ties) == tied
+    run("diff", source, tmp_path / "out")
+
+
+def test_a_tied_folder_gives_a_state_dict_that_loads_strictly(tmp_path):
+    run("convert", saved(tmp_path / "in", "gpt2"), tmp_path / "out.pt")
+    assert not tiny("gpt2").load_state_dict(torch.load(tmp_path / "out.pt")).missing_keys
+
+
+@pytest.mark.oracle
+def test_a_state_dict_and_a_config_make_a_folder(tmp_path):
+    source = saved(tmp_path / "in", "gpt2")
+    torch.save(tiny("gpt2").state_dict(), tmp_path / "in.pt")
+    assert "--config" in run("convert", tmp_path / "in.pt", tmp_path / "bare", "--to", "hf").out
+    run("convert", tmp_path / "in.pt", tmp_path / "out", "--to", "hf", "--config", source / "config.json")
+    assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
+    assert torch.equal(logits(tmp_path / "out"), logits(source))
+
+
+def test_a_head_that_the_config_would_overwrite_is_refused(tmp_path):
+    source = saved(tmp_path / "in", "gpt2")
+    torch.save(tiny("gpt2", tie_word_embeddings=False).state_dict(), tmp_path / "in.pt")
+    result = run("convert", tmp_path / "in.pt", tmp_path / "out", "--to", "hf", "--config", source, status=2)
+    assert "lm_head.weight" in result.err
+
+
+def test_a_fact_that_contradicts_the_tensors_is_an_error(tmp_path):
+    source = saved(tmp_path / "in")
+    assert "the tensors have 48" in run("inspect", source, "--assume", "hidden_size=64", status=2).err
+    assert "heads" in run("inspect", source, "--assume", "num_key_value_heads=2", status=2).err
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    tiny("llama").save_pretrained(tmp_path / "in", max_shard_size="100KB")
+    return tmp_path / "in"
+
+
+def test_an_absent_shard_is_named(sharded, tmp_path):
+    shard = sorted(sharded.glob("model-*"))[1]
+    shard.unlink()
+    assert shard.name in run("convert", sharded, tmp_path / "out.pt", status=2).err
+    assert shard.name in run("validate", sharded, status=1).out
+
+
+def test_a_shard_overwritten_by_another_is_an_error(sharded):
+    first, second, *_ = sorted(sharded.glob("model-*"))
+    shutil.copyfile(first, second)
+    assert "lacks it" in run("validate", sharded, status=1).out
+
+
+def test_a_stale_index_is_reported_and_our_writer_leaves_none(sharded, tmp_path):
+    run("convert", sharded, tmp_path / "out", "--to", "hf", "--max-shard-size", "50KB")
+    run("convert", sharded, tmp_path / "out", "--to", "hf", "--force")
+    assert sorted(path.name for path in (tmp_path / "out").glob("model*")) == ["model.safetensors"]
+    save_file({"w": torch.ones(1)}, sharded / "model.safetensors")
+    assert "index-conflict" in run("validate", sharded, status=1).out
+
+
+def test_an_index_cannot_lead_outside_the_folder(sharded, tmp_path):
+    save_file({"w": torch.ones(1)}, tmp_path / "outside.safetensors")
+    for name in ("../outside.safetensors", str(tmp_path / "outside.safetensors")):
+        (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
+        assert "outside the checkpoint" in run("inspect", sharded, status=2).err
