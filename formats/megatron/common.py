@@ -1,0 +1,76 @@
+"""What both formats store beside the tensors: args, the iteration and the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Global, Instance, Layout, Location, ReadRequest, faults
+
+from ..pickles.numpy_values import count
+from .config import OURS, read_config
+from .folders import RELEASE, save_folder
+from .grid import Grid
+from .names import Dialect
+from .optimizer_reading import placement_checks
+from .rules import NATIVE
+
+_SCHEDULERS = ("opt_param_scheduler", "lr_scheduler")
+_INTERPRETED = ("args", "checkpoint_version", "iteration", "optimizer", "rng_state", "content_metadata", *_SCHEDULERS)
+
+
+def args_of(tree: Mapping[str, Any]) -> dict[str, Any]:
+    args = tree.get("args")
+    return dict((args.state if isinstance(args, Instance) else args) or {})
+
+
+def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location) -> Checkpoint:
+    """A checkpoint with no tensors yet."""
+    args, checkpoint = args_of(tree), Checkpoint(naming="megatron")
+    trainer, step = checkpoint.trainer, count(tree.get("iteration", tree.get("total_iters")))
+    if (
+        step is not None
+        and path.name.startswith("iter_")
+        and path.name[5:].isdigit()
+        and path.name != save_folder(step)
+    ):
+        checkpoint.findings.append(faults.STEP_MISMATCH.finding(f"its files are from iteration {step}", file=path))
+    trainer.step = step or None if path.name == RELEASE else step
+    if trainer.step is not None:
+        trainer.samples = count(args.get("consumed_train_samples"))
+        trainer.batch_size = count(args.get("global_batch_size"))
+    trainer.scheduler = next((tree[key] for key in _SCHEDULERS if isinstance(tree.get(key), dict)), None)
+    zero = int(bool(args.get("use_distributed_optimizer"))) if args else None
+    checkpoint.layout = Layout(count(args.get("data_parallel_size")), grid.tp, grid.pp, grid.vpp, grid.ep, zero)
+    checkpoint.details["layer_names"] = dialect.implementation
+    checkpoint.native[NATIVE] = {
+        "args": args,
+        "dialect": dialect._asdict(),
+        "other": {key: value for key, value in tree.items() if key not in _INTERPRETED and not is_model(key)},
+    }
+    return checkpoint
+
+
+def is_model(key: object) -> bool:
+    return isinstance(key, str) and (key == "model" or (key.startswith("model") and key[5:].isdigit()))
+
+
+def finished(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
+    """Add what needs the tensors."""
+    args = checkpoint.native[NATIVE]["args"]
+    read_config(checkpoint, args, request.facts)
+    if checkpoint.layout.zero and OURS not in args and not args.get("fp8_param_gather"):
+        checkpoint.replicas += placement_checks(checkpoint)
+    return checkpoint
+
+
+def header(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
+    """The entries that a prepared checkpoint has in every rank file, or in `common.pt`."""
+    native, trainer = checkpoint.native[NATIVE], checkpoint.trainer
+    return {
+        "args": Instance(Global("argparse", "Namespace"), state={**native["args"], "rank": rank}, how="new"),
+        "checkpoint_version": 3.0,
+        "iteration": trainer.step or 0,
+        **native["other"],
+        **({"opt_param_scheduler": trainer.scheduler} if trainer.scheduler else {}),
+    }

@@ -1,0 +1,204 @@
+"""Megatron's tensors: how each is split, and how each dialect names and orders them.
+
+Everywhere else a *name* is the local layer spec's, and a *key* is what a file has.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import Ordered, Split, Tensor
+
+EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+POSITIONS = "embedding.position_embeddings.weight"
+EXTRA_STATE = "_extra_state"
+LOCAL, ENGINE, PRE_CORE = "local", "transformer_engine", "legacy"
+
+_FIRST = ("embedding.word_embeddings", "embedding.position_embeddings", "embedding.tokentype_embeddings")
+_LAST = ("decoder.final_layernorm", "output_layer")
+QKV, PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
+ATTENTION = "self_attention.core_attention"
+_REST_OF_LAYER = (
+    *("self_attention.q_layernorm", "self_attention.k_layernorm", "pre_mlp_layernorm", "mlp.router"),
+    *("linear_fc1", "linear_fc2"),
+    *("mlp.shared_experts", "mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2"),
+    *("mlp.linear_fc1", "mlp.linear_fc2"),
+)
+_LAYER_ORDER = {
+    LOCAL: ("input_layernorm", ATTENTION, PROJECTION, QKV, *_REST_OF_LAYER),
+    ENGINE: (ATTENTION, PROJECTION, "input_layernorm", QKV, *_REST_OF_LAYER),
+    PRE_CORE: ("input_layernorm", QKV, ATTENTION, PROJECTION, *_REST_OF_LAYER),
+}
+_KINDS = ("weight", "bias", "gate_weight", "expert_bias", EXTRA_STATE)
+_NAME = re.compile(r"(?:decoder\.layers\.([0-9]{1,6})\.(?:mlp\.experts\.local_experts\.([0-9]{1,6})\.)?)?(.*)", re.S)
+_FUSED_NORMS = {"input_layernorm": QKV, "pre_mlp_layernorm": "mlp.linear_fc1"}
+_GROUPED = re.compile(r"mlp\.experts\.(linear_fc[12])\.(weight|bias|_extra_state)([0-9]*)$")
+_PRE_CORE_LINEARS = {
+    QKV: "self_attention.query_key_value",
+    PROJECTION: "self_attention.dense",
+    "mlp.linear_fc1": "mlp.dense_h_to_4h",
+    "mlp.linear_fc2": "mlp.dense_4h_to_h",
+}
+_PRE_CORE_NORMS = {
+    "input_layernorm": "input",
+    "pre_mlp_layernorm": "post_attention",
+    "decoder.final_layernorm": "final",
+}
+_FROM_PRE_CORE = {
+    **{old.removeprefix(cut): new for new, old in _PRE_CORE_LINEARS.items() for cut in ("", "self_")},
+    **{f"{old}_{norm}": new for new, old in _PRE_CORE_NORMS.items() for norm in ("norm", "layernorm")},
+    "word_embeddings_for_head": "output_layer",
+}
+_PRE_CORE_KEY = re.compile(r"(?:language_model\.(?:encoder\.|transformer\.)?)?(layers\.[0-9]+\.)?(.*)\.([^.]*)", re.S)
+TIED_HEAD_KEY = "word_embeddings_for_head"
+
+
+class Name(NamedTuple):
+    layer: int | None
+    expert: int | None
+    module: str
+    kind: str
+
+    def __str__(self) -> str:
+        layer = "" if self.layer is None else f"decoder.layers.{self.layer}."
+        expert = "" if self.expert is None else f"mlp.experts.local_experts.{self.expert}."
+        return f"{layer}{expert}{self.module}{'.' if self.module else ''}{self.kind}"
+
+    @property
+    def is_known(self) -> bool:
+        modules = (*_FIRST, *_LAST) if self.layer is None else _LAYER_ORDER[LOCAL]
+        return self.module in modules and self.kind in _KINDS
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind not in ("expert_bias", EXTRA_STATE)
+
+    @property
+    def is_linear(self) -> bool:
+        return "linear_" in self.module or self.module == "output_layer"
+
+    @property
+    def on_first_stage(self) -> bool:
+        return self.module in _FIRST
+
+    def split(self, gated: bool) -> Split | None:
+        """None for a tensor that every TP rank holds whole."""
+        if self.module.endswith("linear_fc1"):
+            return Split(0, (1, 1)) if gated else Split(0)
+        if self.module in (QKV, "embedding.word_embeddings", "output_layer"):
+            return Split(0)
+        return Split(1) if self.is_linear and self.kind == "weight" else None
+
+
+@lru_cache(maxsize=1 << 16)
+def parse(name: str) -> Name:
+    layer, expert, rest = _NAME.findall(name)[0]
+    module, _, kind = rest.rpartition(".")
+    return Name(int(layer) if layer else None, int(expert) if expert else None, module, kind)
+
+
+def is_gated(weights: Mapping[str, Tensor]) -> bool:
+    """Whether `linear_fc1` holds a gate as well. It shows in one rank's shards as it does in whole tensors."""
+    for name, first in weights.items():
+        second = weights.get(name.replace("linear_fc1", "linear_fc2"))
+        if name.endswith("linear_fc1.weight") and second is not None and first.ndim == second.ndim == 2:
+            return first.shape[0] == 2 * second.shape[1]
+    return False
+
+
+def layer_count(names: Iterable[str]) -> int:
+    return 1 + max((layer for name in names if (layer := parse(name).layer) is not None), default=-1)
+
+
+def expert_count(names: Iterable[str]) -> int:
+    return 1 + max((expert for name in names if (expert := parse(name).expert) is not None), default=-1)
+
+
+def flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The entries of a state dict, which pre-core models nest."""
+    for key, value in state.items():
+        if isinstance(value, dict) and not key.endswith(EXTRA_STATE):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+class Dialect(NamedTuple):
+    implementation: str = LOCAL
+    grouped: bool = False
+    """Transformer Engine's grouped experts: `linear_fc1.weight0`, `linear_fc1.weight1`, ..."""
+    norm: str = "norm"
+    """How a pre-core model ends the names of its norms."""
+
+    @classmethod
+    def of_keys(cls, keys: list[str]) -> Dialect:
+        if any(key.startswith("language_model.") for key in keys):
+            return cls(PRE_CORE, norm="layernorm" if any("_layernorm." in key for key in keys) else "norm")
+        implementation = ENGINE if any(".layer_norm_" in key for key in keys) else LOCAL
+        return cls(implementation, any(_GROUPED.search(key) for key in keys))
+
+    def name_of(self, key: str) -> str:
+        if self.implementation == PRE_CORE and (match := _PRE_CORE_KEY.fullmatch(key)):
+            layer, module, kind = match.groups()
+            key = f"{'decoder.' + layer if layer else ''}{_FROM_PRE_CORE.get(module, module)}.{kind}"
+        for norm, linear in _FUSED_NORMS.items():
+            key = key.replace(f"{linear}.layer_norm_", f"{norm}.")
+        return _GROUPED.sub(lambda m: f"mlp.experts.local_experts.{m[3] or 0}.{m[1]}.{m[2]}", key)
+
+    def key_of(self, name: Name, has_experts: bool) -> str:
+        """The key in a core model's rank file. `has_experts` is about this layer."""
+        if self.grouped and name.expert is not None:
+            number = "" if name.kind == EXTRA_STATE else name.expert
+            return str(Name(name.layer, None, f"mlp.experts.{name.module}", f"{name.kind}{number}"))
+        return str(fused(name, has_experts) if self.implementation == ENGINE else name)
+
+    def state_dict(self, entries: Mapping[Name, Any], tied: bool) -> dict[str, Any]:
+        """A model chunk's state dict, from its entries under this rank's layer and expert numbers."""
+        if self.implementation != PRE_CORE:
+            sparse = {name.layer for name in entries if name.expert is not None}
+            return Ordered(
+                (self.key_of(name, name.layer in sparse), value)
+                for name, value in entries.items()
+                if not (self.grouped and name.expert and name.kind == EXTRA_STATE)
+            )
+        model: dict[str, Any] = {}
+        state = {"language_model": model}
+        for name, value in entries.items():
+            if name.on_first_stage:
+                model.setdefault("embedding", {})[name.module.partition(".")[2]] = Ordered({name.kind: value})
+            elif name.module != "output_layer":
+                module = _PRE_CORE_LINEARS.get(name.module) or f"{_PRE_CORE_NORMS[name.module]}_{self.norm}"
+                layer = "" if name.layer is None else f"layers.{name.layer}."
+                model.setdefault("encoder", Ordered())[f"{layer}{module}.{name.kind}"] = value
+            elif not tied:
+                model.setdefault("output_layer", Ordered())[name.kind] = value
+            elif name.kind == "weight":
+                state[TIED_HEAD_KEY] = Ordered(weight=value)
+        model.setdefault("encoder", Ordered())
+        return state
+
+    def can_hold(self, name: Name) -> bool:
+        in_pre_core = name.layer is None or name.module in _PRE_CORE_LINEARS or name.module in _PRE_CORE_NORMS
+        return name.is_known and (in_pre_core or self.implementation != PRE_CORE)
+
+    def position(self, name: Name) -> tuple[int, ...]:
+        """Sorts known names into the order in which the model registers them, which is the optimizer's."""
+        kind = _KINDS.index(name.kind)
+        if name.layer is None:
+            return (0, _FIRST.index(name.module), kind) if name.on_first_stage else (2, _LAST.index(name.module), kind)
+        order = _LAYER_ORDER[self.implementation]
+        module = order.index(name.module)
+        if name.expert is None:
+            return (1, name.layer, module, kind)
+        inside = (module, name.expert) if self.grouped else (name.expert, module)
+        return (1, name.layer, order.index("linear_fc1"), *inside, kind)
+
+
+def fused(name: Name, keep_mlp_norm: bool) -> Name:
+    """Transformer Engine keeps a norm inside the linear layer that follows it."""
+    if name.module not in _FUSED_NORMS or (keep_mlp_norm and name.module == "pre_mlp_layernorm"):
+        return name
+    return Name(name.layer, None, _FUSED_NORMS[name.module], f"layer_norm_{name.kind}")

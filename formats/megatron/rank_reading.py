@@ -1,0 +1,312 @@
+"""Reading the format with one torch file for each model-parallel rank."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    ReadRequest,
+    Tensor,
+    UnsupportedError,
+    faults,
+    missing_fact,
+    some,
+    walk,
+)
+from ckpttool.architectures import dimension, tie
+
+from ..torch.container import Loaded, load_file
+from ..torch.tensors import unwrapped
+from . import folders
+from .buffers import buffers_of
+from .common import args_of, described, finished, is_model
+from .config import OURS
+from .grid import Grid, Rank, Shards
+from .names import (
+    EMBEDDING,
+    EXTRA_STATE,
+    HEAD,
+    QKV,
+    TIED_HEAD_KEY,
+    Dialect,
+    expert_count,
+    flattened,
+    is_gated,
+    layer_count,
+    parse,
+)
+from .optimizer_reading import (
+    Entry,
+    Stored,
+    UnmatchedError,
+    add_optimizer,
+    add_unmatched,
+    chain_of,
+    entries_by_position,
+    entries_in_buffers,
+    saved_buffers,
+)
+from .rules import NATIVE
+
+
+class _File(NamedTuple):
+    path: Location
+    loaded: Loaded
+    chunks: list[dict[str, Any]]
+    """The entries of each model chunk, by key."""
+
+    @property
+    def tree(self) -> dict[str, Any]:
+        tree: dict[str, Any] = self.loaded.tree
+        return tree
+
+
+Parameters = dict[Rank, list[dict[str, Tensor]]]
+"""For each chunk of each rank, its shards of the parameters in order, by global name."""
+
+
+def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
+    by_name = {path.name: _load(path / folders.RANK_FILE) for _, path in folder.matches(folders.RANK_FOLDER)}
+    if not by_name:
+        raise faults.RANK_MISSING.error("it has no mp_rank folders", file=folder)
+    grid = _grid(by_name, folder)
+    files = {rank: by_name[grid.folder(rank)] for rank in grid.ranks()}
+    _require_one_save(files, grid)
+    first = files[Rank(0, 0, 0)]
+    keys = [key for rank, file in files.items() if not (rank.tp or rank.ep) for chunk in file.chunks for key in chunk]
+    dialect = Dialect.of_keys(keys)
+    checkpoint = described(first.tree, grid, dialect, folder)
+    for file in files.values():
+        file.loaded.into(checkpoint)
+    checkpoint.findings = list({(found.code, found.message): found for found in reversed(checkpoint.findings)}.values())
+    native, args = checkpoint.native[NATIVE], args_of(first.tree)
+    if all(file.tree.get("rng_state") for file in files.values()):
+        checkpoint.trainer.rng = [file.tree["rng_state"] for file in files.values()]
+        native["rng_shape"] = [grid.pp, grid.tp, *[grid.ep] * (grid.ep > 1)]
+
+    reorder = _QkvOrder.of(first.tree, request.facts)
+    parameters = _read_weights(checkpoint, files, grid, dialect, reorder)
+    untied = args.get("untie_embeddings_and_output_weights", not request.facts.get("tie_word_embeddings"))
+    tied = HEAD not in checkpoint.weights or not untied or any(key.startswith(TIED_HEAD_KEY) for key in keys)
+    _read_optimizer(checkpoint, files, parameters, grid, tied, reorder)
+    if EMBEDDING in checkpoint.weights and tied:
+        if HEAD in checkpoint.weights:
+            checkpoint = tie(checkpoint, HEAD, EMBEDDING)
+        elif args.get("untie_embeddings_and_output_weights"):
+            raise faults.MALFORMED.error("its args say that it is not tied, but no rank holds it", tensor=HEAD)
+        checkpoint.ties[HEAD] = EMBEDDING
+    return finished(checkpoint, request)
+
+
+def _load(path: Location) -> _File:
+    loaded = load_file(path)
+    keys = [key for key in loaded.tree if is_model(key)] if isinstance(loaded.tree, dict) else []
+    if not keys:
+        raise faults.MALFORMED.error("expected a dict with `model`, or `model0`, `model1`, ...", file=path)
+    keys.sort(key=lambda key: int(key[5:] or 0))
+    return _File(path, loaded, [dict(flattened(loaded.tree[key])) for key in keys])
+
+
+def _grid(files: Mapping[str, _File], folder: Location) -> Grid:
+    first = next(iter(files.values()))
+    args = args_of(first.tree)
+    grid = Grid.of_args(args) if "tensor_model_parallel_size" in args else _grid_of_names(files)
+    grid = grid._replace(vpp=len(first.chunks))
+    if missing := list(islice((name for name in map(grid.folder, grid.ranks()) if name not in files), 1000)):
+        layout = f"TP {grid.tp} x PP {grid.pp} x EP {grid.ep}"
+        if len(missing) == grid.tp * grid.pp * grid.ep:
+            raise faults.LAYOUT_MISMATCH.error(f"its args say {layout}, but it has {some(files)}", file=folder)
+        raise faults.RANK_MISSING.error(f"{some(missing, 8)} of {layout} is missing", file=folder)
+    if extra := sorted(files.keys() - set(map(grid.folder, grid.ranks()))):
+        message = f"{some(extra)} is no rank of TP {grid.tp} x PP {grid.pp} x EP {grid.ep}, which its args record"
+        raise faults.LAYOUT_MISMATCH.error(message, file=folder, remedy="Remove the folders left by another save.")
+    if args.get("num_experts") and grid.expert_tp != grid.tp:
+        raise UnsupportedError(
+            f"its experts have TP {grid.expert_tp} and its other layers TP {grid.tp}, which rank files cannot express",
+            file=folder,
+            remedy="Have Megatron save it with --ckpt-format torch_dist.",
+        )
+    return grid._replace(expert_tp=grid.tp)
+
+
+def _grid_of_names(files: Mapping[str, _File]) -> Grid:
+    tp, *others = (1 + max(map(int, ranks)) for ranks in zip(*(name.split("_")[2:] for name in files), strict=False))
+    # A single further number counts expert ranks if the last of them has the embedding too, and stages otherwise.
+    if len(others) == 1 and EMBEDDING in list(files.values())[-1].chunks[0]:
+        others.insert(0, 1)
+    pp, ep, *_ = (*others, 1, 1)
+    return Grid(tp, pp, 1, ep, tp)
+
+
+def _require_one_save(files: Mapping[Rank, _File], grid: Grid) -> None:
+    iterations = Counter(file.tree.get("iteration") for file in files.values())
+    usual, layout = iterations.most_common(1)[0][0], Grid.of_args(args_of(files[Rank(0, 0, 0)].tree))
+    seen: dict[tuple[Any, ...], _File] = {}
+    for rank, file in files.items():
+        args, iteration = args_of(file.tree), file.tree.get("iteration")
+        if iteration != usual:
+            message = f"it is from iteration {iteration}, but other ranks are from iteration {usual}"
+            raise faults.STEP_MISMATCH.error(message, file=file.path)
+        if Grid.of_args(args) != layout or len(file.chunks) != grid.vpp:
+            raise faults.LAYOUT_MISMATCH.error("it was saved in another layout than the first rank", file=file.path)
+        # Converters copy one rank's args into every file, so only a trainer's rank can be believed.
+        if OURS in args or (file.tree.get("rng_state") and file.tree.get("optimizer")):
+            saver = _saver(args, grid) or rank
+            if saver != rank:
+                message = f"it was saved by rank {args['rank']}, which belongs in {grid.folder(saver)}"
+                raise faults.RANK_DUPLICATE.error(message, file=file.path)
+        elif file.loaded.checksums:
+            # Experts that were copied from one dense model are rightly equal on every expert rank.
+            twin = seen.setdefault((rank.ep, *(checksum.crc32 for checksum in file.loaded.checksums)), file)
+            if twin is not file:
+                raise faults.RANK_DUPLICATE.error(f"it holds the same tensors as {twin.path}", file=file.path)
+
+
+def _saver(args: Mapping[str, Any], grid: Grid) -> Rank | None:
+    number, world = args.get("rank"), args.get("world_size")
+    if not (isinstance(number, int) and isinstance(world, int)) or args.get("use_tp_pp_dp_mapping") or world < grid.pp:
+        return None
+    return Rank(number // (world // grid.pp), number % grid.tp, number // grid.tp % grid.ep)
+
+
+class _QkvOrder(NamedTuple):
+    """Before version 2, each rank's QKV rows were [3, heads, size] (version 0) or [heads, size, 3] (version 1)."""
+
+    version: float
+    head_size: int = 0
+
+    @classmethod
+    def of(cls, tree: Mapping[str, Any], facts: Mapping[str, Any]) -> _QkvOrder:
+        version, args = tree.get("checkpoint_version") or 0, args_of(tree)
+        # Core models are younger than the change, whatever a foreign writer left out.
+        if version >= 2 or "language_model" not in tree.get("model", ()):
+            return cls(3)
+        heads = dimension(facts, "num_attention_heads") or args.get("num_attention_heads")
+        if not heads:
+            raise missing_fact("num_attention_heads", f"to order the QKV rows of checkpoint version {version}")
+        width = next(value.shape[1] for key, value in flattened(tree["model"]) if key.endswith("embeddings.weight"))
+        return cls(version, args.get("kv_channels") or width // heads)
+
+    def __call__(self, name: str, shard: Tensor) -> Tensor:
+        if self.version >= 2 or parse(name).module != QKV:
+            return shard
+        columns = shard.numel // shard.shape[0]
+        if self.version:
+            return shard.reshape(-1, self.head_size, 3, columns).permute(0, 2, 1, 3).reshape(*shard.shape)
+        return shard.reshape(3, -1, self.head_size, columns).permute(1, 0, 2, 3).reshape(*shard.shape)
+
+
+def _read_weights(
+    checkpoint: Checkpoint, files: Mapping[Rank, _File], grid: Grid, dialect: Dialect, reorder: _QkvOrder
+) -> Parameters:
+    """Layers are counted, not divided, so that uneven stages and custom layouts need no rule."""
+    native = checkpoint.native[NATIVE]
+    leaders = [files[Rank(stage, 0, 0)] for stage in range(grid.pp)]
+    names = {key: dialect.name_of(key) for file in leaders for chunk in file.chunks for key in chunk}
+    in_order = [
+        {names[key]: unwrapped(value) for key, value in file.chunks[chunk].items()}
+        for chunk in range(grid.vpp)
+        for file in leaders
+    ]
+    native["chunks"] = sizes = [layer_count(chunk) for chunk in in_order]
+    starts, experts = [0, *accumulate(sizes)], expert_count(names.values())
+    for key, found in (("num_layers", starts[-1]), ("num_experts", experts * grid.ep)):
+        if found and native["args"].get(key) not in (None, found):
+            raise faults.LAYOUT_MISMATCH.error(f"{key} is {native['args'][key]}, but the ranks hold {found}")
+
+    shards = Shards(grid, any(map(is_gated, in_order)))
+    parameters: Parameters = {rank: [{} for _ in range(grid.vpp)] for rank in files}
+    native["extra_state"] = {}
+    for chunk in range(grid.vpp):
+        for rank, file in files.items():
+            if odd := file.chunks[chunk].keys() ^ leaders[rank.pp].chunks[chunk].keys():
+                message = f"only one of it and {leaders[rank.pp].path} holds {some(sorted(odd))}"
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=file.path)
+            for key, stored in file.chunks[chunk].items():
+                local, value = parse(names[key]), unwrapped(stored)
+                layer = None if local.layer is None else local.layer + starts[chunk * grid.pp + rank.pp]
+                expert = None if local.expert is None else local.expert + rank.ep * experts
+                name = str(local._replace(layer=layer, expert=expert))
+                if local.kind == EXTRA_STATE:
+                    native["extra_state"].setdefault(name, value)
+                elif isinstance(value, Tensor):
+                    shards.add(rank, name, None, reorder(name, value))
+                    if local.is_parameter:
+                        parameters[rank][chunk][name] = value
+                elif value is not None:
+                    raise UnsupportedError(f"it is {value!r}, not a plain tensor", file=file.path, tensor=key)
+    checkpoint.weights = {name: tensor for name, _, tensor in shards.joined(checkpoint)}
+    return parameters
+
+
+def _read_optimizer(
+    checkpoint: Checkpoint,
+    files: Mapping[Rank, _File],
+    parameters: Parameters,
+    grid: Grid,
+    tied: bool,
+    reorder: _QkvOrder,
+) -> None:
+    chains = {rank: [Stored.of(tree) for tree in chain_of(file.tree.get("optimizer"))] for rank, file in files.items()}
+    if not any(chains.values()):
+        return
+    if bare := [files[rank].path for rank, chain in chains.items() if not chain]:
+        raise faults.MALFORMED.error("it has no optimizer, but other ranks have", file=bare[0])
+    chain = chains[Rank(0, 0, 0)]
+    step = chain[0].step()
+    for rank, others in chains.items():
+        if (other := others[0].step()) != step:
+            message = f"its optimizer is at step {other}, but the first rank's at step {step}"
+            raise faults.STEP_MISMATCH.error(message, file=files[rank].path)
+    flat = {}
+    checkpoint.layout = checkpoint.layout._replace(zero=int(chain[0].state is None))
+    if checkpoint.layout.zero:
+        root = next(iter(files.values())).path.parent.parent
+        paths = {rank: root / grid.folder(rank) / folders.BUFFER_FILE for rank in files}
+        # People delete these to save room, and still want the weights.
+        if not any(path.exists() for path in paths.values()):
+            checkpoint.details["missing_optimizer_file"] = str(paths[Rank(0, 0, 0)])
+            return
+        flat = {rank: load_file(path).into(checkpoint) for rank, path in paths.items()}
+
+    def entries(rank: Rank) -> Iterator[Entry]:
+        args, chunks = checkpoint.native[NATIVE]["args"], parameters[rank]
+        if len(chains[rank]) != 1 + (grid.ep > 1):
+            raise UnmatchedError(f"it is a chain of {len(chains[rank])} optimizers")
+        for position, stored in enumerate(chains[rank]):
+            if not flat:
+                own = {name: shard for c in chunks for name, shard in c.items() if grid.chain_of(name) == position}
+                yield from entries_by_position(stored, own, args)
+            # Only the first expert rank saves the buffers of the other layers.
+            elif saved := (flat[rank] if grid.ep > 1 else [flat[rank]])[position]:
+                yield from entries_in_buffers(
+                    saved_buffers(saved), buffers_of(chunks, position, rank.pp, tied, grid, args)
+                )
+
+    shards = Shards(grid, is_gated(checkpoint.weights))
+    state: dict[str, dict[str, Any]] = defaultdict(dict)
+    try:
+        for rank in files:
+            for name, slot, value in entries(rank):
+                if isinstance(value, Tensor) and slot != "step":
+                    shards.add(rank, name, slot, reorder(name, value))
+                else:
+                    state[name].setdefault(slot, value)
+        for name, whole, tensor in shards.joined(checkpoint):
+            state[name][str(whole)] = tensor
+        add_optimizer(checkpoint, _with_every_group(list(chains.values())), state, grid)
+    except UnmatchedError as why:
+        trees = [[file.tree["optimizer"], flat.get(rank)] for rank, file in files.items()]
+        found = [(path[-1], node) for path, node in walk(trees) if isinstance(node, Tensor) and node.ndim]
+        pieces = {f"#{n}": {slot if isinstance(slot, str) else "master": part} for n, (slot, part) in enumerate(found)}
+        add_unmatched(checkpoint, chain, pieces, why, files[rank].path)
+
+
+def _with_every_group(chains: list[list[Stored]]) -> list[Stored]:
+    """Older releases leave out a group on the stages where it has no members."""
+    return [max(saved, key=lambda stored: len(stored.groups)) for saved in zip(*chains, strict=True)]
