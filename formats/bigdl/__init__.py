@@ -1,0 +1,70 @@
+"""BigDL's training snapshots (Java serialization) and saved models (protobuf)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ckpttool.adapter import (
+    Check,
+    Checkpoint,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    Report,
+    Rule,
+    Save,
+    WriteRequest,
+)
+
+from . import files, rules
+
+WEIGHT_FILE = Option(
+    "weight_file", "The weight file beside a BigDL protobuf model, where several fit it.", "NAME", when="read"
+)
+
+
+class BigDl(Format):
+    name = "bigdl"
+    summary = "a BigDL training snapshot (model.N) or saved model (protobuf); written into a --template"
+    extensions = (files.EXTENSION,)
+    options = (WEIGHT_FILE,)
+    member_patterns = ("model.*", "state.*", "optimMethod-*", "*.bigdl", ".*.crc")
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        if path.is_file():
+            return Match.MODEL if files.encoding_of(path) else Match.NO
+        return Match.MODEL if files.saved_models(path) else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_checkpoint
+
+        return read_checkpoint(path, request.options.get(WEIGHT_FILE.name))
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import output_files
+
+        return output_files(checkpoint, request)
+
+    def saves(self, folder: Location) -> list[Save]:
+        return files.saves(folder)
+
+    def strangers(self, folder: Location) -> list[str]:
+        return [name for name in super().strangers(folder) if files.encoding_of(folder / name) is None]
+
+    def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
+        if naming != "torch" or checkpoint.naming != self.name:
+            return None
+        from .torch_names import in_torch_terms
+
+        return in_torch_terms(checkpoint, report)
+
+    def integrity(self, checkpoint: Checkpoint) -> Iterable[Check]:
+        from .reading import Checked
+
+        return checkpoint.checks if isinstance(checkpoint, Checked) else ()
+
+    def rules(self) -> Iterable[Rule]:
+        return rules.ALL

@@ -1,0 +1,81 @@
+"""A snapshot or saved model as a checkpoint."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from ckpttool.adapter import Check, Checkpoint, Location, View
+
+from ..patching import original_of
+from . import checksums, rules, training
+from .files import sidecar_name
+from .modules import Stored
+from .snapshot import Snapshot, members, parse
+
+
+@dataclass(eq=False, repr=False)
+class Checked(Checkpoint):
+    checks: list[Check] = field(default_factory=list)
+    """Of the sidecars and the MD5."""
+
+
+def read_checkpoint(path: Location, weight_file: str | None) -> Checkpoint:
+    locations = members(path, weight_file)
+    snapshot = parse({file.name: original_of(file.open()) for file in locations})
+    checkpoint = Checked(naming="bigdl")
+    owners: dict[Any, str] = {}
+    for name, found in snapshot.root.all_tensors().items():
+        if (owner := owners.setdefault(found.place, name)) == name:
+            checkpoint.weights[name] = found.tensor
+        else:
+            checkpoint.ties[name] = owner
+    if snapshot.is_java:
+        training.add_training(checkpoint, snapshot)
+    if snapshot.state or snapshot.methods:
+        _require_tiling(snapshot)
+    for file in locations:
+        if (sidecar := file.parent / sidecar_name(file.name)).is_file():
+            checkpoint.checks += checksums.sidecar_checks(file.source(), sidecar.source())
+    if snapshot.weight_file:
+        checkpoint.checks.append(checksums.md5_check(snapshot.files[snapshot.weight_file].source))
+    checkpoint.native["bigdl"] = {"modules": snapshot.root.as_tree(), "files": _hollowed(snapshot)}
+    checkpoint.details = {
+        "encoding": "Java serialization" if snapshot.is_java else "protobuf",
+        "model": f"{snapshot.root.name}, a {snapshot.root.kind}",
+        "read from": ", ".join(snapshot.files),
+    }
+    if snapshot.is_java:
+        saved = any(optimizer.state for optimizer in checkpoint.optimizers)
+        checkpoint.details["optimizer history"] = "saved" if saved else "not saved"
+    return checkpoint
+
+
+def _require_tiling(snapshot: Snapshot) -> None:
+    """A trainer keeps all parameters end to end in one array, so a gap is a parameter that was not found."""
+    arrays: dict[int, dict[Any, tuple[str, Stored]]] = defaultdict(dict)
+    for name, found in snapshot.root.parameters().items():
+        arrays[found.array.offset].setdefault(found.place, (name, found))
+    for views in arrays.values():
+        position = 0
+        for name, found in sorted(views.values(), key=lambda item: item[1].offset):
+            if found.offset != position:
+                message = f"it starts at element {found.offset:,} of the flat vector, where {position:,} was expected"
+                raise rules.FLAT_VECTOR.error(message, file=found.tensor.source, tensor=name)
+            position += found.tensor.numel
+        if position != found.array.numel:
+            message = f"the parameters cover {position:,} of the flat vector's {found.array.numel:,} elements"
+            raise rules.FLAT_VECTOR.error(message, file=found.tensor.source)
+
+
+def _hollowed(snapshot: Snapshot) -> list[list[Any]]:
+    """Each file without its weights, gradients and history, which is all that a later write needs as a template."""
+    holes: dict[str, list[View]] = defaultdict(list)
+    holes[snapshot.data_file] = [*snapshot.gradients, *(found.tensor for found in snapshot.root.all_tensors().values())]
+    for name, method in snapshot.methods.items():
+        holes[name] = [found.tensor for found in training.history(method).values()]
+    return [
+        [name, original.hollowed((view.offset, view.offset + view.extent) for view in holes[name])]
+        for name, original in snapshot.files.items()
+    ]

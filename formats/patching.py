@@ -1,0 +1,113 @@
+"""Rewriting a file whose structure cannot be invented: all of its bytes are copied, except for some ranges."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    DamagedError,
+    DType,
+    RefusedError,
+    Report,
+    Segment,
+    Source,
+    Tensor,
+    bytes_of,
+    cast,
+    concat,
+    dtypes,
+    faults,
+    some,
+    zeros,
+)
+
+
+class Patch(NamedTuple):
+    start: int
+    stop: int
+    segments: list[Segment]
+
+
+class Original(NamedTuple):
+    """One file, as a source to parse and as bytes to copy."""
+
+    source: Source
+    data: Tensor
+
+    def patched(self, patches: Iterable[Patch]) -> list[Segment]:
+        segments: list[Segment] = []
+        position = 0
+        for start, stop, new in sorted(patches, key=lambda patch: patch[:2]):
+            if start < position:
+                raise faults.MALFORMED.error(f"two tensors overlap at offset {start:,}", file=self.source)
+            segments += [self.data.narrow(0, position, start), *new]
+            position = stop
+        return [*segments, self.data.narrow(0, position, self.source.size)]
+
+    def hollowed(self, ranges: Iterable[tuple[int, int]]) -> dict[str, Any]:
+        """The file without some ranges, as a tree for `Checkpoint.native`."""
+        parts, holes, position = [], [], 0
+        for start, stop in sorted(ranges):
+            if stop > position:
+                parts.append(self.data.narrow(0, position, max(start, position)))
+                holes.append([max(start, position), stop])
+                position = stop
+        return {"bytes": concat([*parts, self.data.narrow(0, position, self.source.size)]), "holes": holes}
+
+
+class _TensorSource(Source):
+    def __init__(self, data: Tensor, name: str) -> None:
+        self.data, self.name, self.size = data, name, data.numel
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.data.narrow(0, offset, offset + len(buffer)).tobytes()
+
+
+def original_of(source: Source) -> Original:
+    return Original(source, bytes_of(source))
+
+
+def refilled(hollow: Mapping[str, Any], name: str) -> Original:
+    """The file that `hollowed` described, with zeros in its holes."""
+    kept, parts, position, used = hollow["bytes"], [], 0, 0
+    for start, stop in hollow["holes"]:
+        parts += [kept.narrow(0, used, used + start - position), zeros(dtypes.UINT8, [stop - start])]
+        used, position = used + start - position, stop
+    data = concat([*parts, kept.narrow(0, used, kept.numel)])
+    return Original(_TensorSource(data, name), data)
+
+
+@contextmanager
+def blamed_on(file: object) -> Iterator[None]:
+    """Name the file in errors. The core would name the source, even where a template is at fault."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
+        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
+        raise faults.MALFORMED.error(message, file=file) from error
+    except DamagedError as error:
+        error.file = error.file or str(file)
+        raise
+
+
+def in_template_type(tensor: Tensor, dtype: DType, name: str, report: Report) -> Tensor:
+    if tensor.dtype != dtype:
+        if not tensor.dtype.is_float:
+            raise RefusedError(f"it is {tensor.dtype}, but the template holds {dtype}", tensor=name)
+        report.add("cast", f"{tensor.dtype} tensors to {dtype}, which the template holds")
+    return cast(tensor, dtype, name)
+
+
+def require_filled(missing: list[str], spare: list[str], report: Report) -> None:
+    """A template's own values never stand in for the source's, and the source's are not dropped unasked."""
+    if missing:
+        others = f" The source has {some(spare)}, for which the template has no place." if spare else ""
+        raise RefusedError(
+            f"the source lacks {some(missing)}, which the template needs",
+            remedy=f"Use a template of the same model, or match the names with --rename.{others}",
+        )
+    if spare:
+        report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")
