@@ -14,6 +14,7 @@ from .grid import Grid
 from .names import Dialect
 from .optimizer_reading import placement_checks
 from .rules import NATIVE
+from .schedule import neutral_rules
 
 _SCHEDULERS = ("opt_param_scheduler", "lr_scheduler")
 _INTERPRETED = ("args", "checkpoint_version", "iteration", "optimizer", "rng_state", "content_metadata", *_SCHEDULERS)
@@ -24,7 +25,7 @@ def args_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     return dict((args.state if isinstance(args, Instance) else args) or {})
 
 
-def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location) -> Checkpoint:
+def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location, name: str) -> Checkpoint:
     """A checkpoint with no tensors yet."""
     args, checkpoint = args_of(tree), Checkpoint(naming="megatron")
     trainer, step = checkpoint.trainer, count(tree.get("iteration", tree.get("total_iters")))
@@ -44,6 +45,7 @@ def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Locat
     checkpoint.layout = Layout(count(args.get("data_parallel_size")), grid.tp, grid.pp, grid.vpp, grid.ep, zero)
     checkpoint.details["layer_names"] = dialect.implementation
     checkpoint.native[NATIVE] = {
+        "format": name,
         "args": args,
         "dialect": dialect._asdict(),
         "other": {key: value for key, value in tree.items() if key not in _INTERPRETED and not is_model(key)},
@@ -59,6 +61,8 @@ def finished(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
     """Add what needs the tensors."""
     args = checkpoint.native[NATIVE]["args"]
     read_config(checkpoint, args, request.facts)
+    for optimizer in checkpoint.optimizers:
+        optimizer.rule |= neutral_rules(checkpoint, args)
     if checkpoint.layout.zero and OURS not in args and not args.get("fp8_param_gather"):
         checkpoint.replicas += placement_checks(checkpoint)
     return checkpoint

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Group, Optimizer, Replicas, Tensor, cast, dtypes, faults, file_of, follows
+from ckpttool.architectures import tie
 
 from ..pickles.numpy_values import count, number
 from ..torch.optimizers import describe
@@ -13,7 +14,7 @@ from ..torch.tensors import unwrapped
 from .buffers import Buffer
 from .grid import Grid
 from .groups import role_of_group, role_of_parameter
-from .names import parse
+from .names import EMBEDDING, HEAD, parse
 from .rules import NATIVE, OPTIMIZER_DISPLACED, OPTIMIZER_UNMATCHED
 
 Entry = tuple[str, str, Any]
@@ -171,3 +172,17 @@ def placement_checks(checkpoint: Checkpoint) -> Iterator[Replicas]:
                 row, master = (weight[-1], master[-1]) if weight.ndim > 1 else (weight, master)
                 copies = [("the model", row), ("the optimizer", cast(master, weight.dtype, name))]
                 yield Replicas(f"optim/{name}/master", copies, OPTIMIZER_DISPLACED)
+
+
+def tie_head(checkpoint: Checkpoint, copy_is_tied: bool) -> Checkpoint:
+    """A tied output layer is either absent, or a copy on the last stage with optimizer state of its own."""
+    if EMBEDDING not in checkpoint.weights:
+        return checkpoint
+    if HEAD in checkpoint.weights:
+        if checkpoint.ties.pop(HEAD, None) or copy_is_tied:
+            return tie(checkpoint, HEAD, EMBEDDING)
+    elif checkpoint.native[NATIVE]["args"].get("untie_embeddings_and_output_weights"):
+        raise faults.MALFORMED.error("its args say that it is not tied, but no rank holds it", tensor=HEAD)
+    else:
+        checkpoint.ties[HEAD] = EMBEDDING
+    return checkpoint

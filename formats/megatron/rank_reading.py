@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     some,
     walk,
 )
-from ckpttool.architectures import dimension, tie
+from ckpttool.architectures import dimension
 
 from ..torch.container import Loaded, load_file
 from ..torch.tensors import unwrapped
@@ -50,6 +50,7 @@ from .optimizer_reading import (
     entries_by_position,
     entries_in_buffers,
     saved_buffers,
+    tie_head,
 )
 from .rules import NATIVE
 
@@ -80,7 +81,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     first = files[Rank(0, 0, 0)]
     keys = [key for rank, file in files.items() if not (rank.tp or rank.ep) for chunk in file.chunks for key in chunk]
     dialect = Dialect.of_keys(keys)
-    checkpoint = described(first.tree, grid, dialect, folder)
+    checkpoint = described(first.tree, grid, dialect, folder, "megatron")
     for file in files.values():
         file.loaded.into(checkpoint)
     checkpoint.findings = list({(found.code, found.message): found for found in reversed(checkpoint.findings)}.values())
@@ -94,13 +95,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     untied = args.get("untie_embeddings_and_output_weights", not request.facts.get("tie_word_embeddings"))
     tied = HEAD not in checkpoint.weights or not untied or any(key.startswith(TIED_HEAD_KEY) for key in keys)
     _read_optimizer(checkpoint, files, parameters, grid, tied, reorder)
-    if EMBEDDING in checkpoint.weights and tied:
-        if HEAD in checkpoint.weights:
-            checkpoint = tie(checkpoint, HEAD, EMBEDDING)
-        elif args.get("untie_embeddings_and_output_weights"):
-            raise faults.MALFORMED.error("its args say that it is not tied, but no rank holds it", tensor=HEAD)
-        checkpoint.ties[HEAD] = EMBEDDING
-    return finished(checkpoint, request)
+    return finished(tie_head(checkpoint, tied), request)
 
 
 def _load(path: Location) -> _File:

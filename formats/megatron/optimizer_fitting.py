@@ -1,0 +1,192 @@
+"""Making any checkpoint's optimizer the one that Megatron builds for its model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    RefusedError,
+    Report,
+    Tensor,
+    WriteRequest,
+    cast,
+    counted,
+    dtypes,
+    follows,
+    full,
+    require_names,
+    some,
+    zeros,
+)
+
+from ..pickles.numpy_values import number
+from ..torch.optimizers import in_torch_terms
+from .groups import Role, role_of_parameter
+from .names import ENGINE, Dialect, parse
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
+
+
+def with_megatron_optimizer(
+    checkpoint: Checkpoint, args: dict[str, Any], dialect: Dialect, request: WriteRequest
+) -> Checkpoint:
+    """At most one optimizer, with a group for each role and exactly the slots that Megatron loads."""
+    report, zero = request.report, bool(request.layout.zero)
+    require_names(checkpoint, "to put its state in Megatron's order")
+    source = _merged(checkpoint, report)
+    was_zero = args.get("use_distributed_optimizer")
+    args["no_save_optim"] = None if source else True
+    if source is None:
+        return replace(checkpoint, optimizers=[])
+    adam = source.kind != "sgd"
+    if zero and not adam:
+        raise RefusedError("Megatron's distributed optimizer is only for Adam", remedy="Pass --zero 0.")
+    if zero and request.layout.zero != 1:
+        report.add("note", "Megatron's distributed optimizer shards as ZeRO stage 1 does")
+    args.update(use_distributed_optimizer=zero, optimizer="adam" if adam else "sgd")
+    if args.get("overlap_param_gather_with_optimizer_step"):
+        args["overlap_param_gather_with_optimizer_step"] = False
+    if "max_grad_norm" in source.rule:
+        args["clip_grad"] = source.rule["max_grad_norm"]
+
+    parameters = {name: tensor for name, tensor in checkpoint.weights.items() if parse(name).is_parameter}
+    is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)
+    step = source.step if source.step is not None else checkpoint.trainer.step or 0
+    groups = _groups(checkpoint, source, parameters, args, is_own, report)
+    state = _state(source, parameters, zero, report)
+    if adam:
+        # torch's Adam reads its step from each parameter. The fused ones read it from the group, and Transformer
+        # Engine's refuses it anywhere else.
+        is_torch = "amsgrad" in groups[0].settings
+        had_steps = any("step" in slots for slots in source.state.values())
+        may_be_torch = dialect.implementation != ENGINE
+        per_parameter = not zero and (is_torch or (had_steps if is_own and not was_zero else may_be_torch))
+        for slots in state.values() if per_parameter else ():
+            slots["step"] = full(dtypes.FLOAT32, (), step)
+        for group in groups:
+            group.settings.pop("step", None)
+            group.settings.update({"step": step} if zero or not is_torch else {})
+    return replace(checkpoint, optimizers=[Optimizer(source.kind, groups, state, step, source.rule, source.named_by)])
+
+
+def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
+    optimizers = [o for o in checkpoint.optimizers if o.state or o.kind == "sgd"]
+    if not optimizers:
+        return None
+    first = optimizers[0]
+    state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
+    kind = first.kind or ("adamw" if any(slots.keys() >= {*_MOMENTS} for slots in state.values()) else None)
+    if kind not in ("adam", "adamw", "sgd"):
+        report.lose(f"Megatron has Adam and SGD, but not {first.kind or 'this optimizer'}", _WEIGHTS_ONLY)
+        return None
+    overlapping = len(state) < sum(len(optimizer.state) for optimizer in optimizers)
+    if overlapping or any((other.kind, other.step) != (first.kind, first.step) for other in optimizers):
+        report.lose(f"Megatron has one optimizer, and these {len(optimizers)} cannot be joined", _WEIGHTS_ONLY)
+        return None
+    groups = [group for optimizer in optimizers for group in optimizer.groups]
+    if kind == "adam" and any(group.settings.get("weight_decay") for group in groups):
+        report.lose("the source adds weight decay to the gradient, but Megatron's Adam decouples it")
+    merged = Optimizer(kind, groups, state, first.step, first.rule, first.named_by)
+    return in_torch_terms(merged, report) if first.rule.keys() & {"momentum_scale", "eps_before_correction"} else merged
+
+
+def _groups(
+    checkpoint: Checkpoint,
+    source: Optimizer,
+    parameters: Mapping[str, Tensor],
+    args: dict[str, Any],
+    is_own: bool,
+    report: Report,
+) -> list[Group]:
+    members: dict[Role, list[str]] = defaultdict(list)
+    for name, tensor in parameters.items():
+        members[role_of_parameter(name, tensor, args)].append(name)
+    given = source.settings_of()
+    found = {role: next((given[name] for name in names if name in given), {}) for role, names in members.items()}
+    if is_own and all(found.values()):
+        settings = {role: dict(found[role]) for role in members}
+    else:
+        shared = _shared_settings(checkpoint, source, found[Role.DECAYED], args, report)
+        settings = {role: _settings(shared, role) for role in members}
+    changed = [
+        f"{key} of {name}"
+        for role, names in members.items()
+        for name in names
+        for key in ("lr", "weight_decay", "eps")
+        if number(given.get(name, {}).get(key)) not in (None, number(settings[role].get(key)))
+    ]
+    if changed:
+        report.add("dropped", f"{some(changed)}: Megatron has one learning rate, and decays only matrices")
+    return [Group(members[role], settings[role]) for role in sorted(members)]
+
+
+def _shared_settings(
+    checkpoint: Checkpoint, source: Optimizer, given: Mapping[str, Any], args: dict[str, Any], report: Report
+) -> dict[str, Any]:
+    def setting(arg: str, stored: Any, default: float) -> float:
+        value = checkpoint.config.get(arg, number(stored))
+        if value is None:
+            report.add("assumed", f"{arg} = {default:g}; --assume {arg}=VALUE changes it")
+        args[arg] = default if value is None else float(value)
+        return float(args[arg])
+
+    shared = {
+        "lr": setting("lr", given.get("lr", checkpoint.trainer.learning_rate), 0.0),
+        "weight_decay": setting("weight_decay", given.get("weight_decay"), 0.0),
+    }
+    if source.kind == "sgd":
+        momentum = setting("sgd_momentum", given.get("momentum"), 0.0)
+        return {**shared, "momentum": momentum, **{key: given.get(key, 0) for key in ("dampening", "nesterov")}}
+    first, second = given.get("betas") or (None, None)
+    return {
+        **shared,
+        "betas": (setting("adam_beta1", first, 0.9), setting("adam_beta2", second, 0.999)),
+        "eps": setting("adam_eps", given.get("eps"), 1e-8),
+        "bias_correction": True,
+        "decoupled_weight_decay": True,
+    }
+
+
+def _settings(shared: Mapping[str, Any], role: Role) -> dict[str, Any]:
+    """With no `max_lr` or `min_lr`, which would override those of the run's scheduler."""
+    decays = float(role != Role.NOT_DECAYED)
+    identity = {"is_expert_parallel": False, "wd_mult": decays, "lr_mult": 1.0, "is_decoupled_lr": False}
+    return {
+        **identity,
+        "default_config": role != Role.OWN_RATE,
+        **shared,
+        "weight_decay": shared["weight_decay"] * decays,
+    }
+
+
+def _state(
+    source: Optimizer, parameters: Mapping[str, Tensor], zero: bool, report: Report
+) -> dict[str, dict[str, Any]]:
+    stored = {slot for slots in source.state.values() for slot, value in slots.items() if value is not None}
+    kept = _MOMENTS if source.kind != "sgd" else [slot for slot in stored if slot == "momentum_buffer"]
+    if others := sorted(stored - {*kept, "master", "step"}):
+        report.lose(f"Megatron's optimizer has no place for {some(others)}", _WEIGHTS_ONLY)
+    state: dict[str, dict[str, Any]] = {}
+    fresh, rebuilt = [], []
+    for name, weight in parameters.items():
+        slots = {slot: value for slot, value in source.state.get(name, {}).items() if follows(value, weight)}
+        if not slots.keys() >= {*kept}:
+            fresh.append(name)
+        state[name] = {slot: slots.get(slot, zeros(dtypes.FLOAT32, weight.shape)) for slot in kept}
+        if zero or weight.dtype != dtypes.FLOAT32:
+            state[name]["master"] = slots.get("master", weight)
+            if state[name]["master"].dtype != dtypes.FLOAT32:
+                rebuilt.append(name)
+        state[name] = {slot: cast(value, dtypes.FLOAT32, name) for slot, value in state[name].items()}
+    if fresh:
+        report.lose(f"{some(fresh)} has no optimizer state, but Megatron trains it, starting from zeros", _WEIGHTS_ONLY)
+    if rebuilt:
+        report.add("made up", f"fp32 masters for {counted(len(rebuilt), 'weight')}, from their rounded values")
+    return state

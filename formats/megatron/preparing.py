@@ -1,0 +1,305 @@
+"""Fitting any checkpoint to Megatron. Afterwards its native tree is true to the target, and writers only place it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import gcd, lcm
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Global,
+    RefusedError,
+    Report,
+    UnsupportedError,
+    UsageError,
+    WriteRequest,
+    missing_fact,
+    round_up,
+    some,
+    unknown_choice,
+    without,
+)
+from ckpttool.architectures import with_vocabulary
+
+from .config import OURS, query_groups
+from .deriving import derived_args
+from .grid import Grid, chunk_sizes
+from .names import (
+    ATTENTION,
+    EMBEDDING,
+    ENGINE,
+    EXTRA_STATE,
+    HEAD,
+    LOCAL,
+    PRE_CORE,
+    PROJECTION,
+    QKV,
+    Dialect,
+    Name,
+    expert_count,
+    is_gated,
+    layer_count,
+    parse,
+)
+from .optimizer_fitting import with_megatron_optimizer
+from .rules import NATIVE
+from .schedule import with_counters
+
+_DEFAULT_DIVISOR = 128
+_EVEN_STAGES = {
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "pipeline_model_parallel_layout": None,
+    "account_for_embedding_in_pipeline_split": False,
+    "account_for_loss_in_pipeline_split": False,
+}
+_STAGE_OPTIONS = {
+    "first_stage_layers": "decoder_first_pipeline_num_layers",
+    "last_stage_layers": "decoder_last_pipeline_num_layers",
+}
+
+
+def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
+    report, source = request.report, checkpoint.native.get(NATIVE, {})
+    distributed = target == "megatron-dist"
+    if request.with_state and (foreign := [name for name in checkpoint.native if name != NATIVE]):
+        report.add("dropped", f"whatever only {some(foreign)} has a place for")
+    dialect = _dialect(checkpoint, request, distributed)
+    checkpoint = _whole_model(checkpoint, dialect)
+    args = dict(source["args"]) if "num_layers" in source.get("args", ()) else derived_args(checkpoint, report)
+    before = Grid.of_args(args) if source else None
+    grid = _grid(checkpoint, args, request, distributed)
+    chunks = _chunks(checkpoint, args, request, before, grid)
+    checkpoint = _padded(checkpoint, args, request, before, distributed)
+    _require_divisible(checkpoint, args, grid, dialect, report)
+    _set_format_args(checkpoint, args, dialect, distributed)
+    checkpoint = with_megatron_optimizer(checkpoint, args, dialect, request)
+    checkpoint = with_counters(checkpoint, args, report)
+    _set_data_parallel(args, grid, request)
+
+    rng_shape = [grid.pp, grid.tp, *[args["data_parallel_size"] if distributed else grid.ep] * (grid.ep > 1)]
+    same_ranks = before is not None and before._replace(vpp=1) == grid._replace(vpp=1)
+    rng = checkpoint.trainer.rng if same_ranks and source.get("rng_shape") == rng_shape else []
+    if checkpoint.trainer.rng and not rng:
+        report.add("dropped", "RNG state, which belongs to the source's ranks")
+    if not rng and checkpoint.trainer.step is not None:
+        report.add("note", "there is no RNG state for these ranks: resume with --no-load-rng")
+    args["no_save_rng"] = None if rng else True
+    same_files = source.get("format") == target and source["dialect"] == dialect._asdict()
+    objects = source.get("objects", {}) if same_files and same_ranks and request.with_state else {}
+    if request.with_state and source.get("objects") and not objects:
+        report.add("dropped", f"{some(source['objects'])}, which belong to the source's ranks")
+    keeps_extra_state = same_files and before is not None and (before.ep == grid.ep or not dialect.grouped)
+    if args.get("fp8") and not keeps_extra_state:
+        report.add("dropped", "Transformer Engine's FP8 scaling history, which it builds up again")
+    native = {
+        "args": args,
+        "dialect": dialect._asdict(),
+        "chunks": chunks,
+        "rng_shape": rng_shape,
+        "objects": objects,
+        "other": source.get("other", {}) if request.with_state else {},
+        "grad_scaler": source.get("grad_scaler"),
+        "layers_apart": source.get("layers_apart", False),
+        "extra_state": _extra_state(
+            checkpoint, source["extra_state"] if keeps_extra_state else {}, dialect, distributed
+        ),
+    }
+    return replace(checkpoint, native={NATIVE: native}, trainer=replace(checkpoint.trainer, rng=rng))
+
+
+def _count_option(request: WriteRequest, name: str) -> int | None:
+    value = request.options.get(name)
+    if value is not None and not (str(value).isdecimal() and int(value)):
+        raise UsageError(f"--{name.replace('_', '-')} must be a positive whole number, not {value!r}")
+    return None if value is None else int(value)
+
+
+def _dialect(checkpoint: Checkpoint, request: WriteRequest, distributed: bool) -> Dialect:
+    dialect = Dialect(**checkpoint.native.get(NATIVE, {}).get("dialect", {}))
+    asked = request.options.get("transformer_impl")
+    if asked not in (None, LOCAL, ENGINE, PRE_CORE):
+        raise unknown_choice("--transformer-impl", asked, (LOCAL, ENGINE, PRE_CORE))
+    if asked and asked != dialect.implementation:
+        dialect = Dialect(asked)
+    if distributed and dialect.implementation == PRE_CORE:
+        if asked:
+            raise UsageError("pre-core models cannot load torch_dist checkpoints", remedy="Pass --to megatron.")
+        request.report.add("note", "the pre-core model becomes a core model: resume without --use-legacy-models")
+        return Dialect()
+    if not asked and NATIVE not in checkpoint.native:
+        request.report.add("assumed", "--transformer-impl local; pass transformer_engine if the run uses that")
+    return dialect
+
+
+def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
+    """Refuse anything but a whole GPT model, and let the embedding own its tie."""
+    if checkpoint.ties.get(EMBEDDING) == HEAD:
+        checkpoint = without(checkpoint, [HEAD])
+        checkpoint.ties = {**checkpoint.ties, HEAD: EMBEDDING}
+    weights, ties = checkpoint.weights, checkpoint.ties
+    if HEAD not in weights and checkpoint.config.get("tie_word_embeddings") is not False:
+        ties = {**ties, HEAD: EMBEDDING}
+    if shared := [alias for alias, owner in ties.items() if (alias, owner) != (HEAD, EMBEDDING)]:
+        raise UnsupportedError(f"Megatron ties only the output layer to the embedding, not {some(shared)}")
+    if strays := [name for name in weights if parse(name).kind == EXTRA_STATE or not dialect.can_hold(parse(name))]:
+        raise UnsupportedError(
+            f"Megatron's {dialect.implementation} GPT model has no place for {some(strays)}",
+            remedy="Leave them out with --exclude.",
+        )
+    layers, experts = range(layer_count(weights)), range(expert_count(weights))
+    sparse = {parse(name).layer for name in weights if parse(name).expert is not None}
+    needed = [EMBEDDING, "decoder.final_layernorm.weight", HEAD]
+    for layer in layers or [0]:
+        modules = ["input_layernorm", PROJECTION, QKV, "pre_mlp_layernorm"]
+        mlps = [f"mlp.experts.local_experts.{expert}" for expert in experts] if layer in sparse else ["mlp"]
+        modules += [f"{mlp}.linear_fc{number}" for mlp in mlps for number in (1, 2)]
+        needed += [f"decoder.layers.{layer}.{module}.weight" for module in modules + ["mlp.router"] * (layer in sparse)]
+        if absent := [name for name in needed if name not in weights and name not in ties]:
+            raise RefusedError(f"Megatron needs a whole model, and {some(absent)} is absent")
+        needed = []
+    return replace(checkpoint, ties=ties)
+
+
+def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, distributed: bool) -> Grid:
+    layout, before = request.layout, Grid.of_args(args)
+    tp, pp, vpp, ep = (degree or 1 for degree in (layout.tp, layout.pp, layout.vpp, layout.ep))
+    if vpp > 1 and pp == 1:
+        raise RefusedError(f"--vpp {vpp} needs more than one pipeline stage", remedy="Pass --pp, or --vpp 1.")
+    experts = expert_count(checkpoint.weights)
+    if ep > 1 and (not experts or experts % ep):
+        raise RefusedError(f"{experts} experts cannot be shared equally by --ep {ep}")
+    own_degree = bool(experts) and before.expert_tp != before.tp
+    if own_degree and not distributed:
+        request.report.add("note", f"rank files give the experts the other layers' TP, {tp}")
+    grid = Grid(tp, pp, vpp, ep, before.expert_tp if own_degree and distributed else tp)
+    args.update(
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        transformer_pipeline_model_parallel_size=pp,
+        virtual_pipeline_model_parallel_size=vpp if vpp > 1 else None,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=grid.expert_tp,
+        sequence_parallel=bool(args.get("sequence_parallel")) and tp > 1,
+    )
+    return grid
+
+
+def _chunks(
+    checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, before: Grid | None, grid: Grid
+) -> list[int]:
+    """Uneven stages stay as they are while the pipeline does. Any other pipeline is even, or as the options say."""
+    layers = args["num_layers"] = layer_count(checkpoint.weights)
+    ends = {key: count for option, key in _STAGE_OPTIONS.items() if (count := _count_option(request, option))}
+    counted: list[int] = checkpoint.native.get(NATIVE, {}).get("chunks", [])
+    if before and (before.pp, before.vpp) == (grid.pp, grid.vpp) and sum(counted) == layers and not ends:
+        return counted
+    if ends and grid.pp == 1:
+        raise UsageError("--first-stage-layers and --last-stage-layers need more than one pipeline stage")
+    args |= _EVEN_STAGES | ends
+    try:
+        chunks = chunk_sizes(args, layers)
+    except ValueError as error:
+        remedy = "Choose other degrees, or uneven stages with --first-stage-layers and --last-stage-layers."
+        raise RefusedError(str(error), remedy=remedy) from None
+    # Megatron takes one of these two, and only the second with uneven stages.
+    args["num_layers_per_virtual_pipeline_stage"] = chunks[0] if grid.vpp > 1 and not ends else None
+    args["num_virtual_stages_per_pipeline_rank"] = grid.vpp if grid.vpp > 1 and ends else None
+    return chunks
+
+
+def _padded(
+    checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, before: Grid | None, distributed: bool
+) -> Checkpoint:
+    """Megatron rounds the true vocabulary up to a multiple of a divisor times TP."""
+    config, rows = checkpoint.config, checkpoint.weights[EMBEDDING].shape[0]
+    old_divisor, tp = args.get("make_vocab_size_divisible_by") or _DEFAULT_DIVISOR, args["tensor_model_parallel_size"]
+    divisor = _count_option(request, "make_vocab_size_divisible_by") or old_divisor
+    step, old_step = divisor * tp, old_divisor * (before.tp if before else 1)
+    vocabulary = config.get("vocab_size") or (None if "padded_vocab_size" in config else rows)
+    if vocabulary:
+        wanted = round_up(vocabulary, step)
+        args[OURS] = {**args.get(OURS, {}), "vocab_size": vocabulary}
+    elif before and step == old_step:
+        wanted = rows
+    elif before and not rows % old_step and round_up(rows - old_step + 1, step) == round_up(rows, step):
+        wanted = round_up(rows, step)
+    elif distributed and not rows % tp:
+        # Megatron pads or cuts the rows of a torch_dist checkpoint as it loads them.
+        wanted = rows
+    else:
+        raise missing_fact("vocab_size", f"to pad the vocabulary for TP {tp}")
+    args.update(make_vocab_size_divisible_by=divisor, padded_vocab_size=wanted)
+    names = [name for name in (EMBEDDING, HEAD, "output_layer.bias") if name in checkpoint.weights]
+    return with_vocabulary(checkpoint, wanted, request.report, names)
+
+
+def _require_divisible(
+    checkpoint: Checkpoint, args: Mapping[str, Any], grid: Grid, dialect: Dialect, report: Report
+) -> None:
+    heads, groups, tp = args["num_attention_heads"], query_groups(args), grid.tp
+    if heads % tp or (groups % tp and (tp % groups or dialect.implementation == PRE_CORE)):
+        raise RefusedError(f"{heads} heads in {groups} query groups cannot be shared equally by --tp {tp}")
+    if groups % tp:
+        report.add("note", f"TP {tp} exceeds the {groups} query groups, which Megatron Core 0.16 allows")
+    gated = is_gated(checkpoint.weights)
+    for name, tensor in checkpoint.weights.items():
+        split, degree = parse(name).split(gated), grid.tp_of(name)
+        if split and tensor.shape[split.axis] % (degree * len(split.parts)):
+            length = tensor.shape[split.axis] // len(split.parts)
+            raise RefusedError(f"its length of {length} cannot be shared equally by --tp {degree}", tensor=name)
+
+
+def _set_format_args(checkpoint: Checkpoint, args: dict[str, Any], dialect: Dialect, distributed: bool) -> None:
+    dtype = checkpoint.weights[EMBEDDING].dtype.name
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise RefusedError(f"Megatron does not train in {dtype}", remedy="Pass --dtype fp32, bf16 or fp16.")
+    args.update(
+        params_dtype=Global("torch", dtype),
+        bf16=dtype == "bfloat16",
+        fp16=dtype == "float16",
+        untie_embeddings_and_output_weights=HEAD not in checkpoint.ties,
+        ckpt_format="torch_dist" if distributed else "torch",
+        use_dist_ckpt=distributed,
+    )
+    if dialect.implementation != PRE_CORE:
+        args["transformer_impl"] = dialect.implementation
+    args["use_legacy_models"] = dialect.implementation == PRE_CORE
+    if not distributed:
+        args["moe_grouped_gemm"] = dialect.grouped
+    args.setdefault(OURS, {})
+
+
+def _set_data_parallel(args: dict[str, Any], grid: Grid, request: WriteRequest) -> None:
+    """No tensor depends on it. The global batch stays, and expert ranks are made of data-parallel ones."""
+    asked, context = request.layout.dp or 1, args.get("context_parallel_size") or 1
+    expert_ranks = grid.ep * grid.expert_tp
+    dp = lcm(asked, expert_ranks // gcd(expert_ranks, grid.tp * context))
+    if dp != asked:
+        request.report.add("note", f"DP is recorded as {dp}, because --ep {grid.ep} needs that many ranks")
+    batch, micro = args.get("global_batch_size"), args.get("micro_batch_size")
+    if batch and batch % dp:
+        raise RefusedError(f"the global batch of {batch} cannot be shared equally by DP {dp}", remedy="Pass --dp.")
+    if batch and micro and batch // dp % micro:
+        args["micro_batch_size"] = gcd(batch // dp, micro)
+        request.report.add("note", f"micro_batch_size is now {args['micro_batch_size']}, to keep the global batch")
+    args.update(data_parallel_size=dp, world_size=dp * context * grid.tp * grid.pp)
+
+
+def _extra_state(
+    checkpoint: Checkpoint, kept: Mapping[str, Any], dialect: Dialect, distributed: bool
+) -> dict[str, Any]:
+    """Loaders insist on these entries, which are empty without FP8. Any spec may load a torch_dist checkpoint."""
+    weights = [parse(name) for name in checkpoint.with_aliases()]
+    modules = dict.fromkeys(name._replace(kind=EXTRA_STATE) for name in weights)
+    cores = [Name(layer, None, ATTENTION, EXTRA_STATE) for layer in range(layer_count(checkpoint.weights))]
+    if kept:
+        return {str(name): kept[str(name)] for name in (*modules, *cores) if str(name) in kept}
+    names = [name for name in modules if name.is_linear]
+    if distributed or dialect.implementation == ENGINE:
+        sparse = {name.layer for name in weights if name.expert is not None and dialect.implementation == ENGINE}
+        norms = [name for name in modules if name.module.endswith(("final_layernorm", "q_layernorm", "k_layernorm"))]
+        names += [*cores, *norms, *(n for n in modules if n.module == "pre_mlp_layernorm" and n.layer in sparse)]
+    return dict.fromkeys(map(str, names))
