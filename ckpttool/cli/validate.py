@@ -2,35 +2,82 @@
 
 from __future__ import annotations
 
-from typing import Any
+import os
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import ckpttool
 
-from . import options
-from .console import progress_bar, show, show_json
+from ..text import counted
+from . import ci, options
+from .console import progress_bar, show, show_json, tell
+from .settings import with_settings
+
+if TYPE_CHECKING:
+    from ..operations.validation import Verdict
 
 
 @click.command("validate")
-@click.argument("path", type=options.PATH)
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
+@click.option("--quick/--full", default=None, help="Read metadata only, or also checksums and values (the default).")
+@click.option("--strict/--no-strict", default=None, help="Fail on warnings too.")
+@click.option("--ignore", multiple=True, metavar="CODE", help="Leave out the findings of a rule. Repeatable.")
+@click.option(
+    "--expect",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=options.pairs,
+    help="The intended resume: step, dp, tp, pp, vpp, ep, zero, dtype, format or optimizer. Repeatable.",
+)
+@click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write a JUnit XML report.")
+@click.option("--github/--no-github", default=None, help="Print GitHub annotations (default: in GitHub Actions).")
 @options.opening
 @options.resources
 @options.reporting
 @click.pass_context
-def validate_command(context: click.Context, as_json: bool, **arguments: Any) -> None:
-    """Check that a checkpoint is sound.
+def validate_command(
+    context: click.Context, paths: list[str], as_json: bool, junit: Path | None, github: bool | None, **arguments: Any
+) -> None:
+    """Check that checkpoints are sound and will resume.
+
+    Exits with 1 if there are errors. Defaults come from [tool.ckpttool] in the nearest pyproject.toml.
 
     \b
     Example:
-      ckpttool validate run/checkpoint-1000
+      ckpttool validate run/checkpoint-1000 --expect step=1000 --expect dp=8
     """
+    settings = with_settings(arguments)
+    settings.update(quick=bool(settings["quick"]), strict=bool(settings["strict"]))
     with progress_bar() as progress:
-        result = ckpttool.validate(progress=progress, **arguments)
+        result = ckpttool.validate(*paths, progress=progress, **settings)
+    for verdict in result.verdicts:
+        if verdict.remark:
+            tell(verdict.remark, "note")
+        if not as_json:
+            _show(verdict, result.quick)
     if as_json:
         show_json(result.to_json())
-    else:
-        for finding in result.findings:
-            show(f"[{finding.code}] {finding}", finding.severity)
-        show(f"{result.path}: {'ok' if result.ok else 'failed'}")
-    context.exit(int(not result.ok))
+    if os.environ.get("GITHUB_ACTIONS") == "true" if github is None else github:
+        for line in ci.annotations(result):
+            click.echo(line, err=as_json)
+    if junit:
+        junit.parent.mkdir(parents=True, exist_ok=True)
+        junit.write_bytes(ci.junit(result))
+    context.exit(int(not result.ok) if all(verdict.checked for verdict in result.verdicts) else 2)
+
+
+def _show(verdict: Verdict, quick: bool) -> None:
+    for folded in verdict.folded():
+        # A GitHub runner takes `##[` anywhere in a line for a command.
+        show(f"[{folded.finding.code}] {ci.described(folded)}".replace("##[", "## ["), folded.finding.severity)
+    counts = Counter(finding.severity for finding in verdict.findings)
+    facts = [
+        verdict.format,
+        None if verdict.step is None else f"step {verdict.step}",
+        *(counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]),
+        "metadata only" if quick else None,
+    ]
+    show(f"{verdict.path} ({', '.join(filter(None, facts))})", "ok" if verdict.ok else "failed")

@@ -1,40 +1,46 @@
-"""Whether a checkpoint is sound."""
+"""Whether a checkpoint is sound, and will resume as intended."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...engine.jobs import Check, Job, judged
-from ...engine.location import PathLike
-from ...engine.measures import CountNonFinite, NonFinite
+from ... import registry
+from ...engine.jobs import Check, judged
+from ...engine.location import Location, PathLike, locate
 from ...engine.runner import Progress, Resources, run
-from ...errors import DamagedError
-from ...findings import Finding, Rule
-from ...model.build import file_of
-from ...model.tensor import Tensor
+from ...errors import CkptError, DamagedError, UsageError, unknown_choice
+from ...findings import Finding
+from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
-from ..opening import Opened, open_path
+from ..opening import Opened, open_path, unexpected_structure
+from . import expectations, rules
+from .files import files_with_the_same_fate, seal_findings
+from .progress import progress_findings
+from .results import Validation, Verdict
+from .slots import slot_findings
+from .structure import structure_findings, tie_checks
 
-NON_FINITE = Rule("non-finite", "error", "A tensor holds NaN or Inf.", "Use an earlier checkpoint.")
+__all__ = ["Validation", "Verdict", "findings_of", "validate"]
 
 
-class Validation(NamedTuple):
-    path: str
-    findings: list[Finding]
-
-    @property
-    def ok(self) -> bool:
-        return all(finding.severity != "error" for finding in self.findings)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"schema_version": 1, "ok": self.ok, "path": self.path, "findings": [f._asdict() for f in self.findings]}
+class _Request(NamedTuple):
+    source_format: str | None
+    facts: Mapping[str, Any]
+    options: Mapping[str, Any]
+    resources: Resources
+    quick: bool
+    strict: bool
+    ignore: Collection[str]
+    expect: Mapping[str, Any]
 
 
 def validate(
-    path: PathLike,
-    *,
+    *paths: PathLike,
+    quick: bool = False,
+    strict: bool = False,
+    ignore: Iterable[str] = (),
+    expect: Mapping[str, Any] | None = None,
     source_format: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     assume: Mapping[str, Any] | None = None,
@@ -43,34 +49,98 @@ def validate(
     progress: Progress | None = None,
     **options: Any,
 ) -> Validation:
-    """Check structure, checksums and values. Damage is a finding, not an exception."""
+    """Check structure, trainer state and, unless `quick`, checksums and values. Damage is a finding, not an exception.
+
+    A lone path that cannot be validated at all raises; among several it gets the finding `not-checked`.
+    """
+    if not paths:
+        raise UsageError("there is nothing to validate", remedy="Give one or more paths.")
+    request = _Request(
+        source_format and registry.get(source_format).name,
+        given_facts(config, assume),
+        registry.given_options(options),
+        Resources(jobs, memory, progress),
+        quick,
+        strict,
+        _known_codes([ignore] if isinstance(ignore, str) else list(ignore)),
+        expectations.parsed(expect or {}),
+    )
+    verdicts = []
+    for path in map(locate, paths):
+        try:
+            verdicts.append(_verdict(path, request))
+        except (CkptError, OSError) as error:
+            if len(paths) == 1:
+                raise
+            why = (
+                error if isinstance(error, CkptError) else CkptError(error.strerror or str(error), file=error.filename)
+            )
+            finding = rules.NOT_CHECKED.finding(why.message, file=why.file or path, remedy=why.remedy)
+            verdicts.append(Verdict(str(path), [finding]))
+    return Validation(verdicts, quick)
+
+
+def _known_codes(codes: list[str]) -> list[str]:
+    known = {rule.code for found in rules.catalogue().values() for rule in found} if codes else set()
+    for code in codes:
+        if code not in known:
+            raise unknown_choice("rule", code, known)
+    return codes
+
+
+def _verdict(path: Location, request: _Request) -> Verdict:
+    """What stops the checks cannot be ignored, since a pass would then mean nothing."""
     try:
-        opened = open_path(path, source_format, config, assume, options)
-        return Validation(str(opened.path), list(_findings(opened, Resources(jobs, memory, progress))))
+        opened = open_path(path, request.source_format, None, request.facts, request.options)
     except DamagedError as error:
-        return Validation(str(path), [Finding.of(error)])
+        fatal = Finding.of(error)
+        more = [*files_with_the_same_fate(path, fatal), *seal_findings(path, request.resources, request.quick)]
+        return Verdict(str(path), [fatal, *(f for f in more if f.code not in request.ignore)], request.strict)
+    found, stopped = [], []
+    try:
+        for finding in findings_of(opened, request.resources, request.quick):
+            found.append(finding)
+    except DamagedError as error:
+        stopped.append(Finding.of(error))
+    found += expectations.expectation_findings(opened, request.expect, str(path))
+    kept = [finding for finding in dict.fromkeys(found) if finding.code not in request.ignore]
+    checkpoint, remark = opened.checkpoint, opened.remarks()[-1] if opened.save else None
+    return Verdict(
+        str(opened.path), [*stopped, *kept], request.strict, checkpoint.format, checkpoint.trainer.step, remark
+    )
 
 
-def _findings(opened: Opened, resources: Resources) -> Iterator[Finding]:
+def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> Iterator[Finding]:
+    """Every finding about an opened checkpoint, those from metadata first. It raises if damage stops the checks."""
+    checkpoint, adapter = opened.checkpoint, opened.adapter
+    for save, error in opened.skipped:
+        message = f"{error.message} ({save.path.name} is newer than {opened.path.name}, but broken)"
+        yield Finding.of(error)._replace(message=message, remedy=f"Resume from {opened.path}, or mend the newer one.")
+    yield from (finding._replace(file=finding.file or checkpoint.path) for finding in checkpoint.findings)
+    checks = []
+    with unexpected_structure(opened.path):
+        yield from structure_findings(checkpoint, adapter)
+        yield from slot_findings(checkpoint)
+        yield from progress_findings(opened)
+        for result in (*tie_checks(checkpoint), *adapter.validate(checkpoint, opened.path)):
+            if isinstance(result, Check):
+                checks.append(result)
+            else:
+                yield result
+        checks += replica_checks(checkpoint)
+    yield from seal_findings(opened.path, resources, quick)
+    if not quick:
+        yield from _value_findings(opened, checks, resources)
+
+
+def _value_findings(opened: Opened, checks: list[Check], resources: Resources) -> Iterator[Finding]:
+    from .values import ValueScan
+
     checkpoint = opened.checkpoint
-    yield from (Finding.of(error) for _, error in opened.skipped)
-    yield from checkpoint.findings
-    checks = [*replica_checks(checkpoint), *opened.adapter.integrity(checkpoint)]
-    for result in opened.adapter.validate(checkpoint, opened.path):
-        if isinstance(result, Check):
-            checks.append(result)
-        else:
-            yield result
-    floats = {key: tensor for key, tensor in checkpoint.tensors().items() if tensor.dtype.kind in ("float", "complex")}
-    checks += [
-        Check(Job(CountNonFinite(), [tensor]), partial(_non_finite, key, tensor)) for key, tensor in floats.items()
-    ]
-    results = run([check.job for check in checks], resources, checkpoint.checksums)
+    with unexpected_structure(opened.path):
+        checks = [*checks, *opened.adapter.integrity(checkpoint)]
+        scan = ValueScan(checkpoint)
+        results = run([*scan.jobs, *(check.job for check in checks)], resources, checkpoint.checksums)
     yield from checksum_findings(checkpoint, results.corrupt)
-    yield from judged(checks, results.values)
-
-
-def _non_finite(key: str, tensor: Tensor, counts: NonFinite) -> Iterator[Finding]:
-    if any(counts):
-        message = f"it holds {counts.nan:,} NaN and {sum(counts[1:]):,} Inf among {tensor.numel:,} values"
-        yield NON_FINITE.finding(message, file=file_of(tensor), tensor=key)
+    yield from judged(checks, results.values[len(scan.jobs) :])
+    yield from scan.findings(results.values[: len(scan.jobs)])

@@ -1,0 +1,66 @@
+"""A validation as CI systems read it: JUnit XML and GitHub annotations. Text from a checkpoint stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ..text import printable, some
+
+if TYPE_CHECKING:
+    from ..operations.validation.results import Folded, Validation
+
+_GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
+def described(folded: Folded) -> str:
+    if not folded.others:
+        return str(folded.finding)
+    places = dict.fromkeys(filter(None, (finding.tensor or finding.file for finding in folded.others)))
+    return f"{str(folded.finding).rstrip('.')}. The same goes for {len(folded.others):,} more: {some(places)}"
+
+
+def junit(validation: Validation) -> bytes:
+    """One test case for each checkpoint."""
+    from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+    verdicts = validation.verdicts
+    counts = {
+        "name": "ckpttool validate",
+        "tests": str(len(verdicts)),
+        "failures": str(sum(verdict.checked and not verdict.ok for verdict in verdicts)),
+        "errors": str(sum(not verdict.checked for verdict in verdicts)),
+    }
+    root = Element("testsuites", counts)
+    suite = SubElement(root, "testsuite", counts)
+    for verdict in verdicts:
+        case = SubElement(suite, "testcase", classname="ckpttool.validate", name=printable(verdict.path))
+        failing = [folded for folded in verdict.folded() if verdict.fails_on(folded.finding)]
+        passing = [folded for folded in verdict.folded() if not verdict.fails_on(folded.finding)]
+        if failing:
+            first = failing[0].finding
+            kind = "failure" if verdict.checked else "error"
+            SubElement(case, kind, type=first.code, message=printable(first)).text = _lines(failing)
+        if passing:
+            SubElement(case, "system-out").text = _lines(passing)
+    indent(root)
+    document: bytes = tostring(root, "utf-8", xml_declaration=True)
+    return document + b"\n"
+
+
+def _lines(found: list[Folded]) -> str:
+    return "\n".join(printable(f"{f.finding.severity}: [{f.finding.code}] {described(f)}") for f in found)
+
+
+def annotations(validation: Validation) -> Iterator[str]:
+    """GitHub's workflow commands, which put each finding on the run's summary."""
+    for verdict in validation.verdicts:
+        for folded in verdict.folded():
+            finding = folded.finding
+            level = "error" if verdict.fails_on(finding) else _GITHUB_LEVELS[finding.severity]
+            file = _escaped(finding.file or verdict.path).replace(":", "%3A").replace(",", "%2C")
+            yield f"::{level} file={file},title=ckpttool {finding.code}::{_escaped(described(folded))}"
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("%", "%25")

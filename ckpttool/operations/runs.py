@@ -1,0 +1,147 @@
+"""Run folders: listing their checkpoints, and finding the newest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .. import registry
+from ..engine.location import Location, PathLike, locate
+from ..engine.runner import Progress, Resources
+from ..errors import CkptError, DamagedError, UsageError
+from ..format import Format, Match, ReadRequest, Save
+from ..model.checkpoint import TrainerState
+from ..text import some
+from .facts import given_facts
+from .opening import Opened, detect, open_save, require_sound, saves_in
+from .seals import sealable, seals_of
+
+
+class Entry(NamedTuple):
+    """One checkpoint of a run."""
+
+    step: int
+    path: str
+    state: str
+    """`complete`, `broken`, or `unknown` where it could not be opened for another reason."""
+    problem: str | None
+    format: str | None
+    modified: float
+    """When its last file was written, in seconds since 1970."""
+    size: int
+    loss: float | None
+    best_loss: float | None
+    pinned: str | None
+    sealed: bool
+
+
+class Listing(NamedTuple):
+    path: str
+    checkpoints: list[Entry]
+    """Oldest first."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"schema_version": 1, "path": self.path, "checkpoints": [entry._asdict() for entry in self.checkpoints]}
+
+
+class Run:
+    """A run folder, and how to open its saves."""
+
+    def __init__(
+        self,
+        path: PathLike,
+        source_format: str | None = None,
+        config: PathLike | Mapping[str, Any] | None = None,
+        assume: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.folder = locate(path)
+        self.request = ReadRequest(given_facts(config, assume), registry.given_options(options))
+        self._forced = registry.get(source_format) if source_format else None
+        if not self.folder.is_dir():
+            problem = "it is a file, not a run folder" if self.folder.exists() else "there is no such folder"
+            raise UsageError(problem, file=self.folder)
+        self.saves = saves_in(self.folder)
+        if not self.saves:
+            holds = f"it holds {some(self.folder.names(), 5)}" if self.folder.names() else "it is empty"
+            remedy = "Give the folder that the trainer saves its checkpoints into."
+            raise UsageError(f"no numbered checkpoints are in this folder; {holds}", file=self.folder, remedy=remedy)
+
+    def open(self, save: Save) -> Opened:
+        opened = open_save(save, self.request, self._forced)
+        require_sound(opened.checkpoint)
+        return opened
+
+    def adapter_of(self, save: Save) -> Format | None:
+        """The format that clearly recognises the save's content, whole or not."""
+        try:
+            adapter = detect(save.path, self.request)
+        except CkptError:
+            return None
+        return adapter if adapter and adapter.detect(save.path, self.request) > Match.WEAK else None
+
+    def entry(self, save: Save) -> Entry:
+        state, problem, name, trainer = "complete", None, None, TrainerState()
+        try:
+            checkpoint = self.open(save).checkpoint
+            name, trainer = checkpoint.format, checkpoint.trainer
+        except CkptError as error:
+            state, problem = "broken" if isinstance(error, DamagedError) else "unknown", _brief(error, save)
+        except OSError as error:
+            state, problem = "unknown", error.strerror or str(error)
+        statuses = [status for file in sealable(members(save)) if (status := file.status())]
+        timed = statuses or [status for member in members(save) if (status := member.status())]
+        modified, size = max((status.modified for status in timed), default=0), sum(status.size for status in statuses)
+        losses = trainer.loss, trainer.best_loss
+        sealed = bool(seals_of(save.path))
+        return Entry(save.step, str(save.path), state, problem, name, modified, size, *losses, save.pinned, sealed)
+
+    def fault(self, save: Save, resources: Resources, quick: bool) -> str | None:
+        """The first error that `validate` finds in the save."""
+        from .validation import findings_of
+
+        try:
+            errors = (f.error() for f in findings_of(self.open(save), resources, quick) if f.severity == "error")
+            error = next(errors, None)
+        except DamagedError as stopped:
+            error = stopped
+        return _brief(error, save) if error else None
+
+
+def members(save: Save) -> list[Location]:
+    return list(dict.fromkeys([save.path, *save.members]))
+
+
+def _brief(error: CkptError, save: Save) -> str:
+    file = (error.file or "").removeprefix(f"{save.path}/")
+    return ": ".join(filter(None, [file != str(save.path) and file, error.tensor, error.message]))
+
+
+def list_run(path: PathLike, **opening: Any) -> Listing:
+    """The checkpoints of a run folder, judged by their metadata. It takes the keywords of `open`."""
+    run = Run(path, **opening)
+    return Listing(str(run.folder), [run.entry(save) for save in run.saves])
+
+
+def latest(
+    path: PathLike,
+    *,
+    check: bool = False,
+    on_skip: Callable[[str, str], None] | None = None,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **opening: Any,
+) -> str | None:
+    """The path of the newest checkpoint that passes `validate --quick`, or with `check` all of `validate`.
+
+    None if there is none. `on_skip` gets the path of each newer checkpoint, and what is wrong with it.
+    """
+    run, resources = Run(path, **opening), Resources(jobs, memory, progress)
+    for save in reversed(run.saves):
+        fault = run.fault(save, resources, quick=not check)
+        if fault is None:
+            return str(save.path)
+        if on_skip:
+            on_skip(str(save.path), fault)
+    return None

@@ -1,0 +1,56 @@
+"""Adam's moments average the same gradients, so by Cauchy-Schwarz the second one bounds the first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from ...model.checkpoint import Optimizer
+
+KINDS = ("adam", "adamw", "radam", "nadam")
+SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", "master"))
+"""An entry with any other slot belongs to an optimizer that only resembles Adam."""
+_OTHER_UPDATE_SETTINGS = ("clip_lambda", "clip_exp", "initial_accumulator", "rank", "precondition_frequency")
+_LOOSEST_USUAL_BETAS = 0.8, 0.999
+
+
+class Limit(NamedTuple):
+    """`|exp_avg| <= factor * sqrt(exp_avg_sq)`, in exact arithmetic."""
+
+    factor: float
+    beta1: float
+    beta2: float
+    certain: bool
+
+
+def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, Any], step: int | None) -> Limit | None:
+    """The bound for one parameter after at most `step` updates, or None if it has none."""
+    resembles = any(key in settings for key in _OTHER_UPDATE_SETTINGS) or settings.get("grad_averaging") is False
+    if optimizer.kind not in (*KINDS, None) or resembles or not SLOTS.issuperset(slots):
+        return None
+    betas = settings.get("betas")
+    if isinstance(betas, list | tuple) and len(betas) != 2:
+        return None
+    if not (isinstance(betas, list | tuple) and all(map(_is_beta, betas))):
+        beta1, beta2 = _LOOSEST_USUAL_BETAS
+        return Limit(_factor(beta1, beta1, beta2, None), beta1, beta2, certain=False)
+    # One-cycle schedules move beta1 between two values that they record.
+    beta1s = [betas[0], *filter(_is_beta, map(settings.get, ("base_momentum", "max_momentum")))]
+    factor = _factor(min(beta1s), max(beta1s), betas[1], step)
+    return Limit(factor, betas[0], betas[1], optimizer.kind is not None) if factor < 1e6 else None
+
+
+def _is_beta(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1
+
+
+def _factor(lowest_beta1: float, highest_beta1: float, beta2: float, step: int | None) -> float:
+    if beta2 == 0:
+        return math.inf
+    ratio, terms = highest_beta1**2 / beta2, step or math.inf
+    try:
+        total = terms if math.isclose(ratio, 1) else (1 - ratio**terms) / (1 - ratio)
+    except OverflowError:
+        return math.inf
+    return (1 - lowest_beta1) * math.sqrt(total / (1 - beta2))

@@ -1,0 +1,124 @@
+"""--expect: the checkpoint against the resume that the user intends."""
+
+from __future__ import annotations
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ... import registry
+from ...errors import UsageError, unknown_choice
+from ...findings import Finding
+from ...model import dtypes
+from ...model.checkpoint import Checkpoint, Layout
+from ...text import some
+from ..opening import Opened
+from . import rules
+
+_KEYS = ("step", *Layout._fields, "dtype", "format", "optimizer")
+_PRESENT, _ABSENT = ("any", "true", "yes"), ("none", "false", "no")
+_WHAT_CHANGES = {"dp": "the global batch, the data position or the random states"}
+
+
+def parsed(expect: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked before any checkpoint is opened, so that a typing error is never taken for a verdict."""
+    return {key: _parsed(key, str(value).strip()) for key, value in expect.items()}
+
+
+def _parsed(key: str, text: str) -> Any:
+    if key not in _KEYS:
+        raise unknown_choice("expectation", key, _KEYS)
+    if key == "dtype":
+        return dtypes.parse(text)
+    if key == "format":
+        return registry.get(text).name
+    if key == "optimizer":
+        return text.lower()
+    least = 0 if key in ("step", "zero") else 1
+    if not (text.isascii() and text.isdigit() and int(text) >= least):
+        raise UsageError(f"--expect {key} takes a whole number from {least} up, not {text!r}")
+    return int(text)
+
+
+def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) -> Iterator[Finding]:
+    """`given` is the path as the user wrote it, for the commands in the remedies."""
+    checkpoint, source = opened.checkpoint, shlex.quote(given)
+    if "step" in expect:
+        yield from _step(checkpoint, expect["step"])
+    if expect.get("format", checkpoint.format) != checkpoint.format:
+        remedy = f"Run `ckpttool convert {source} OUT --to {expect['format']}`."
+        yield _failed(checkpoint, f"its format is {checkpoint.format}, not {expect['format']}", remedy)
+    if "dtype" in expect:
+        yield from _dtype(checkpoint, expect["dtype"], source)
+    if "optimizer" in expect:
+        yield from _optimizer(checkpoint, expect["optimizer"], source)
+    yield from _degrees(opened, {axis: expect[axis] for axis in Layout._fields if axis in expect}, source)
+
+
+def _failed(checkpoint: Checkpoint, message: str, remedy: str) -> Finding:
+    return rules.EXPECT_FAILED.finding(message, file=checkpoint.path, remedy=remedy)
+
+
+def _step(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
+    found = checkpoint.trainer.step
+    if found != step:
+        message = f"it records no step, so a resume starts at 0, not {step}"
+        remedy = "`ckpttool list` on the run folder shows the steps that were saved."
+        yield _failed(checkpoint, message if found is None else f"it is at step {found}, not {step}", remedy)
+
+
+def _dtype(checkpoint: Checkpoint, dtype: dtypes.DType, source: str) -> Iterator[Finding]:
+    """The dtype of most elements counts, since norms and buffers often stay wider."""
+    elements: Counter[dtypes.DType] = Counter()
+    for tensor in checkpoint.weights.values():
+        elements[tensor.dtype] += tensor.numel * (tensor.dtype.is_float or not dtype.is_float)
+    if not elements:
+        yield rules.EXPECT_UNKNOWN.finding("it has no weights, and so no dtype", file=checkpoint.path)
+    elif (found := elements.most_common(1)[0][0]) != dtype:
+        message = f"the weights are {found}, not {dtype}; a loader casts them silently, or aborts"
+        yield _failed(checkpoint, message, f"Run `ckpttool convert {source} OUT --dtype {dtype}`.")
+
+
+def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Finding]:
+    kinds = [optimizer.kind for optimizer in checkpoint.optimizers]
+    drop = f"`ckpttool convert {source} OUT --weights-only` leaves its state behind."
+    if kind in _ABSENT:
+        if kinds:
+            yield _failed(checkpoint, "it has an optimizer, but none was expected", drop)
+    elif not kinds:
+        remedy = "Use a checkpoint that was saved with its optimizer."
+        yield _failed(checkpoint, "it has no optimizer, so a resume starts a new one or aborts", remedy)
+    elif kind not in (*_PRESENT, *kinds):
+        if None in kinds:
+            yield rules.EXPECT_UNKNOWN.finding(f"the files do not say if the optimizer is {kind}", file=checkpoint.path)
+        else:
+            yield _failed(checkpoint, f"the optimizer is {some(kinds)}, not {kind}", drop)
+
+
+def _degrees(opened: Opened, degrees: dict[str, int], source: str) -> Iterator[Finding]:
+    checkpoint, adapter = opened.checkpoint, opened.adapter
+    saved = checkpoint.layout.known()
+    # Where nothing records a split of the model there is none, but replicas and ZeRO may leave no trace.
+    unsplit = dict.fromkeys(("tp", "pp", "vpp", "ep"), 1)
+    other = {axis: degree for axis, degree in degrees.items() if degree != {**unsplit, **saved}.get(axis)}
+    flags = " ".join(f"--{axis} {degree}" for axis, degree in other.items() if axis in adapter.axes)
+    for axis, degree in other.items():
+        outcome = adapter.on_resume(checkpoint, axis, degree)
+        if outcome == "fine":
+            continue
+        if axis in adapter.axes:
+            remedy = f"Run `ckpttool reshard {source} OUT {flags}`."
+        else:
+            remedy = f"Resume with the saved {axis}, or convert it to a format that `ckpttool formats` can reshard."
+        found = f"it was saved with {axis} {saved.get(axis, 1)}"
+        if axis not in saved and axis not in unsplit:
+            message = f"the files do not record {axis}; unless it was {degree}, the resume {outcome}"
+            yield rules.EXPECT_UNKNOWN.finding(message, file=checkpoint.path, remedy=remedy)
+        elif outcome == "aborts":
+            message = f"{found}, and {adapter.name} aborts when resumed with {axis} {degree}"
+            yield rules.RESUME_ABORTS.finding(message, file=checkpoint.path, remedy=remedy)
+        else:
+            changes = _WHAT_CHANGES.get(axis, "which values each rank gets")
+            message = f"{found}; with {axis} {degree}, {adapter.name} resumes but silently changes {changes}"
+            yield rules.RESUME_CHANGES.finding(message, file=checkpoint.path, remedy=remedy)

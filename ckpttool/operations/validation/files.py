@@ -1,0 +1,45 @@
+"""The checks that need no format, and so also work on a checkpoint that cannot be opened."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from ...engine.location import Location
+from ...engine.runner import Resources
+from ...errors import DamagedError
+from ...findings import Finding
+from .. import seals
+from . import rules
+
+
+def files_with_the_same_fate(path: Location, first: Finding) -> Iterator[Finding]:
+    """Reading stops at the first bad file, but a failed clone or download usually leaves many."""
+    suffix = PurePosixPath(first.file or "").suffix
+    for file in path.files() if suffix and first.file != str(path) else ():
+        if file.name.endswith(suffix) and str(file) != first.file:
+            try:
+                file.open()
+            except DamagedError as error:
+                yield Finding.of(error)
+
+
+def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator[Finding]:
+    for seal in seals.seals_of(path):
+        try:
+            digests = seals.read_seal(seal)
+        except DamagedError as error:
+            yield Finding.of(error)
+            continue
+        to_hash = [] if quick else [file for file in digests if file.is_file()]
+        for file in digests:
+            if not file.is_file():
+                yield rules.SEAL_BROKEN.finding(f"{seal.name} lists it, but it is missing", file=file)
+        for file, found in seals.digests_of(to_hash, resources).items():
+            if found != digests[file]:
+                message = f"its SHA-256 is {found[:12]}..., but {seal.name} has {digests[file][:12]}..."
+                yield rules.SEAL_BROKEN.finding(message, file=file)
+        sealed = {seals.plain(file) for file in digests}
+        for file in seals.sealable([path]):
+            if seals.plain(file) not in sealed:
+                yield rules.UNSEALED_FILE.finding(f"{seal.name} does not list it", file=file)

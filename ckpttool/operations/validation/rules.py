@@ -1,0 +1,154 @@
+"""The rules that `validate` applies to a checkpoint of any format. Those of reading are in `faults`."""
+
+from __future__ import annotations
+
+from ... import faults, registry
+from ...findings import Rule
+
+_EARLIER = "Use an earlier checkpoint."
+_MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
+_COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
+
+NON_FINITE = Rule("non-finite", "error", "A tensor or a learning rate is NaN or Inf. A mask may hold -inf.", _EARLIER)
+NEGATIVE_MOMENT = Rule(
+    "negative-moment", "error", "A running sum of squares is negative, so the next update gives NaN.", _EARLIER
+)
+ADAM_BOUND = Rule("adam-bound", "error", "A first moment is larger than its second moment and the betas allow.", _MIXED)
+ADAM_BOUND_LIKELY = Rule(
+    "adam-bound-likely", "warning", "The betas are not stored, but no usual ones could give these moments.", _MIXED
+)
+MASTER_MISMATCH = Rule(
+    "master-mismatch",
+    "error",
+    "A weight is not its master copy rounded up or down.",
+    "Resuming replaces the weights by the masters. Use an earlier checkpoint, or keep the weights alone with "
+    "`ckpttool convert --weights-only`.",
+)
+ZERO_WEIGHT = Rule("zero-weight", "error", "A weight matrix that must have been trained is all zeros.", _COPY_AGAIN)
+ZERO_TENSOR = Rule(
+    "zero-tensor", "warning", "A weight is all zeros.", "Unless the model starts it at zero, copy the checkpoint again."
+)
+ZEROED_RANGE = Rule(
+    "zeroed-range",
+    "warning",
+    "A dense weight has a run of zeros that ignores its rows, as a lost write does.",
+    _COPY_AGAIN,
+)
+ZERO_MOMENTS = Rule(
+    "zero-moments",
+    "warning",
+    "Moments are all zeros although updates were made.",
+    "Training resumes as if the optimizer were new. Use an earlier checkpoint, or warm up again.",
+)
+
+EMPTY_WEIGHT = Rule(
+    "empty-weight",
+    "error",
+    "A weight has no elements.",
+    "ZeRO-3 and FSDP leave such placeholders when a model is saved without gathering it. "
+    "Convert the sharded checkpoint instead.",
+)
+NO_TENSORS = Rule("no-tensors", "warning", "The checkpoint holds no tensors.", "Check that this is the right path.")
+CONFIG_MISMATCH = Rule(
+    "config-mismatch", "error", "The tensors contradict the config.", "Use the config that the model was saved with."
+)
+TENSOR_MISSING = Rule(
+    "tensor-missing",
+    "error",
+    "A tensor or layer that the architecture needs is absent.",
+    "A lenient loader leaves it at its initial values. Copy the checkpoint again, or use an earlier one.",
+)
+WRAPPER_PREFIX = Rule(
+    "wrapper-prefix",
+    "error",
+    "The names have a wrapper's prefix, such as `module.`, that the loader does not expect.",
+    "The loader would match none of them. Save the unwrapped model, or remove the prefix with "
+    "`ckpttool convert --rename`.",
+)
+TIE_BROKEN = Rule(
+    "tie-broken",
+    "error",
+    "The config ties two weights that differ.",
+    "If they were trained apart, set tie_word_embeddings to false.",
+)
+
+STEP_DOUBTFUL = Rule(
+    "step-doubtful",
+    "warning",
+    "Step counts disagree, in a way that a reset, skipped updates or a script's own counting might explain.",
+    "Check that all parts come from one save.",
+)
+LR_MISMATCH = Rule(
+    "lr-mismatch",
+    "warning",
+    "The optimizer's learning rate is not the one that the scheduler set last.",
+    "Check that both come from one save.",
+)
+OPTIMIZER_MISSING = Rule(
+    "optimizer-missing",
+    "warning",
+    "There is a scheduler but no optimizer.",
+    "Training resumes with a new optimizer. Restore its file, or use an earlier checkpoint.",
+)
+SCHEDULER_MISSING = Rule(
+    "scheduler-missing",
+    "warning",
+    "A scheduler drove the optimizer, but its state was not saved.",
+    "The schedule starts again, warm-up included, unless the script sets its step.",
+)
+SLOT_MISSING = Rule("slot-missing", "error", "Optimizer state that must exist is absent.", _EARLIER)
+SLOT_SHAPE = Rule("slot-shape", "error", "An optimizer slot does not have its parameter's shape.", _MIXED)
+NO_HISTORY = Rule(
+    "no-history",
+    "warning",
+    "Parameters of the optimizer have no moments.",
+    "That is normal if they never had a gradient; otherwise their moments restart at zero.",
+)
+ORPHANED_STATE = Rule(
+    "orphaned-state",
+    "warning",
+    "The optimizer has state for a name that no weight has.",
+    "Check that the model and the optimizer come from one save.",
+)
+RNG_INCOMPLETE = Rule(
+    "rng-incomplete",
+    "warning",
+    "The random states do not cover the ranks.",
+    "Dropout and data order will differ from the uninterrupted run. Gather the files of every rank.",
+)
+DATA_POSITION = Rule(
+    "data-position",
+    "warning",
+    "The data position does not fit the step and the batch size.",
+    "Unless the batch size changed during the run, data will be skipped or repeated.",
+)
+DIVERGED = Rule("diverged", "warning", "The last recorded loss is NaN or Inf.", _EARLIER)
+
+EXPECT_FAILED = Rule("expect-failed", "error", "The step, dtype, format or optimizer is not what --expect says.")
+RESUME_ABORTS = Rule("resume-aborts", "error", "The framework stops when it is resumed with the expected degrees.")
+RESUME_CHANGES = Rule(
+    "resume-changes", "warning", "The framework resumes with the expected degrees, but silently trains differently."
+)
+EXPECT_UNKNOWN = Rule("expect-unknown", "warning", "The files do not record what --expect asks about.")
+
+SEAL_BROKEN = Rule("seal-broken", "error", "A file is absent or has changed since it was sealed.", _COPY_AGAIN)
+UNSEALED_FILE = Rule(
+    "unsealed-file",
+    "warning",
+    "A file was added after sealing.",
+    "Remove it, or seal again with `ckpttool seal --force`.",
+)
+NOT_CHECKED = Rule("not-checked", "error", "One of several paths could not be validated at all; the exit status is 2.")
+
+
+def catalogue() -> dict[str, list[Rule]]:
+    """Every rule, by its home: `reading`, `validation`, or the first installed format that reports it."""
+    homes = {
+        "reading": [rule for rule in vars(faults).values() if isinstance(rule, Rule)],
+        "validation": [rule for rule in globals().values() if isinstance(rule, Rule)],
+    }
+    for name, adapter in registry.formats().items():
+        listed = {rule for rules in homes.values() for rule in rules}
+        if own := [rule for rule in dict.fromkeys(adapter.rules()) if rule not in listed]:
+            homes[name] = own
+    return homes

@@ -1,0 +1,106 @@
+"""The rules about which optimizer slots there are, and their shapes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from ...findings import Finding
+from ...model.build import file_of
+from ...model.checkpoint import Checkpoint, Optimizer
+from ...model.tensor import Tensor
+from ...text import counted, some
+from . import adam, rules
+
+_HISTORY = {
+    **dict.fromkeys(adam.KINDS, ("exp_avg", "exp_avg_sq")),
+    "adamax": ("exp_avg", "exp_inf"),
+    "adadelta": ("square_avg", "acc_delta"),
+    "adagrad": ("sum",),
+    "rmsprop": ("square_avg",),
+}
+_PER_ELEMENT = frozenset(
+    ("master", "max_exp_avg_sq", "momentum_buffer", "grad_avg", *(slot for kind in _HISTORY.values() for slot in kind))
+)
+_STANDARD = _PER_ELEMENT | adam.SLOTS
+
+
+def slot_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    weights = checkpoint.with_aliases()
+    for optimizer in checkpoint.optimizers:
+        yield from _missing(checkpoint, optimizer)
+        yield from _misshapen(optimizer, weights)
+        yield from _transposed(checkpoint, optimizer)
+        orphans = [name for name in optimizer.state if name not in weights and not name.startswith("#")]
+        if orphans and weights:
+            message = f"the optimizer has state for {some(orphans)}, but the model has no such weight"
+            yield rules.ORPHANED_STATE.finding(message, file=checkpoint.path, tensor=f"optim/{orphans[0]}")
+
+
+def _history(optimizer: Optimizer, settings: dict[str, Any]) -> tuple[str, ...]:
+    """The slots that an update leaves behind."""
+    momentum = settings.get("momentum")
+    if optimizer.kind == "sgd":
+        return ("momentum_buffer",) if isinstance(momentum, float) and momentum else ()
+    is_adam = optimizer.kind is None and "betas" in settings and "amsgrad" in settings
+    return _HISTORY.get("adam" if is_adam else optimizer.kind or "", ())
+
+
+def _missing(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
+    settings = optimizer.settings_of()
+    names = dict.fromkeys([*settings, *optimizer.state])
+    fresh = []
+    for name in names:
+        entry, needed = optimizer.state.get(name, {}), _history(optimizer, settings.get(name, {}))
+        absent = [slot for slot in needed if entry.get(slot) is None]
+        if absent and _STANDARD.issuperset(entry):
+            if len(absent) == len(needed):
+                fresh.append(name)
+            else:
+                message = f"it has {some(slot for slot in needed if slot not in absent)} but no {some(absent)}"
+                yield rules.SLOT_MISSING.finding(message, file=checkpoint.path, tensor=f"optim/{name}/{absent[0]}")
+    updates = checkpoint.trainer.step if optimizer.step is None else optimizer.step
+    if not fresh or not updates:
+        return
+    # PyTorch's optimizers keep their state once they have stepped; other frameworks may not save any.
+    scheduled = "last_epoch" in (checkpoint.trainer.scheduler or ()) and len(checkpoint.optimizers) == 1
+    if len(fresh) == len(names) and scheduled:
+        message = f"the optimizer has no state at all after {counted(updates, 'update')}"
+        yield rules.SLOT_MISSING.finding(message, file=checkpoint.path)
+    else:
+        message = f"{len(fresh):,} of {len(names):,} parameters have no moments at step {updates:,}: {some(fresh)}"
+        yield rules.NO_HISTORY.finding(message, file=checkpoint.path, tensor=f"optim/{fresh[0]}")
+
+
+def _per_element(entry: dict[str, Any]) -> dict[str, Tensor]:
+    """Optimizers that factor, project or quantize their state show it by slots of their own."""
+    if not _STANDARD.issuperset(entry):
+        return {}
+    return {slot: v for slot, v in entry.items() if slot in _PER_ELEMENT and isinstance(v, Tensor) and v.ndim}
+
+
+def _misshapen(optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
+    for name, entry in optimizer.state.items():
+        slots = _per_element(entry)
+        what, model = ("the weight", weights[name]) if name in weights else next(iter(slots.items()), ("", None))
+        for slot, tensor in slots.items():
+            if model is not None and model.numel and tensor.shape != model.shape:
+                message = f"it has shape {list(tensor.shape)}, but {what} has {list(model.shape)}"
+                yield rules.SLOT_SHAPE.finding(message, file=file_of(tensor), tensor=f"optim/{name}/{slot}")
+
+
+def _transposed(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
+    """Without names, shapes can still be counted: one too many of a shape, and one too few of its transpose."""
+    unnamed = {
+        name: next(iter(slots.items()))
+        for name, entry in optimizer.state.items()
+        if name.startswith("#") and (slots := _per_element(entry))
+    }
+    surplus = Counter(tensor.shape for _, tensor in unnamed.values())
+    surplus.subtract(tensor.shape for tensor in (*checkpoint.weights.values(), *checkpoint.extras.values()))
+    for name, (slot, tensor) in unnamed.items():
+        if tensor.ndim == 2 and surplus[tensor.shape] > 0 > surplus[tensor.shape[::-1]]:
+            del surplus[tensor.shape]
+            message = f"more entries than weights have shape {list(tensor.shape)}, and fewer have its transpose"
+            yield rules.SLOT_SHAPE.finding(message, file=file_of(tensor), tensor=f"optim/{name}/{slot}")

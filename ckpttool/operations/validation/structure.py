@@ -1,0 +1,165 @@
+"""The rules about which weights there are and their shapes, against the config and the known model families."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from ...architectures import Architecture, contradictions, recognise
+from ...architectures.config import config_ties
+from ...architectures.families import FAMILIES, OWN
+from ...engine.jobs import Check, Job
+from ...engine.measures import Compare, Gap
+from ...errors import UsageError
+from ...findings import Finding
+from ...format import Format
+from ...model.build import file_of
+from ...model.checkpoint import Checkpoint
+from ...model.rearrange import unwrapped_names
+from ...text import some
+from . import rules
+
+_OPTIONAL = ("q_norm", "k_norm", "lm_head")
+_LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h)\.)([0-9]{1,9})(\..+)")
+_EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
+
+
+def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Finding]:
+    if not checkpoint.weights and not checkpoint.tensors():
+        yield rules.NO_TENSORS.finding("it holds no weights and no optimizer state", file=checkpoint.path)
+    # Any config would contradict placeholders or wrapped names, which would only hide the cause.
+    causes = [*_placeholders(checkpoint), *(() if adapter.is_container else _wrapped_names(checkpoint))]
+    yield from causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
+
+
+def known_family(checkpoint: Checkpoint) -> Architecture | None:
+    """The architecture, where it is certain which tensors the model has. Many others borrow a family's names."""
+    if "quantization_config" in checkpoint.config or checkpoint.packed:
+        return None
+    found, model_type = recognise(checkpoint), str(checkpoint.config.get("model_type"))
+    if found:
+        return found if found.naming != OWN or model_type in found.family.model_types else None
+    # A model that lacks one of the tensors that it is recognised by still has most of the others.
+    named = (family for family in FAMILIES if model_type in family.model_types and checkpoint.naming is None)
+    for candidate in (Architecture(family, OWN, headless) for family in named for headless in (False, True)):
+        if candidate.weights("mlp output", checkpoint):
+            return candidate
+    return None
+
+
+def _placeholders(checkpoint: Checkpoint) -> Iterator[Finding]:
+    for name, tensor in checkpoint.weights.items():
+        if not tensor.numel and tensor.dtype.is_float and name.endswith(("weight", "bias")):
+            message = f"it has shape {list(tensor.shape)}, and so no values"
+            yield rules.EMPTY_WEIGHT.finding(message, file=checkpoint.path, tensor=f"model/{name}")
+
+
+def _wrapped_names(checkpoint: Checkpoint) -> Iterator[Finding]:
+    wrapped = {name: plain for name, plain in unwrapped_names(checkpoint.weights).items() if name != plain}
+    if wrapped and "model_type" in checkpoint.config:
+        name, plain = next(iter(wrapped.items()))
+        message = f"{len(wrapped):,} names have a wrapper's prefix; this one should be {plain}"
+        yield rules.WRAPPER_PREFIX.finding(message, file=file_of(checkpoint.weights[name]), tensor=f"model/{name}")
+
+
+def _against_config(checkpoint: Checkpoint) -> Iterator[Finding]:
+    try:
+        messages = [message for _, message in contradictions(checkpoint)] if checkpoint.config else []
+    except UsageError as error:
+        messages = [error.message]
+    return (rules.CONFIG_MISMATCH.finding(message, file=checkpoint.path) for message in messages)
+
+
+def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
+    known = known_family(checkpoint)
+    architecture = known or recognise(checkpoint)
+    link = architecture and architecture.link("mlp output")
+    if architecture is None or link is None:
+        return
+    stem, names = link.native.partition("{layer}")[0], checkpoint.with_aliases()
+    layers: dict[int, list[str]] = defaultdict(list)
+    for match in map(_LAYER.fullmatch, names):
+        if match and match[1] == stem and not re.fullmatch(architecture.family.derived, match[0]):
+            layers[int(match[2])].append(match[3])
+    if not layers:
+        return
+    if absent := max(layers) + 1 - len(layers):
+        first = next(number for number in range(len(layers)) if number not in layers)
+        message = f"layer {first} has no tensors; of the layers up to {max(layers)}, {absent:,} are missing"
+        yield rules.TENSOR_MISSING.finding(message, file=checkpoint.path, tensor=f"model/{stem}{first}.*")
+    if known:
+        for name in _needed(checkpoint, known, stem, layers):
+            if name not in names:
+                message = f"a {known.family.name} model needs it, but it is missing"
+                yield rules.TENSOR_MISSING.finding(message, file=checkpoint.path, tensor=f"model/{name}")
+        yield from _uneven_layers(checkpoint, stem, layers)
+
+
+def _needed(checkpoint: Checkpoint, architecture: Architecture, stem: str, layers: dict[int, list[str]]) -> list[str]:
+    """What the family always has, and what most of this model's layers have.
+
+    A framework's naming also serves variants with other norms or with experts in some layers only, so there only the
+    second counts, and only within modules that the layer has.
+    """
+    family, config = architecture.family, checkpoint.config
+    usual = [end for end, n in Counter(end for ends in layers.values() for end in ends).items() if 2 * n >= len(layers)]
+    if architecture.naming != OWN:
+        dense = not any(_EXPERT.search(end) for ends in layers.values() for end in ends)
+        return [f"{stem}{number}{end}" for number in layers for end in usual if dense or not end.startswith(".mlp.")]
+    modules = [own for scheme in family.schemes.values() for link in scheme.links for own in link.own]
+    experts = {match[1] for end in usual if (match := _EXPERT.search(end))} or {""}
+    always = [
+        f"{module}.weight".format(layer=layer, expert=expert).removeprefix(family.base * architecture.headless)
+        for module in dict.fromkeys(modules)
+        if not module.endswith(_OPTIONAL)
+        for layer in layers
+        for expert in experts
+    ]
+    has_head = not architecture.headless and set(family.model_types.values()) & {*map(str, _classes(config))}
+    head = [f"{family.roles['head']}.weight"] if has_head and config.get("tie_word_embeddings") is False else []
+    shared = [f"{stem}{number}{end}" for number in layers for end in usual if end.endswith((".weight", ".bias"))]
+    return list(dict.fromkeys([*always, *head, *(name for name in shared if "lora" not in name)]))
+
+
+def _classes(config: dict[str, object]) -> list[object]:
+    classes = config.get("architectures")
+    return classes if isinstance(classes, list) else []
+
+
+def _uneven_layers(checkpoint: Checkpoint, stem: str, layers: dict[int, list[str]]) -> Iterator[Finding]:
+    names = checkpoint.with_aliases()
+    first: dict[str, str] = {}
+    for number in sorted(layers):
+        for end in layers[number]:
+            name = f"{stem}{number}{end}"
+            model = first.setdefault(end, name)
+            if names[name].shape != names[model].shape and "lora" not in end:
+                message = f"it has shape {list(names[name].shape)}, but {model} has {list(names[model].shape)}"
+                yield rules.CONFIG_MISMATCH.finding(message, file=file_of(names[name]), tensor=f"model/{name}")
+
+
+def tie_checks(checkpoint: Checkpoint) -> Iterator[Finding | Check]:
+    """Weights that the config ties and the files hold twice."""
+    weights = checkpoint.weights
+    if checkpoint.config.get("tie_word_embeddings") is not True:
+        return
+    for alias, owner in config_ties(checkpoint.config, weights).items():
+        if alias in weights and owner in weights:
+            yield _tie_check(checkpoint, alias, owner)
+
+
+def _tie_check(checkpoint: Checkpoint, alias: str, owner: str) -> Finding | Check:
+    copy, original = checkpoint.weights[alias], checkpoint.weights[owner]
+
+    def broken(how: str) -> Finding:
+        message = f"the config ties it to {owner}, but {how}"
+        return rules.TIE_BROKEN.finding(message, file=file_of(copy), tensor=f"model/{alias}")
+
+    def judge(gaps: list[Gap]) -> Iterator[Finding]:
+        if gaps[0].differing:
+            yield broken(f"{gaps[0].differing:,} of {copy.numel:,} elements differ, by up to {gaps[0].largest:.3g}")
+
+    if copy.shape != original.shape:
+        return broken(f"their shapes are {some([list(copy.shape), list(original.shape)])}")
+    return Check(Job(Compare(), [original, copy]), judge)
