@@ -1,0 +1,94 @@
+"""DeepSpeed checkpoints: ZeRO stages 0 to 3, pipelines, universal checkpoints and DeepSpeed-Chat's reward models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from ckpttool.adapter import (
+    Check,
+    Checkpoint,
+    Finding,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    Report,
+    Rule,
+    Save,
+    WriteRequest,
+)
+
+from ..hf import MAX_SHARD_SIZE, WEIGHT_FILES
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
+from . import folders, rules
+
+REWARD_NAMINGS = ("sequence-classification", "deepspeed-chat", "deepspeed-chat-old")
+
+
+class DeepSpeed(Format):
+    name = "deepspeed"
+    summary = "DeepSpeed ZeRO 0 to 3 and pipelines, alone or in a Trainer folder; DeepSpeed-Chat reward models"
+    keeps = ("optimizer", "scheduler", "rng", "files", "native")
+    axes = ("dp", "pp", "zero")
+    naming = "hf"
+    namings = REWARD_NAMINGS
+    options = (
+        Option("ds_config", "The DeepSpeed config of the run that will resume, if it is not the source's.", "FILE"),
+        Option("partition", "A DeepSpeed pipeline's stages: parameters, uniform, or boundaries like 0,5,9.", "HOW"),
+        Option("tied_layers", "The layers that share a TiedLayerSpec, like 0,8. Repeatable.", "LAYERS", multiple=True),
+        *(FROZEN, PARAM_ORDER, KEEP_CALLS, MAX_SHARD_SIZE, WEIGHT_FILES),
+    )
+    universal = False
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        if folders.is_trainer_folder(path):
+            found = folders.is_universal_trainer_folder(path) == self.universal
+        elif folders.is_tag(path):
+            found = folders.is_universal(path) == self.universal
+        else:
+            found = not self.universal and (folders.is_rank_file(path) or folders.is_reward_folder(path))
+        return Match.ENGINE if found else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_path
+
+        return read_path(path, request, self.universal)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import checkpoint_files
+
+        return checkpoint_files(checkpoint, request, self.universal)
+
+    def saves(self, folder: Location) -> list[Save]:
+        return folders.saves(folder)
+
+    def strangers(self, folder: Location) -> list[str]:
+        return folders.strangers(folder)
+
+    def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
+        from .reward import with_reward_names
+
+        return with_reward_names(checkpoint, naming, report) if naming in REWARD_NAMINGS else None
+
+    def rules(self) -> Iterable[Rule]:
+        return () if self.universal else rules.ALL
+
+    def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding | Check]:
+        from .validation import findings
+
+        return findings(checkpoint, path, self.universal)
+
+    def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
+        stage = checkpoint.layout.zero or 0
+        if axis == "zero":
+            return "fine" if stage == degree or {stage, degree} == {1, 2} else "aborts"
+        return "fine" if (self.universal and axis in self.axes) or (axis == "dp" and not stage) else "aborts"
+
+
+class DeepSpeedUniversal(DeepSpeed):
+    name = "deepspeed-universal"
+    summary = "DeepSpeed universal checkpoints, for ZeRO 1 and 2 or for ZeRO 3"
+    universal = True

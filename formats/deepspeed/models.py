@@ -1,0 +1,223 @@
+"""The `*_model_states.pt` files of a tag: which ranks they stand for, and the weights and counters in them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Layout,
+    Location,
+    Ordered,
+    Replicas,
+    Tensor,
+    UnsupportedError,
+    cast,
+    checked_shape,
+    faults,
+    limits,
+    require_ranks,
+    some,
+)
+
+from ..torch.container import load_file
+from ..torch.state_dicts import add_weights, named_tensors
+from . import rules
+from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
+from .partitions import Shape, SideBySide
+from .settings import setting, zero_setting
+
+_REQUIRED_KEYS = ("module", "dp_world_size", "global_steps")
+_DERIVED_KEYS = frozenset(
+    (
+        *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
+        *("shared_params", "lr_scheduler", "global_steps", "global_samples", "dp_world_size", "mp_world_size"),
+        *("checkpoint_parallel_dimensions", "ds_config"),
+    )
+)
+"""The keys that a writer works out again. Any other, the client's state among them, is kept as it is."""
+
+
+def load_dict(path: Location, checkpoint: Checkpoint, *keys: str) -> dict[str, Any]:
+    return _with_keys(load_file(path).into(checkpoint), path, keys)
+
+
+def _with_keys(tree: Any, path: Location, keys: Sequence[str]) -> dict[str, Any]:
+    if lacking := [key for key in keys if not isinstance(tree, dict) or key not in tree]:
+        raise faults.MALFORMED.error(f"it lacks DeepSpeed's entry {some(lacking)}", file=path)
+    return dict(tree)
+
+
+def shapes_in(tree: Mapping[str, Any], file: object) -> dict[str, Shape]:
+    return {str(name): checked_shape(shape, str(name), file) for name, shape in tree.items()}
+
+
+def unsupported(what: str, tag: Location) -> UnsupportedError:
+    return UnsupportedError(
+        f"DeepSpeed {what} checkpoints are not supported",
+        file=tag,
+        remedy="Load it in DeepSpeed, and save the gathered model from there.",
+    )
+
+
+class ModelFiles:
+    """One file for each pipeline stage or, at ZeRO stage 3, for each rank."""
+
+    def __init__(self, tag: Location, checkpoint: Checkpoint) -> None:
+        self.tag, self.checkpoint = tag, checkpoint
+        _refuse_by_names(tag)
+        found = tag.matches(MODEL_FILE)
+        self.per_rank = any(match["dp"] for match, _ in found)
+        if not found:
+            name = "mp_rank_00_model_states.pt, or zero_pp_rank_N_mp_rank_00_model_states.pt at stage 3,"
+            raise faults.FILE_MISSING.error(f"{name} is missing", file=tag)
+        if self.per_rank and not all(match["dp"] for match, _ in found):
+            raise faults.INDEX_CONFLICT.error("it has model files of ZeRO stage 3 and of another stage", file=tag)
+        self.paths = [path for _, path in found]
+        loaded = load_file(self.paths[0])
+        self.note = loaded.note
+        self.first = first = _with_keys(loaded.into(checkpoint), self.paths[0], _REQUIRED_KEYS)
+        self.config: dict[str, Any] = first["ds_config"] if isinstance(first.get("ds_config"), dict) else {}
+        self.is_pipeline = not isinstance(first["module"], dict)
+        self.ranks = limits.check(first["dp_world_size"], limits.RANKS, "dp_world_size", self.paths[0])
+        self.stages = first.get("mp_world_size", 1)
+        self._refuse_by_content(any(int(match["mp"]) for match, _ in found))
+        if self.per_rank:
+            require_ranks((int(match["dp"]) for match, _ in found), self.ranks, tag, "the model file of rank")
+        else:
+            require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
+        self.trees = [first, *map(self._further, self.paths[1:])]
+
+    def _refuse_by_content(self, several_model_ranks: bool) -> None:
+        first, config = self.first, self.config
+        tensor_ranks = setting(first, "checkpoint_parallel_dimensions", "tp_degree") or 1
+        if first.get("num_experts") or any("autoep" in str(key) and first[key] for key in first):
+            raise unsupported("mixture-of-experts (MoE)", self.tag)
+        if tensor_ranks > 1 or (not self.is_pipeline and (self.stages > 1 or several_model_ranks)):
+            raise unsupported("tensor-parallel", self.tag)
+        if zero_setting(config, "offload_optimizer", "device") == "nvme":
+            raise unsupported("NVMe-offload", self.tag)
+        if 0 < (zero_setting(config, "mics_shard_size") or 0) < self.ranks:
+            raise unsupported("MiCS", self.tag)
+        if isinstance(first.get("param_shapes"), dict):
+            raise unsupported("0.5 and older", self.tag)
+
+    def _further(self, path: Location) -> dict[str, Any]:
+        tree = load_dict(path, self.checkpoint, *_REQUIRED_KEYS)
+        for key, rule in ("global_steps", faults.STEP_MISMATCH), ("dp_world_size", faults.LAYOUT_MISMATCH):
+            if tree[key] != self.first[key]:
+                message = f"its {key} is {tree[key]}, but that of {self.paths[0].name} is {self.first[key]}"
+                raise rule.error(f"{message}: the files are from different saves", file=path)
+        if self.per_rank:
+            if tree.get("param_shapes") != self.first.get("param_shapes"):
+                raise faults.LAYOUT_MISMATCH.error(f"its parameters are not those of {self.paths[0].name}", file=path)
+            # With hundreds of ranks, what each file repeats would be most of the memory used.
+            tree["module"] = {name: tree["module"].get(name) for name in self.first.get("buffer_names") or ()}
+            for key in "param_shapes", "frozen_param_shapes", "ds_config":
+                tree[key] = self.first.get(key)
+        return tree
+
+    def layout(self, stage: int) -> Layout:
+        return Layout(dp=self.ranks, tp=1, pp=self.stages, zero=stage)
+
+    def flat_groups(self, stage: int) -> list[dict[str, Shape]]:
+        """The tensors of each flat buffer of a pipeline stage."""
+        return [shapes_in(group, self.paths[stage]) for group in self.trees[stage].get("param_shapes") or ()]
+
+    def native(self) -> dict[str, Any]:
+        clients = [{key: value for key, value in tree.items() if key not in _DERIVED_KEYS} for tree in self.trees]
+        module = self.first["module"] if isinstance(self.first["module"], dict) else {}
+        tensors = named_tensors(module)
+        return {
+            "config": self.config,
+            "clients": clients[:1] if all(client == clients[0] for client in clients) else clients,
+            "buffers": list(dict.fromkeys(name for tree in self.trees for name in tree.get("buffer_names") or ())),
+            "extra_state": {name: value for name, value in module.items() if name not in tensors},
+            "module_versions": module.state if isinstance(module, Ordered) else None,
+            "records_dimensions": "checkpoint_parallel_dimensions" in self.first,
+        }
+
+    def read_whole_weights(self) -> None:
+        """Stages 0 to 2 store the state dict. A tied weight belongs to the name that the optimizer knows it by."""
+        named = named_tensors(self.first["module"])
+        trained = {name for group in self.flat_groups(0) for name in group}
+        owners = {id(tensor): name for name, tensor in named.items() if name in trained}
+        ties = {name: owners[id(t)] for name, t in named.items() if id(t) in owners and name not in trained}
+        add_weights(self.checkpoint, {name: t for name, t in named.items() if name not in ties}, self.paths[0])
+        self.checkpoint.ties |= ties
+
+    def read_sliced_weights(self, masters: Mapping[str, Tensor]) -> None:
+        """Stage 3 stores placeholders: trained weights are their masters cast down, and frozen ones are in slices."""
+        checkpoint, path = self.checkpoint, self.paths[0]
+        frozen = shapes_in(self.first.get("frozen_param_shapes") or {}, path)
+        shared, buffers = self.first.get("shared_params") or {}, set(self.first.get("buffer_names") or ())
+        named = named_tensors(self.first["module"])
+        for name, stored in named.items():
+            if name in masters:
+                checkpoint.weights[name] = cast(masters[name], stored.dtype, name)
+            elif name in frozen:
+                checkpoint.weights[name] = self._frozen(name, frozen[name])
+            elif shared.get(name) in masters or shared.get(name) in frozen:
+                checkpoint.ties[name] = shared[name]
+            elif stored.shape == (0,) and name not in buffers:
+                message = "it has shape [0], and no rank holds its values: it was frozen or tied, and not gathered"
+                remedy = "Releases before 0.9 do not save such weights at stage 3. Take it from the base model."
+                raise rules.UNGATHERED.error(message, file=path, tensor=name, remedy=remedy)
+            else:
+                checkpoint.weights[name] = stored
+                copies = [(f"rank {rank}", tree["module"].get(name)) for rank, tree in enumerate(self.trees)]
+                if name in buffers and all(getattr(copy, "shape", None) == stored.shape for _, copy in copies):
+                    checkpoint.replicas.append(Replicas(f"model/{name}", copies, faults.STATISTICS_DIFFER))
+        if lacking := [name for name in (*masters, *frozen) if name not in named]:
+            raise faults.MALFORMED.error(f"its module lacks the parameter {some(lacking)}", file=path)
+
+    def _frozen(self, name: str, shape: Shape) -> Tensor:
+        layout = SideBySide({name: shape}, self.ranks)
+        slices = [(tree.get("frozen_param_fragments") or {}).get(name) for tree in self.trees]
+        return layout.join(checked_partitions(slices, self.paths, [{layout.size}] * self.ranks, name))[name]
+
+
+def checked_partitions(
+    found: Sequence[Any], paths: Sequence[Location], lengths: Sequence[set[int]], what: str
+) -> list[Tensor]:
+    """Each rank's part of something, flat, if all are there with one dtype and a length that is allowed."""
+    for part, path, allowed in zip(found, paths, lengths, strict=True):
+        if not isinstance(part, Tensor):
+            raise faults.SHARDS_DO_NOT_TILE.error(f"this rank's part of {what} is missing", file=path)
+        if part.numel not in allowed or part.dtype != found[0].dtype:
+            raise faults.SHARDS_DO_NOT_TILE.error(
+                f"this rank's part of {what} has {part.numel:,} {part.dtype} elements, but the parameters' shapes and "
+                f"{len(paths)} ranks make it {' or '.join(f'{n:,}' for n in sorted(allowed))} of {found[0].dtype}",
+                file=path,
+            )
+    return [part.flatten() for part in found]
+
+
+def _refuse_by_names(tag: Location) -> None:
+    if tag.matches(EXPERT_FILE):
+        raise unsupported("mixture-of-experts (MoE)", tag)
+    if "offloaded_tensors" in tag.names():
+        raise unsupported("NVMe-offload", tag)
+    sliced = any(match["dp"] and int(match["mp"]) for match, _ in tag.matches(MODEL_FILE))
+    if sliced or any(int(match["tp"] or 0) for match, _ in tag.matches(LAYER_FILE)):
+        raise unsupported("tensor-parallel", tag)
+
+
+def optimizer_paths(models: ModelFiles) -> list[list[Location]]:
+    """The ZeRO files of each pipeline stage, by rank."""
+    by_stage: dict[int, list[tuple[int, Location]]] = {}
+    for match, path in models.tag.matches(OPTIMIZER_FILE):
+        by_stage.setdefault(int(match["mp"]), []).append((int(match["dp"]), path))
+    if not by_stage:
+        whole = not (models.per_rank or models.is_pipeline)
+        raise faults.RANK_MISSING.error(
+            f"the ZeRO files (*zero_pp_rank_N_mp_rank_00_optim_states.pt) of all {models.ranks} ranks are missing",
+            file=models.tag,
+            remedy=f"The weights alone can be had by opening {models.paths[0].name} itself." if whole else None,
+        )
+    require_ranks(by_stage, models.stages, models.tag, "every optim_states file of stage")
+    for stage, files in by_stage.items():
+        where = f"stage {stage}'s optim_states file" if models.is_pipeline else "the optim_states file"
+        require_ranks((rank for rank, _ in files), models.ranks, models.tag, f"{where} of rank")
+    return [[path for _, path in sorted(by_stage[stage], key=lambda file: file[0])] for stage in range(models.stages)]

@@ -1,0 +1,168 @@
+"""How ZeRO divides flat buffers among ranks.
+
+Stages 1 and 2 lay a group's tensors end to end and cut the whole. Stage 3 cuts each tensor by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any, TypeVar
+
+from ckpttool.adapter import Reader, Tensor, View, concat, zeros
+
+Shape = tuple[int, ...]
+Item = TypeVar("Item")
+_FEW_RANKS = 8
+
+
+def round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
+    """The order that `round_robin_gradients` gives a group."""
+    return [item for first in range(min(ranks, len(items))) for item in items[first::ranks]]
+
+
+def before_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
+    places = dict(zip(round_robin(range(len(items)), ranks), items, strict=True))
+    return [places[index] for index in range(len(items))]
+
+
+def alignment_gaps(shapes: Mapping[str, Shape], multiple: int) -> list[int]:
+    """The gap after each tensor that starts the next one on a multiple."""
+    return [*(-prod(shape) % multiple for shape in list(shapes.values())[:-1]), 0]
+
+
+class EndToEnd:
+    """A parameter group at stage 1 or 2."""
+
+    def __init__(self, shapes: Mapping[str, Shape], ranks: int, gaps: Sequence[int] | None = None) -> None:
+        self.shapes, self.ranks, self.gaps = shapes, ranks, list(gaps or [0] * len(shapes))
+        lengths = (prod(shape) + gap for shape, gap in zip(shapes.values(), self.gaps, strict=True))
+        *self._starts, self.length = accumulate(lengths, initial=0)
+        self.size = 2 * -(-self.length // (2 * ranks))
+
+    def held(self, rank: int) -> int:
+        """The length of a rank's partition without the padding at the group's end."""
+        return min(max(self.length - rank * self.size, 0), self.size)
+
+    def join(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
+        whole = concat([partition.narrow(0, 0, self.held(rank)) for rank, partition in enumerate(partitions)])
+        return {
+            name: whole.narrow(0, start, start + prod(shape)).reshape(*shape)
+            for (name, shape), start in zip(self.shapes.items(), self._starts, strict=True)
+        }
+
+    def split(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        parts = [_padded(tensors[name].flatten(), gap) for name, gap in zip(self.shapes, self.gaps, strict=True)]
+        return _padded(concat(parts), self.size * self.ranks - self.length).chunk(self.ranks)
+
+    def fragments(self) -> list[dict[str, tuple[int, int]]]:
+        """For each rank, the length and start within its partition of each tensor that it has part of."""
+        found: list[dict[str, tuple[int, int]]] = [{} for _ in range(self.ranks)]
+        for (name, shape), start in zip(self.shapes.items(), self._starts, strict=True):
+            stop = start + prod(shape)
+            for rank in range(start // self.size, -(-stop // self.size)) if stop > start else ():
+                low, high = max(start, rank * self.size), min(stop, (rank + 1) * self.size)
+                found[rank][name] = (high - low, low - rank * self.size)
+        return found
+
+
+class SideBySide:
+    """A sub-group at stage 3: a rank's partition is its slice of each tensor in turn."""
+
+    def __init__(self, shapes: Mapping[str, Shape], ranks: int) -> None:
+        self.shapes, self.ranks = shapes, ranks
+        self._widths = [-(-prod(shape) // ranks) for shape in shapes.values()]
+        *self._starts, self.size = accumulate(self._widths, initial=0)
+
+    def held(self, rank: int) -> int:
+        """Stage 3 always stores its padding."""
+        return self.size
+
+    def join(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
+        return {
+            name: _Striped(partitions, start, width, 0, shape).simplified()
+            for (name, shape), start, width in zip(self.shapes.items(), self._starts, self._widths, strict=True)
+        }
+
+    def split(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        flats = [tensors[name].flatten() for name in self.shapes]
+        return [
+            concat(
+                [part for flat, width in zip(flats, self._widths, strict=True) for part in _slice(flat, width, rank)]
+            )
+            for rank in range(self.ranks)
+        ]
+
+
+def sub_groups(tensors: Mapping[str, Tensor], ranks: int, limit: float) -> Iterator[list[str]]:
+    """Stage 3 separates dtypes, and closes a sub-group once a rank's share of it reaches `sub_group_size`."""
+    for dtype in sorted({tensor.dtype for tensor in tensors.values()}):
+        shares = {name: -(-tensor.numel // ranks) for name, tensor in tensors.items() if tensor.dtype == dtype}
+        is_cut = sum(shares.values()) > limit
+        names, size = [], 0
+        for name, share in shares.items():
+            names.append(name)
+            size += share
+            if is_cut and size >= limit:
+                yield names
+                names, size = [], 0
+        if names:
+            yield names
+
+
+def _padded(flat: Tensor, count: int) -> Tensor:
+    return flat.pad(0, flat.numel + count) if count else flat
+
+
+def _slice(flat: Tensor, width: int, rank: int) -> list[Tensor]:
+    start, stop = min(rank * width, flat.numel), min((rank + 1) * width, flat.numel)
+    part = flat.narrow(0, start, stop)
+    return [part] if stop - start == width else [part, zeros(flat.dtype, [width - stop + start])]
+
+
+class _Striped(Tensor):
+    """Elements from `first` on of a tensor of which each partition has `width`, at `offset`.
+
+    Its pieces are made only while they are used, so that a checkpoint's description grows with tensors plus ranks,
+    not with their product.
+    """
+
+    __slots__ = ("first", "offset", "partitions", "width")
+
+    def __init__(self, partitions: Sequence[Tensor], offset: int, width: int, first: int, shape: Shape) -> None:
+        self.partitions, self.offset, self.width, self.first = partitions, offset, width, first
+        self.dtype, self.shape = partitions[0].dtype, shape
+
+    def simplified(self) -> Tensor:
+        return self._joined() if self.numel <= self.width * _FEW_RANKS else self
+
+    def _joined(self) -> Tensor:
+        if not self.numel:
+            return zeros(self.dtype, self.shape)
+        stop, pieces = self.first + self.numel, []
+        for rank in range(self.first // self.width, -(-stop // self.width)):
+            low, high = max(self.first - rank * self.width, 0), min(stop - rank * self.width, self.width)
+            pieces.append(self.partitions[rank].narrow(0, self.offset + low, self.offset + high))
+        return concat(pieces).reshape(*self.shape)
+
+    def spans(self) -> Any:
+        return self._joined().spans()
+
+    def views(self) -> Iterator[View]:
+        return self._joined().views()
+
+    def fill(self, out: Any, reader: Reader) -> None:
+        self._joined().fill(out, reader)
+
+    def _take(self, axis: int, indices: range) -> Tensor:
+        if axis or indices.step != 1:
+            return self._joined().take(axis, indices)
+        first = self.first + indices.start * prod(self.shape[1:])
+        return _Striped(self.partitions, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplified()
+
+    def _permute(self, order: Shape) -> Tensor:
+        return self._joined().permute(*order)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return _Striped(self.partitions, self.offset, self.width, self.first, shape)

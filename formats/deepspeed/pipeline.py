@@ -1,0 +1,202 @@
+"""Reading a PipelineModule: a file for each layer, and an optimizer for each stage.
+
+Weights are called `<layer>.<key>`, or `tied_modules.<tie>.<key>`, as the module itself calls them.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    ReadRequest,
+    Replicas,
+    Tensor,
+    cast,
+    faults,
+    some,
+)
+
+from ..torch.container import load_file
+from ..torch.naming import name_entries
+from ..torch.state_dicts import add_weights, named_tensors
+from .folders import LAYER_FILE, NATIVE
+from .models import ModelFiles
+from .settings import precision_of
+
+TIED = "tied_modules."
+_PREFIX = re.compile(r"(tied_modules\.[^.]+|[0-9]{1,9})\.")
+_SAMPLE = 4096
+
+Members = list[list[tuple[int, list[str]]]]
+"""For each stage, its groups: the number of the whole model's group, and the parameters in the stage's order."""
+
+
+def prefix_of(name: str) -> str:
+    """The layer or tie that a weight belongs to; empty if the name is not a pipeline's."""
+    match = _PREFIX.match(name)
+    return match[0] if match else ""
+
+
+def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: ReadRequest, universal: bool) -> Optimizer:
+    """Add the weights and `native`, and return one optimizer for the whole model."""
+    checkpoint, native = models.checkpoint, models.checkpoint.native[NATIVE]
+    is_indexed = any(stage.unnamed for stage in stages)
+    optimizer, members = _merged(_numbered_throughout(stages) if is_indexed else stages, checkpoint)
+    files = models.tag.matches(LAYER_FILE)
+    if not files and not universal:
+        raise faults.FILE_MISSING.error("its pipeline's layer_NN-model_states.pt files are missing", file=models.tag)
+    trees = {int(match["layer"]): load_file(path).into(checkpoint) for match, path in files}
+    layers = {layer: named_tensors(tree) for layer, tree in trees.items()}
+    prefixes = {layer: f"{layer}." for layer in layers} | _tied_files(layers, optimizer)
+    for (_, path), (layer, tensors) in zip(files, layers.items(), strict=True):
+        named = {prefixes[layer] + key: tensor for key, tensor in tensors.items()}
+        for name in named.keys() & checkpoint.weights.keys():
+            copies = [("its first layer", checkpoint.weights[name]), (f"layer {layer}", named.pop(name))]
+            checkpoint.replicas.append(Replicas(f"model/{name}", copies, faults.REPLICAS_DRIFTED))
+        add_weights(checkpoint, named, path)
+        native["extra_state"] |= {prefixes[layer] + key: v for key, v in trees[layer].items() if key not in tensors}
+    if not files:
+        dtype = precision_of(models.config)
+        checkpoint.weights = {name: cast(slots["master"], dtype, name) for name, slots in optimizer.state.items()}
+    _require_layers(optimizer, models)
+    if is_indexed and not native.get("fused"):
+        members = _named(optimizer, members, checkpoint, request)
+    native["pipeline"] = {
+        "files": list(prefixes.items()),
+        "infix": (files[0][0]["infix"] or "") if files else "",
+        "members": members,
+    }
+    return optimizer
+
+
+def _sample(tensor: Tensor) -> bytes:
+    return tensor.flatten()[:_SAMPLE].tobytes()
+
+
+def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
+    """One number for each entry of any stage. Those of a tied weight show by their equal values."""
+    numbers: dict[Any, int] = {}
+    result = []
+    for stage, optimizer in enumerate(stages):
+        new: dict[str, str] = {}
+        taken = set()
+        for name in (name for group in optimizer.groups for name in group.params):
+            tensors = [t for t in optimizer.state.get(name, {}).values() if isinstance(t, Tensor) and t.ndim]
+            key: Any = tuple((tensor.shape, _sample(tensor)) for tensor in tensors) if len(stages) > 1 else ()
+            if key in taken or not any(any(data) for _, data in key):
+                key = (stage, name)
+            taken.add(key)
+            new[name] = f"#{numbers.setdefault(key, len(numbers))}"
+        groups = [Group([new[name] for name in group.params], group.settings) for group in optimizer.groups]
+        result.append(Optimizer(groups=groups, state={new[name]: slots for name, slots in optimizer.state.items()}))
+    return result
+
+
+def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimizer, Members]:
+    """A stage lacks the groups that would be empty on it, so groups are matched by their settings."""
+    fullest = max((stage.groups for stage in stages), key=len, default=[])
+    whole = Optimizer(groups=[Group([], group.settings) for group in fullest])
+    members: Members = []
+    homes: dict[str, int] = {}
+    for number, stage in enumerate(stages):
+        members.append([])
+        for group in stage.groups:
+            used = [index for index, _ in members[-1]]
+            fits = (n for n, other in enumerate(whole.groups) if n not in used and other.settings == group.settings)
+            index = next(fits, len(whole.groups))
+            if index == len(whole.groups):
+                whole.groups.append(Group([], group.settings))
+            whole.groups[index].params.extend(name for name in group.params if name not in homes)
+            members[-1].append((index, list(group.params)))
+            homes |= {name: number for name in group.params if name not in homes}
+        for name, slots in stage.state.items():
+            for slot, value in slots.items() if whole.state.setdefault(name, slots) is not slots else ():
+                if isinstance(value, Tensor) and value.ndim and value is not whole.state[name][slot]:
+                    copies = [(f"stage {homes[name]}", whole.state[name][slot]), (f"stage {number}", value)]
+                    checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies, faults.REPLICAS_DRIFTED))
+    return whole, members
+
+
+def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> dict[int, str]:
+    """Which layer files hold a tie. Nothing records it: keys and shapes show it or, if several fit, values."""
+    trained: dict[str, dict[str, dict[str, Any]]] = {}
+    for name in (name for group in optimizer.groups for name in group.params):
+        trained.setdefault(prefix_of(name), {})[name.removeprefix(prefix_of(name))] = optimizer.state.get(name, {})
+    found = {}
+    for prefix, entries in trained.items():
+        if not prefix.startswith(TIED):
+            continue
+        masters = {key: slots["master"] for key, slots in entries.items() if "master" in slots}
+        fits = [
+            layer
+            for layer, tensors in layers.items()
+            if f"{layer}." not in trained
+            and entries.keys() <= tensors.keys()
+            and all(tensors[key].shape == master.shape for key, master in masters.items())
+        ]
+        if len(fits) > 1 and masters:
+            key, master = next(iter(masters.items()))
+            fits = [n for n in fits if _sample(cast(master, layers[n][key].dtype, key)) == _sample(layers[n][key])]
+        elif len(fits) > 1:
+            key = next(iter(entries))
+            fits = [n for n in fits if n not in found]
+            fits = [n for n in fits if _sample(layers[n][key]) == _sample(layers[fits[0]][key])]
+        found |= dict.fromkeys(fits, prefix)
+    return found
+
+
+def _require_layers(optimizer: Optimizer, models: ModelFiles) -> None:
+    """Gaps in the layers' numbers are normal, so only the optimizer shows that a file is missing."""
+    weights = models.checkpoint.with_aliases()
+    for name in (name for group in optimizer.groups for name in group.params):
+        if not name.startswith("#") and name not in weights:
+            layer = prefix_of(name).removesuffix(".")
+            file = models.tag / f"layer_{int(layer):02d}-model_states.pt" if layer.isdigit() else models.tag
+            raise faults.FILE_MISSING.error("it is trained, but its layer's file is missing", file=file, tensor=name)
+    if models.checkpoint.native[NATIVE].get("fused"):
+        return
+    shapes = (_shape(optimizer.state.get(name, {})) for name in optimizer.unnamed)
+    if lacking := Counter(filter(None, shapes)) - Counter(tensor.shape for tensor in weights.values()):
+        message = (
+            f"the optimizer has state of shape {some(map(list, lacking))} for no weight: a layer's file is missing"
+        )
+        raise faults.FILE_MISSING.error(message, file=models.tag)
+
+
+def _shape(slots: dict[str, Any]) -> tuple[int, ...] | None:
+    value = next((slots[slot] for slot in ("master", "exp_avg", "momentum_buffer") if slot in slots), None)
+    return value.shape if isinstance(value, Tensor) else None
+
+
+def _named(optimizer: Optimizer, members: Members, checkpoint: Checkpoint, request: ReadRequest) -> Members:
+    """Name a stage 0 optimizer's entries by the order of the layers, and return the members under their names."""
+    buffers = set(checkpoint.native[NATIVE]["buffers"])
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if name not in buffers}
+    if "param_order" not in request.options and _order_is_ambiguous(weights):
+        optimizer.named_by = (
+            "a tied layer comes first in a stage's optimizer, and several layers have the first's shapes"
+        )
+        return members
+    before = [name for group in optimizer.groups for name in group.params]
+    name_entries(Checkpoint(weights, {}, [optimizer], replicas=checkpoint.replicas), request)
+    new = dict(zip(before, (name for group in optimizer.groups for name in group.params), strict=True))
+    return [[(index, [new[name] for name in names]) for index, names in stage] for stage in members]
+
+
+def _order_is_ambiguous(weights: dict[str, Tensor]) -> bool:
+    """Whether the shapes would be in the same order if a later layer were tied, and so listed first."""
+    layers: dict[str, list[tuple[int, ...]]] = {}
+    for name, tensor in weights.items():
+        layers.setdefault(prefix_of(name), []).append(tensor.shape)
+    before: list[tuple[int, ...]] = []
+    for shapes in layers.values():
+        if before and before + shapes == shapes + before:
+            return True
+        before += shapes
+    return False

@@ -1,0 +1,141 @@
+"""DeepSpeed-Chat's reward and critic models: a headless backbone under a prefix, and `v_head`.
+
+A transformers sequence-classification model with one label gives the same score, at the last token before padding.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Location,
+    OutputFile,
+    ReadRequest,
+    RefusedError,
+    Report,
+    WriteRequest,
+    missing_fact,
+    renamed,
+    require_names,
+    some,
+)
+
+from ..hf.folder import read_folder
+from ..hf.writing import model_files
+from . import rules
+
+_PREFIXES = {"deepspeed-chat": "rwtransformer.", "deepspeed-chat-old": "rwtranrsformer."}
+_VALUE_HEAD, _SCORE = "v_head.weight", "score.weight"
+_CLASSIFIER = "ForSequenceClassification"
+_LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
+_BACKBONES = {
+    **{
+        name.lower(): (name, "model")
+        for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Phi", "Phi3")
+    },
+    **{name.lower(): (name, "transformer") for name in ("GPT2", "GPTJ", "Bloom", "Falcon", "Mpt")},
+    "gpt_neo": ("GPTNeo", "transformer"),
+    "gpt_bigcode": ("GPTBigCode", "transformer"),
+    "gpt_neox": ("GPTNeoX", "gpt_neox"),
+}
+"""By `model_type`, the stem of its class names and the attribute that holds its backbone."""
+
+
+def _chat_prefix(checkpoint: Checkpoint) -> str | None:
+    backbone = [name for name in checkpoint.weights if name != _VALUE_HEAD]
+    if _VALUE_HEAD not in checkpoint.weights or not backbone:
+        return None
+    return next((prefix for prefix in _PREFIXES.values() if all(name.startswith(prefix) for name in backbone)), None)
+
+
+def is_reward_model(checkpoint: Checkpoint) -> bool:
+    return _chat_prefix(checkpoint) is not None
+
+
+def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
+    checkpoint = read_folder(folder, request)
+    # The config is the base model's, and implies a tied language-model head that this model does not have.
+    checkpoint.ties.pop("lm_head.weight", None)
+    checkpoint.ties.pop("embed_out.weight", None)
+    if prefix := _chat_prefix(checkpoint):
+        checkpoint.details |= {"kind": "DeepSpeed-Chat reward or critic model", "backbone prefix": prefix}
+        message = (
+            "it is a DeepSpeed-Chat reward model, which transformers loads only with --names sequence-classification"
+        )
+        checkpoint.findings.append(rules.REWARD_MODEL.finding(message, file=folder))
+    return checkpoint
+
+
+def reward_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    """DeepSpeed-Chat reads only pytorch_model.bin."""
+    ties = {alias: owner for alias, owner in checkpoint.ties.items() if alias.startswith(tuple(_PREFIXES.values()))}
+    options = {"weight_files": "bin", "max_shard_size": 1 << 62, **request.options}
+    return model_files(replace(checkpoint, ties=ties), request._replace(options=options))
+
+
+def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint:
+    require_names(checkpoint, "to rename a reward model")
+    prefix = _chat_prefix(checkpoint)
+    head, old = (_VALUE_HEAD, prefix) if prefix else (_SCORE, _classifier_prefix(checkpoint))
+    if naming in _PREFIXES:
+        new_head, new = _VALUE_HEAD, _PREFIXES[naming]
+        config = checkpoint.config if prefix else _base_config(checkpoint.config)
+    else:
+        new_head, new = _SCORE, f"{_backbone(checkpoint.config)[1]}." if prefix else old
+        config = _classifier_config(checkpoint.config, report) if prefix else checkpoint.config
+    result = renamed(checkpoint, lambda name: new_head if name == head else new + name.removeprefix(old))
+
+    def place(name: str) -> int:
+        """The value head is a model's first parameter, and the score its last."""
+        return {_VALUE_HEAD: -1, _SCORE: 1}.get(name, 0)
+
+    return replace(
+        result,
+        weights={name: result.weights[name] for name in sorted(result.weights, key=place)},
+        optimizers=[
+            replace(optimizer, groups=[Group(sorted(g.params, key=place), g.settings) for g in optimizer.groups])
+            for optimizer in result.optimizers
+        ],
+        config=config,
+    )
+
+
+def _classifier_prefix(checkpoint: Checkpoint) -> str:
+    score = checkpoint.weights.get(_SCORE)
+    prefixes = {name.partition(".")[0] + "." for name in checkpoint.weights if name != _SCORE}
+    if score is None or len(prefixes) != 1:
+        expected = f"{_VALUE_HEAD} or {_SCORE}, with no bias, beside one backbone"
+        raise RefusedError(f"it is no reward model: expected {expected}, found {some(sorted(prefixes), 5)}")
+    if score.ndim != 2 or score.shape[0] != 1:
+        raise RefusedError(f"a reward model has one label, but its shape is {list(score.shape)}", tensor=_SCORE)
+    return prefixes.pop()
+
+
+def _backbone(config: dict[str, Any]) -> tuple[str, str]:
+    if config.get("model_type") in _BACKBONES:
+        return _BACKBONES[config["model_type"]]
+    for key in "model_type", "base_model_prefix", "architectures":
+        if not config.get(key):
+            raise missing_fact(key, "to name the backbone of a sequence-classification model")
+    return re.sub(r"(ForCausalLM|LMHeadModel|Model)$", "", config["architectures"][0]), config["base_model_prefix"]
+
+
+def _classifier_config(config: dict[str, Any], report: Report) -> dict[str, Any]:
+    if config.get("pad_token_id") is None:
+        report.add(
+            "note", "the config has no pad_token_id, which scoring a batch needs; --assume pad_token_id=N sets it"
+        )
+    kept = {key: value for key, value in config.items() if key not in (*_LABEL_KEYS, "base_model_prefix")}
+    classes = [_backbone(config)[0] + _CLASSIFIER]
+    return {**kept, "architectures": classes, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+
+
+def _base_config(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if key not in _LABEL_KEYS}
+    if config.get("architectures"):
+        kept["architectures"] = [name.replace(_CLASSIFIER, "Model") for name in config["architectures"]]
+    return kept

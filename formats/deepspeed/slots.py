@@ -1,0 +1,54 @@
+"""The slots of parameters that share one flat buffer, which has a single step and a single dtype for each slot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, follows, some, zeros
+
+from ..pickles.numpy_values import number
+from .target import Target
+
+
+def master_of(name: str, target: Target) -> Tensor:
+    weight, master = target.checkpoint.weights[name], target.optimizer.state.get(name, {}).get("master")
+    return cast(master if follows(master, weight) else weight, dtypes.FLOAT32, name)
+
+
+def flat_slots(names: Sequence[str], target: Target) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
+    """The scalars, and the tensors by slot and parameter. `master` is always among the latter."""
+    weights, report = target.checkpoint.weights, target.request.report
+    entries = {name: target.optimizer.state.get(name, {}) for name in names}
+    scalars: dict[str, Any] = {}
+    tensors = {"master": {name: master_of(name, target) for name in names}}
+    for slot in dict.fromkeys(slot for entry in entries.values() for slot in entry if slot != "master"):
+        values = {name: entry[slot] for name, entry in entries.items() if slot in entry}
+        if slot != "step" and all(follows(value, weights[name]) for name, value in values.items()):
+            types = {value.dtype for value in values.values()}
+            dtype = types.pop() if len(types) == 1 else dtypes.FLOAT32
+            if lacking := [name for name in names if name not in values]:
+                report.add("made up", f"zero {slot} for {some(lacking)}, which had no gradient yet")
+            tensors[slot] = {
+                name: cast(values[name], dtype, name) if name in values else zeros(dtype, weights[name].shape)
+                for name in names
+            }
+        else:
+            scalars[slot] = _one_scalar(slot, values, target)
+    return scalars, tensors
+
+
+def _one_scalar(slot: str, values: dict[str, Any], target: Target) -> Any:
+    for name, value in values.items():
+        if isinstance(value, Tensor) and value.numel != 1:
+            message = f"its optimizer slot {slot} has shape {list(value.shape)}, so ZeRO cannot flatten it"
+            raise RefusedError(message, tensor=name, remedy="Pass --zero 0, or --weights-only.")
+    distinct = {number(value): value for value in {id(value): value for value in values.values()}.values()}
+    if len(distinct) > 1:
+        listed = some(sorted(map(str, distinct)))
+        target.request.report.lose(
+            f"a flat buffer has one {slot}, but its parameters have {listed}; the highest is kept"
+        )
+    # torch counts steps in place, so buffers must not share the tensor.
+    return copy(distinct[max(distinct, key=lambda value: value or 0)])

@@ -1,0 +1,238 @@
+"""The run that will resume from what is written: its layout, precision, config, optimizer and loss scaler."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    DamagedError,
+    DType,
+    Group,
+    Optimizer,
+    RefusedError,
+    UsageError,
+    WriteRequest,
+    dtypes,
+    locate,
+    missing_fact,
+    renamed,
+    require_names,
+    some,
+)
+from ckpttool.architectures.order import parameter_orders, parameters
+
+from ..torch.naming import given_order
+from ..torch.optimizers import in_torch_terms
+from . import settings
+from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
+
+_VERSION = "0.20.3"
+"""The release whose files are imitated when the source is not DeepSpeed's."""
+_KEEP_PYTORCH_ORDER = ("torch", TRAINER, "dcp")
+_ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_PRECISIONS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
+
+
+class Target:
+    def __init__(self, checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> None:
+        self.request, self.universal = request, universal
+        self.native: dict[str, Any] = checkpoint.native.get(NATIVE) or {}
+        wrapped = self.native.get("wrapped") or {}
+        if wrapped.keys() >= checkpoint.with_aliases().keys():
+            checkpoint = renamed(checkpoint, wrapped.__getitem__)
+        is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
+        if is_saved_adapter:
+            checkpoint = renamed(checkpoint, _live_adapter_name)
+        self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
+        self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
+        given = _given_config(request)
+        self.config_is_known = bool(given or self.native.get("config"))
+        self.is_pipeline = "pipeline" in self.native and self._has_pipeline_names()
+        self.ranks = request.layout.dp or checkpoint.layout.dp or 1
+        self.stages = request.layout.pp or (checkpoint.layout.pp if self.is_pipeline else None) or 1
+        self.stage = self._stage(given)
+        self.optimizer = self._optimizer()
+        self.precision = self._precision()
+        self.config = self._config(given)
+        self.scaler = self._scaler(given)
+        clients = self.native.get("clients") or [{}]
+        self.version: str = clients[0].get("ds_version") or _VERSION
+        self.is_elastic = bool(self.native.get("elastic")) and bool(self.optimizer.groups)
+        # Older releases partition bf16 training even at stage 0.
+        was_sharded = self.native.get("sharded") and checkpoint.layout.zero == 0 and self.precision == dtypes.BFLOAT16
+        self.is_sharded = bool(self.optimizer.groups) and bool(self.stage or was_sharded)
+        self._require_possible()
+
+    @property
+    def is_adam(self) -> bool:
+        return self.optimizer.kind in ("adam", "adamw")
+
+    def require_names(self, why: str) -> None:
+        require_names(self.checkpoint, why)
+
+    def buffers(self) -> set[str]:
+        """The weights that are no parameters. Any other that the optimizer lacks is frozen."""
+        weights, recorded = self.checkpoint.weights, set(self.native.get("buffers") or ())
+        trained = {name for group in self.optimizer.groups for name in group.params}
+        if self.native and recorded <= weights.keys():
+            return recorded - trained
+        return weights.keys() - set(parameters(Checkpoint(weights))) - trained
+
+    def _has_pipeline_names(self) -> bool:
+        from .pipeline import prefix_of
+
+        known = {prefix for _, prefix in self.native["pipeline"]["files"]}
+        return all(prefix in known if known else prefix for prefix in map(prefix_of, self.checkpoint.weights))
+
+    def _stage(self, given: dict[str, Any]) -> int:
+        asked, configured = self.request.layout.zero, settings.zero_setting(given, "stage")
+        if None not in (asked, configured) and asked != configured:
+            raise UsageError(
+                f"--ds-config is for ZeRO stage {configured}, not {asked}", remedy=f"Pass --zero {configured}."
+            )
+        stage = next((n for n in (asked, configured, self.checkpoint.layout.zero) if n is not None), None)
+        if not any(optimizer.groups or optimizer.state for optimizer in self.checkpoint.optimizers):
+            if self.universal or asked == 3:
+                what = "a universal checkpoint" if self.universal else "ZeRO stage 3"
+                message = f"{what} keeps its weights with the optimizer's state, and there is no optimizer"
+                raise RefusedError(message, remedy="Pass --to deepspeed --zero 0, or --to hf.")
+            self.request.report.add("note", "there is no optimizer: load with load_module_only=True, at stage 0 to 2")
+            return 0
+        if stage is None or (self.universal and not stage):
+            stage = 1 if self.is_pipeline else 2
+            self.request.report.add("assumed", "ZeRO stage 1 or 2, which read the same files; --zero changes it")
+        return int(stage)
+
+    def _optimizer(self) -> Optimizer:
+        checkpoint, report = self.checkpoint, self.request.report
+        if len(checkpoint.optimizers) > 1:
+            report.lose(
+                f"a DeepSpeed engine has one optimizer, so only the first of {len(checkpoint.optimizers)} is kept"
+            )
+        optimizer = checkpoint.optimizers[0] if checkpoint.optimizers else Optimizer()
+        if self.native or not (optimizer.groups or optimizer.state):
+            # DeepSpeed removes empty groups, but at stage 3 not those that hold only frozen parameters.
+            keeps_empty = self.stage == checkpoint.layout.zero == 3 or self.is_pipeline
+            return replace(optimizer, groups=[group for group in optimizer.groups if group.params or keeps_empty])
+        self.require_names("to lay out DeepSpeed's buffers")
+        optimizer = in_torch_terms(optimizer, report)
+        groups = optimizer.groups or [Group(list(optimizer.state), {})]
+        if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
+            raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
+        groups = [
+            Group(names, self._complete(g.settings, optimizer))
+            for g in groups
+            if (names := self._trained(g, optimizer))
+        ]
+        return replace(optimizer, groups=self._in_order(groups))
+
+    def _trained(self, group: Group, optimizer: Optimizer) -> list[str]:
+        """A script may hand its optimizer frozen parameters, which ZeRO leaves out. The Trainer never does."""
+        stateless = [name for name in group.params if not optimizer.state.get(name)]
+        if not (stateless and optimizer.state and self.stage) or TRAINER in self.checkpoint.native:
+            return group.params
+        self.request.report.add("assumed", f"{some(stateless)} is frozen, since the optimizer has no state for it")
+        return [name for name in group.params if optimizer.state.get(name)]
+
+    def _complete(self, stored: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+        """Saved settings replace the script's, so none may be absent."""
+        is_adam = optimizer.kind in ("adam", "adamw") or any("exp_avg_sq" in s for s in optimizer.state.values())
+        facts = {"lr": self.checkpoint.trainer.learning_rate, **self.checkpoint.config}
+        complete = dict(stored)
+        for key in _ADAM_SETTINGS if is_adam and "relative_step" not in stored else ("lr",):
+            if key not in complete:
+                if facts.get(key) is None:
+                    raise missing_fact(key, "because DeepSpeed takes the optimizer's settings from the checkpoint")
+                complete[key] = tuple(facts[key]) if key == "betas" else facts[key]
+        return complete
+
+    def _in_order(self, groups: list[Group]) -> list[Group]:
+        """The loader ignores names, so each group must be in the order in which the resuming script builds it."""
+        checkpoint, report = self.checkpoint, self.request.report
+        given = given_order(checkpoint, self.request.options)
+        sources = (checkpoint.format, *checkpoint.native)
+        if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):
+            return groups
+        orders = (
+            [[name for names in given for name in names]] if given else [o.names for o in parameter_orders(checkpoint)]
+        )
+        places = {name: place for place, name in enumerate(orders[0])} if len(orders) == 1 else {}
+        if not all(name in places for group in groups for name in group.params):
+            message = (
+                "the order in which the resuming script lists its parameters is unknown, and DeepSpeed ignores names"
+            )
+            raise RefusedError(message, remedy="Give it with --param-order, or the model's type with --config.")
+        report.add("assumed", f"the script makes the source's {len(groups)} groups, each in named_parameters() order")
+        return [Group(sorted(group.params, key=places.__getitem__), group.settings) for group in groups]
+
+    def _precision(self) -> DType:
+        weights, sizes = self.checkpoint.weights, Counter[DType]()
+        trained = [weights[name] for group in self.optimizer.groups for name in group.params if name in weights]
+        for tensor in trained or [tensor for tensor in weights.values() if tensor.dtype in _PRECISIONS]:
+            sizes[tensor.dtype] += tensor.numel
+        if odd := [dtype for dtype in sizes if dtype not in _PRECISIONS]:
+            raise RefusedError(f"DeepSpeed does not train {odd[0]} weights", remedy="Pass --dtype fp32, bf16 or fp16.")
+        return max(sizes, key=sizes.__getitem__, default=dtypes.FLOAT32)
+
+    def _config(self, given: dict[str, Any]) -> dict[str, Any]:
+        config = settings.for_layout(given or self.native.get("config") or {}, self.stage, self.precision)
+        batch = self.checkpoint.trainer.batch_size
+        if batch and not given and (self.ranks != self.checkpoint.layout.dp or not self.native):
+            config = settings.for_batch(config, batch, self.ranks, self.request.report)
+        if "gradient_clipping" not in config and "max_grad_norm" in self.optimizer.rule:
+            config["gradient_clipping"] = self.optimizer.rule["max_grad_norm"]
+        if (clipping := settings.setting(given, "gradient_clipping")) is not None:
+            self.optimizer.rule = {**self.optimizer.rule, "max_grad_norm": clipping}
+        return config
+
+    def _scaler(self, given: dict[str, Any]) -> dict[str, Any] | None:
+        """None leaves the resuming run its own scaler, which only stages 1 and 2 allow."""
+        stored, scale = self.native.get("scaler"), self.checkpoint.trainer.loss_scale
+        if stored and settings.precision_of(self.native["config"]) == self.precision:
+            return settings.dynamic_scaler(self.config, stored) if stored["dynamic"] else dict(stored)
+        in_fp16 = dtypes.FLOAT16 in (self.precision, settings.precision_of(given))
+        # PyTorch's mixed precision scales the loss although its weights are in fp32.
+        if in_fp16 or (not self.native and not given and self.precision == dtypes.FLOAT32 and scale not in (None, 1)):
+            fields = settings.dynamic_scaler(self.config, {"cur_scale": scale} if scale else {})
+            self.request.report.add("made up", f"a dynamic loss scaler at {fields['cur_scale']:g}, for fp16 training")
+            return fields
+        if stored and stored["dynamic"]:
+            self.request.report.add("dropped", f"the dynamic loss scaler, which {self.precision} training does not use")
+        return None if self.stage in (1, 2) else {"cur_scale": 1.0, "dynamic": False}
+
+    def _require_possible(self) -> None:
+        if self.stages > 1 and not self.is_pipeline:
+            message = "only a PipelineModule's checkpoint, under its own names, can be written in several stages"
+            raise RefusedError(message, remedy="Pass --pp 1.")
+        if self.is_pipeline and self.stage > 1:
+            raise RefusedError(f"DeepSpeed's pipelines do not run at ZeRO stage {self.stage}", remedy="Pass --zero 1.")
+        if not self.optimizer.groups:
+            return
+        if self.is_pipeline and self.precision == dtypes.BFLOAT16 and not self.is_sharded:
+            raise RefusedError("at stage 0 a bf16 pipeline saves only one rank's optimizer", remedy="Pass --zero 1.")
+        if self.is_elastic and (self.universal or self.stage not in (1, 2)):
+            message = "an elastic checkpoint does not store the optimizer's hyperparameters, which this target needs"
+            raise RefusedError(message, remedy="Write --to deepspeed with --zero 1 or 2, or pass --weights-only.")
+        if self.is_sharded or settings.precision_of(self.native.get("config") or {}) != self.precision:
+            self.require_names("to lay out DeepSpeed's buffers")
+
+
+def _live_adapter_name(name: str) -> str:
+    """DeepSpeed saves the module's own names, from which PEFT removes the adapter's."""
+    live, found = re.subn(r"\.lora_(A|B|embedding_A|embedding_B)(?=\.|$)", r"\g<0>.default", name)
+    if not found:
+        raise RefusedError("only a plain LoRA adapter's names in the live model are known", tensor=name)
+    return live
+
+
+def _given_config(request: WriteRequest) -> dict[str, Any]:
+    if "ds_config" not in request.options:
+        return {}
+    try:
+        return locate(request.options["ds_config"]).read_json()
+    except DamagedError as error:
+        raise UsageError(error.message, file=error.file, remedy="--ds-config takes DeepSpeed's JSON config.") from error

@@ -1,0 +1,118 @@
+"""A tag inside a transformers Trainer folder, which also has a copy of the weights that a resume never reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ckpttool.adapter import (
+    Check,
+    Checkpoint,
+    Compare,
+    DamagedError,
+    Finding,
+    Gap,
+    Job,
+    Location,
+    OutputFile,
+    ReadRequest,
+    Tensor,
+    bytes_of,
+    cast,
+    faults,
+    file_of,
+    some,
+)
+
+from ..hf import WEIGHT_PATTERNS
+from ..hf.folder import read_companions, read_weights
+from ..hf.writing import companion_files, model_files
+from ..safetensors import container as safetensors
+from . import rules
+from .folders import ADAPTER_CONFIG, LATEST, NATIVE, latest_tag
+from .reading import read_tag
+from .target import Target
+
+_ADAPTER = "adapter_model.safetensors"
+
+
+def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool) -> Checkpoint:
+    from ..hf_trainer.state import SCHEDULER_FILE, read_trainer_files
+
+    tag = latest_tag(folder, universal)
+    if tag is None:
+        remedy = "Write the name of the global_step folder into it, or open that folder itself."
+        message = "it is missing or unreadable, and DeepSpeed finds the save by it"
+        raise faults.FILE_MISSING.error(message, file=folder / LATEST[universal], remedy=remedy)
+    if not (folder / tag).is_dir():
+        raise faults.FILE_MISSING.error(f"{LATEST[universal]} names this folder, which is missing", file=folder / tag)
+    if not (folder / "trainer_state.json").exists():
+        remedy = f"Use an earlier checkpoint, or open {tag} itself."
+        raise faults.UNFINISHED.error(
+            "trainer_state.json, which is written last, is missing", file=folder, remedy=remedy
+        )
+    checkpoint = Checkpoint()
+    read_companions(folder, checkpoint)
+    checkpoint.files |= {path.name: bytes_of(path.open()) for path in folder.glob("adapter_model.*")}
+    checkpoint = read_tag(folder / tag, request, universal, checkpoint)
+    read_trainer_files(folder, checkpoint, request.facts)
+    checkpoint.native[NATIVE]["model_copy"] = _has_model_copy(folder)
+    checkpoint.native[NATIVE]["scheduler_file"] = SCHEDULER_FILE in folder.names()
+    checkpoint.details["inside"] = "a transformers Trainer folder"
+    return checkpoint
+
+
+def _has_model_copy(folder: Location) -> bool:
+    return any(folder.glob(pattern) for pattern in WEIGHT_PATTERNS)
+
+
+def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding | Check]:
+    """Damage to the copy does not stop a conversion, which takes the weights from DeepSpeed's files."""
+    copy = Checkpoint()
+    try:
+        if _has_model_copy(folder):
+            read_weights(folder, copy)
+    except DamagedError as error:
+        yield Finding.of(error)
+        return
+    yield from copy.findings
+    weights = checkpoint.with_aliases()
+    pairs = {name: (weights[name], tensor) for name, tensor in copy.weights.items() if name in weights}
+    if wrong := [name for name, (ours, theirs) in pairs.items() if ours.shape != theirs.shape]:
+        ours, theirs = pairs[wrong[0]]
+        rule = faults.REPLICAS_DIFFER if theirs.numel else rules.UNGATHERED
+        cause = "" if theirs.numel else ": ZeRO-3 saved its placeholders without gathering them"
+        message = f"the folder's copy of {some(wrong)} has shape {list(theirs.shape)}, not {list(ours.shape)}{cause}"
+        remedy = "`ckpttool convert --to hf` writes the weights from the ZeRO files."
+        yield rule.finding(message, file=file_of(theirs) or folder, tensor=wrong[0], remedy=remedy)
+    for name, (ours, theirs) in pairs.items():
+        if ours.shape == theirs.shape and ours.dtype.is_float == theirs.dtype.is_float:
+            expected = cast(ours, theirs.dtype, name) if theirs.dtype.is_float else ours
+            yield Check(Job(Compare(), [expected, theirs]), partial(_differs, name, theirs))
+
+
+def _differs(name: str, copy: Tensor, gaps: list[Gap]) -> Iterator[Finding]:
+    if gaps[0].differing:
+        message = (
+            f"it differs from DeepSpeed's weight in {gaps[0].differing:,} elements, by up to {gaps[0].largest:.3g}"
+        )
+        remedy = "A conversion uses DeepSpeed's weights, as a resume does."
+        yield faults.REPLICAS_DIFFER.finding(message, file=file_of(copy), tensor=f"model/{name}", remedy=remedy)
+
+
+def files_around(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
+    """The Trainer's files for the new number of processes, with trainer_state.json last."""
+    from ..hf_trainer.state import SCALER_FILE, SCHEDULER_FILE, trainer_files
+
+    request = target.request._replace(layout=target.request.layout._replace(dp=target.ranks))
+    if ADAPTER_CONFIG in checkpoint.files:
+        model = [OutputFile(name, [data]) for name, data in checkpoint.files.items()]
+        model += [] if target.native else [OutputFile(_ADAPTER, safetensors.save(checkpoint.weights))]
+    else:
+        model = (model_files if target.native.get("model_copy", True) else companion_files)(checkpoint, request)
+    # The engine holds the loss scaler, and the scheduler too if DeepSpeed's config makes it.
+    has_scheduler = target.native.get("scheduler_file", True)
+    optimizers = [target.optimizer] if has_scheduler and target.optimizer.groups else []
+    own = trainer_files(replace(checkpoint, optimizers=optimizers), request)
+    return [*model, *(f for f in own if f.path != SCALER_FILE and (has_scheduler or f.path != SCHEDULER_FILE))]

@@ -1,0 +1,199 @@
+"""Writing the folder that `load_checkpoint` is given: a tag, and the `latest` file that names it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Ordered,
+    OutputFile,
+    RefusedError,
+    Size,
+    Tensor,
+    WriteRequest,
+    dtypes,
+    follows,
+    some,
+    zeros,
+)
+
+from ..flat import note_of
+from ..torch.container import save
+from ..torch.optimizers import is_scheduler
+from .folders import LATEST, NATIVE, TRAINER
+from .partitions import Shape, SideBySide
+from .pipeline import prefix_of
+from .reward import is_reward_model, reward_files
+from .settings import SUB_GROUP_SIZE, zero_setting
+from .sharded import buffers_of, rank_files
+from .stages import Layers
+from .target import Target
+from .trainer import files_around
+from .universal import parameter_files
+from .unsharded import unsharded_state
+
+
+def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> list[OutputFile]:
+    if is_reward_model(checkpoint) and not (checkpoint.optimizers or universal):
+        return reward_files(checkpoint, request)
+    target = Target(checkpoint, request, universal)
+    in_trainer_folder = request.with_state and TRAINER in checkpoint.native
+    _report(target, in_trainer_folder)
+    tag = (target.native.get("tag") or f"global_step{target.step}") + "_universal" * universal
+    files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target)]
+    files.append(OutputFile(LATEST[universal], [tag.encode()]))
+    return [*files, *files_around(checkpoint, target)] if in_trainer_folder else files
+
+
+def _report(target: Target, in_trainer_folder: bool) -> None:
+    checkpoint, report, optimizer = target.checkpoint, target.request.report, target.optimizer
+    unkept = [name for name in checkpoint.native if name not in (NATIVE, TRAINER)]
+    if unkept and target.request.with_state:
+        report.add("dropped", f"whatever only {some(unkept)} has a place for")
+    if checkpoint.trainer.rng and not in_trainer_folder:
+        report.add("dropped", "RNG state, which DeepSpeed leaves to the training script")
+    if checkpoint.files and not in_trainer_folder:
+        report.add("dropped", f"the files {some(checkpoint.files, 6)}")
+    if optimizer.groups and checkpoint.trainer.step is None:
+        report.add("made up", "global_steps = 0, since the source has no step")
+    if target.stage == 3 and zero_setting(target.config, "sub_group_size") is None and not target.config_is_known:
+        report.add("assumed", f"sub_group_size = {SUB_GROUP_SIZE:g}, DeepSpeed's default; --ds-config changes it")
+    weights = {name: checkpoint.weights.get(name) for group in optimizer.groups for name in group.params}
+    rounded = [
+        name
+        for name, weight in weights.items()
+        if weight
+        and weight.dtype != dtypes.FLOAT32
+        and not follows(optimizer.state.get(name, {}).get("master"), weight)
+    ]
+    if rounded:
+        report.add("made up", f"fp32 master weights, widened from the 16-bit weights, for {some(rounded)}")
+
+
+def _tag_files(target: Target) -> Iterator[OutputFile]:
+    groups = target.optimizer.groups
+    members = [list(enumerate(group.params for group in groups))]
+    if target.is_pipeline:
+        layers = Layers(target)
+        members = layers.stage_members()
+        # DeepSpeed's converter leaves the layer files out, and with them frozen weights and buffers.
+        yield from layers.layer_files() if layers.files or not target.universal else ()
+    if target.universal and any([index for index, _ in own] != list(range(len(own))) for own in members):
+        message = "a stage lacks one of the first groups, so the universal loader would give it another's settings"
+        raise RefusedError(message, remedy="Pass --to deepspeed.")
+    for stage, listed in enumerate(members):
+        own = [Group(names, groups[index].settings) for index, names in listed]
+        buffers = buffers_of(own, target) if target.is_sharded else []
+        if target.is_sharded and not target.universal:
+            yield from rank_files(own, buffers, stage, target)
+        entries = {
+            "optimizer": unsharded_state(own, target) if own and not target.is_sharded else None,
+            "param_shapes": _param_shapes([b.shapes for of_group in buffers for b in of_group], own, target),
+            "lr_scheduler": _scheduler(target, [index for index, _ in listed]),
+        }
+        yield from _model_files(entries, stage, target)
+    if target.universal:
+        yield from parameter_files(target)
+
+
+def _sizes(shapes: Mapping[str, Shape]) -> Ordered:
+    return Ordered((name, Size(shape)) for name, shape in shapes.items())
+
+
+def _param_shapes(
+    flats: Sequence[Mapping[str, Shape]], groups: Sequence[Group], target: Target
+) -> list[Ordered] | None:
+    """DeepSpeed leaves this out at stage 0 and ignores it on loading, but it is what keeps the names."""
+    if not target.is_sharded and not target.optimizer.unnamed:
+        flats = [{name: target.checkpoint.weights[name].shape for name in group.params} for group in groups]
+    return [_sizes(shapes) for shapes in flats] or None
+
+
+def _scheduler(target: Target, groups: Sequence[int]) -> dict[str, Any] | None:
+    """The scheduler's state, with a rate for each group that the engine will have."""
+    checkpoint, scheduler = target.checkpoint, target.checkpoint.trainer.scheduler
+    if scheduler is None or not target.native.get("engine_scheduler", True):
+        return None
+    if not target.native and not is_scheduler(scheduler):
+        target.request.report.add("dropped", "the scheduler's state, which is not that of a PyTorch scheduler")
+        return None
+    position = target.optimizer.rule.get("schedule", {}).get("position")
+    if position and "last_batch_iteration" in scheduler:
+        return {**scheduler, "last_batch_iteration": int(position)}
+    before = checkpoint.optimizers[0].groups if checkpoint.optimizers else []
+    if len(before) != len(target.optimizer.groups):
+        filled = [index for index, group in enumerate(before) if group.params]
+        groups = [filled[index] for index in groups]
+    return {
+        key: [value[index] for index in groups] if isinstance(value, list) and len(value) == len(before) else value
+        for key, value in scheduler.items()
+    }
+
+
+def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterator[OutputFile]:
+    checkpoint, native, buffers = target.checkpoint, target.native, target.buffers()
+    trained = {name for group in target.optimizer.groups for name in group.params}
+    frozen = {name: t for name, t in checkpoint.weights.items() if name not in trained and name not in buffers}
+    saves_frozen = target.stage >= 2 and (bool(frozen) or not target.lacks_frozen)
+    prefixes = {prefix_of(name) for shapes in entries["param_shapes"] or () for name in shapes}
+    dimensions = {"checkpoint_parallel_dimensions": {"pp_degree": target.stages, "tp_degree": 1}}
+    samples = {} if checkpoint.trainer.samples is None else {"global_samples": checkpoint.trainer.samples}
+    common = {
+        "module": None if target.is_pipeline else _module(buffers, target),
+        "buffer_names": [
+            n for n in checkpoint.weights if n in buffers and (target.stages == 1 or prefix_of(n) in prefixes)
+        ],
+        **entries,
+        "frozen_param_shapes": _sizes({name: tensor.shape for name, tensor in frozen.items()})
+        if saves_frozen
+        else None,
+        "shared_params": dict(checkpoint.ties) if target.is_sharded else None,
+        "global_steps": target.step,
+        **samples,
+        "dp_world_size": target.ranks,
+        "mp_world_size": target.stages,
+        **(dimensions if native.get("records_dimensions", True) else {}),
+        "ds_config": target.config,
+    }
+    note = note_of(Checkpoint(config=checkpoint.config)) if TRAINER not in checkpoint.native else None
+    if target.stage < 3:
+        fragments = {"frozen_param_fragments": Ordered(frozen) if saves_frozen else None}
+        tree = {**common, **fragments, **_client_state(target, stage, target.stages)}
+        yield OutputFile(f"mp_rank_{stage:02d}_model_states.pt", save(tree, target.request, note))
+        return
+    slices = {name: SideBySide({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
+    for rank in range(target.ranks):
+        own = Ordered((name, by_rank[rank]) for name, by_rank in slices.items()) if saves_frozen else None
+        tree = {**common, "frozen_param_fragments": own, **_client_state(target, rank, target.ranks)}
+        name = f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
+        yield OutputFile(name, save(tree, target.request, None if rank else note))
+
+
+def _module(buffers: set[str], target: Target) -> Ordered:
+    def stored(name: str, tensor: Tensor) -> Tensor:
+        is_buffer = target.checkpoint.ties.get(name, name) in buffers
+        return tensor if target.stage < 3 or is_buffer else zeros(tensor.dtype, [0])
+
+    module = Ordered((name, stored(name, tensor)) for name, tensor in target.checkpoint.with_aliases().items())
+    module |= target.native.get("extra_state") or {}
+    module.state = target.native.get("module_versions")
+    return module
+
+
+def _client_state(target: Target, number: int, count: int) -> dict[str, Any]:
+    """The script's own state and the engine's lesser counters, for one of `count` model files."""
+    clients = target.native.get("clients") or [{}] if target.request.with_state else [{}]
+    if 1 < len(clients) != count:
+        target.request.report.add(
+            "dropped", "client state of all but the first rank or stage, whose copy each now gets"
+        )
+    client = clients[number if len(clients) == count else 0]
+    # DeepSpeed's converter to the universal form refuses a checkpoint that lacks this.
+    convertible = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.4}} if target.stage else {}
+    defaults = {"data_sampler": None, "random_ltd": None, "skipped_steps": 0, "ds_version": target.version}
+    # Releases before 0.15 look this key up when they load.
+    older = {} if target.native else {"sparse_tensor_module_names": set()}
+    return {**defaults, **convertible, **older, **client}
