@@ -36,12 +36,23 @@ from ckpttool.adapter import (
 )
 
 from ..torch.container import save
-from . import DATA_FILE, METADATA, RANK_METADATA
+from . import DATA_FILE, METADATA, RANK_METADATA, STRAY_FILE
 from .blobs import BlobReader, Wanted
 from .index import Blob, Entry, Index, Path, Shape, index_bytes, read_index
 from .nesting import Piece, Sharded, flatten, nested
 
-__all__ = ["Contents", "Piece", "Sharded", "by_rows", "flatten", "nested", "read_folder", "row_sizes", "write_folder"]
+__all__ = [
+    "Contents",
+    "Piece",
+    "Sharded",
+    "by_rows",
+    "comparable",
+    "flatten",
+    "nested",
+    "read_folder",
+    "row_sizes",
+    "write_folder",
+]
 
 
 @dataclass(eq=False, repr=False)
@@ -54,6 +65,8 @@ class Contents:
     """The chunks of each tensor."""
     copies: dict[str, list[list[Piece]]] = field(default_factory=dict)
     """For each chunk of a key that several ranks stored, all its copies. `entries` has the first."""
+    variants: dict[str, Sequence[tuple[int, Any]]] = field(default_factory=dict)
+    """Each rank's value, for the keys under which ranks stored different ones."""
     ranks: int = 1
     attributes: dict[str, Any] = field(default_factory=dict)
     """What a framework has added to the index."""
@@ -85,15 +98,18 @@ class Contents:
             self.copies[key] = copies
 
     def add_value(self, key: str, by_rank: Sequence[tuple[int, Any]], folder: object) -> None:
-        def comparable(value: Any) -> Any:
-            return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
-
         (first, self.entries[key]), *others = by_rank
         if differing := [rank for rank, value in others if comparable(value) != comparable(self.entries[key])]:
+            self.variants[key] = by_rank
             message = f"rank {some(differing)} stored another value than rank {first}, whose value is used"
             is_step = re.search(r"(^|[._])(step|iteration|last_epoch)$", key) and not re.search("data|load", key)
             rule = faults.STEP_MISMATCH if is_step else faults.REPLICAS_DRIFTED
             self.findings.append(rule.finding(message, file=folder, tensor=key))
+
+
+def comparable(value: Any) -> Any:
+    """JSON data that is equal for equal trees."""
+    return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
 
 
 @contextmanager
@@ -125,13 +141,17 @@ def read_folder(folder: Location) -> Contents:
     # A rank with nothing to store leaves an empty file.
     idle = [int(m[1]) for m, file in folder.matches(DATA_FILE) if m[0] not in ranks and not file.source().size]
     contents.ranks = max([0, *ranks.values(), *idle]) + 1
+    if stray := [file for file in folder.glob("*.distcp") if file.name not in ranks and file.source().size]:
+        message = f"the index does not use {some(file.name for file in stray)}"
+        contents.findings.append(STRAY_FILE.finding(message, file=stray[0]))
 
     reader = BlobReader()
     found: dict[str, list[Any]] = defaultdict(list)
     for name in sorted(by_file, key=ranks.__getitem__):
         for (key, dtype, blob), value in reader.read((folder / name).open(), by_file.pop(name)):
             found[key].append((ranks[name], value) if dtype is None else Piece(ranks[name], blob.offsets or (), value))
-    for key, entry in entries.items():
+    # Only the planner's order is that of the state dict: the index lists a replicated tensor under its writer.
+    for key, entry in ({key: entries[key] for key in contents.paths} | entries).items():
         if entry.dtype is None:
             contents.add_value(key, found[key], folder)
         else:

@@ -71,7 +71,7 @@ def read_index(file: Location) -> Index:
     places = _places(fields["storage_data"], file)
     entries = {str(key): _entry(key, item, places, file) for key, item in fields["state_dict_metadata"].items()}
     planned = fields.get("planner_data")
-    paths = {key: tuple(planned[key]) for key in entries if key in planned} if isinstance(planned, dict) else {}
+    paths = {key: tuple(planned[key]) for key in planned if key in entries} if isinstance(planned, dict) else {}
     attributes = {name: value for name, value in fields.items() if name not in _FIELDS}
     calls = [node for node in unpickler.objects if node.how != "new" or node.args]
     return Index(entries, paths, attributes, call_findings(calls, file))

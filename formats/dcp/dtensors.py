@@ -1,0 +1,183 @@
+"""Folders in which each rank has called `torch.save` on its own DTensors or ShardedTensors."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+from ckpttool.adapter import (
+    Instance,
+    Location,
+    Tensor,
+    UnsupportedError,
+    checked_shape,
+    dtypes,
+    faults,
+    limits,
+    rebuilt,
+    require_ranks,
+)
+
+from ..pickles.safety import FROM_TYPE
+from ..torch.container import load_file
+from ..torch.tensors import unwrapped
+from . import rank_files
+from .container import Contents, Piece, Sharded, flatten
+
+_MAX_STRIPES = 1 << 12
+
+
+def read_rank_files(folder: Location) -> Contents:
+    """The same contents as `dcp.save` would have stored. Several files of one rank go under their names."""
+    contents, series = Contents(), rank_files(folder)
+    if not series:
+        raise faults.FILE_MISSING.error("it has no .metadata, no .distcp files and no file for each rank", file=folder)
+    declared = [int(match[1]) for name in series if (match := re.search(r"(?:world_size|[-_]of)[-_](\d{1,7})", name))]
+    contents.ranks = max([*declared, *(rank + 1 for files in series.values() for rank, _ in files)])
+    found: dict[str, list[tuple[int, Any]]] = defaultdict(list)
+    for name, files in series.items():
+        top = re.sub(r"(?i)[-_.]*(world_size_\d+_)?(rank)?[-_=]?\*.*", "", name) or "state"
+        mesh_sizes = [contents.ranks]
+        for rank, file in files:
+            loaded = load_file(file)
+            contents.checksums += loaded.checksums
+            contents.findings += loaded.findings if rank == files[0][0] else []
+            tree = _with_pieces(loaded.tree, rank, file, mesh_sizes)
+            entries, paths = flatten(tree if len(series) == 1 and isinstance(tree, dict) else {top: tree})
+            contents.paths |= paths
+            for key, value in entries.items():
+                found[key].append((rank, value))
+        if len(files) > 1 or len(mesh_sizes) > 1 or declared:
+            require_ranks((rank for rank, _ in files), max(mesh_sizes), folder / name)
+    for key, by_rank in found.items():
+        _add(contents, key, by_rank, folder)
+    return contents
+
+
+def _add(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: Location) -> None:
+    first = by_rank[0][1]
+    if not isinstance(first, Tensor | Sharded):
+        contents.add_value(key, by_rank, folder)
+        return
+    if key.endswith("_flat_param"):
+        message = "it is one of FSDP's flat parameters, and the files do not say which weights it holds"
+        remedy = "Save with StateDictType.SHARDED_STATE_DICT, or with torch.distributed.checkpoint."
+        raise UnsupportedError(message, file=folder, tensor=key, remedy=remedy)
+    pieces: list[Piece] = []
+    for rank, value in by_rank:
+        if not isinstance(value, Tensor | Sharded) or (value.dtype, value.shape) != (first.dtype, first.shape):
+            message = (
+                f"rank {rank} does not store it as {first.dtype} {list(first.shape)}, as rank {by_rank[0][0]} does"
+            )
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=folder, tensor=key)
+        pieces += value.pieces if isinstance(value, Sharded) else [Piece(rank, (0,) * value.ndim, value)]
+    contents.add_tensor(key, first.dtype, tuple(first.shape), pieces, folder)
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    """An object's attributes, which are pickled as a dict or, with slots, as a pair of them."""
+    state = node.state if isinstance(node, Instance) else node
+    return {**(state[0] or {}), **(state[1] or {})} if isinstance(state, tuple) else dict(state or {})
+
+
+def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) -> Any:
+    def replace(node: Any) -> Any:
+        node = unwrapped(node)
+        if not (isinstance(node, Instance) and node.maker == FROM_TYPE):
+            return node
+        _, kind, (_, dtype, size, *_), state = node.args
+        shape = checked_shape(size, "a tensor", file)
+        if kind.name == "DTensor":
+            fields = _fields(state)
+            spec = _fields(fields["_spec"])
+            mesh = _mesh_shape(_fields(spec["mesh"]), file)
+            mesh_sizes.append(prod(mesh))
+            pieces = list(_dtensor_pieces(fields["_local_tensor"], shape, spec, mesh, rank, file))
+        elif kind.name == "ShardedTensor":
+            shards = map(_fields, state[0])
+            pieces = [
+                Piece(
+                    rank, checked_shape(_fields(shard["metadata"])["shard_offsets"], "a shard", file), shard["tensor"]
+                )
+                for shard in shards
+            ]
+        else:
+            return node
+        if not all(isinstance(piece.tensor, Tensor) for piece in pieces):
+            raise UnsupportedError(f"a {kind.name} holds no plain tensor", file=file)
+        return Sharded(dtypes.BY_NAME[dtype.name], shape, pieces)
+
+    return rebuilt(tree, replace)
+
+
+def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
+    """Releases of PyTorch keep it in three ways."""
+
+    def size(part: Any) -> Any:
+        return part if isinstance(part, int) else prod(map(size, part))
+
+    if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), Tensor):
+        return ranks.shape
+    layout = _fields(mesh["_layout"])
+    axes = [_fields(axis)["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
+    return checked_shape(map(size, [axes] if isinstance(axes, int) else axes), "a device mesh", file)
+
+
+def _part(runs: Sequence[range], count: int, index: int) -> list[range]:
+    """Part `index` of `count`, as `torch.chunk` cuts the runs laid end to end."""
+    size, kept, position = -(-sum(map(len, runs)) // count), [], 0
+    for run in runs:
+        kept.append(run[max(index * size - position, 0) : max((index + 1) * size - position, 0)])
+        position += len(run)
+    return [run for run in kept if run]
+
+
+def _dtensor_pieces(
+    local: Any, shape: tuple[int, ...], spec: dict[str, Any], mesh: tuple[int, ...], rank: int, file: Location
+) -> Iterator[Piece]:
+    coordinate = _fields(spec["mesh"])["_coordinate_on_dim"]
+    if coordinate is None:
+        return
+    cuts: list[list[tuple[int, int]]] = [[] for _ in shape]
+    for dimension, placement in enumerate(spec["placements"]):
+        kind, fields = placement.class_name.rpartition(".")[2], _fields(placement)
+        if kind in ("Shard", "_StridedShard"):
+            cuts[fields["dim"]].append((dimension, limits.check(fields.get("split_factor", 1), _MAX_STRIPES, kind)))
+        elif kind != "Replicate":
+            remedy = "Redistribute it to Shard or Replicate before saving."
+            raise UnsupportedError(f"a DTensor has the placement {kind}", file=file, remedy=remedy)
+    for axis, order in (entry.args for entry in spec.get("shard_order") or ()):
+        if sorted((dimension, 1) for dimension in order) == cuts[axis]:
+            cuts[axis] = [(dimension, 1) for dimension in order]
+    runs = [_held(length, cut, mesh, coordinate) for length, cut in zip(shape, cuts, strict=True)]
+    expected = tuple(sum(map(len, axis)) for axis in runs)
+    if not prod(expected):
+        return
+    if not isinstance(local, Tensor):
+        raise UnsupportedError(f"a DTensor holds {local!r}, not a plain tensor", file=file)
+    if local.shape != expected:
+        message = f"its part of a {list(shape)} DTensor should be {list(expected)}, but is {list(local.shape)}"
+        raise faults.SHARDS_DO_NOT_TILE.error(message, file=file)
+    limits.check(prod(map(len, runs)), _MAX_STRIPES, "the number of stripes of a DTensor", file)
+    for box in product(*(zip(axis, accumulate(map(len, axis)), strict=True) for axis in runs)):
+        tensor = local[tuple(slice(end - len(run), end) for run, end in box)]
+        yield Piece(rank, tuple(run.start for run, _ in box), tensor)
+
+
+def _held(length: int, cuts: list[tuple[int, int]], mesh: Sequence[int], coordinate: Sequence[int]) -> list[range]:
+    """The indices of one axis that a rank holds. A cut is a mesh dimension and the number of stripes it deals out."""
+    runs = [range(length)]
+    while cuts:
+        (dimension, stripes), *rest = cuts
+        if stripes > 1 and stripes == prod(mesh[later] for later, _ in rest):
+            # This is how FSDP says that it cuts what tensor parallelism has left.
+            cuts = [*rest, (dimension, 1)]
+            continue
+        parts = (_part(_part(runs, stripes, n), mesh[dimension], coordinate[dimension]) for n in range(stripes))
+        runs, cuts = [run for part in parts for run in part], rest
+        limits.check(len(runs), _MAX_STRIPES, "the number of stripes of a DTensor")
+    return runs

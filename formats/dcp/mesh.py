@@ -1,0 +1,67 @@
+"""Which rank of a pipeline, data and tensor parallel mesh holds which chunk."""
+
+from __future__ import annotations
+
+from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, some
+from ckpttool.architectures.placement import place
+from ckpttool.architectures.rules import rules_for
+
+from .container import Piece, Sharded, row_sizes
+
+
+class Mesh:
+    """Tensor parallelism cuts first and FSDP2 then cuts rows, both as DTensor does, so sizes need not divide."""
+
+    def __init__(self, checkpoint: Checkpoint, request: WriteRequest) -> None:
+        self.dp, self.tp, self.pp = (degree or 1 for degree in request.layout[:3])
+        if self.dp * self.tp * self.pp > limits.RANKS:
+            raise UsageError(f"the mesh would have over {limits.RANKS:,} ranks")
+        self._shapes = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
+        self._stages: dict[str, int] = {}
+        self._axes: dict[str, int] = {}
+        if self.tp == self.pp == 1:
+            return
+        rules = rules_for(checkpoint, request.options.get("rules"))
+        homes = place(checkpoint, rules, Layout(pp=self.pp), _stage_sizes(request))
+        self._stages = {name: home.stage for name, home in homes.items()}
+        chosen = {name: rules.rule_for(name) for name in checkpoint.weights} if self.tp > 1 else {}
+        for name, rule in chosen.items():
+            if rule and rule.split is not None and self._shapes[name]:
+                self._axes[name] = rule.split % len(self._shapes[name])
+        if uncovered := [name for name, rule in chosen.items() if rule is None]:
+            message = f"no split rule covers {some(uncovered)}, so --tp does not cut them; they still load on any mesh"
+            request.report.add("note", message)
+
+    def cut(self, tensor: Tensor, weight: str | None) -> Sharded:
+        """`weight` names the weight that the tensor is, or is a slot of."""
+        first = self._stages.get(weight or "", 0) * self.dp * self.tp
+        origin = [0] * tensor.ndim
+        is_state = weight is None and not tensor.dtype.is_float
+        if is_state or not tensor.ndim or not tensor.numel:
+            return Sharded(tensor.dtype, tensor.shape, [Piece(first, origin, tensor)])
+        axis = self._axes.get(weight or "") if self._shapes.get(weight or "") == tensor.shape else None
+        whole = Piece(first, origin, tensor)
+        columns = [whole] if axis is None else _parts(whole, axis, self.tp, 1)
+        return Sharded(
+            tensor.dtype, tensor.shape, [p for column in columns for p in _parts(column, 0, self.dp, self.tp)]
+        )
+
+
+def _parts(piece: Piece, axis: int, count: int, rank_stride: int) -> list[Piece]:
+    sizes = [size for size in row_sizes(piece.tensor.shape[axis], count) if size]
+    return [
+        Piece(
+            piece.rank + index * rank_stride,
+            [start + index * sizes[0] * (n == axis) for n, start in enumerate(piece.offsets)],
+            part,
+        )
+        for index, part in enumerate(piece.tensor.split(sizes, axis))
+    ]
+
+
+def _stage_sizes(request: WriteRequest) -> list[int] | None:
+    given = request.options.get("stage_layers")
+    try:
+        return None if given is None else [int(n) for n in (given.split(",") if isinstance(given, str) else given)]
+    except ValueError:
+        raise UsageError(f"--stage-layers takes numbers with commas between them, not {given}") from None

@@ -1,0 +1,274 @@
+"""A checkpoint as the entries that `get_state_dict` asks `dcp.load` for, cut for a mesh."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Instance,
+    Optimizer,
+    OutputFile,
+    Ref,
+    Tensor,
+    UsageError,
+    WriteRequest,
+    dtypes,
+    full,
+    rebuilt,
+    require_names,
+    some,
+    unknown_choice,
+)
+
+from ..flat import note_of
+from ..pickles.numpy_values import count
+from ..torch.composing import compose, state_dict
+from ..torch.optimizers import in_torch_terms, optimizer_tree
+from ..torch.tensors import unwrapped
+from ..torch.training import NATIVE, ORDER_LOST
+from .container import flatten, write_folder
+from .index import Path
+from .mesh import Mesh
+from .reading import NOTE, STYLE
+from .state import COUNTER
+
+_STYLES = ("names", "flat", "indices")
+_COMMON = {"maximize": False, "foreach": None, "differentiable": False}
+_ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": None}
+_SWITCHES: dict[str | None, dict[str, Any]] = {
+    "adam": {**_ADAM, "decoupled_weight_decay": False},
+    "adamw": {**_ADAM, "decoupled_weight_decay": True},
+    "sgd": {**_COMMON, "dampening": 0, "nesterov": False, "fused": None},
+    "rmsprop": {**_COMMON, "centered": False, "capturable": False},
+    "adagrad": {**_COMMON, "fused": None},
+    "adamax": {**_COMMON, "capturable": False},
+    "adadelta": {**_COMMON, "capturable": False},
+}
+"""What each group of PyTorch's optimizers has besides numbers. `dcp.load` fails if any is absent."""
+_NUMBERS: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(("adam", "adamw", "adamax"), ("betas", "eps")),
+    "sgd": ("momentum",),
+    "rmsprop": ("momentum", "alpha", "eps"),
+    "adagrad": ("lr_decay", "eps", "initial_accumulator_value"),
+    "adadelta": ("rho", "eps"),
+}
+
+
+def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """The source's own nesting, if it was a dict with a place for the model."""
+    native = checkpoint.native.get(NATIVE)
+    if not (native and isinstance(native["tree"], dict)):
+        return None
+    for path, _ in native["models"]:
+        node = native["tree"]
+        for key in path:
+            node = node[key]
+        if not isinstance(node, dict) or not (path or STYLE in native):
+            return None
+    return dict(native)
+
+
+def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
+    """Another framework's optimizers, with the slots and settings that PyTorch's have."""
+    if STYLE in checkpoint.native.get(NATIVE, {}):
+        return checkpoint
+    optimizers = [_completed(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers]
+    if len(optimizers) > 1 and not _nesting(checkpoint) and not any(o.unnamed for o in optimizers):
+        state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
+        if len(state) == sum(len(o.state) for o in optimizers) and len({(o.kind, o.step) for o in optimizers}) == 1:
+            request.report.add("note", f"the {len(optimizers)} optimizers become one, as get_state_dict joins them")
+            optimizers = [replace(optimizers[0], state=state, groups=[g for o in optimizers for g in o.groups])]
+    return replace(checkpoint, optimizers=optimizers)
+
+
+def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
+    report, groups = request.report, []
+    numbers = ("lr", "weight_decay", *_NUMBERS.get(optimizer.kind, ()))
+    given = {key: checkpoint.config[key] for key in numbers if key in checkpoint.config}
+    base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
+    for number, (params, stored) in enumerate(optimizer.groups or [Group(list(optimizer.state), {})]):
+        settings = {**_SWITCHES.get(optimizer.kind, {}), **given, **stored}
+        if added := [key for key in _SWITCHES.get(optimizer.kind, {}) if key not in stored]:
+            report.add("assumed", f"PyTorch's defaults for the optimizer's {some(added, 8)}")
+        if isinstance(settings.get("betas"), list):
+            settings["betas"] = tuple(settings["betas"])
+        if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
+            settings.setdefault("initial_lr", base_rates[number])
+        if unknown := [key for key in numbers if key not in settings and optimizer.kind in _NUMBERS]:
+            remedy = f"pass --assume {unknown[0]}=VALUE, or load with allow_partial_load"
+            report.add(
+                "note", f"dcp.load will ask for the optimizer's {some(unknown)}, which the source lacks: {remedy}"
+            )
+        groups.append(Group(params, settings))
+    if len(groups) > 1:
+        sizes = some(len(group.params) for group in groups)
+        report.add(
+            "note", f"the optimizer has groups of {sizes} parameters; the one that loads it needs the same groups"
+        )
+    for name, slots in optimizer.state.items():
+        step, master, weight = slots.get("step"), slots.get("master"), checkpoint.weights.get(name)
+        if step is not None and getattr(step, "shape", None) != () and (updates := count(step)) is not None:
+            slots["step"] = full(dtypes.FLOAT32, (), updates)
+        if isinstance(master, Tensor) and weight is not None and master.dtype != weight.dtype:
+            report.add(
+                "note", f"PyTorch's optimizers ignore master weights; --dtype {master.dtype} makes them the weights"
+            )
+    return replace(optimizer, groups=groups)
+
+
+@dataclass
+class _OptimizerAt:
+    number: int
+
+
+def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    native, mesh = _nesting(checkpoint), Mesh(checkpoint, request)
+    if not request.with_state:
+        tree = _weights_tree(checkpoint, native)
+    elif native and len(native["optimizers"]) == len(checkpoint.optimizers):
+        tree = _own_tree(checkpoint, native, request)
+    else:
+        native, tree = None, _new_tree(checkpoint)
+    weight_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
+
+    def placed(node: Any) -> Any:
+        if isinstance(node, _OptimizerAt):
+            return _optimizer_entries(checkpoint, node.number, native, mesh, request)
+        if isinstance(node, Instance) and node.maker == COUNTER and node.args:
+            return dict(node.args[0])
+        return unwrapped(node)
+
+    entries, paths = flatten(rebuilt(tree, placed))
+    entries = {
+        key: mesh.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
+        for key, value in entries.items()
+    }
+    paths = _moved(paths, request.options.get("nest", ()))
+    keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
+    if len(set(keys.values())) != len(keys):
+        raise UsageError("--nest would store two entries under one key")
+    _report(checkpoint, native, request)
+    note = {
+        "about": (note_of(checkpoint) or b"").decode(),
+        "ties": checkpoint.ties,
+        "layout": {"dp": mesh.dp, "tp": mesh.tp, "pp": mesh.pp},
+        "trainer": {name: value for name, value in checkpoint.trainer.known().items() if type(value) in (int, float)},
+        "rng": keys.get("rng") if isinstance(entries.get("rng"), tuple) and checkpoint.trainer.rng else None,
+    }
+    return write_folder(
+        {keys[old]: value for old, value in entries.items()},
+        request,
+        paths={keys[old]: path for old, path in paths.items()},
+        ranks=mesh.dp * mesh.tp * mesh.pp,
+        attributes={NOTE: json.dumps(note)},
+    )
+
+
+def _weights_tree(checkpoint: Checkpoint, native: dict[str, Any] | None) -> dict[str, Any]:
+    has_place = native and STYLE in native and len(native["models"]) == 1
+    tree: dict[str, Any] = state_dict(checkpoint)
+    for key in reversed(native["models"][0][0] if native and has_place else ["model"]):
+        tree = {key: tree}
+    return tree
+
+
+def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
+    """get_state_dict leaves wrapper prefixes out, so only a raw save that stays raw keeps them."""
+    return STYLE in native and request.options.get("optimizer_keys") not in ("names", "flat")
+
+
+def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
+    def kept_open(node: Any) -> Any:
+        return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
+
+    if not _keeps_wrappers(native, request):
+        request = request._replace(options={**request.options, "unwrap": True})
+    skeleton = {**native, "tree": rebuilt(native["tree"], kept_open)}
+    return compose(replace(checkpoint, native={NATIVE: skeleton}), request)
+
+
+def _new_tree(checkpoint: Checkpoint) -> dict[str, Any]:
+    trainer, optimizers = checkpoint.trainer, [_OptimizerAt(number) for number in range(len(checkpoint.optimizers))]
+    tree = {
+        "model": state_dict(checkpoint),
+        "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers or None,
+        "scheduler": trainer.scheduler,
+        "step": trainer.step,
+        "epoch": trainer.epoch,
+        # A tuple is stored whole, where a list would be flattened and lose its keys' types.
+        "rng": tuple(trainer.rng) or None,
+        "extra": checkpoint.extras or None,
+    }
+    return {key: value for key, value in tree.items() if value is not None}
+
+
+def _optimizer_entries(
+    checkpoint: Checkpoint, number: int, native: dict[str, Any] | None, mesh: Mesh, request: WriteRequest
+) -> dict[str, Any]:
+    optimizer, asked = checkpoint.optimizers[number], request.options.get("optimizer_keys")
+    own = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
+    style = "indices" if optimizer.unnamed else "names"
+    if native and STYLE in native:
+        style = "flat" if native[STYLE]["flat"] else "names" if own["by_name"] else "indices"
+    if asked is not None and asked not in _STYLES:
+        raise unknown_choice("style of optimizer keys", asked, _STYLES)
+    if (asked or style) != "indices":
+        require_names(replace(checkpoint, optimizers=[optimizer]), "to key the optimizer by name")
+    elif not (asked or (native and STYLE in native)):
+        request.report.add("note", "the optimizer's entries have no names, so get_state_dict will not find them")
+    style = asked or style
+    state = {
+        name: {slot: mesh.cut(value, name) if isinstance(value, Tensor) else value for slot, value in slots.items()}
+        for name, slots in optimizer.state.items()
+    }
+    # Without its names, an index could be read back as another parameter's.
+    with_names = own["with_names"] or (style == "indices" and (bool(asked) or not _same_weights(checkpoint, native)))
+    with_names = with_names and (native is not None or style != "flat")
+    wrapped = native["wrapped"] if native and _keeps_wrappers(native, request) else {}
+    tree = optimizer_tree(
+        replace(optimizer, state=state),
+        by_name=style != "indices",
+        with_names=with_names,
+        spell=lambda name: wrapped.get(name, name),
+    )
+    other = {key: value for key, value in own["other"].items() if key != ORDER_LOST or optimizer.unnamed}
+    if style != "flat":
+        return {**tree, **other}
+    flat = {f"state.{name}.{slot}": value for name, slots in tree["state"].items() for slot, value in slots.items()}
+    for group in tree["param_groups"]:
+        settings = {key: value for key, value in group.items() if key != "params"}
+        flat |= {f"param_groups.{name}.{key}": value for name in group["params"] for key, value in settings.items()}
+    return {**flat, **other}
+
+
+def _same_weights(checkpoint: Checkpoint, native: dict[str, Any] | None) -> bool:
+    return native is not None and native["names"] == list(checkpoint.weights)
+
+
+def _moved(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
+    result = dict(paths)
+    for move in [moves] if isinstance(moves, str) else moves:
+        old, equals, new = move.partition("=")
+        before, after = (tuple(key.split(".")) if key else () for key in (old, new))
+        below = [key for key, path in paths.items() if tuple(map(str, path[: len(before)])) == before]
+        if not (equals and below) or any(not after and len(paths[key]) == len(before) for key in below):
+            tops = some(dict.fromkeys(path[0] for path in paths.values()), 8)
+            raise UsageError(f"--nest {move} is not OLD=NEW with OLD a key of the output", remedy=f"Its keys: {tops}.")
+        result |= {key: (*after, *paths[key][len(before) :]) for key in below}
+    return result
+
+
+def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: WriteRequest) -> None:
+    report = request.report
+    lost = [name for name in checkpoint.native if name != NATIVE or native is None]
+    if request.with_state and [name for name in lost if name != NATIVE or checkpoint.optimizers]:
+        report.add("dropped", f"whatever only {some(lost)} has a place for")
+    if native and len(checkpoint.trainer.rng) > 1 and not isinstance(native["tree"].get("rng"), tuple):
+        report.add("dropped", "the RNG state of every rank but the first: DCP has one value for a key")
+    if checkpoint.naming:
+        report.add("note", f"the weights keep their {checkpoint.naming} names; --names hf gives those of transformers")
