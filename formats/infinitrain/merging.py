@@ -1,0 +1,148 @@
+"""Whole tensors from the shares of all ranks, with every other copy kept for comparison."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from ckpttool.adapter import Checkpoint, Finding, Replicas, Tensor, UnsupportedError, faults, limits, some
+
+from ..llmc.transformer import EMBEDDING, HEAD, MASK, MOST_LAYERS, POSITIONS, Model, Shape, in_layer
+from .leaves import Leaf
+from .order import Stage
+from .rules import UNKNOWN_TENSOR
+from .sharding import Grid, shard_shapes, split_of, stages, stored_names
+
+_PROBE_ELEMENTS = 64
+_SWAPPED = "If rank folders were renamed, put them back; a single rank's model file is only part of the model."
+
+
+def layer_count(leaf: Leaf) -> int:
+    numbers = (re.match(r"transformer\.h\.([0-9]{1,9})\.ln_1\.", name) for name in leaf.weights())
+    return 1 + max((int(match[1]) for match in numbers if match), default=-1)
+
+
+def model_of(leaves: Sequence[Leaf], grid: Grid) -> Model:
+    """The dimensions that the first rank's shapes and each stage's layers show."""
+    first, weights = leaves[0], leaves[0].weights()
+    if first.header:
+        if grid.size != grid.dp:
+            raise faults.LAYOUT_MISMATCH.error("an llm.c model file cannot be a share of TP or PP", file=first.path)
+        return first.header.model
+
+    def matrix(name: str) -> Shape:
+        if name not in weights or weights[name].ndim != 2 or not weights[name].numel:
+            message = "the first rank of a GPT-2 or Llama has this matrix, but this file does not"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=first.path, tensor=name, remedy=_SWAPPED)
+        return weights[name].shape
+
+    rows, width = matrix(EMBEDDING)
+    is_gpt2 = in_layer(0, "ln_1.bias") in weights or POSITIONS in weights
+    fused = matrix(in_layer(0, "attn.c_attn.weight"))[0] * grid.tp
+    key_width = width if is_gpt2 else max((fused - width) // 2, 1)
+    if width % grid.tp or key_width % grid.tp:
+        message = f"tp_size is {grid.tp}, which does not divide a width of {width} and {key_width} key rows"
+        raise faults.LAYOUT_MISMATCH.error(message, file=first.path)
+    layers = sum(layer_count(leaf) for leaf in leaves[:: grid.size // grid.pp])
+    limits.check(layers, MOST_LAYERS, "the number of layers", first.path)
+    mlp = matrix(in_layer(0, "mlp.c_fc.weight"))[0] * grid.tp
+    positions = matrix(POSITIONS)[0] if is_gpt2 else None
+    return Model("gpt2" if is_gpt2 else "llama", layers, width, rows * grid.tp, mlp, key_width, None, positions)
+
+
+class Merger:
+    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[Leaf], grid: Grid, model: Model, vpp: int) -> None:
+        self.checkpoint, self.leaves, self.grid, self.model = checkpoint, leaves, grid, model
+        self.stages = stages(model, grid.pp, vpp)
+        self.drifts = leaves[0].state.degree("sp") > 1
+        self._shapes = shard_shapes(model, grid.tp)
+
+    def ranks_of(self, stage: int) -> range:
+        count = self.grid.size // self.grid.pp
+        return range(stage * count, (stage + 1) * count)
+
+    def local_shapes(self, stage: Stage) -> dict[str, Shape]:
+        return {local: self._shapes[name] for local, name in stored_names(stage).items()}
+
+    def merge(self, key: str, name: str, shares: Mapping[int, Tensor]) -> Tensor:
+        """`shares` are by rank, in order. The whole is made of the first copy for each TP rank."""
+        by_tp: dict[int, list[tuple[str, Tensor]]] = {}
+        for rank, tensor in shares.items():
+            by_tp.setdefault(rank % self.grid.tp, []).append((f"rank {rank}", tensor))
+        replicas = self.checkpoint.replicas
+        replicas += [Replicas(key, copies) for copies in by_tp.values() if len(copies) > 1]
+        firsts = [copies[0] for copies in by_tp.values()]
+        if split := split_of(name, self.model):
+            return split.join([tensor for _, tensor in firsts])
+        if len(firsts) > 1:
+            # Sequence parallelism never sums the gradients of what the TP ranks share.
+            replicas.append(Replicas(key, firsts, faults.REPLICAS_DRIFTED if self.drifts else faults.REPLICAS_DIFFER))
+        return firsts[0][1]
+
+    def add_weights(self) -> None:
+        found: dict[str, Tensor] = {}
+        for number, stage in enumerate(self.stages):
+            held = {rank: self.leaves[rank].weights() for rank in self.ranks_of(number)}
+            shapes, first = self.local_shapes(stage), self.ranks_of(number)[0]
+            for rank, weights in held.items():
+                self._require_stage(self.leaves[rank], weights, shapes, held[first])
+            names = stored_names(stage)
+            for local in held[first]:
+                name = names.get(local) or self._stray_name(local, stage, self.leaves[first])
+                found[name] = self.merge(f"model/{name}", name, {rank: held[rank][local] for rank in held})
+        self.checkpoint.weights = {name: found[name] for name in self._shapes if name in found} | found
+        self.checkpoint.findings += self._duplicates()
+
+    def _require_stage(
+        self, leaf: Leaf, weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], first: Mapping[str, Tensor]
+    ) -> None:
+        optional = (HEAD, MASK) if leaf.header else (MASK,)
+        needed = dict.fromkeys([*(name for name in shapes if not name.endswith(optional)), *first])
+        if absent := [name for name in needed if name not in weights]:
+            message = f"it lacks {some(absent)}, which its rank must hold"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=absent[0], remedy=_SWAPPED)
+        for name, tensor in weights.items():
+            if name not in first:
+                message = "the other ranks of its stage do not hold it"
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
+            expected = first[name].dtype, shapes.get(name, first[name].shape)
+            if (tensor.dtype, tensor.shape) != expected:
+                message = f"expected {expected[0]} {list(expected[1])}, found {tensor.dtype} {list(tensor.shape)}"
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
+
+    def _stray_name(self, local: str, stage: Stage, leaf: Leaf) -> str:
+        match = re.fullmatch(r"transformer\.h\.([0-9]{1,9})\.(.+)", local)
+        if local in self._shapes or (match and int(match[1]) >= len(stage.layers)):
+            message = "it belongs to no layer or end of this pipeline stage"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=local, remedy=_SWAPPED)
+        if self.grid.tp > 1 and (is_adapter(local) or split_of(local, self.model)):
+            raise UnsupportedError("how tensor parallelism splits it is not known", file=leaf.path, tensor=local)
+        name = in_layer(stage.layers[int(match[1])], match[2]) if match else local
+        if not is_adapter(name):
+            finding = UNKNOWN_TENSOR.finding("it is no part of the model", file=leaf.path, tensor=name)
+            self.checkpoint.findings.append(finding)
+        return name
+
+    def _duplicates(self) -> Iterator[Finding]:
+        """No file records its rank. Two shares that start alike in all of a layer's matrices are one rank's."""
+        grid = self.grid
+        ranks = [self.ranks_of(stage)[tp] for stage in range(grid.pp) for tp in range(grid.tp)]
+        seen: dict[bytes, int] = {}
+        for rank in ranks if len(ranks) > 1 else ():
+            probe = self._probe(rank, "attn.c_attn")
+            if len({probe[start : start + 4] for start in range(0, len(probe), 4)}) > 2:
+                twin = seen.setdefault(probe, rank)
+                modules = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
+                # Layers may be copies of each other by design, but two stages at different ends are different files.
+                same_shapes = self.leaves[twin].weights().keys() == self.leaves[rank].weights().keys()
+                if twin != rank and same_shapes and all(self._probe(twin, m) == self._probe(rank, m) for m in modules):
+                    message = f"rank {rank} holds the same weights as rank {twin}, where it should hold another share"
+                    yield faults.RANK_DUPLICATE.finding(message, file=self.leaves[rank].path)
+
+    def _probe(self, rank: int, module: str) -> bytes:
+        tensor = self.leaves[rank].weights().get(in_layer(0, f"{module}.weight"))
+        return tensor.flatten()[:_PROBE_ELEMENTS].tobytes() if tensor else b""
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".lora_A", ".lora_B"))

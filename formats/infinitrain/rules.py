@@ -1,0 +1,99 @@
+"""What InfiniTrain's loader would abort on or miss. What only stops a resume does not stop a conversion."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from ckpttool.adapter import Check, Checkpoint, Compare, Finding, Gap, Job, Location, Rule, dtypes, file_of, some
+
+from ..llmc.transformer import measured
+from .sharding import Grid, causal_mask
+
+_REWRITE = "`ckpttool reshard` writes a copy that resumes."
+
+HEAD_LOST = Rule(
+    "head-lost",
+    "warning",
+    "InfiniTrain's bin mode saved a GPT-2 without the head that it had trained apart from the embedding.",
+    "The head cannot be recovered. Save with --checkpoint_format=pth.",
+)
+RANK_COUNTER = Rule(
+    "rank-counter",
+    "error",
+    "An InfiniTrain rank's batch counter is not the one for its place in the layout.",
+    "Rank folders were swapped, copied or edited. Copy the checkpoint again.",
+)
+ZERO_MISALIGNED = Rule(
+    "zero-misaligned",
+    "warning",
+    "InfiniTrain's ZeRO cut its moments at offsets that match no parameter.",
+    "Only the weights can be used; pass --weights-only.",
+)
+WILL_NOT_LOAD = Rule("will-not-load", "error", "InfiniTrain aborts on a key, a dtype or a file of this save.", _REWRITE)
+WEIGHTS_ONLY = Rule(
+    "no-optimizer-file",
+    "warning",
+    "An InfiniTrain save of an Adam run at step 0 has no optimizer file.",
+    "The seed generations start with empty moments, and later ones abort.",
+)
+BIN_UNDER_DDP = Rule(
+    "bin-under-ddp", "warning", "InfiniTrain cannot resume a model.bin that it saved under DDP.", _REWRITE
+)
+NO_SCHEDULER = Rule(
+    "no-scheduler-file",
+    "warning",
+    "A generation of InfiniTrain that saves its scheduler has no file for it.",
+    "Unless the rate is constant, a resumed run starts its schedule again.",
+)
+UNKNOWN_TENSOR = Rule("unknown-tensor", "warning", "A model file holds a tensor that InfiniTrain's loader ignores.")
+STOCK_DIMENSIONS = Rule(
+    "built-in-dimensions", "note", "The recorded dimensions are the program's built-in ones, not the model's."
+)
+PADDED = Rule(
+    "vocabulary-unknown",
+    "note",
+    "A tensor-parallel GPT-2 does not record how many of its rows are tokens.",
+    "Pass --assume vocab_size=N to leave the padding out.",
+)
+TRAILING_BYTES = Rule("unread-bytes", "note", "A file goes on after its last record, which InfiniTrain ignores.")
+WRONG_MASK = Rule(
+    "wrong-mask", "error", "A stored attention mask is not causal.", "Leave it out with --exclude to have it rebuilt."
+)
+
+RULES = (
+    *(HEAD_LOST, RANK_COUNTER, ZERO_MISALIGNED, WILL_NOT_LOAD, WEIGHTS_ONLY, BIN_UNDER_DDP, NO_SCHEDULER),
+    *(UNKNOWN_TENSOR, STOCK_DIMENSIONS, PADDED, TRAILING_BYTES, WRONG_MASK),
+)
+
+
+def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding | Check]:
+    native, layout = checkpoint.native["infinitrain"], checkpoint.layout
+    model = measured(checkpoint, "InfiniTrain")
+    if not checkpoint.optimizers:
+        rule = WILL_NOT_LOAD if checkpoint.trainer.step else WEIGHTS_ONLY
+        message = f"optimizer.{native['mode']} is missing, so Adam's moments are lost"
+        yield rule.finding(message, file=path, remedy="Use an earlier checkpoint." if checkpoint.trainer.step else None)
+    if native["generation"] == "lr-scheduler" and checkpoint.trainer.scheduler is None and checkpoint.trainer.step:
+        yield NO_SCHEDULER.finding("lr_scheduler.ckpt is missing", file=path)
+    if "header" in native:
+        if layout.dp != 1:
+            yield BIN_UNDER_DDP.finding("model.bin lacks the `module.` prefix that a DDP run expects", file=path)
+        return
+    expected = Grid(pp=layout.pp or 1, dp=layout.dp or 1).prefix
+    if native["prefixes"] != [expected] and native["state"].get("cp_size", 1) == 1:
+        message = f"with {layout} every model key must {'have' if expected else 'lack'} the prefix `module.`"
+        yield WILL_NOT_LOAD.finding(message, file=path)
+    if narrow := [key for key, tensor in checkpoint.tensors().items() if tensor.dtype != dtypes.FLOAT32]:
+        yield WILL_NOT_LOAD.finding(f"InfiniTrain's tensors are float32, unlike {some(narrow)}", file=path)
+    if absent := [name for name in model.masks() if name not in checkpoint.weights]:
+        yield WILL_NOT_LOAD.finding(f"the attention mask {some(absent)} is missing", file=path)
+    mask = causal_mask(model.positions) if model.is_gpt2 and model.positions else None
+    for name in model.masks():
+        if mask and (stored := checkpoint.weights.get(name)):
+            yield Check(Job(Compare(), [stored, mask]), partial(_mask_findings, name, file_of(stored)))
+
+
+def _mask_findings(name: str, file: str | None, gaps: list[Gap]) -> Iterator[Finding]:
+    if gaps[0].differing:
+        yield WRONG_MASK.finding(f"{gaps[0].differing:,} elements are not a causal mask's", file=file, tensor=name)

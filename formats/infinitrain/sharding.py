@@ -1,0 +1,123 @@
+"""Who holds what: ranks, pipeline stages, tensor-parallel shares and ZeRO's pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import lcm
+from typing import NamedTuple
+
+from ckpttool.adapter import Split, Tensor, concat, dtypes, from_bytes, round_up, stage_layers
+
+from ..llmc.transformer import EMBEDDING, HEAD, MASK, Model, Shape
+from .order import Stage
+
+_PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _BUCKET_ELEMENTS = 64, 128, 1_000_000
+
+
+class Place(NamedTuple):
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+
+
+class Grid(NamedTuple):
+    """The degrees, from the one that varies slowest with the rank to the one that varies fastest."""
+
+    pp: int = 1
+    dp: int = 1
+    cp: int = 1
+    tp: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.pp * self.dp * self.cp * self.tp
+
+    @property
+    def prefix(self) -> str:
+        """What the wrappers for DP and PP put before a model's keys."""
+        return "module." if self.dp > 1 or self.pp > 1 else ""
+
+    def place(self, rank: int) -> Place:
+        rest, tp = divmod(rank, self.tp)
+        rest, cp = divmod(rest, self.cp)
+        pp, dp = divmod(rest, self.dp)
+        return Place(pp, dp, cp, tp)
+
+
+def stages(model: Model, pp: int, vpp: int) -> list[Stage]:
+    dealt = stage_layers(model.layers, pp, vpp)
+    return [Stage(model, chunks, number == 0, number == pp - 1) for number, chunks in enumerate(dealt)]
+
+
+def stored_names(stage: Stage) -> dict[str, str]:
+    """Local to global, for all that a stage's model file holds."""
+    return stage.names([*stage.model.layer_shapes(), *[MASK] * stage.model.is_gpt2])
+
+
+def split_of(name: str, model: Model) -> Split | None:
+    """None for a tensor that every TP rank holds whole."""
+    if ".attn.c_attn." in name:
+        return Split(0, (model.width, model.key_width, model.key_width))
+    if name in (EMBEDDING, HEAD) or ".mlp.c_fc" in name:
+        return Split(0)
+    return Split(1) if name.endswith(".c_proj.weight") else None
+
+
+def shard_shapes(model: Model, tp: int) -> dict[str, Shape]:
+    """What one TP rank holds of each tensor, by global name."""
+    masks = dict.fromkeys(model.masks(), (1, 1, model.positions or 0, model.positions or 0))
+    shapes = {**model.shapes(), **masks}
+    for name, shape in shapes.items():
+        if split := split_of(name, model):
+            shapes[name] = tuple(length // tp if axis == split.axis else length for axis, length in enumerate(shape))
+    return shapes
+
+
+def causal_mask(positions: int) -> Tensor:
+    """Each row is a window on one run of ones and zeros, so the memory is not quadratic."""
+    run = from_bytes(b"\0\0\x80\x3f" * positions + bytes(4 * positions), dtypes.FLOAT32)
+    starts = reversed(range(positions))
+    return concat([run.narrow(0, start, start + positions) for start in starts]).reshape(1, 1, positions, positions)
+
+
+class Piece(NamedTuple):
+    """A flat range of a parameter."""
+
+    name: str
+    start: int
+    stop: int
+
+
+class Misaligned(Exception):
+    """InfiniTrain pads before a parameter but cuts its pieces as if it had not, so they belong to no parameter."""
+
+
+def zero_pieces(buffers: Sequence[Sequence[str]], sizes: Mapping[str, int], dp: int) -> list[list[Piece]]:
+    """The optimizer's entries on each DP rank, in order."""
+    owned: list[list[Piece]] = [[] for _ in range(dp)]
+    for bucket in (bucket for buffer in buffers for bucket in _buckets(buffer[::-1], sizes)):
+        share = round_up(sum(sizes[name] for name in bucket), lcm(dp, _BUCKET_ALIGNMENT)) // dp
+        start = 0
+        for number, name in enumerate(bucket):
+            if start % _PARAMETER_ALIGNMENT:
+                culprit = bucket[number - 1]
+                raise Misaligned(f"{culprit} has {sizes[culprit]} elements, no multiple of {_PARAMETER_ALIGNMENT}")
+            stop = start + sizes[name]
+            for rank in range(start // share, -(-stop // share)):
+                owned[rank].append(Piece(name, max(rank * share - start, 0), min((rank + 1) * share, stop) - start))
+            start = stop
+    return owned
+
+
+def _buckets(names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    bucket: list[str] = []
+    filled = 0
+    for name in names:
+        bucket.append(name)
+        filled += sizes[name]
+        if filled >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, filled = [], 0
+    if bucket:
+        yield bucket

@@ -1,0 +1,65 @@
+"""Carrying llm.c's data position to another process count. One of its samples is a micro-batch of every rank."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import gcd
+from typing import NamedTuple
+
+from ckpttool.adapter import Checkpoint, Report, Tensor, WriteRequest
+
+from .position import Batching, batches_read, micro_batches
+from .state_file import State
+
+Old = Sequence[tuple[State, Tensor | None]]
+"""The header and shuffled order of each of the source's ranks, if the source is llm.c's."""
+
+
+class Loader(NamedTuple):
+    shard: int
+    sample: int
+    tail: Tensor | None = None
+
+
+def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loader]:
+    ranks, report, trainer = request.layout.dp or 1, request.report, checkpoint.trainer
+    if not old:
+        batching = Batching.for_foreign(checkpoint, ranks)
+        report.add("assumed", f"llm.c reads one token file in order; {batching.advice('-b', trainer)}")
+        return [Loader(0, int(batches_read(trainer) * batching.accumulation))] * ranks
+    first = old[0][0]
+    if first.shuffles and not request.options.get("llmc_unshuffled"):
+        return _shuffled(old, ranks, report)
+    if first.shuffles:
+        report.add("dropped", "the shuffled order, as asked: some samples of this epoch are repeated, and some skipped")
+    elif not first.shard and (
+        per_update := micro_batches(first.sample * len(old), first.step, len(old), checkpoint.config)
+    ):
+        batching = Batching.of(per_update, ranks, trainer)
+        if ranks != len(old):
+            report.add("assumed", batching.advice("-b", trainer))
+        return [Loader(0, int(batches_read(trainer) * batching.accumulation))] * ranks
+    if ranks == len(old):
+        return [Loader(state.shard, state.sample) for state, _ in old]
+    if first.has_byte_offset:
+        report.lose("this older state file has a position in bytes, so the loader would start its shard again")
+        return [Loader(first.shard % (1 << 32), 0)] * ranks
+    consumed = first.sample * len(old)
+    shrink = ranks // gcd(consumed, ranks)
+    report.add("assumed", "the data position is for the source's -b" + f" divided by {shrink}" * (shrink > 1))
+    return [Loader(first.shard, consumed * shrink // ranks)] * ranks
+
+
+def _shuffled(old: Old, ranks: int, report: Report) -> list[Loader]:
+    """The stored orders hold only while a sample keeps its size. Each rank follows the one whose rows it takes."""
+    if ranks != len(old):
+        report.add(
+            "assumed",
+            f"the shuffled order is for the source's -b times {Fraction(len(old), ranks)}, and llm.c stops on any "
+            "other; --llmc-unshuffled lifts that",
+        )
+    if ranks % len(old):
+        report.add("dropped", "the exact data position: each rank shuffles alone, so samples are repeated and skipped")
+    followed = (old[rank * len(old) // ranks] for rank in range(ranks))
+    return [Loader(state.shard, state.sample, tail) for state, tail in followed]

@@ -1,0 +1,100 @@
+"""Another optimizer's state as the plain float32 Adam moments that llm.c and InfiniTrain store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    RefusedError,
+    Report,
+    Tensor,
+    cast,
+    counted,
+    dtypes,
+    follows,
+    require_names,
+    some,
+    zeros,
+)
+
+from .state_file import MOMENTS
+
+_WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
+
+
+class Moments(NamedTuple):
+    step: int
+    slots: dict[str, dict[str, Tensor]]
+    """By parameter, then by slot."""
+
+    @classmethod
+    def fresh(cls, weights: Mapping[str, Tensor]) -> Moments:
+        empty = {name: zeros(dtypes.FLOAT32, weight.shape) for name, weight in weights.items()}
+        return cls(0, {name: dict.fromkeys(MOMENTS, tensor) for name, tensor in empty.items()})
+
+
+def has_trained_state(checkpoint: Checkpoint) -> bool:
+    return any(
+        slot != "master" and optimizer.step != 0 and optimizer.state[name][slot].numel > 1
+        for _, optimizer, name, slot in checkpoint.slots()
+    )
+
+
+def masters(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    return {
+        name: slots["master"]
+        for optimizer in checkpoint.optimizers
+        for name, slots in optimizer.state.items()
+        if name in checkpoint.weights and follows(slots.get("master"), checkpoint.weights[name])
+    }
+
+
+def adam_moments(
+    checkpoint: Checkpoint, names: Sequence[str], framework: str, fixed: Mapping[str, Any], report: Report
+) -> Moments | None:
+    """Both moments for each of `names`, or None if the source has none. `fixed` is what the framework builds in."""
+    require_names(checkpoint, f"to place them in {framework}'s order")
+    weights = checkpoint.with_aliases()
+    found: dict[str, dict[str, Tensor]] = {}
+    lost: dict[str, None] = {}
+    steps = set()
+    for _, optimizer, name, slot in checkpoint.slots():
+        tensor = optimizer.state[name][slot]
+        if slot in MOMENTS and optimizer.kind in ("adam", "adamw", None) and follows(tensor, weights.get(name, tensor)):
+            found.setdefault(name, {})[slot] = tensor
+            steps.add(checkpoint.trainer.step if optimizer.step is None else optimizer.step)
+        elif slot != "master" and tensor.numel > 1:
+            lost[f"{slot} of {optimizer.kind or 'the optimizer'}"] = None
+    if lost:
+        report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", _WEIGHTS_ONLY)
+    if not found:
+        return None
+    known = [step for step in steps if step is not None]
+    if not known:
+        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=_WEIGHTS_ONLY)
+    if len(known) > 1:
+        report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(known))}")
+    chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}
+    if bare := [name for name, slots in chosen.items() if len(slots) < len(MOMENTS)]:
+        report.lose(
+            f"{framework} trains every parameter, and {some(bare)} would start with empty moments", _WEIGHTS_ONLY
+        )
+        chosen |= Moments.fresh({name: weights[name] for name in bare}).slots
+    if count := sum(tensor.dtype != dtypes.FLOAT32 for slots in chosen.values() for tensor in slots.values()):
+        report.add("cast", f"{counted(count, 'optimizer tensor')} to float32")
+    _report_settings(checkpoint, framework, fixed, report)
+    wide = {n: {s: cast(t, dtypes.FLOAT32, f"optim/{n}/{s}") for s, t in slots.items()} for n, slots in chosen.items()}
+    return Moments(max(known), wide)
+
+
+def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str, Any], report: Report) -> None:
+    for optimizer in checkpoint.optimizers:
+        for group in optimizer.groups:
+            for key, value in fixed.items():
+                theirs = group.settings.get(key)
+                if theirs is not None and (tuple(theirs) if isinstance(theirs, list) else theirs) != value:
+                    report.add("dropped", f"the optimizer's {key} {theirs}: {framework} always trains with {value}")
+        if optimizer.rule.get("eps_before_correction"):
+            report.add("dropped", f"the place of Adam's epsilon: {framework} adds it after the bias correction")

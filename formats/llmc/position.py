@@ -1,0 +1,76 @@
+"""The position of a loader that reads fixed micro-batches in order and stores neither their size nor their number."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from fractions import Fraction
+from math import gcd
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, TrainerState
+
+from . import DATA_POSITION
+from .transformer import count_fact
+
+
+def micro_batches(consumed: int, step: int, dp: int, facts: Mapping[str, Any]) -> int | None:
+    """How many micro-batches of all ranks make an update, if it is given or `consumed` of them in `step` show it."""
+    if accumulation := count_fact(facts, "grad_accum"):
+        return accumulation * dp
+    return consumed // step if consumed and step and consumed % (step * dp) == 0 else None
+
+
+def set_position(trainer: TrainerState, batches: Fraction | None, facts: Mapping[str, Any]) -> None:
+    trainer.batch_size = count_fact(facts, "global_batch_size")
+    if batches is not None:
+        trainer.batches = int(batches) if batches.denominator == 1 else float(batches)
+        trainer.samples = None if trainer.batch_size is None else int(batches * trainer.batch_size)
+
+
+def position_findings(batches: Fraction | None, step: int, file: object) -> list[Finding]:
+    if batches == step:
+        return []
+    where = "no whole number of micro-batches a step" if batches is None else f"{float(batches):g} global batches"
+    return [DATA_POSITION.finding(f"after {step} steps the loader has read {where}", file=file)]
+
+
+def batches_read(trainer: TrainerState) -> Fraction:
+    """The position in global batches. A source that records none is taken to have read one for each step."""
+    if trainer.samples is not None and trainer.batch_size:
+        return Fraction(trainer.samples, trainer.batch_size)
+    if trainer.batches is not None:
+        return Fraction(trainer.batches).limit_denominator(1 << 20)
+    return Fraction(trainer.step or 0)
+
+
+class Batching(NamedTuple):
+    """How `dp` ranks keep the global batch: each accumulates `accumulation` micro-batches, `shrink` times smaller."""
+
+    dp: int
+    accumulation: int
+    shrink: int
+
+    @classmethod
+    def of(cls, per_update: int, dp: int, trainer: TrainerState) -> Batching:
+        shrink = dp // gcd(per_update, dp)
+        if trainer.batch_size and trainer.batch_size % (per_update * shrink):
+            raise RefusedError(
+                f"a global batch of {trainer.batch_size} cannot be {per_update * shrink} equal micro-batches",
+                remedy="Choose a --dp that divides it, and check --assume grad_accum.",
+            )
+        return cls(dp, per_update * shrink // dp, shrink)
+
+    @classmethod
+    def for_foreign(cls, checkpoint: Checkpoint, dp: int) -> Batching:
+        """For another framework's run: its own accumulation if that is known, and otherwise none."""
+        accumulation = count_fact(checkpoint.config, "grad_accum")
+        per_update = accumulation * (checkpoint.layout.dp or 1) if accumulation else dp
+        return cls.of(per_update, dp, checkpoint.trainer)
+
+    def advice(self, flag: str, trainer: TrainerState) -> str:
+        """What the resumed run must be started with, since a wrong value raises no error."""
+        count = self.accumulation * self.dp
+        size = trainer.batch_size // count if trainer.batch_size else f"the global batch over {count}"
+        change = f" (the source's divided by {self.shrink})" if self.shrink > 1 else ""
+        premise = f"the data position is for the same global batch and grad_accum {self.accumulation}"
+        return f"{premise}: {flag} is {size}{change}"

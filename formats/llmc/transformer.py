@@ -1,0 +1,216 @@
+"""The two models that llm.c and InfiniTrain both implement: their tensors, and what they compute."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Move,
+    RefusedError,
+    Report,
+    UnsupportedError,
+    UsageError,
+    rearrange,
+    some,
+    without,
+)
+from ckpttool.architectures import dimension, dimensions, recognise, with_vocabulary
+
+Shape = tuple[int, ...]
+
+EMBEDDING, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
+MASK = "attn.bias"
+MOST_LAYERS = 10_000
+VOCABULARY_MULTIPLE = 128
+LLAMA_DEFAULTS = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
+SCALED_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+"""What llm.c's flag for scaled RoPE stands for."""
+
+_COMPUTED_AS: dict[str, dict[str, tuple[Any, ...]]] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh"),
+        "layer_norm_epsilon": (1e-5,),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    "llama": {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1.0,)},
+}
+
+
+def in_layer(layer: int, name: str) -> str:
+    return f"transformer.h.{layer}.{name}"
+
+
+class Model(NamedTuple):
+    family: str
+    """`gpt2` or `llama`."""
+    layers: int
+    width: int
+    rows: int
+    """Of the embedding and the head, with any padding."""
+    mlp: int
+    key_width: int
+    heads: int | None
+    positions: int | None
+
+    @property
+    def is_gpt2(self) -> bool:
+        return self.family == "gpt2"
+
+    @property
+    def key_heads(self) -> int | None:
+        return self.heads and self.heads * self.key_width // self.width
+
+    def fits_heads(self, heads: int) -> bool:
+        """Whether the query and key widths are whole heads, with as many queries for each key."""
+        if heads < 1 or self.width % heads:
+            return False
+        return self.key_width % (self.width // heads) == 0 and self.width % self.key_width == 0
+
+    def layer_shapes(self) -> dict[str, Shape]:
+        """In the order of a model file."""
+        width = self.width
+        modules = {
+            "ln_1": (width,),
+            "attn.c_attn": (width + 2 * self.key_width, width),
+            "attn.c_proj": (width, width),
+            "ln_2": (width,),
+            "mlp.c_fc": (self.mlp, width),
+            **({} if self.is_gpt2 else {"mlp.c_fc2": (self.mlp, width)}),
+            "mlp.c_proj": (width, self.mlp),
+        }
+        return self._parameters(modules)
+
+    def first_shapes(self) -> dict[str, Shape]:
+        positions = {POSITIONS: (self.positions or 0, self.width)} if self.is_gpt2 else {}
+        return {EMBEDDING: (self.rows, self.width), **positions}
+
+    def last_shapes(self) -> dict[str, Shape]:
+        return {**self._parameters({"transformer.ln_f": (self.width,)}), HEAD: (self.rows, self.width)}
+
+    def shapes(self) -> dict[str, Shape]:
+        """Every parameter, in model order."""
+        layer = self.layer_shapes()
+        layers = {in_layer(number, name): shape for number in range(self.layers) for name, shape in layer.items()}
+        return {**self.first_shapes(), **layers, **self.last_shapes()}
+
+    def masks(self) -> list[str]:
+        """GPT-2's causal masks, which InfiniTrain stores as if they were weights."""
+        return [in_layer(number, MASK) for number in range(self.layers) if self.is_gpt2]
+
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = {
+            "model_type": self.family,
+            "hidden_size": self.width,
+            "num_hidden_layers": self.layers,
+            "intermediate_size": self.mlp,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": None if self.is_gpt2 else self.key_heads,
+            "max_position_embeddings": self.positions,
+        }
+        if self.is_gpt2:
+            config |= {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5}
+            config |= dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+        else:
+            config["hidden_act"] = "silu"
+        return {key: value for key, value in config.items() if value is not None}
+
+    def _parameters(self, modules: Mapping[str, Shape]) -> dict[str, Shape]:
+        shapes = {}
+        for module, shape in modules.items():
+            shapes[f"{module}.weight"] = shape
+            if self.is_gpt2:
+                shapes[f"{module}.bias"] = shape[:1]
+        return shapes
+
+
+def count_fact(facts: Mapping[str, Any], key: str) -> int | None:
+    value = facts.get(key)
+    if value is not None and (type(value) is not int or value < 1):
+        raise UsageError(f"{key} must be a positive whole number, not {value!r}", remedy="Check --config and --assume.")
+    return value
+
+
+def resized(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> Checkpoint:
+    """With the embedding and head padded or cut to `rows`."""
+    names = [name for name in (EMBEDDING, HEAD) if name in checkpoint.weights]
+    return with_vocabulary(checkpoint, rows, report or Report(), names)
+
+
+def measured(checkpoint: Checkpoint, framework: str) -> Model:
+    found = recognise(checkpoint)
+    if found is None or found.family.name not in _COMPUTED_AS:
+        raise UnsupportedError(
+            f"{framework} holds only whole GPT-2 and Llama models, and {some(checkpoint.weights, 2)} are neither",
+            remedy="Do not rename or exclude the model's own tensors.",
+        )
+    sizes = dimensions(checkpoint)
+    if sizes["query_width"] != sizes["hidden_size"]:
+        raise UnsupportedError(
+            f"{framework} needs attention heads that add up to the width {sizes['hidden_size']}, "
+            f"and these add up to {sizes['query_width']}"
+        )
+    keys = ("num_hidden_layers", "hidden_size", "vocabulary_rows", "intermediate_size", "key_width")
+    layers, width, rows, mlp, key_width = (sizes[key] for key in keys)
+    heads, positions = sizes.get("num_attention_heads"), sizes.get("max_position_embeddings")
+    return Model(found.family.name, layers, width, rows, mlp, key_width, heads, positions)
+
+
+def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint:
+    """Exactly the tensors of a `Model`, or a refusal. A tied head is an alias of the embedding."""
+    if checkpoint.ties.get(EMBEDDING) == HEAD:
+        checkpoint = rearrange(checkpoint, [Move([HEAD], [EMBEDDING]), Move([EMBEDDING], [HEAD])])
+    model = measured(checkpoint, framework)
+    if model.is_gpt2 and HEAD not in checkpoint.with_aliases():
+        checkpoint = replace(checkpoint, ties={**checkpoint.ties, HEAD: EMBEDDING})
+    shapes, weights = model.shapes(), checkpoint.with_aliases()
+    if absent := [name for name in shapes if name not in weights]:
+        raise RefusedError(f"{framework} needs the whole model, and {some(absent)} is absent")
+    for name, shape in shapes.items():
+        if weights[name].shape != shape or not weights[name].dtype.is_float:
+            found = f"{weights[name].dtype} {list(weights[name].shape)}"
+            raise RefusedError(f"{framework} needs floats of shape {list(shape)}, not {found}", tensor=name)
+    known = {*shapes, *model.masks()}
+    if strays := [name for name in weights if name not in known]:
+        report.lose(f"{framework} has no place for {some(strays)}", "Leave them out with --exclude.")
+        checkpoint = without(checkpoint, strays)
+    for difference in _differences(checkpoint.config, model):
+        report.lose(f"{framework} would compute another model: {difference}")
+    return checkpoint
+
+
+def _differences(config: Mapping[str, Any], model: Model) -> list[str]:
+    settings = {**config, **(config.get("rope_parameters") or {})}
+    found = [
+        f"it has {key} {values[0]}, not {settings[key]}"
+        for key, values in _COMPUTED_AS[model.family].items()
+        if settings.get(key) not in (None, *values)
+    ]
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    if window and not (model.positions and window >= model.positions):
+        found.append(f"it has no sliding_window, and this model's is {window}")
+    return found
+
+
+def rope_scaling(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The scaling of rotary frequencies, however the config spells it."""
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    return None if kind == "default" else {key: scaling.get(key) for key in SCALED_ROPE} | {"rope_type": kind}
+
+
+def llama_setting(config: Mapping[str, Any], key: str, report: Report) -> Any:
+    value = dimension(config, key)
+    if value is None:
+        value = LLAMA_DEFAULTS[key]
+        report.add("assumed", f"{key} = {value:g}, the framework's default; --assume {key}=VALUE changes it")
+    return value
