@@ -1,0 +1,113 @@
+"""`verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+import ckpttool
+
+from ..operations.verification import Verification
+from ..text import format_size
+from . import options
+from .console import show, show_json, show_table
+
+_HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights", "samples/s")
+
+
+@click.command("verify")
+@click.argument("path", type=options.PATH)
+@click.option("--against", type=options.PATH, metavar="OTHER", help="Resume this checkpoint too, and compare.")
+@click.option(
+    "--against-assume",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=options._typed_pairs,
+    help="A fact that holds for OTHER alone, such as its vpp. Repeatable.",
+)
+@click.option("--steps", type=int, default=3, metavar="N", help="Updates to run (default 3).")
+@click.option("--model", metavar="MODULE:FACTORY", help="Your function that returns the model, batches and loss.")
+@click.option("--data", type=options.PATH, metavar="FILE", help="llm.c tokens, .npy, safetensors or text.")
+@click.option("--eval-data", type=options.PATH, metavar="FILE", help="Evaluate on this before and after.")
+@click.option("--tokenizer", type=options.PATH, metavar="FOLDER", help="For text, if the checkpoint has none.")
+@click.option("--batch-size", type=int, metavar="ROWS", help="Rows per update, over all ranks.")
+@click.option("--seq-len", type=int, metavar="N", help="Tokens per row.")
+@click.option("--start", type=int, metavar="ROW", help="The first row of --data (default: where training stopped).")
+@click.option("--seed", type=int, default=0, metavar="N", help="For synthetic data.")
+@click.option("--replicas", type=int, metavar="K", help="Cut each batch into K parts and average their gradients.")
+@click.option("--lr", metavar="A,B,C", help="The next learning rates; the last one repeats.")
+@click.option("--expect-loss", metavar="A,B,C", help="Fail unless the first losses are these.")
+@click.option("--tolerance", type=float, metavar="X", help="The gap allowed between losses (default: by dtype).")
+@click.option("--weights-only", is_flag=True, help="Ignore the stored optimizer, and start a new one.")
+@click.option("--dropout/--no-dropout", default=True, help="Use dropout where its RNG state is stored (default).")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="Stored tensors that the model lacks. Repeatable.")
+@click.option(
+    "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
+)
+@click.option("--reload/--no-reload", default=True, help="Save on the way, reload and continue (default).")
+@click.option("--save", type=options.PATH, metavar="DST", help="Keep that checkpoint, in the source's format.")
+@click.option("--save-after", type=int, metavar="N", help="Save after N of the steps (default: half).")
+@click.option("--force", is_flag=True, help="Replace the checkpoint at --save.")
+@click.option("--device", default="cpu", metavar="NAME", help="A PyTorch device (default cpu).")
+@click.option("--memory", metavar="SIZE", help="The most that the resume may take (default: what is free).")
+@options.opening
+@options.reporting
+@click.pass_context
+def verify_command(context: click.Context, as_json: bool, **arguments: Any) -> None:
+    """Prove a checkpoint by resuming training from it.
+
+    Exits with 1 if the resume fails. --assume also takes optimizer, betas, eps, weight_decay, momentum,
+    max_grad_norm and other optimizer settings. Under torchrun it trains with DDP.
+
+    \b
+    Examples:
+      ckpttool verify run/checkpoint-1000 --data tokens.bin --batch-size 8
+      ckpttool verify original/ --against resharded/
+    """
+    result = ckpttool.verify(**arguments)
+    if result.rank:
+        # torchrun ends every rank as soon as one fails, which would cut rank 0's report short.
+        return
+    if as_json:
+        show_json(result.to_json())
+    else:
+        _show(result)
+    context.exit(int(not result.ok))
+
+
+def _show(result: Verification) -> None:
+    step = "" if result.step is None else f", step {result.step}"
+    facts = {
+        "checkpoint": f"{result.path} ({result.format}{step})",
+        "against": result.against,
+        "model": result.model,
+        "optimizer": result.optimizer,
+        "data": result.data,
+        "processes": result.world_size if result.world_size > 1 else None,
+        "memory": result.memory_estimate and f"about {format_size(result.memory_estimate)}",
+        "load time": result.load_seconds and f"{result.load_seconds:.2f} s",
+    }
+    show_table([name, value] for name, value in facts.items() if value)
+    show()
+    others = {"against": result.against_steps, "reloaded": result.reloaded_steps}
+    losses = {name: {step.step: f"{step.loss:.6f}" for step in steps} for name, steps in others.items() if steps}
+    rows = [
+        [
+            *(s.step, f"{s.loss:.6f}", f"{s.grad_norm:.4g}", f"{s.learning_rate:.4g}", f"{s.update_norm:.4g}"),
+            *(f"{s.update_ratio:.2e}", f"{s.samples_per_second:.1f}"),
+            *(by_step.get(s.step) for by_step in losses.values()),
+        ]
+        for s in result.steps
+    ]
+    if rows:
+        show_table(rows, [*_HEADERS, *losses], right=range(len(rows[0])))
+        show()
+    if result.eval_before is not None:
+        after = "" if result.eval_after is None else f", {result.eval_after:.6f} after"
+        show(f"{result.eval_before:.6f} before{after}", "evaluation loss")
+    for entry in result.report:
+        show(entry.message, entry.kind)
+    if result.saved:
+        show(f"step {result.saved_step} in {result.saved}", "saved")
+    show(result.reason, "ok" if result.ok else "failed")

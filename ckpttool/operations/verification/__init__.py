@@ -1,0 +1,87 @@
+"""Proving a checkpoint by resuming training from it. This module can be imported without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ...engine.location import PathLike
+from ..opening import open_sound
+from .request import Request, Setup, numbers, require_extra, split_assumptions
+from .results import Step, Verification
+
+__all__ = ["Setup", "Step", "Verification", "verify"]
+
+
+def verify(
+    path: PathLike,
+    *,
+    against: PathLike | None = None,
+    against_assume: Mapping[str, Any] | None = None,
+    steps: int = 3,
+    model: str | Callable[..., Any] | None = None,
+    data: PathLike | None = None,
+    eval_data: PathLike | None = None,
+    tokenizer: PathLike | None = None,
+    batch_size: int | None = None,
+    seq_len: int | None = None,
+    start: int | None = None,
+    seed: int = 0,
+    replicas: int | None = None,
+    lr: float | Sequence[float] | str | None = None,
+    expect_loss: float | Sequence[float] | str | None = None,
+    tolerance: float | None = None,
+    weights_only: bool = False,
+    dropout: bool = True,
+    exclude: Sequence[str] = (),
+    rename: Mapping[str, str] | None = None,
+    reload: bool = True,
+    save: PathLike | None = None,
+    save_after: int | None = None,
+    force: bool = False,
+    device: str = "cpu",
+    memory: int | str | None = None,
+    source_format: str | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    assume: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Verification:
+    """Resume training from `path` for a few steps, and judge the result. The arguments are the command's flags.
+
+    A resume that goes wrong is a result whose `ok` is false; only one that cannot be tried raises.
+    """
+    facts, settings = split_assumptions(assume)
+    request = Request(
+        steps=steps,
+        model=model,
+        data=data,
+        eval_data=eval_data,
+        tokenizer=tokenizer,
+        batch_size=batch_size,
+        seq_len=seq_len,
+        start=start,
+        seed=seed,
+        replicas=replicas,
+        rates=numbers(lr, "--lr"),
+        expected=numbers(expect_loss, "--expect-loss"),
+        tolerance=tolerance,
+        settings=settings,
+        weights_only=weights_only,
+        dropout=dropout,
+        exclude=[exclude] if isinstance(exclude, str) else exclude,
+        rename=rename or {},
+        reload=reload,
+        save=save,
+        save_after=save_after,
+        force=force,
+        device=device,
+        memory=memory,
+    )
+    require_extra()
+    opened = [open_sound(path, source_format, config, facts, options)]
+    if against is not None:
+        opened.append(open_sound(against, None, config, {**facts, **(against_assume or {})}, options))
+    from .session import run_session
+
+    remarks = [remark for each in opened for remark in each.remarks()]
+    return run_session([each.checkpoint for each in opened], request, remarks)

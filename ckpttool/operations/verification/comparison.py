@@ -1,0 +1,164 @@
+"""Whether two runs on the same batches are the same run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ...model.checkpoint import Checkpoint
+from ...model.tensor import Tensor
+from .parameters import norm
+from .results import ResumeFailedError, Step
+from .rules import Rule
+
+WEIGHT = "weight"
+_RATE_TOLERANCE = 1e-4
+"""Some frameworks store a rate as a float32, or with six digits."""
+_QUIET_TENSOR = 0.1
+"""A slot is measured against at least this part of the whole model's, since some gradients are only rounding noise."""
+
+
+class Outcome(NamedTuple):
+    """What is kept of a run."""
+
+    view: Checkpoint
+    rules: list[Rule]
+    steps: list[Step]
+    values: dict[str, dict[str, Any]]
+    """By slot, and then by parameter. The slot `weight` has master weights where there are any."""
+    counts: dict[str, int]
+    moved: dict[str, float]
+    """The sum of the norms of each parameter's updates."""
+
+
+class Tolerance(NamedTuple):
+    """All are relative."""
+
+    loss: float
+    rounding: float
+    """Of a stored value."""
+    state: float
+    """Of a gradient, a slot or an update."""
+
+
+def tolerance_of(first: Checkpoint, second: Checkpoint, loss: float | None) -> Tolerance:
+    """Equal dtypes compute alike, however narrow they are. After a cast, the narrower type sets the tolerance."""
+    ours, theirs = first.tensors(), second.tensors()
+    pairs = [(t.dtype, theirs[key].dtype) for key, t in ours.items() if key in theirs and t.dtype.is_float and t.ndim]
+    masters = [any(key.endswith("/master") for key in tensors) for tensors in (ours, theirs)]
+    changed = [dtype for pair in pairs if pair[0] != pair[1] or masters[0] != masters[1] for dtype in pair]
+    eps = max((torch.finfo(getattr(torch, dtype.name)).eps for dtype in changed), default=0.0)
+    if eps > torch.finfo(torch.float32).eps:
+        return Tolerance(eps if loss is None else loss, eps, min(2 * math.sqrt(eps), 0.5))
+    narrow = any(pair[0].itemsize < 4 for pair in pairs)
+    return Tolerance((1e-4 if narrow else 2e-6) if loss is None else loss, 1e-6, 1e-2 if narrow else 1e-3)
+
+
+def require_same(first: Outcome, second: Outcome, tolerance: Tolerance, what: str, *, same_start: bool) -> None:
+    """Name the first step that parts, and a tensor. With `same_start`, look for the cause in the stored state."""
+    end = first.steps[-1].step
+    step, symptom = next(_step_differences(first, second, tolerance), (end, None))
+    tensor, afterwards = next(_state_differences(first, second, tolerance), (None, None))
+    if symptom is None and afterwards is None:
+        return
+    culprit, cause = next(_stored_differences(first, second, tolerance), (None, None)) if same_start else (None, None)
+    parts = (symptom, f"at the start, {cause}" if cause else afterwards and f"after step {end}, {afterwards}")
+    reason = f"{what} part at step {step}: {'; '.join(filter(None, parts))}"
+    raise ResumeFailedError(reason, step=step, tensor=culprit or tensor)
+
+
+def _differ(a: float, b: float, tolerance: float, floor: float = 0.0) -> bool:
+    return not abs(a - b) <= tolerance * max(abs(a), abs(b), floor)
+
+
+def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[int, str]]:
+    for a, b in zip(first.steps[len(first.steps) - len(second.steps) :], second.steps, strict=True):
+        for what, ours, theirs, allowed, floor in (
+            ("loss", a.loss, b.loss, tolerance.loss, 1),
+            ("learning rate", a.learning_rate, b.learning_rate, _RATE_TOLERANCE, 0),
+            ("gradient norm", a.grad_norm, b.grad_norm, tolerance.state, 0),
+            ("update's norm", a.update_norm, b.update_norm, tolerance.state, 0),
+        ):
+            if _differ(ours, theirs, allowed, floor):
+                yield a.step, f"the {what} is {ours:.7g} against {theirs:.7g}"
+
+
+def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str, str]]:
+    for slot, values in first.values.items():
+        others = second.values.get(slot, {})
+        sizes = {name: norm(value) for name, value in values.items()}
+        scales: Mapping[str, float] = first.moved if slot == WEIGHT else sizes
+        typical = math.hypot(*scales.values()) / math.sqrt(sum(values[name].numel() for name in scales) or 1)
+        for name, value in values.items():
+            label = name if slot == WEIGHT else f"{slot} of {name}"
+            if name not in others or others[name].shape != value.shape:
+                yield name, f"{label} is missing from one, or has another shape"
+                continue
+            if torch.equal(value, others[name].to(value.dtype)):
+                continue
+            gap, floor = norm(value - others[name]), typical * math.sqrt(value.numel())
+            if slot == WEIGHT:
+                # Running statistics, which no optimizer moves, follow the activations.
+                own = tolerance.rounding if name in scales else max(tolerance.rounding, tolerance.state / 10)
+                allowed = own * sizes[name] + 2 * tolerance.state * max(scales.get(name, 0.0), floor)
+            else:
+                allowed = tolerance.state * max(sizes[name], _QUIET_TENSOR * floor)
+            if not gap <= allowed:
+                yield name, f"{label} differs by {gap / (sizes[name] or gap):.2g} of its norm"
+    for name, count in first.counts.items():
+        if second.counts.get(name) != count:
+            yield name, f"the optimizer's step count of {name} is {count} against {second.counts.get(name)}"
+
+
+def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str | None, str]]:
+    def gap(a: Tensor, b: object) -> str | None:
+        if not isinstance(b, Tensor) or a.shape != b.shape:
+            return "is missing from one, or has another shape"
+        ours, theirs = a.torch().double(), b.torch().double()
+        relative = norm(ours - theirs) / (max(norm(ours), norm(theirs)) or 1)
+        return None if relative <= tolerance.rounding else f"differs by {relative:.2g} of its norm"
+
+    for name in filter(first.view.weights.__contains__, first.values[WEIGHT]):
+        if found := gap(first.view.weights[name], second.view.weights.get(name)):
+            yield name, f"{name} {found}"
+    for rule, other_rule in zip(first.rules, second.rules, strict=False):
+        ours, theirs = rule.optimizer, other_rule.optimizer
+        for name, slots in ours.state.items():
+            for slot, value in slots.items():
+                stored = theirs.state.get(name, {}).get(slot)
+                compared = isinstance(value, Tensor) and value.ndim and (slot != "master" or stored is not None)
+                if compared and (found := gap(value, stored)):
+                    yield name, f"{slot} of {name} {found}"
+        if ours.step != theirs.step:
+            yield None, f"the optimizer's step count is {ours.step} against {theirs.step}"
+        settings = theirs.settings_of()
+        for name, own in ours.settings_of().items():
+            for key, value in own.items():
+                if key != "initial_lr" and settings.get(name, {}).get(key, value) != value:
+                    yield name, f"{key} of {name} is {value} against {settings[name][key]}"
+        for key in ("max_grad_norm", "schedule"):
+            if ours.rule.get(key) != theirs.rule.get(key):
+                yield None, f"{key} is {ours.rule.get(key)} against {theirs.rule.get(key)}"
+
+
+def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None:
+    """Both runs get the same batches, and perhaps the same rates, which hides what their own counters would do."""
+    a, b = first.trainer, second.trainer
+    epochs = [(trainer.scheduler or {}).get("last_epoch") for trainer in (a, b)]
+    for name, ours, theirs in (
+        ("step", a.step, b.step),
+        ("data position", a.samples, b.samples),
+        ("count of batches read", a.batches, b.batches),
+        ("scheduler's step", *epochs),
+    ):
+        if None not in (ours, theirs) and ours != theirs:
+            raise ResumeFailedError(f"{what} resume at different places: the {name} is {ours} against {theirs}")
+    if a.learning_rate and b.learning_rate is not None and _differ(a.learning_rate, b.learning_rate, _RATE_TOLERANCE):
+        rates = f"{a.learning_rate:.7g} against {b.learning_rate:.7g}"
+        raise ResumeFailedError(f"{what} store different learning rates: {rates}")
+    if first.format == second.format and bool(a.scheduler) != bool(b.scheduler):
+        lacking = second if a.scheduler else first
+        raise ResumeFailedError(f"{lacking.path} has no scheduler state, so its learning rate would start over")

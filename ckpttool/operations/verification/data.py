@@ -1,0 +1,123 @@
+"""Data files, read a few rows at a time."""
+
+from __future__ import annotations
+
+import io
+import struct
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+import torch
+
+from ...engine.location import Location, PathLike, locate
+from ...errors import UnknownFormatError, UsageError
+from ...model import dtypes
+from ...model.build import bytes_of, from_numpy, stored
+from ...model.source import Source
+from ...model.tensor import Tensor, concat
+from ..opening import open_sound
+from .request import require_extra
+from .task import Arrays, foreign_code
+
+_TOKEN_TYPES = {20240520: "uint16", 20240801: "uint32"}
+"""By the magic number of an llm.c token file."""
+_TOKEN_HEADER = 1024
+_NPY_HEADER = 1 << 16
+_TEXT_BYTES = 1 << 20
+
+
+class DataFile:
+    """Either one stream of tokens, or arrays with a row for each sample."""
+
+    def __init__(self, path: PathLike, files: Mapping[str, Tensor], tokenizer: PathLike | None) -> None:
+        """`files` are the checkpoint's, among which a tokenizer may be."""
+        self.path = locate(path)
+        if not self.path.is_file():
+            raise UsageError("there is no such data file", file=self.path)
+        arrays = _arrays(self.path)
+        self.is_text = arrays is None
+        self.arrays = {"input_ids": _tokenized(self.path, files, tokenizer)} if arrays is None else arrays
+        shapes = [array.shape for array in self.arrays.values()]
+        if len({shape[:1] for shape in shapes}) != 1 or not all(shape and 0 not in shape for shape in shapes):
+            raise UsageError("its arrays must all have the same number of rows, and some", file=self.path)
+        first = self.arrays.get("input_ids", next(iter(self.arrays.values())))
+        self.length = first.shape[0]
+        self.is_stream = len(shapes) == 1 and first.ndim == 1
+        self.columns = first.shape[1] if first.ndim == 2 else None
+
+    def rows(self, seq_len: int | None) -> int:
+        if not self.is_stream:
+            return self.length
+        if seq_len is None or self.length <= seq_len:
+            why = f"a row needs {seq_len + 1}" if seq_len else "the model does not take tokens"
+            raise UsageError(f"it is a stream of {self.length} tokens, but {why}", file=self.path)
+        return (self.length - 1) // seq_len
+
+    def take(self, start: int, count: int, seq_len: int | None) -> Arrays:
+        """Rows wrap round at the end. A row of a stream has one token more, which is its last target."""
+        rows = [(start + row) % self.rows(seq_len) for row in range(count)]
+
+        def row_of(array: Tensor, row: int) -> Tensor:
+            if self.is_stream and seq_len:
+                return array.narrow(0, row * seq_len, (row + 1) * seq_len + 1).reshape(1, -1)
+            return array.narrow(0, row, row + 1)
+
+        taken = {name: concat([row_of(array, row) for row in rows], 0).torch() for name, array in self.arrays.items()}
+        unsigned = (torch.uint16, torch.uint32, torch.uint64)
+        return {name: value.long() if value.dtype in unsigned else value for name, value in taken.items()}
+
+
+def _arrays(path: Location) -> dict[str, Tensor] | None:
+    """None for text."""
+    source = path.open()
+    head = source.head(_TOKEN_HEADER)
+    if head.startswith(b"\x93NUMPY"):
+        return {"input_ids": _npy(source)}
+    magic, _, count = struct.unpack("<3i", head[:12].ljust(12))
+    if magic in _TOKEN_TYPES:
+        tokens = stored(source, _TOKEN_HEADER, dtypes.parse(_TOKEN_TYPES[magic]), [count], name="the token count")
+        return {"input_ids": tokens}
+    if b"\0" not in head:
+        return None
+    try:
+        return open_sound(path).checkpoint.weights
+    except UnknownFormatError as error:
+        raise UsageError("it is not an llm.c token file, .npy, safetensors or text", file=path) from error
+
+
+def _npy(source: Source) -> Tensor:
+    header = io.BytesIO(source.head(_NPY_HEADER))
+    try:
+        first = np.lib.format.read_magic(header) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(header)
+    except ValueError as error:
+        raise UsageError(f"its .npy header cannot be read: {error}", file=source) from error
+    if dtype.name not in dtypes.BY_NAME:
+        raise UsageError(f"it holds {dtype.name} values, not numbers", file=source)
+    lengths, swapped = shape[::-1] if fortran_order else shape, dtype.byteorder == ">"
+    array = stored(source, header.tell(), dtypes.parse(dtype.name), lengths, big_endian=swapped, name="the array")
+    return array.transposed() if fortran_order else array
+
+
+def _tokenized(path: Location, files: Mapping[str, Tensor], tokenizer: PathLike | None) -> Tensor:
+    if tokenizer is not None:
+        folder = locate(tokenizer)
+        wanted = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "config.json")
+        files = {file.name: bytes_of(file.source()) for glob in wanted for file in folder.glob(glob) if file.is_file()}
+    if not any(name.startswith(("tokenizer.", "vocab")) or name.endswith(".model") for name in files):
+        remedy = "Pass --tokenizer with a folder that holds one, or give tokens."
+        raise UsageError("it is text, but there is no tokenizer to read it with", file=path, remedy=remedy)
+    require_extra("transformers")
+    from transformers import AutoTokenizer
+
+    from .transformers_model import quiet
+
+    text = path.source().head(_TEXT_BYTES).decode(errors="ignore")
+    with tempfile.TemporaryDirectory() as copy, quiet(), foreign_code("the tokenizer"):
+        for name, content in files.items():
+            Path(copy, PurePosixPath(name).name).write_bytes(content.tobytes())
+        encode = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)
+        return from_numpy(np.array(encode(text)["input_ids"], np.int64))

@@ -1,0 +1,97 @@
+"""From a checkpoint to a model that fits it exactly. No weight is read yet."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ...architectures import contradictions, recognise
+from ...errors import UnsupportedError
+from ...model.checkpoint import Checkpoint
+from ...report import Report
+from ...text import some
+from . import naming
+from .request import Request, require_extra
+from .results import ResumeFailedError
+from .task import Task
+from .tracing import Trace
+
+
+class Terms(NamedTuple):
+    """What all runs of one verification share."""
+
+    request: Request
+    seq_len: int
+    softmax_rows: int | None = None
+    """Where two checkpoints pad their vocabulary differently, the rows that both have."""
+    vocabulary: int | None = None
+    """The real tokens among the rows."""
+
+
+class Loaded(NamedTuple):
+    source: Checkpoint
+    view: Checkpoint
+    """The same state, under the names of the live model."""
+    task: Task
+    trace: Trace
+    indices: dict[str, str]
+    """By parameter, the index of each optimizer entry that was stored without a name."""
+
+
+def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
+    request = terms.request
+    chosen = naming.chosen(source, request, report)
+    task, translates = None, True
+    if request.model is not None:
+        from .user_task import UserTask
+
+        task = UserTask(request.model, source)
+        translates = not _has_names_of(task, chosen)
+
+    def in_saved_names(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        return naming.in_torch_names(checkpoint, report, terms.softmax_rows) if translates else checkpoint
+
+    saved = in_saved_names(chosen, report)
+    task = task or _stored_task(saved, terms, report)
+    moves, shapes = task.moves(saved), task.shapes()
+    view = naming.fitted(saved, moves, shapes)
+    names = naming.names_by_order(view, task.groups(), report)
+
+    def to_model(checkpoint: Checkpoint) -> Checkpoint:
+        silent = Report()
+        return naming.fitted(in_saved_names(naming.chosen(checkpoint, request, silent), silent), moves, shapes)
+
+    indices = {name: index for index, name in names.items()}
+    return Loaded(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)
+
+
+def _has_names_of(task: Task, checkpoint: Checkpoint) -> bool:
+    """Whether the user's model is written in the checkpoint's own names and shapes, not PyTorch's usual ones."""
+    tensors = task.tensors()
+    return all(name in tensors and tensors[name].shape == weight.shape for name, weight in checkpoint.weights.items())
+
+
+def _stored_task(checkpoint: Checkpoint, terms: Terms, report: Report) -> Task:
+    config = checkpoint.config
+    if isinstance(config.get("layers"), list) and config["layers"] and "model_type" not in config:
+        from .layer_task import LayerTask
+
+        return LayerTask(checkpoint, report)
+    if any(".lora_" in name for name in checkpoint.weights):
+        raise UnsupportedError(
+            "it holds LoRA adapters, which transformers alone cannot build",
+            file=checkpoint.path,
+            remedy="Supply the model with --model package.module:factory.",
+        )
+    if "model_type" not in config and not recognise(checkpoint):
+        why = config.get("layers_unknown") or f"names like {some(checkpoint.weights, 2)} are of no known architecture"
+        raise UnsupportedError(
+            f"the model cannot be built: {why}",
+            file=checkpoint.path,
+            remedy="Pass --config with a config.json of transformers, or --model package.module:factory.",
+        )
+    for _, message in contradictions(checkpoint):
+        raise ResumeFailedError(f"the config does not fit the tensors: {message}")
+    require_extra("transformers")
+    from .transformers_task import TransformersTask
+
+    return TransformersTask(checkpoint, terms.seq_len, terms.vocabulary, report)

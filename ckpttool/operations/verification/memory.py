@@ -1,0 +1,68 @@
+"""Estimating the memory of a resume from metadata alone, to refuse one that cannot fit."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import torch
+
+from ...architectures import dimensions
+from ...errors import RefusedError
+from ...model import dtypes
+from ...model.checkpoint import Checkpoint
+from ...text import format_size, parse_size
+from .ranks import Ranks
+
+_NEW_SLOTS = 2
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def estimate(checkpoint: Checkpoint, rows: int, seq_len: int, *, compares: bool, ranks: int) -> int:
+    """Bytes for one process that runs `rows` at a time. A comparison keeps one run's state while the next trains."""
+    counts = [weight.numel for weight in checkpoint.weights.values()]
+    slots = sum(optimizer.state[name][slot].numel for _, optimizer, name, slot in checkpoint.slots())
+    stateless = checkpoint.optimizers and all(optimizer.kind == "sgd" for optimizer in checkpoint.optimizers)
+    state = sum(counts) + (slots if stateless else slots or _NEW_SLOTS * sum(counts))
+    gradients = sum(counts) * (2 if ranks > 1 else 1)
+    sizes = dimensions(checkpoint)
+    width, heads = sizes.get("hidden_size", 0), sizes.get("num_attention_heads", 0)
+    per_layer = 16 * width + 6 * sizes.get("intermediate_size", 4 * width) + 2 * heads * seq_len
+    vocabulary = sizes.get("vocabulary_rows", sizes.get("vocab_size", 0))
+    activations = rows * seq_len * (sizes.get("num_hidden_layers", 0) * per_layer + 4 * vocabulary)
+    elements = state * (2 if compares else 1) + gradients + activations + 3 * max(counts, default=0)
+    return elements * (8 if any(weight.dtype == dtypes.FLOAT64 for weight in checkpoint.weights.values()) else 4)
+
+
+def require_memory(needed: int, limit: int | str | None, ranks: Ranks) -> None:
+    free = _free(ranks) if limit is None else parse_size(limit)
+    if free is not None and needed > free:
+        raise RefusedError(
+            f"the resume needs about {format_size(needed)} of memory, and {format_size(free)} is "
+            + ("free" if limit is None else "allowed by --memory"),
+            remedy="Try --no-reload, a smaller --batch-size or --seq-len, or more --replicas; or use validate.",
+        )
+
+
+def _free(ranks: Ranks) -> int | None:
+    if ranks.device.type == "cuda":
+        return int(torch.cuda.mem_get_info(ranks.device)[0])
+    if ranks.device.type != "cpu":
+        return None
+    figures = []
+    if (available := _figure(Path("/proc/meminfo"), "MemAvailable:")) is not None:
+        figures.append(available * 1024)
+    elif hasattr(os, "sysconf"):
+        figures.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    if (limit := _figure(_CGROUP / "memory.max") or _figure(_CGROUP / "memory/memory.limit_in_bytes")) is not None:
+        figures.append(limit - (_figure(_CGROUP / "memory.stat", "anon") or 0))
+    return min(figures) // ranks.on_this_machine if figures else None
+
+
+def _figure(path: Path, label: str | None = None) -> int | None:
+    """The number in a file of the kernel, or the one after `label`."""
+    try:
+        words = path.read_text().split()
+        return int(words[words.index(label) + 1 if label else 0])
+    except (OSError, ValueError, IndexError):
+        return None

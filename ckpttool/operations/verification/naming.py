@@ -1,0 +1,124 @@
+"""From a checkpoint's names and arrangement to the model's. Nothing here reads a value, so it can be traced."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...architectures import dimension, dimensions, recognise, tie, translate, with_vocabulary
+from ...architectures.families import OWN
+from ...errors import RefusedError, UnsupportedError
+from ...faults import TRAINED_PADDING
+from ...model.checkpoint import Checkpoint, Group
+from ...model.rearrange import Move, rearrange, without
+from ...report import Report
+from ...text import counted, some
+from .. import transforms
+from ..naming import with_naming
+from .request import Request
+from .results import ResumeFailedError
+
+_COUNTER = "num_batches_tracked"
+
+
+class Shapes(NamedTuple):
+    """What a live model needs from a checkpoint."""
+
+    tensors: Mapping[str, tuple[int, ...]]
+    """A tied tensor is here once."""
+    ties: Mapping[str, str]
+
+
+def chosen(checkpoint: Checkpoint, request: Request, report: Report) -> Checkpoint:
+    if checkpoint.packed or "quantization_config" in checkpoint.config:
+        raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
+    if request.weights_only:
+        checkpoint = replace(checkpoint, optimizers=[])
+    return transforms.with_new_names(transforms.selected(checkpoint, (), request.exclude, report), request.rename)
+
+
+def softmax_rows(checkpoint: Checkpoint) -> int | None:
+    """How many rows of the vocabulary take part in the softmax. Some frameworks train their padding rows."""
+    found = recognise(checkpoint)
+    if found is None:
+        return None
+    scheme, rows = found.family.schemes.get(found.naming), dimensions(checkpoint)["vocabulary_rows"]
+    return rows if scheme is None or scheme.pads_vocabulary else dimension(checkpoint.config, "vocab_size") or rows
+
+
+def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = None) -> Checkpoint:
+    """The names of transformers for a known family, and otherwise PyTorch's. `rows` cuts the vocabulary."""
+    found, trained = recognise(checkpoint), softmax_rows(checkpoint)
+    if found is None or trained is None:
+        try:
+            return with_naming(checkpoint, "torch", report)
+        except UnsupportedError:
+            if checkpoint.naming:
+                raise
+            return translate(checkpoint, OWN, report, strict=False)
+    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), OWN, report)
+    own = without(own, [name for name in own.with_aliases() if re.fullmatch(found.family.derived, name)])
+    if rows is None or rows >= trained:
+        return own
+    cut = with_vocabulary(own, rows, Report())
+    replicas = [copies for copies in cut.replicas if copies.rule != TRAINED_PADDING]
+    return replace(cut, config={**cut.config, "vocab_size": rows}, replicas=replicas)
+
+
+def fitted(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Checkpoint:
+    """Apply the model's own moves and ties. Any tensor that is then missing, unused or misshapen fails the resume."""
+    checkpoint = rearrange(checkpoint, moves)
+    for alias, owner in model.ties.items():
+        if alias in checkpoint.weights and owner in checkpoint.weights:
+            trained = {name for optimizer in checkpoint.optimizers for name in optimizer.state}
+            checkpoint = tie(checkpoint, *((owner, alias) if alias in trained - {owner} else (alias, owner)))
+    # Of the names of a tied tensor, the model and the checkpoint may each prefer another.
+    for alias, owner in model.ties.items():
+        if alias in checkpoint.weights and owner not in checkpoint.weights:
+            ties = {name: first for name, first in checkpoint.ties.items() if name != owner}
+            checkpoint = rearrange(replace(checkpoint, ties=ties), [Move([alias], [owner])])
+    weights = checkpoint.weights
+    for alias, owner in checkpoint.ties.items():
+        if alias in model.tensors:
+            raise ResumeFailedError(f"the checkpoint ties {alias} to {owner}, but the model does not", tensor=alias)
+    if missing := [name for name in model.tensors if name not in weights and not name.endswith(_COUNTER)]:
+        raise ResumeFailedError(
+            f"the checkpoint lacks {counted(len(missing), 'tensor')} of the model: {some(missing)}", tensor=missing[0]
+        )
+    if unused := [name for name in weights if name not in model.tensors]:
+        reason = f"the model does not use {some(unused)}; --exclude leaves out tensors that are meant to be unused"
+        raise ResumeFailedError(reason, tensor=unused[0])
+    for name, weight in weights.items():
+        if weight.shape != model.tensors[name]:
+            shapes = f"{list(weight.shape)} in the checkpoint but {list(model.tensors[name])} in the model"
+            raise ResumeFailedError(f"{name} has the shape {shapes}", tensor=name)
+    return checkpoint
+
+
+def names_by_order(checkpoint: Checkpoint, groups: Sequence[Sequence[str]] | None, report: Report) -> dict[str, str]:
+    """The parameter of each optimizer entry that has only an index, given the model's own groups."""
+    if not any(optimizer.unnamed for optimizer in checkpoint.optimizers):
+        return {}
+    stored = [group.params for optimizer in checkpoint.optimizers for group in optimizer.groups]
+    if groups is None or list(map(len, stored)) != list(map(len, groups)) or len(checkpoint.optimizers) > 1:
+        raise RefusedError(
+            f"the optimizer's groups of {some(map(len, stored))} entries have no parameter names",
+            file=checkpoint.path,
+            remedy="Give a --model factory that returns the groups' names, or pass --weights-only.",
+        )
+    report.add("assumed", "the optimizer's entries, which have no names, are in the order of the model's parameters")
+    return {index: name for pair in zip(stored, groups, strict=True) for index, name in zip(*pair, strict=True)}
+
+
+def with_entries_named(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
+    optimizers = [
+        replace(
+            optimizer,
+            groups=[Group([names.get(n, n) for n in group.params], group.settings) for group in optimizer.groups],
+            state={names.get(name, name): slots for name, slots in optimizer.state.items()},
+        )
+        for optimizer in checkpoint.optimizers
+    ]
+    return replace(checkpoint, optimizers=optimizers)

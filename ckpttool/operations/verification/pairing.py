@@ -1,0 +1,71 @@
+"""Putting two checkpoints of one run on equal terms, where their formats cannot say the same things."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...architectures import dimension, recognise, tie
+from ...model.checkpoint import Checkpoint
+from ...report import Report
+from .naming import softmax_rows
+
+_OF_ONE_CHECKPOINT = ("padded_vocab_size", "vpp", "tie_word_embeddings", "vocab_size")
+_OF_THE_SCRIPT = ("max_grad_norm", "schedule")
+
+
+def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+    """Fill in what a checkpoint does not say about the model."""
+    own = checkpoint.config
+    lent = {
+        key: value
+        for key, value in lender.config.items()
+        if key not in own and dimension(own, key) is None and key not in _OF_ONE_CHECKPOINT
+    }
+    if "rope_theta" in own:
+        lent.pop("rope_parameters", None)
+    return replace(checkpoint, config={**lent, **own})
+
+
+def paired(first: Checkpoint, second: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint]:
+    first, second = with_facts_of(second, first), with_facts_of(first, second)
+    if first.format != second.format:
+        optimizers = list(second.optimizers)
+        for number, (ours, theirs) in enumerate(zip(first.optimizers, second.optimizers, strict=False)):
+            if script := [k for k in _OF_THE_SCRIPT if k in ours.rule and theirs.rule.get(k) != ours.rule[k]]:
+                report.add("assumed", f"the other framework's script is given the same {' and '.join(script)}")
+                optimizers[number] = replace(theirs, rule={**theirs.rule, **{key: ours.rule[key] for key in script}})
+        second = replace(second, optimizers=optimizers)
+    ends = [_ends(first), _ends(second)]
+    if [len(names) for names in ends] in ([1, 2], [2, 1]):
+        report.add("note", "only one ties its head to its embedding, so the other's two copies are trained as one")
+        first, second = (tie(c, n[1], n[0]) if len(n) == 2 else c for c, n in zip((first, second), ends, strict=True))
+    return first, second
+
+
+def common_rows(first: Checkpoint, second: Checkpoint, report: Report) -> int | None:
+    """The rows of the vocabulary that both have, where they differ only in padding."""
+    rows = [count for checkpoint in (first, second) if (count := softmax_rows(checkpoint))]
+    tokens = true_vocabulary(first, second)
+    if len(set(rows)) != 2 or not any(_is_padded(c) for c in (first, second)) or min(rows) < (tokens or 0):
+        return None
+    report.add(
+        "note",
+        f"the softmaxes have {rows[0]} and {rows[1]} rows, so both use the first {min(rows)}; "
+        "padding rows change the loss of a real resume a little",
+    )
+    return min(rows)
+
+
+def true_vocabulary(*checkpoints: Checkpoint) -> int | None:
+    return min((size for c in checkpoints if type(size := dimension(c.config, "vocab_size")) is int), default=None)
+
+
+def _is_padded(checkpoint: Checkpoint) -> bool:
+    found = recognise(checkpoint)
+    return found is not None and found.naming in found.family.schemes
+
+
+def _ends(checkpoint: Checkpoint) -> list[str]:
+    """The embedding and, unless it is tied, the head."""
+    found = recognise(checkpoint)
+    return [name for name in found.vocabulary_names(checkpoint) if name.endswith("weight")] if found else []

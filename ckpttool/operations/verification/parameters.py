@@ -1,0 +1,127 @@
+"""One trained parameter, with its optimizer state. PyTorch's optimizers do the arithmetic."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from ...model.build import item
+from ...model.checkpoint import Optimizer
+from ...model.tensor import Tensor
+from .request import GROUP_SETTINGS
+from .results import ResumeFailedError
+from .rules import KINDS
+
+_ADAMS = ("adam", "adamw")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_MARGIN = 2
+"""Room on Adam's bound, for rounding and scheduled betas."""
+
+
+class Update(NamedTuple):
+    norm: float
+    excess: float
+    """The largest move of an element, over the largest that a sound state can cause. 0 where no bound is known."""
+
+
+class Trained:
+    """Arithmetic is in float32 or float64, and every value is rounded to its stored type after each update."""
+
+    def __init__(
+        self, name: str, parameter: Any, stored: Tensor, optimizer: Optimizer, settings: Mapping[str, Any]
+    ) -> None:
+        self.name, self.parameter, self.rule, self.kind = name, parameter, optimizer.rule, optimizer.kind or ""
+        slots = optimizer.state.get(name, {})
+        tensors = {slot: value for slot, value in slots.items() if isinstance(value, Tensor) and slot != "step"}
+        for slot, value in tensors.items():
+            if value.ndim and value.shape != stored.shape:
+                shapes = f"{list(value.shape)}, but the weight has {list(stored.shape)}"
+                raise ResumeFailedError(f"the optimizer's {slot} of {name} has the shape {shapes}", tensor=name)
+        self.types = {slot: getattr(torch, value.dtype.name) for slot, value in {**tensors, "weight": stored}.items()}
+        state = {slot: value.torch().to(parameter) for slot, value in tensors.items()}
+        self.master = state.pop("master", None)
+        self.target = parameter if self.master is None else self.master
+        step = slots.get("step", optimizer.step)
+        self.step = int(item(step) if isinstance(step, Tensor) else step)
+
+        build = getattr(torch.optim, KINDS[self.kind][0])
+        arguments = {key: value for key, value in settings.items() if key in _settings_of(build)}
+        if self.kind in _ADAMS:
+            arguments |= {"betas": tuple(map(float, settings["betas"])), "fused": parameter.device.type == "cpu"}
+            if state and (absent := [slot for slot in _MOMENTS if slot not in state]):
+                raise ResumeFailedError(f"the optimizer has no {absent[0]} for {name}", tensor=name)
+            for slot in (*_MOMENTS, *(["max_exp_avg_sq"] if settings.get("amsgrad") else [])):
+                if slot not in state:
+                    state[slot] = torch.zeros_like(parameter)
+        self.optimizer = build([self.target], lr=1.0, **arguments)
+        self.settings, self.eps = self.optimizer.param_groups[0], settings.get("eps", 0.0)
+        self.scale = self.rule.get("momentum_scale") or 1
+        if "momentum_buffer" in state:
+            state["momentum_buffer"] /= self.scale
+        if state and self.kind != "sgd":
+            state["step"] = torch.tensor(float(self.step))
+        self.state = self.optimizer.state[self.target]
+        self.state.update(state)
+
+    def update(self, rate: float) -> Update:
+        if self.parameter.grad is None:
+            return Update(0.0, 0.0)
+        self.step += 1
+        self.settings["lr"] = rate
+        if self.rule.get("eps_before_correction") and self.kind in _ADAMS:
+            self.settings["eps"] = self.eps / math.sqrt(1 - self.settings["betas"][1] ** self.step)
+        with torch.no_grad():
+            before = self.target.detach().clone()
+            self.target.grad = self.parameter.grad
+            self.optimizer.step()
+            self.target.grad = self.parameter.grad = None
+            largest = _largest(before)
+            change = before.sub_(self.target)
+            self._round()
+            return Update(norm(change), _largest(change) / self._largest_sound_move(rate, largest))
+
+    def values(self) -> dict[str, Any]:
+        """The slots, in the source's terms."""
+        slots = {slot: value for slot, value in self.state.items() if torch.is_tensor(value) and slot != "step"}
+        if self.scale != 1 and "momentum_buffer" in slots:
+            slots["momentum_buffer"] = slots["momentum_buffer"] * self.scale
+        return slots if self.master is None else {**slots, "master": self.master}
+
+    def _round(self) -> None:
+        if self.master is not None:
+            self.parameter.copy_(self.master)
+        for slot, value in {**self.state, "weight": self.parameter}.items():
+            if torch.is_tensor(value) and self.types.get(slot, value.dtype) != value.dtype:
+                value.copy_(value.to(self.types[slot]))
+
+    def _largest_sound_move(self, rate: float, weight: float) -> float:
+        """Cauchy-Schwarz on Adam's two running sums bounds an element's move, whatever the gradients were."""
+        first, second = self.settings.get("betas", (0, 0))
+        if self.kind not in _ADAMS or first**2 >= second:
+            return math.inf
+        ratio = first**2 / second
+        moments = (1 - first) * math.sqrt((1 - ratio**self.step) / (1 - ratio) / (1 - second))
+        corrected = moments * math.sqrt(1 - second**self.step) / (1 - first**self.step)
+        precision = torch.finfo(self.target.dtype)
+        bound = rate * (corrected + self.settings["weight_decay"] * weight) + precision.eps * weight + precision.tiny
+        return float(_MARGIN * bound)
+
+
+def norm(tensor: Any) -> float:
+    """By rows first, since one long float32 sum loses digits."""
+    rows = tensor.detach().flatten(1) if tensor.ndim > 1 else tensor.detach().reshape(1, -1)
+    return float(torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1).cpu().double()))
+
+
+def _largest(tensor: Any) -> float:
+    return max(abs(float(value)) for value in torch.aminmax(tensor)) if tensor.numel() else 0.0
+
+
+@cache
+def _settings_of(build: Any) -> set[str]:
+    return set(inspect.signature(build).parameters).intersection(GROUP_SETTINGS)

@@ -1,0 +1,113 @@
+"""What the user asked for, checked before anything slow happens."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from ...engine.location import PathLike
+from ...errors import UnsupportedError, UsageError
+
+GROUP_SETTINGS = (
+    *("betas", "eps", "weight_decay", "amsgrad", "maximize", "momentum", "dampening", "nesterov"),
+    *("alpha", "centered", "lr_decay", "rho", "momentum_decay", "decoupled_weight_decay"),
+)
+"""The settings of PyTorch's optimizers, besides `lr`, that change an update."""
+_TRAINING_FACTS = (*GROUP_SETTINGS, "lr", "optimizer", "max_grad_norm", "eps_before_correction")
+
+
+class Setup(NamedTuple):
+    """What a `--model` factory returns. A plain tuple will do."""
+
+    model: Any
+    """A `torch.nn.Module`."""
+    batches: Callable[[int, int], Any]
+    """From the count of finished updates and a number of rows to a tensor, or a tuple or dict of them."""
+    loss: Callable[[Any, Any], Any]
+    """From the model and some rows of a batch to their mean loss."""
+    groups: Sequence[Sequence[str]] | None = None
+    """The parameter names of each optimizer group, in order, for an optimizer that was saved without names."""
+
+
+@dataclass(frozen=True)
+class Request:
+    steps: int = 3
+    model: str | Callable[..., Any] | None = None
+    data: PathLike | None = None
+    eval_data: PathLike | None = None
+    tokenizer: PathLike | None = None
+    batch_size: int | None = None
+    seq_len: int | None = None
+    start: int | None = None
+    seed: int = 0
+    replicas: int | None = None
+    rates: Sequence[float] = ()
+    expected: Sequence[float] = ()
+    tolerance: float | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    weights_only: bool = False
+    dropout: bool = True
+    exclude: Sequence[str] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    reload: bool = True
+    save: PathLike | None = None
+    save_after: int | None = None
+    force: bool = False
+    device: str = "cpu"
+    memory: int | str | None = None
+
+    def __post_init__(self) -> None:
+        counts = dict.fromkeys(("steps", "batch_size", "seq_len", "replicas", "save_after"), 1)
+        for name, lowest in {**counts, "start": 0, "seed": 0, "tolerance": 0}.items():
+            value = getattr(self, name)
+            if value is not None and not value >= lowest:
+                raise UsageError(f"--{name.replace('_', '-')} must be at least {lowest}, not {value}")
+        if any(rate < 0 for rate in self.rates):
+            raise UsageError(f"--lr cannot be negative, and {min(self.rates)} is")
+        if len(self.expected) > self.steps:
+            raise UsageError(f"--expect-loss lists {len(self.expected)} losses, but --steps is {self.steps}")
+        if self.save_step > self.steps:
+            raise UsageError(f"--save-after {self.save_after} is beyond --steps {self.steps}")
+
+    @property
+    def save_step(self) -> int:
+        """How many of the steps come before the save."""
+        return self.save_after or (self.steps + 1) // 2
+
+
+def numbers(given: float | Iterable[float] | str | None, flag: str) -> list[float]:
+    if given is None:
+        return []
+    parts = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]
+    try:
+        values = [float(part) for part in parts]
+    except ValueError:
+        values = [math.nan]
+    if not all(map(math.isfinite, values)):
+        raise UsageError(f"{flag} takes numbers joined by commas, not {given!r}")
+    return values
+
+
+def split_assumptions(assume: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The facts about the model and its layout, and those about the optimizer."""
+    given = assume or {}
+    settings = {key: value for key, value in given.items() if key in _TRAINING_FACTS}
+    for key, value in settings.items():
+        if key == "betas":
+            fits = isinstance(value, list | tuple) and [isinstance(beta, int | float) for beta in value] == [True] * 2
+        else:
+            fits = isinstance(value, str if key == "optimizer" else int | float)
+        if not fits:
+            examples = "optimizer=sgd, momentum=0.9, nesterov=true or betas=[0.9,0.95]"
+            raise UsageError(f"{key} cannot be {value!r}", remedy=f"Write it like {examples}.")
+    return {key: value for key, value in given.items() if key not in settings}, settings
+
+
+def require_extra(package: str = "torch") -> None:
+    if find_spec(package) is None:
+        raise UnsupportedError(
+            f"verify trains the model, which needs {package}", remedy="Install it with: pip install 'ckpttool[verify]'"
+        )

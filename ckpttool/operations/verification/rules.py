@@ -1,0 +1,157 @@
+"""The update rule to train with: what the checkpoint stores, then what the user gives, then stated assumptions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...errors import UnsupportedError, unknown_choice
+from ...model.build import item
+from ...model.checkpoint import Checkpoint, Group, Optimizer
+from ...model.tensor import Tensor
+from ...report import Report
+from ...text import some
+from . import schedules
+from .request import GROUP_SETTINGS, Request
+
+_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+KINDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "adam": ("Adam", _ADAM),
+    "adamw": ("AdamW", _ADAM),
+    "adamax": ("Adamax", _ADAM),
+    "nadam": ("NAdam", _ADAM),
+    "radam": ("RAdam", _ADAM),
+    "sgd": ("SGD", {"momentum": 0.0, "weight_decay": 0.0}),
+    "adagrad": ("Adagrad", {"eps": 1e-10, "weight_decay": 0.0}),
+    "adadelta": ("Adadelta", {"rho": 0.9, "eps": 1e-6, "weight_decay": 0.0}),
+    "rmsprop": ("RMSprop", {"alpha": 0.99, "eps": 1e-8, "weight_decay": 0.0}),
+}
+"""PyTorch's class for each kind of optimizer, and the settings that have to be assumed where they are not stored."""
+_DEFAULT_RATE = 1e-5
+_APPLIED = ("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "decay_assumed")
+_START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
+
+
+class Rule(NamedTuple):
+    optimizer: Optimizer
+    """With its kind, its step and every setting that an update needs."""
+    rates: list[list[float]]
+    """For each step and the one after the last, the rate of each group."""
+
+    def __str__(self) -> str:
+        optimizer = self.optimizer
+        slots = sorted({slot for entry in optimizer.state.values() for slot in entry} - {"step"})
+        clipping, schedule = optimizer.rule["max_grad_norm"], optimizer.rule.get("schedule")
+        parts = (
+            f"{optimizer.kind} at step {optimizer.step}",
+            f"{len(optimizer.groups)} groups" if len(optimizer.groups) > 1 else None,
+            f"restored {', '.join(slots)}" if slots else "no stored slots",
+            f"{schedule['shape']} schedule" if schedule else None,
+            f"gradients clipped at {clipping:g}" if clipping else None,
+        )
+        return "; ".join(filter(None, parts))
+
+
+def rules_of(
+    checkpoint: Checkpoint, trainable: Sequence[str], request: Request, report: Report, lender: Checkpoint | None
+) -> list[Rule]:
+    """`lender` is a checkpoint of the same run, which supplies the settings that this one does not store."""
+    lent = lender.optimizers if lender else []
+    rules = []
+    for number, optimizer in enumerate(checkpoint.optimizers or [Optimizer()]):
+        other = lent[number] if number < len(lent) else Optimizer()
+        if not optimizer.state:
+            report.add("assumed", "no optimizer history is stored, so it starts empty")
+        if not any(group.params for group in optimizer.groups):
+            with_history = [name for name in trainable if name in optimizer.state]
+            settings = optimizer.groups[0].settings if optimizer.groups else {}
+            optimizer = replace(optimizer, groups=[Group(with_history or list(trainable), settings)])  # noqa: PLW2901
+        rules.append(_completed(optimizer, other, checkpoint, request, report))
+    return rules
+
+
+def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report) -> Rule:
+    given = request.settings
+    kind = _kind(optimizer, other, given, report)
+    rule = {**{key: other.rule[key] for key in ("max_grad_norm", "schedule") if key in other.rule}, **optimizer.rule}
+    rule |= {key: given[key] for key in ("max_grad_norm", "eps_before_correction") if key in given}
+    if rule.get("max_grad_norm") is None:
+        rule["max_grad_norm"] = 0.0
+        report.add("assumed", "gradients are not clipped; --assume max_grad_norm=VALUE changes that")
+    if rule.get("decay_assumed") and "optimizer" not in given:
+        report.add("assumed", f"weight decay is decoupled ({kind}); --assume optimizer=adam adds it to the gradient")
+    if ignored := [key for key, value in rule.items() if value and key not in _APPLIED]:
+        report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
+    if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
+        rule.pop("schedule", None)
+
+    borrowed, groups = other.settings_of(), []
+    for group in optimizer.groups:
+        fallback = next((borrowed[name] for name in group.params if name in borrowed), {})
+        settings = {**_numbers(fallback), **_numbers(group.settings), **_numbers(given)}
+        if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
+            raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_START_ANEW)
+        for key, value in KINDS[kind][1].items():
+            if key not in settings:
+                settings[key] = value
+                report.add("assumed", f"{key} = {value}; --assume {key}=VALUE changes it")
+        if "lr" not in _numbers(group.settings) | _numbers(given) and source.trainer.learning_rate is not None:
+            settings["lr"] = source.trainer.learning_rate
+        groups.append(Group(group.params, settings))
+
+    step = optimizer.step
+    if step is None:
+        has_history = any(slots.keys() - {"master"} for slots in optimizer.state.values())
+        step = (source.trainer.step or 0) if has_history else 0
+        if has_history:
+            report.add("assumed", f"the optimizer has taken {step} steps")
+    completed = replace(optimizer, kind=kind, groups=groups, step=step, rule=rule)
+    return Rule(completed, _rates(completed, source.trainer.step or 0, request, report))
+
+
+def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], report: Report) -> str:
+    if "optimizer" in given:
+        if given["optimizer"].lower() not in KINDS:
+            raise unknown_choice("optimizer", given["optimizer"], KINDS)
+        return str(given["optimizer"].lower())
+    kind = optimizer.kind or other.kind
+    slots = sorted({slot for entry in optimizer.state.values() for slot in entry} - {"master", "step"})
+    if kind is None and slots in ([], ["exp_avg", "exp_avg_sq"], ["momentum_buffer"]):
+        kind = "sgd" if slots == ["momentum_buffer"] else "adamw"
+        report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
+    if kind is None or kind not in KINDS:
+        what = kind or f"an optimizer with the slots {some(slots)}"
+        raise UnsupportedError(f"the update rule of {what} is not known", remedy=_START_ANEW)
+    return kind
+
+
+def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that change an update, as plain numbers."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(map(plain, value))
+        return item(value) if isinstance(value, Tensor) else value
+
+    values = {key: plain(settings[key]) for key in ("lr", "initial_lr", *GROUP_SETTINGS) if key in settings}
+    return {key: value for key, value in values.items() if isinstance(value, int | float | tuple)}
+
+
+def _rates(optimizer: Optimizer, finished: int, request: Request, report: Report) -> list[list[float]]:
+    settings, schedule = [group.settings for group in optimizer.groups], optimizer.rule.get("schedule")
+    stored, count = settings[0].get("lr"), request.steps + 1
+    if request.rates:
+        leading = [request.rates[min(step, len(request.rates) - 1)] for step in range(count)]
+    elif schedule and "lr" not in request.settings:
+        leading = [schedules.rate(schedule, schedule.get("position", finished) + step) for step in range(count)]
+        # A resumed optimizer uses its stored rate until the scheduler next steps.
+        leading[0] = leading[0] if stored is None else stored
+    else:
+        leading = [_DEFAULT_RATE if stored is None else stored] * count
+        lacking = "no learning rate is stored" if stored is None else "the schedule's shape is not stored"
+        if "lr" not in request.settings:
+            report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; --lr A,B,C gives the next rates")
+    key = next((key for key in ("lr", "initial_lr") if settings[0].get(key) and all(key in s for s in settings)), None)
+    ratios = [group[key] / settings[0][key] if key else 1.0 for group in settings]
+    return [[rate * ratio for ratio in ratios] for rate in leading]

@@ -1,0 +1,37 @@
+"""Learning-rate schedules, as `Optimizer.rule["schedule"]` describes them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Schedule = Mapping[str, Any]
+
+
+def _decayed(schedule: Schedule, updates: float, curve: Callable[[float], float]) -> float:
+    warmup, floor = schedule.get("warmup", 0), schedule.get("floor", 0)
+    length = schedule["end"] - warmup
+    progress = min((updates - warmup) / length, 1) if length > 0 else 1
+    return float(floor + (schedule["peak"] - floor) * curve(progress))
+
+
+SHAPES: dict[str, Callable[[Schedule, float], float]] = {
+    "constant": lambda s, _: s["peak"],
+    "linear": lambda s, n: _decayed(s, n, lambda x: 1 - x),
+    "cosine": lambda s, n: _decayed(s, n, lambda x: (1 + math.cos(math.pi * x)) / 2),
+    "polynomial": lambda s, n: _decayed(s, n, lambda x: (1 - x) ** s["power"]),
+    "inverse_sqrt": lambda s, n: max(s.get("floor", 0), s["peak"] * math.sqrt(max(s.get("warmup", 0), 1) / max(n, 1))),
+    "step": lambda s, n: s["peak"] * s["gamma"] ** (n // s["every"]),
+    "inverse_time": lambda s, n: s["peak"] / (1 + n * s["decay"]),
+}
+
+
+def rate(schedule: Schedule, updates: float) -> float:
+    """The rate of the update that follows `updates` finished ones."""
+    warmup, start = schedule.get("warmup", 0), schedule.get("start", 0)
+    if updates >= warmup:
+        return float(SHAPES[schedule["shape"]](schedule, updates))
+    logarithmic = schedule.get("warmup_shape") == "log" and warmup > 1
+    progress = math.log(updates + 1) / math.log(warmup) if logarithmic else updates / warmup
+    return float(start + (schedule["peak"] - start) * progress)

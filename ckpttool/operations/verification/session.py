@@ -1,0 +1,264 @@
+"""One verification: resume, resume the other checkpoint, reload what was saved on the way, and judge."""
+
+from __future__ import annotations
+
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ... import registry
+from ...engine.location import Location, locate
+from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
+from ...model.checkpoint import Checkpoint
+from ...report import Report
+from ...text import counted
+from ..convert import convert
+from ..destination import require_apart, require_replaceable
+from . import comparison, memory, pairing, verdicts
+from .comparison import WEIGHT, Outcome
+from .feed import Feed
+from .hook import reopened
+from .loading import Terms, loaded
+from .ranks import Ranks, joined
+from .request import Request
+from .results import ResumeFailedError, Step, Verification
+from .rules import rules_of
+from .saving import snapshot
+from .trainee import Trainee, stored_generators
+
+_FLAT_FILE = "state.safetensors"
+
+
+def run_session(checkpoints: Sequence[Checkpoint], request: Request, remarks: Sequence[str] = ()) -> Verification:
+    """Verify the first checkpoint, against the second if there is one."""
+    first, report = checkpoints[0], Report()
+    for remark in (*remarks, *(str(f._replace(remedy=None)) for each in checkpoints for f in each.findings)):
+        report.add("note", remark)
+    result = Verification(first.path, first.format, first.trainer.step, report=report.entries)
+    with joined(request.device) as ranks, torch.random.fork_rng([]), torch.enable_grad(), ExitStack() as cleanup:
+        result.rank, result.world_size = ranks.rank, ranks.size
+        try:
+            result.reason = _Session(checkpoints, request, ranks, result, report, cleanup).run()
+            result.ok = True
+        except ResumeFailedError as failure:
+            result.reason, result.failed_step, result.failed_tensor = failure.reason, failure.step, failure.tensor
+        ranks.gathered(None)
+    return result
+
+
+class _Session:
+    def __init__(
+        self,
+        checkpoints: Sequence[Checkpoint],
+        request: Request,
+        ranks: Ranks,
+        result: Verification,
+        report: Report,
+        cleanup: ExitStack,
+    ) -> None:
+        self.ranks, self.result, self.report, self.cleanup = ranks, result, report, cleanup
+        self.first, self.other, rows = checkpoints[0], None, None
+        if len(checkpoints) > 1:
+            result.against = checkpoints[1].path
+            rows = pairing.common_rows(*checkpoints, report) if request.model is None else None
+            self.first, self.other = pairing.paired(checkpoints[0], checkpoints[1], report)
+            models = [each for each in checkpoints if not each.optimizers and each.trainer.step is None]
+            if len(models) == 1 and not request.weights_only:
+                report.add("note", f"{models[0].path} holds only weights, so both start a new optimizer")
+                request = replace(request, weights_only=True)
+        self.request, self.feed = request, Feed(self.first, request, report)
+        self.terms = Terms(request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints))
+        self.parts = request.replicas or ranks.size
+        self.dropout = False
+        self.saved: Location | None = None
+        self.saved_state = Checkpoint()
+        if request.save is not None:
+            require_apart([locate(request.save)], [each.path for each in checkpoints])
+            require_replaceable(locate(request.save), request.force)
+        compares, at_once = request.reload or self.other is not None, -(-self.feed.rows // self.parts)
+        result.memory_estimate = max(
+            memory.estimate(each, at_once, self.feed.seq_len, compares=compares, ranks=ranks.size)
+            for each in checkpoints
+        )
+        memory.require_memory(result.memory_estimate, request.memory, ranks)
+
+    def run(self) -> str:
+        request, result = self.request, self.result
+        outcome = self._resume_first()
+        proofs = [f"{counted(request.steps, 'step')} ran soundly"]
+        if request.expected:
+            narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
+            tolerance = (2e-2 if narrow else 1e-4) if request.tolerance is None else request.tolerance
+            verdicts.require_expected(result.steps, request.expected, tolerance)
+            proofs.append("the loss is as expected")
+        if self.other is not None:
+            self._compare_with(self.other, outcome)
+            proofs.append(f"{self.other.path} trains the same")
+        if self.saved is not None:
+            self._reload(self.saved, outcome)
+            proofs.append(f"a save at step {result.saved_step} continues the same")
+        return "; ".join(proofs)
+
+    def _restored(self, checkpoint: Checkpoint, terms: Terms, report: Report, lender: Checkpoint | None) -> Trainee:
+        ready = loaded(checkpoint, terms, report)
+        verdicts.require_consistent(ready.view, report)
+        parameters = ready.task.model.named_parameters()
+        trainable = [name for name, value in parameters if value.requires_grad and ready.trace.origins(name)]
+        return Trainee(ready, rules_of(ready.view, trainable, terms.request, report, lender), self.ranks, report)
+
+    def _resume_first(self) -> Outcome:
+        request, result, feed = self.request, self.result, self.feed
+        began = time.perf_counter()
+        lender = loaded(self.other, self.terms, Report()).view if self.other and self._lacks_settings() else None
+        trainee = self._restored(self.first, self.terms, self.report, lender)
+        result.load_seconds = time.perf_counter() - began
+        count = sum(trainee.tensors[each.name].numel() for each in trainee.parameters)
+        result.model = f"{trainee.task.description}, {count:,} trained values"
+        result.optimizer = " and ".join(map(str, trainee.rules))
+        result.data = feed.fill(trainee.task)
+        self._choose_dropout(trainee)
+        if any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values()):
+            self.report.add("note", "arithmetic is in float32; values are rounded to their stored type after each step")
+        if feed.eval_batches:
+            result.eval_before = trainee.evaluate(feed.eval_batches)
+
+        def after_step() -> None:
+            if trainee.taken == 1 and feed.data:
+                verdicts.require_near_recorded(result.steps[0], self.first, self.report)
+            verdicts.require_calm_start(result.steps, trainee)
+            if trainee.taken == request.save_step and (request.reload or request.save is not None):
+                self._save(trainee)
+
+        outcome = self._train(trainee, feed.batches, result.steps, after_step)
+        if feed.eval_batches:
+            result.eval_after = trainee.evaluate(feed.eval_batches)
+        return outcome
+
+    def _lacks_settings(self) -> bool:
+        """Whether the other checkpoint, which is then the one with more to say, must supply part of the update rule."""
+        return not self.first.optimizers or any(
+            not {"max_grad_norm", "schedule"} <= optimizer.rule.keys()
+            or any(not {"lr", "weight_decay"} <= group.settings.keys() for group in optimizer.groups)
+            for optimizer in self.first.optimizers
+        )
+
+    def _choose_dropout(self, trainee: Trainee) -> None:
+        if not (trainee.task.has_dropout and self.request.dropout):
+            return
+        counts = {len(stored_generators(each)) for each in (self.first, self.other) if each is not None}
+        saved_ranks = min(counts)
+        self.dropout = len(counts) == 1 and 0 < saved_ranks <= self.feed.rows and self.ranks.device.type == "cpu"
+        if not self.dropout:
+            self.report.add("assumed", "dropout is off, because no stored RNG state can reproduce its masks")
+        elif self.parts > 1 and self.parts != saved_ranks:
+            ranks = counted(saved_ranks, "rank")
+            self.report.add("note", f"batches are cut as for the saved run's {ranks}, whose dropout masks they use")
+
+    def _train(
+        self, trainee: Trainee, batches: Sequence[Any], steps: list[Step], after_step: Callable[[], None] = lambda: None
+    ) -> Outcome:
+        trainee.generators = stored_generators(trainee.loaded.source) if self.dropout else []
+        moved = dict.fromkeys((each.name for each in trainee.parameters), 0.0)
+        for batch in batches:
+            steps.append(trainee.step(batch, self.parts))
+            verdicts.require_finite(steps[-1], trainee)
+            after_step()
+            moved = {name: total + trainee.updates[name].norm for name, total in moved.items()}
+        verdicts.require_finite_state(trainee)
+        floats = {name: value.detach() for name, value in trainee.tensors.items() if value.is_floating_point()}
+        values: dict[str, dict[str, Any]] = {WEIGHT: floats}
+        for each in trainee.parameters:
+            for slot, value in each.values().items():
+                values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value
+        counts = {each.name: each.step for each in trainee.parameters if each.kind != "sgd"}
+        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, moved)
+
+    def _compare_with(self, other: Checkpoint, outcome: Outcome) -> None:
+        report = Report()
+        try:
+            trainee = self._restored(other, self.terms, report, _as_lender(outcome))
+            trainee.first_step = self.feed.first_step
+            theirs = self._train(trainee, self.feed.batches, self.result.against_steps)
+        except ResumeFailedError as failure:
+            failure.reason = f"in {other.path}, {failure.reason}"
+            raise
+        finally:
+            for kind, message in report.entries:
+                if (kind, message) not in self.report.entries:
+                    self.report.add(kind, f"for {other.path}: {message}")
+        tolerance = comparison.tolerance_of(outcome.view, theirs.view, self.request.tolerance)
+        comparison.require_same(outcome, theirs, tolerance, "the two checkpoints", same_start=True)
+        if not self.request.weights_only:
+            comparison.require_same_place(self.first, other, "the two checkpoints")
+
+    def _save(self, trainee: Trainee) -> None:
+        feed, machine = self.feed, socket.gethostname()
+        state = snapshot(trainee, feed.rows, self.result.steps[-1].loss if feed.data else None)
+        self.result.saved_step = state.trainer.step
+        self.saved_state = replace(state, weights={}, optimizers=[])
+        # Machines may share no disk, so the first rank of each writes a copy for the others there.
+        writer = self.ranks.gathered(machine).index(machine)
+        path = self._write(state) if self.ranks.rank == writer else None
+        path = self.ranks.gathered(path)[writer]
+        self.saved = locate(path) if path and self.request.reload else None
+
+    def _write(self, state: Checkpoint) -> str | None:
+        """Write in the source's format. Where that cannot hold all the state, the flat form is what gets reloaded."""
+        request, target = self.request, registry.get(state.format)
+        scratch = locate(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpttool-verify-")))
+        kept = locate(request.save) if request.save is not None and self.ranks.rank == 0 else None
+
+        def write(path: Location, **arguments: Any) -> None:
+            done = convert(state, path, to=target.name, force=request.force, sync=path is kept, **arguments)
+            if path is kept:
+                self.result.saved = str(kept)
+                for entry in done.report:
+                    self.report.add(entry.kind, f"in the save, {entry.message}")
+
+        path, written, why = kept or scratch / "save", False, f"{target.name} stores no optimizer"
+        if target.state != "never" and "optimizer" in target.keeps:
+            try:
+                write(path, with_state=True)
+                written = True
+                if not any(state.slots()) or any(reopened(path, None, state, state.layout.vpp).slots()):
+                    return str(path)
+            except (RefusedError, UnsupportedError, UsageError) as error:
+                why = f"{target.name} cannot store this state ({error.message})"
+            except DamagedError as error:
+                raise CkptError(f"the checkpoint saved on the way cannot be read: {error}") from error
+        if kept and not written:
+            write(kept, allow_loss=True)
+        if not request.reload:
+            return None
+        self.report.add("note", f"the save that is reloaded is in the flat form, since {why}")
+        convert(state, scratch / _FLAT_FILE, with_state=True, sync=False)
+        return str(scratch / _FLAT_FILE)
+
+    def _reload(self, path: Location, outcome: Outcome) -> None:
+        done, what = self.request.save_step, "the uninterrupted run and the reloaded save"
+        saved = pairing.with_facts_of(self.first, reopened(path, None, self.first, self.first.layout.vpp))
+        if self.other is not None:
+            saved = pairing.paired(self.first, saved, Report())[1]
+        request = replace(self.request, weights_only=False, rates=(), settings={}, expected=())
+        trainee = self._restored(saved, self.terms._replace(request=request), Report(), _as_lender(outcome))
+        # The schedule's shape and the user's settings belong to the script, which a real resume runs again.
+        trainee.rules = [rule._replace(rates=rule.rates[done:]) for rule in outcome.rules]
+        trainee.first_step = self.feed.first_step + done
+        again = self._train(trainee, self.feed.batches[done:], self.result.reloaded_steps)
+        tolerance = comparison.tolerance_of(outcome.view, outcome.view, self.request.tolerance)
+        comparison.require_same(outcome, again, tolerance, what, same_start=False)
+        expected = self.saved_state.trainer
+        # A format may derive the position from the step, which holds only for the run's own batch size.
+        samples = expected.samples if expected.batch_size == self.feed.rows else None
+        place = replace(self.saved_state, trainer=replace(expected, samples=samples), format="")
+        comparison.require_same_place(place, saved, what)
+
+
+def _as_lender(outcome: Outcome) -> Checkpoint:
+    return replace(outcome.view, optimizers=[rule.optimizer for rule in outcome.rules])

@@ -1,0 +1,97 @@
+"""A model, with what it takes to train it: batches and a loss."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...errors import CkptError
+from ...model.checkpoint import Checkpoint
+from ...model.rearrange import Move
+from .naming import Shapes
+from .results import ResumeFailedError
+
+Batch = Any
+"""A tensor, or a tuple or dict of them, with rows along the first axis."""
+Arrays = dict[str, Any]
+"""Rows of a data file, as torch tensors by name."""
+
+
+class Task(ABC):
+    model: Any
+    description: str
+    seq_len: int | None = None
+    """Tokens per row, for a model of tokens."""
+    has_dropout = False
+
+    @abstractmethod
+    def synthetic(self, step: int, rows: int, generator: Any) -> Batch: ...
+
+    @abstractmethod
+    def batch(self, arrays: Arrays) -> Batch: ...
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Any:
+        """The mean over the batch."""
+
+    def weight(self, batch: Batch) -> int:
+        """The count that the loss is a mean over."""
+        return rows_of(batch)
+
+    def moves(self, checkpoint: Checkpoint) -> Sequence[Move]:
+        """From the names that the model is saved under to those that it has when it runs."""
+        return ()
+
+    def groups(self) -> Sequence[Sequence[str]] | None:
+        """The parameters of the optimizer's groups, where the model's author has fixed their order."""
+        return None
+
+    def set_training(self, dropout: bool) -> None:
+        self.model.train()
+        for module in self.model.modules():
+            if not dropout and isinstance(module, torch.nn.modules.dropout._DropoutNd):
+                module.eval()
+
+    def tensors(self) -> dict[str, Any]:
+        """Parameters and saved buffers under all their names."""
+        return {name: value for name, value in self.model.state_dict(keep_vars=True).items() if torch.is_tensor(value)}
+
+    def shapes(self) -> Shapes:
+        owners: dict[int, str] = {}
+        shapes, ties = {}, {}
+        for name, tensor in self.tensors().items():
+            if owners.setdefault(id(tensor), name) == name:
+                shapes[name] = tuple(tensor.shape)
+            else:
+                ties[name] = owners[id(tensor)]
+        return Shapes(shapes, ties)
+
+
+def mapped(batch: Batch, change: Callable[[Any], Any]) -> Batch:
+    if isinstance(batch, Mapping):
+        return {key: mapped(value, change) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        return tuple(mapped(value, change) for value in batch)
+    return change(batch) if torch.is_tensor(batch) and batch.ndim else batch
+
+
+def rows_of(batch: Batch) -> int:
+    lengths: list[int] = []
+    mapped(batch, lambda tensor: lengths.append(len(tensor)))
+    return min(lengths, default=0)
+
+
+@contextmanager
+def foreign_code(doing: str, remedy: str | None = None) -> Iterator[None]:
+    """An exception in the model's code, or the user's, is reported as theirs."""
+    try:
+        yield
+    except (CkptError, ResumeFailedError):
+        raise
+    except Exception as error:
+        message = " ".join(str(error).split())[:400]
+        raise CkptError(f"{doing} raised {type(error).__name__}: {message}", remedy=remedy) from error

@@ -1,0 +1,171 @@
+"""A restored model and optimizer that can take steps."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from ...model import dtypes
+from ...model.checkpoint import Checkpoint
+from ...model.tensor import Tensor
+from ...report import Report
+from ...text import counted, some
+from .loading import Loaded
+from .parameters import Trained, Update, norm
+from .ranks import Ranks
+from .results import ResumeFailedError, Step
+from .rules import Rule
+from .task import Batch, Task, foreign_code, mapped, rows_of
+
+RNG_KEY = "cpu"
+"""Where a rank's tree in `TrainerState.rng` has the state of torch's generator."""
+_CLIP_EPS = 1e-6
+
+
+class _Objective(torch.nn.Module):  # type: ignore[misc]
+    """DDP sees only what passes through `forward`."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__()
+        self.model, self.loss = task.model, task.loss
+
+    def forward(self, batch: Batch) -> Any:
+        return self.loss(batch)
+
+
+class Trainee:
+    def __init__(self, loaded: Loaded, rules: Sequence[Rule], ranks: Ranks, report: Report) -> None:
+        self.loaded, self.task, self.rules, self.ranks = loaded, loaded.task, rules, ranks
+        weights = loaded.view.weights
+        self.dtype = torch.float64 if any(w.dtype == dtypes.FLOAT64 for w in weights.values()) else torch.float32
+        self.task.model.to(ranks.device, self.dtype)
+        self.tensors = {name: tensor for name, tensor in self.task.tensors().items() if name in weights}
+        with torch.no_grad():
+            for name, tensor in self.tensors.items():
+                tensor.copy_(weights[name].torch())
+        with foreign_code("restoring the optimizer"):
+            self.trained = [self._restored(rule) for rule in rules]
+        self.parameters = [each for groups in self.trained for group in groups for each in group]
+        names = {each.name for each in self.parameters}
+        frozen = [name for name, tensor in self.tensors.items() if tensor.requires_grad and name not in names]
+        for name in frozen:
+            self.tensors[name].requires_grad_(False)
+        if not names:
+            raise ResumeFailedError("the optimizer holds none of the model's parameters")
+        if frozen:
+            report.add("assumed", f"{counted(len(frozen), 'parameter')} in no optimizer stay frozen: {some(frozen)}")
+        self.objective = _Objective(self.task)
+        if ranks.size > 1:
+            with ranks.talking():
+                self.objective = torch.nn.parallel.DistributedDataParallel(self.objective, find_unused_parameters=True)
+        self.first_step, self.taken = loaded.source.trainer.step or 0, 0
+        self.generators: list[Any] = []
+        """One state for each rank of the saved run. With any, dropout is on."""
+        self.updates: dict[str, Update] = {}
+        """Of the last step."""
+
+    def _restored(self, rule: Rule) -> list[list[Trained]]:
+        optimizer, view = rule.optimizer, self.loaded.view
+        known = self.task.tensors()
+        if strays := [name for name in {**optimizer.settings_of(), **optimizer.state} if name not in known]:
+            raise ResumeFailedError(f"the optimizer holds {some(strays)}, which the model lacks", tensor=strays[0])
+        return [
+            [
+                Trained(name, self.tensors[name], view.weights[name], optimizer, group.settings)
+                for name in group.params
+                if name in self.tensors and self.tensors[name].requires_grad
+            ]
+            for group in optimizer.groups
+        ]
+
+    def step(self, batch: Batch, parts: int) -> Step:
+        began, rows = time.perf_counter(), rows_of(batch)
+        with foreign_code("the model", "Check that the data suits it."), self.ranks.talking():
+            loss = self._backward(self._on_device(batch), len(self.generators) or min(parts, rows))
+        squares = 0.0
+        with foreign_code("the optimizer"):
+            for rule, groups in zip(self.rules, self.trained, strict=True):
+                squares += self._update(rule, groups) ** 2
+        self._settle_buffers()
+        self.taken += 1
+        moved = math.hypot(*(update.norm for update in self.updates.values()))
+        size = math.hypot(*(norm(each.target) for each in self.parameters))
+        rate, speed = self.rules[0].rates[self.taken - 1][0], rows / (time.perf_counter() - began)
+        return Step(self.first_step + self.taken, loss, math.sqrt(squares), rate, moved, moved / (size or 1), speed)
+
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        self.task.model.eval()
+        weights = [self.task.weight(batch) for batch in batches]
+        with torch.no_grad(), foreign_code("the model", "Check that --eval-data suits it."):
+            losses = [float(self.task.loss(self._on_device(batch))) for batch in batches]
+        return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / (sum(weights) or 1)
+
+    def _on_device(self, batch: Batch) -> Batch:
+        device = self.ranks.device
+        return mapped(batch, lambda tensor: tensor.to(device, self.dtype if tensor.is_floating_point() else None))
+
+    def _backward(self, batch: Batch, count: int) -> float:
+        """Leave the gradient of the whole batch's mean loss on every rank, and return that loss."""
+        self.task.set_training(dropout=bool(self.generators))
+        ranks, rows = self.ranks, rows_of(batch)
+        bounds = [-(-rows * number // count) for number in range(count + 1)]
+        parts = [mapped(batch, lambda tensor, at=slice(*pair): tensor[at]) for pair in pairwise(bounds)]  # type: ignore[misc]
+        weights = [self.task.weight(part) for part in parts]
+        useful = [number for number, weight in enumerate(weights) if weight]
+        if not useful:
+            raise ResumeFailedError("a batch has nothing to predict", step=self.first_step + self.taken + 1)
+        # A rank with no part of its own must still join DDP's exchange, so it runs one with the weight 0.
+        shares = {number: weights[number] / sum(weights) for number in useful[ranks.rank :: ranks.size]}
+        work = list(shares.items()) or [(useful[0], 0.0)]
+        buffers = [tensor for tensor in self.tensors.values() if not isinstance(tensor, torch.nn.Parameter)]
+        results, first_buffers = {}, []
+        for place, (number, share) in enumerate(work):
+            if self.generators:
+                torch.set_rng_state(self.generators[number])
+            else:
+                torch.manual_seed((self.first_step + self.taken) * count + number)
+            with self.objective.no_sync() if ranks.size > 1 and place < len(work) - 1 else nullcontext():
+                loss = self.objective(parts[number])
+                (loss * (share * ranks.size)).backward()
+            if share:
+                results[number] = float(loss.detach()) * share, torch.get_rng_state() if self.generators else None
+            first_buffers = first_buffers or [buffer.clone() for buffer in buffers]
+        # As under DDP, running statistics are those of the first replica.
+        for buffer, first in zip(buffers, first_buffers, strict=True):
+            buffer.copy_(first)
+        results = {
+            number: result for some_results in ranks.gathered(results) for number, result in some_results.items()
+        }
+        for number, (_, generator) in results.items() if self.generators else ():
+            self.generators[number] = generator
+        return sum(results[number][0] for number in useful)
+
+    def _update(self, rule: Rule, groups: list[list[Trained]]) -> float:
+        gradients = [each.parameter.grad for group in groups for each in group if each.parameter.grad is not None]
+        total, limit = math.hypot(*map(norm, gradients)), rule.optimizer.rule["max_grad_norm"]
+        if limit and total + _CLIP_EPS > limit:
+            for gradient in gradients:
+                gradient.mul_(limit / (total + _CLIP_EPS))
+        for group, rate in zip(groups, rule.rates[self.taken], strict=True):
+            self.updates |= {each.name: each.update(rate) for each in group}
+        return total
+
+    def _settle_buffers(self) -> None:
+        buffers = {name: value for name, value in self.tensors.items() if not isinstance(value, torch.nn.Parameter)}
+        self.ranks.share(list(buffers.values()))
+        for name, buffer in buffers.items():
+            buffer.copy_(buffer.to(getattr(torch, self.loaded.view.weights[name].dtype.name)))
+
+
+def stored_generators(checkpoint: Checkpoint) -> list[Any]:
+    """The state of torch's CPU generator on each rank, if every rank has one."""
+    states = [tree.get(RNG_KEY) if isinstance(tree, dict) else None for tree in checkpoint.trainer.rng]
+    shape = tuple(torch.get_rng_state().shape)
+    usable = [s for s in states if isinstance(s, Tensor) and (s.dtype, s.shape) == (dtypes.UINT8, shape)]
+    return [state.torch() for state in usable] if len(usable) == len(states) else []

@@ -1,0 +1,130 @@
+"""Building a model of transformers from a config, with its built-in code only, and matching its live names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from ...architectures import RUN_FACTS
+from ...errors import UnsupportedError
+from ...model.checkpoint import Checkpoint
+from ...model.rearrange import Move
+from ...model.tensor import Tensor, concat
+from .task import foreign_code
+
+OWN_MODEL = "Supply the model with --model package.module:factory."
+_DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
+# These can name code or weights to fetch.
+_FETCHING = re.compile(r"_.*|auto_map|(attn|experts)_implementation|use_pretrained_backbone|backbone")
+_OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+
+def built(stored: Mapping[str, Any]) -> Any:
+    """The model, in float32 and with its parameters not initialised."""
+    kind, classes = stored.get("model_type"), stored.get("architectures") or ()
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        what = f"transformers {transformers.__version__} has no model of the type {kind}"
+        raise UnsupportedError(f"{what}, and remote code is never run", remedy=OWN_MODEL)
+    values = {key: value for key, value in _local(stored).items() if key not in (*RUN_FACTS, "torch_dtype", "dtype")}
+    with quiet(), foreign_code(f"building a {kind} model", "Check --config and --assume."):
+        config = transformers.CONFIG_MAPPING[kind].from_dict(values)
+        for key, _ in dropouts(config):
+            if key not in stored:
+                setattr(config, key, 0.0)
+        config.use_cache = False
+        build = getattr(transformers, classes[0], None) if classes else transformers.MODEL_MAPPING[type(config)]
+        if not (isinstance(build, type) and issubclass(build, transformers.PreTrainedModel)):
+            raise UnsupportedError(f"transformers has no class {classes[0]}", remedy=OWN_MODEL)
+        with _without_initialising():
+            model = build(config)
+        model.tie_weights()
+    return model
+
+
+def dropouts(config: Any) -> list[tuple[str, float]]:
+    return [(key, p) for key, p in vars(config).items() if _DROPOUT.search(key) and isinstance(p, float) and p > 0]
+
+
+def _local(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _local(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _FETCHING.fullmatch(str(key))
+    }
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
+def _without_initialising() -> Any:
+    try:
+        from transformers.initialization import no_init_weights
+    except ImportError:
+        from transformers.modeling_utils import no_init_weights
+    return no_init_weights()
+
+
+def live_moves(model: Any, checkpoint: Checkpoint) -> list[Move]:
+    """transformers saves some models under other names than they run with, and their fused experts one by one."""
+    live, stored = model.state_dict(keep_vars=True), checkpoint.with_aliases()
+    spelled = {_plain(name, model): name for name in stored}
+    moves = []
+    for name, tensor in live.items():
+        if name in stored:
+            continue
+        if _plain(name, model) in spelled:
+            moves.append(Move([spelled[_plain(name, model)]], [name]))
+            continue
+        pieces = sorted(_saved_as(model, name, tensor.shape).items(), key=lambda item: int(item[1].min()))
+        sources = [spelled.get(_plain(piece, model), "") for piece, _ in pieces]
+        if not (pieces and all(sources)):
+            continue
+        # A piece whose shape is wrong stays where it is, and the strict load names it.
+        if any(stored[source].shape != piece.shape for source, (_, piece) in zip(sources, pieces, strict=True)):
+            continue
+        orders = [sorted(range(piece.ndim), key=partial(_pitch, piece), reverse=True) for _, piece in pieces]
+        joined = torch.cat([piece.permute(order).flatten() for (_, piece), order in zip(pieces, orders, strict=True)])
+        if not torch.equal(joined, torch.arange(tensor.numel())):
+            raise UnsupportedError("it is saved in an arrangement that is not known", tensor=name, remedy=OWN_MODEL)
+        only_renamed = len(pieces) == 1 and orders[0] == sorted(orders[0]) and pieces[0][1].shape == tensor.shape
+        moves.append(Move(sources, [name], None if only_renamed else partial(_joined, orders, tuple(tensor.shape))))
+    computed = [spelled.get(_plain(name, model)) for name, _ in model.named_buffers() if name not in live]
+    return [*moves, *(Move([name], []) for name in computed if name)]
+
+
+def _plain(name: str, model: Any) -> str:
+    for old, new in _OLD_NORM_NAMES.items():
+        name = name.replace(old, new)
+    return name.removeprefix(f"{model.base_model_prefix}.")
+
+
+def _saved_as(model: Any, name: str, shape: Any) -> dict[str, Any]:
+    """The tensors that a live one is saved as, each holding the positions of its elements in the live one."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return {}
+    with foreign_code(f"finding the saved form of {name}", OWN_MODEL):
+        return dict(revert_weight_conversion(model, {name: torch.arange(shape.numel()).reshape(shape)}))
+
+
+def _pitch(positions: Any, axis: int) -> int:
+    return int(positions.select(axis, -1).min() - positions.min()) // max(positions.shape[axis] - 1, 1)
+
+
+def _joined(orders: list[list[int]], shape: tuple[int, ...], pieces: list[Tensor]) -> list[Tensor]:
+    flat = [piece.permute(*order).flatten() for piece, order in zip(pieces, orders, strict=True)]
+    return [concat(flat, 0).reshape(*shape)]

@@ -1,0 +1,61 @@
+"""--model: the user's own model, batches and loss."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ...errors import UsageError
+from ...model.checkpoint import Checkpoint
+from .request import Setup
+from .task import Arrays, Batch, Task, foreign_code
+
+
+class UserTask(Task):
+    def __init__(self, factory: str | Callable[..., Any], checkpoint: Checkpoint) -> None:
+        self.description = factory if isinstance(factory, str) else getattr(factory, "__name__", "a factory")
+        function = _imported(factory) if isinstance(factory, str) else factory
+        with foreign_code(f"the factory {self.description}"):
+            made = function(checkpoint) if inspect.signature(function).parameters else function()
+        if not (isinstance(made, tuple) and len(made) in (3, 4) and isinstance(made[0], torch.nn.Module)):
+            raise UsageError(
+                f"{self.description} returned {type(made).__name__}",
+                remedy="It must return (model, batches, loss), with batches(step, rows) and loss(model, batch).",
+            )
+        self.setup = Setup(*made)
+        self.model = self.setup.model
+
+    def synthetic(self, step: int, rows: int, generator: Any) -> Batch:
+        torch.manual_seed(generator.initial_seed())
+        with foreign_code(f"the batches of {self.description}"):
+            return self.setup.batches(step, rows)
+
+    def batch(self, arrays: Arrays) -> Batch:
+        return arrays
+
+    def loss(self, batch: Batch) -> Any:
+        return self.setup.loss(self.model, batch)
+
+    def groups(self) -> Sequence[Sequence[str]] | None:
+        return self.setup.groups or [[name for name, value in self.model.named_parameters() if value.requires_grad]]
+
+
+def _imported(spec: str) -> Callable[..., Any]:
+    where, _, name = spec.rpartition(":")
+    if not where or not name:
+        raise UsageError(f"--model takes package.module:factory or file.py:factory, not {spec!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    with foreign_code(f"importing {where}", "Check --model."):
+        members = runpy.run_path(where) if where.endswith(".py") else vars(import_module(where))
+    if not callable(members.get(name)):
+        raise UsageError(f"{where} has no function {name}", remedy="Check --model.")
+    function: Callable[..., Any] = members[name]
+    return function
