@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from .operations.diff import diff as diff
     from .operations.inspect import inspect as inspect
     from .operations.opening import open as open
+    from .operations.pruning import prune as prune
     from .operations.runs import latest as latest
     from .operations.runs import list_run as list_run
-    from .operations.runs import prune as prune
     from .operations.seals import seal as seal
     from .operations.validation import validate as validate
     from .operations.verification import verify as verify
@@ -38,7 +38,8 @@ _HOMES = {
     "operations.diff": ("diff",),
     "operations.inspect": ("inspect",),
     "operations.opening": ("open",),
-    "operations.runs": ("latest", "list_run", "prune"),
+    "operations.pruning": ("prune",),
+    "operations.runs": ("latest", "list_run"),
     "operations.seals": ("seal",),
     "operations.validation": ("validate",),
     "operations.verification": ("verify",),

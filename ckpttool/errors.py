@@ -60,6 +60,10 @@ class MissingFactError(RefusedError):
     code = "missing-fact"
 
 
+class StaleJournalError(RefusedError):
+    """An interrupted write cannot be resumed, because the source or the options differ."""
+
+
 def missing_fact(key: str, why: str) -> MissingFactError:
     return MissingFactError(
         f"{key} is needed {why}, and the files do not record it",

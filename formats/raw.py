@@ -28,6 +28,9 @@ from ckpttool.adapter import (
     unknown_choice,
 )
 
+from .safetensors import is_safetensors_file
+from .torch import is_torch_file
+
 VERSION = 1
 UNEXPLAINED = Rule(
     "raw-coverage",
@@ -58,6 +61,8 @@ def _manifest_of(path: Location) -> Location | None:
     """PATH may be the manifest, the data beside it, or a folder with both."""
     if path.is_dir():
         candidates = [path / _MANIFEST] if _MANIFEST in path.names() else []
+    elif is_torch_file(path) or is_safetensors_file(path):
+        candidates = []
     else:
         candidates = [path, *(path.parent / f"{stem}.json" for stem in (_stem(path.name), path.name))]
     return next(filter(_is_manifest, candidates), None)

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-RUN_FACTS = ("padded_vocab_size", "vpp", "grad_accum")
-"""Facts about a run that `Checkpoint.config` may hold, though no config.json does."""
+RUN_FACTS = ("padded_vocab_size", "vpp", "grad_accum", "global_batch_size", "computes_differently")
+"""Facts about a run that `Checkpoint.config` may hold, though no config.json does.
+
+`computes_differently` lists, as phrases, what the model does that its family's config cannot express.
+"""
 
 SYNONYMS = {
     "hidden_size": ("n_embd", "d_model", "dim"),

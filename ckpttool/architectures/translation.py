@@ -66,11 +66,13 @@ def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) ->
         head, base = found.family.roles["head"], found.family.base * found.headless
         return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
     scheme, config = found.family.schemes[found.naming], dict(checkpoint.config)
+    if differences := config.pop("computes_differently", None):
+        report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
     for key, value in scheme.defaults.items():
         if dimension(config, key) is None:
             config[key] = value
             report.add("assumed", f"{key} = {value:g}, the framework's default; --assume {key}=VALUE changes it")
-    if "vocab_size" in config or scheme.pads_vocabulary:
+    if "vocab_size" in config or "padded_vocab_size" in config or scheme.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report
         )

@@ -54,7 +54,7 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except KeyboardInterrupt:
-            tell("interrupted; no output was left half-written")
+            tell("interrupted; nothing was committed. A long write can go on with --resume.")
             ctx.exit(_INTERRUPTED)
         except Exception as error:
             if ctx.meta.get("debug"):

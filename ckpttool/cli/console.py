@@ -14,7 +14,7 @@ import click
 
 from ..text import printable
 
-_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "lost": "red", "ok": "green"}
+_COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "lost": "red", "failed": "red", "ok": "green"}
 _QUIET_SECONDS = 0.3
 
 

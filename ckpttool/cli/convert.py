@@ -35,8 +35,14 @@ _writing = options.together(
     click.option("--force", is_flag=True, help="Replace the checkpoint at DST."),
     click.option("--allow-loss", is_flag=True, help="Accept a loss that would otherwise be refused."),
     click.option("--check", is_flag=True, help="Read the output back and compare it before it is committed."),
+    click.option("--verify", is_flag=True, help="Resume training from SRC and the output, and compare, before that."),
+    click.option(
+        "--model", metavar="MODULE:FACTORY", help="For --verify: your function for the model, batches and loss."
+    ),
     click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk."),
+    click.option("--resume", is_flag=True, help="Continue an interrupted run with the same source and options."),
     options.resources,
+    options.cluster,
     options.reporting,
 )
 _degrees = options.together(

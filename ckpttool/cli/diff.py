@@ -24,6 +24,7 @@ _ROWS_PER_KIND = 20
 @click.option("--rtol", type=float, default=0.0, metavar="X", help="The gap to tolerate, relative to B's value.")
 @options.opening
 @options.resources
+@options.cluster
 @options.reporting
 @click.pass_context
 def diff_command(context: click.Context, /, as_json: bool, **arguments: Any) -> None:

@@ -32,7 +32,7 @@ def pairs(_context: click.Context, _option: click.Parameter, values: Iterable[st
     return dict(value.split("=", 1) for value in values)
 
 
-def _typed_pairs(context: click.Context, option: click.Parameter, values: Iterable[str]) -> dict[str, Any]:
+def typed_pairs(context: click.Context, option: click.Parameter, values: Iterable[str]) -> dict[str, Any]:
     import json
 
     def typed(text: str) -> Any:
@@ -86,8 +86,8 @@ opening = together(
         "--assume",
         multiple=True,
         metavar="KEY=VALUE",
-        callback=_typed_pairs,
-        help="One such fact: a config.json key, padded_vocab_size, vpp or grad_accum. Repeatable.",
+        callback=typed_pairs,
+        help="One such fact: a config.json key, padded_vocab_size, vpp, grad_accum or global_batch_size. Repeatable.",
     ),
     format_options("read"),
 )
@@ -95,3 +95,4 @@ resources = together(
     click.option("--jobs", "-j", type=int, metavar="N", help="Threads (default: one per core, from 2 to 8)."),
     click.option("--memory", metavar="SIZE", help="The most that buffers may take (default 128MiB)."),
 )
+cluster = click.option("--cluster", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")

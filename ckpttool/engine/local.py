@@ -6,6 +6,8 @@ import errno
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
 
 from .. import faults
 from ..model.source import Source
@@ -13,6 +15,11 @@ from ..model.source import Source
 _IDLE_DESCRIPTORS = 96
 _BINARY = getattr(os, "O_BINARY", 0)
 _MAX_BUFFERS = 512
+
+
+class _Output(NamedTuple):
+    path: str
+    durable: bool
 
 
 class _Descriptors:
@@ -36,19 +43,25 @@ class _Descriptors:
         if len(self._idle) > _IDLE_DESCRIPTORS:
             self.close(keep=_IDLE_DESCRIPTORS)
 
-    def close(self, keep: int = 0) -> None:
+    def close(self, keep: int = 0, flush: bool = False) -> None:
         with self._lock:
-            while len(self._idle) > keep:
-                oldest = next(iter(self._idle))
-                del self._idle[oldest]
-                os.close(oldest)
+            closing = [
+                (oldest, self._idle.pop(oldest)) for oldest in list(self._idle)[: max(len(self._idle) - keep, 0)]
+            ]
+        with ExitStack() as stack:
+            for descriptor, _ in closing:
+                stack.callback(os.close, descriptor)
+            for descriptor, key in closing:
+                if flush and isinstance(key, _Output) and key.durable:
+                    os.fsync(descriptor)
 
 
 _POOL = _Descriptors()
 
 
-def close_idle_files() -> None:
-    _POOL.close()
+def close_idle_files(flush: bool = False) -> None:
+    """`flush` first syncs what was written as durable."""
+    _POOL.close(flush=flush)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:
@@ -65,6 +78,9 @@ class LocalFile(Source):
 
     def __hash__(self) -> int:
         return hash(self.path)
+
+    def identity(self) -> object:
+        return self.path, self.size, self.modified
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.read_runs(offset, 0, max(len(buffer), 1), buffer)
@@ -113,9 +129,9 @@ def _write_at(descriptor: int, buffers: Sequence[memoryview], offset: int) -> in
     return os.write(descriptor, buffers[0])
 
 
-def write_at(path: str, offset: int, buffers: Sequence[memoryview], write_back: bool = False) -> None:
-    """Write into an existing file. `write_back` starts the transfer to disk now, so that the final sync is short."""
-    descriptor = _POOL.borrow(path)
+def write_at(path: str, offset: int, buffers: Sequence[memoryview], durable: bool = False) -> None:
+    """Write into an existing file. `durable` starts the transfer to disk now, so that the final sync is short."""
+    descriptor = _POOL.borrow(_Output(path, durable))
     if descriptor is None:
         descriptor = os.open(path, os.O_WRONLY | _BINARY)
     try:
@@ -130,16 +146,16 @@ def write_at(path: str, offset: int, buffers: Sequence[memoryview], write_back: 
             pending = pending[whole:]
             if count:
                 pending[0] = pending[0][count:]
-        if write_back and position > offset and hasattr(os, "posix_fadvise"):
+        if durable and position > offset and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(descriptor, offset, position - offset, os.POSIX_FADV_DONTNEED)
     finally:
-        _POOL.give_back(path, descriptor)
+        _POOL.give_back(_Output(path, durable), descriptor)
 
 
 def allocate(path: str, size: int) -> None:
-    """Create a file of zeros. Reserving its blocks makes the writes faster, and a full disk fail early."""
+    """Give a file its size, keeping what it holds. Reserved blocks are written faster, and a full disk fails early."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    with open(path, "xb") as file:
+    with open(path, "ab") as file:
         if size > 1 << 20:
             _reserve(file.fileno(), size)
         file.truncate(size)

@@ -16,7 +16,13 @@ from ..text import natural_order
 from .local import LocalFile
 
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 STAGING_SUFFIX = ".ckpttool-partial"
+SEAL_PATTERN = "ckpttool.*sha256"
+
+
+def _is_litter(name: str) -> bool:
+    return name in _LITTER or name.startswith("._") or name.endswith(STAGING_SUFFIX) or fnmatchcase(name, SEAL_PATTERN)
 
 
 class Status(NamedTuple):
@@ -136,10 +142,10 @@ class Location:
         return (status := self.status()) is not None and not status.is_dir
 
     def names(self) -> list[str]:
-        """A folder's entries in numeric order, without the litter of desktops and of unfinished writes."""
+        """A folder's entries in numeric order, without seals, unfinished writes and the litter of desktops."""
         if "names" not in self._seen:
             found = self.storage.names(self.path) if self.is_dir() else []
-            kept = [n for n in found if n not in _LITTER and not n.startswith("._") and not n.endswith(STAGING_SUFFIX)]
+            kept = [name for name in found if not _is_litter(name)]
             self._seen["names"] = sorted(kept, key=natural_order)
         return list(self._seen["names"])
 
@@ -235,4 +241,11 @@ PathLike = str | os.PathLike[str] | Location
 def locate(path: PathLike) -> Location:
     if isinstance(path, Location):
         return path
-    return Location(os.path.expanduser(os.fspath(path)), LocalStorage())
+    text = os.fspath(path)
+    if not _URL.match(text):
+        return Location(os.path.expanduser(text), LocalStorage())
+    if text.startswith("file://"):
+        return Location(text.removeprefix("file://"), LocalStorage())
+    from .remote import RemoteStorage
+
+    return Location(text.rstrip("/"), RemoteStorage(text))

@@ -2,58 +2,33 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
+from operator import methodcaller
+from typing import Any, NamedTuple, Protocol
 
-from ..errors import UsageError
 from ..model.build import bytes_of
 from ..model.checkpoint import Checksum
 from ..model.source import Source
-from ..text import parse_size
 from .crc import Crc32, Sum
-from .executors import Executor, Threads
+from .executors import Threads
 from .jobs import Job
 from .local import close_idle_files
-from .schedule import GROUP_FACTOR, Piece, merged, partition
+from .resources import Progress as Progress
+from .resources import Resources as Resources
+from .schedule import Piece, merged, partition
 from .task import Outcome, Task, joined
 
-DEFAULT_MEMORY = 128 << 20
-_BLOCK_BYTES = 2 << 20
-_SMALLEST_BLOCK = 4 << 10
 _BLOCKS_PER_TASK = 32
-_BLOCKS_PER_THREAD = 3 * GROUP_FACTOR
-"""A thread holds a group of blocks, and the temporaries of computing one."""
-
-Progress = Callable[[int, int], None]
-"""Called with the bytes done and the bytes in all."""
 
 
-class Resources:
-    """How much of the machine to use. `memory` bounds the buffers of all threads together."""
-
-    def __init__(
-        self, jobs: int | None = None, memory: int | str | None = None, progress: Progress | None = None
-    ) -> None:
-        if jobs is not None and jobs < 1:
-            raise UsageError(f"--jobs must be at least 1, not {jobs}")
-        self.memory = DEFAULT_MEMORY if memory is None else parse_size(memory)
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        affordable = max(1, self.memory // (_SMALLEST_BLOCK * _BLOCKS_PER_THREAD))
-        self.jobs = min(jobs or min(max(cores, 2), 8), affordable)
-        self.progress = progress
-        self.executor: Executor = Threads(self.jobs)
-
+class Runnable(Protocol):
     @property
-    def block_bytes(self) -> int:
-        share = self.memory // (self.jobs * _BLOCKS_PER_THREAD)
-        return max(_SMALLEST_BLOCK, min(_BLOCK_BYTES, 1 << share.bit_length() >> 1))
+    def nbytes(self) -> int: ...
 
-    @property
-    def transposed_bytes(self) -> int:
-        return max(self.block_bytes, self.memory // (self.jobs * 2))
+    def run(self) -> Outcome: ...
 
 
 class Results(NamedTuple):
@@ -63,40 +38,62 @@ class Results(NamedTuple):
     """Stored checksums that the bytes contradict, each with the CRC that was found."""
 
 
-def plan_tasks(jobs: Sequence[Job], resources: Resources, checksums: Iterable[Checksum] = ()) -> list[Task]:
-    block, transposed = resources.block_bytes, resources.transposed_bytes
+def plan_tasks(jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = ()) -> list[Task]:
+    """A job that is None only keeps its number."""
     summed = {checksum.source for checksum in checksums}
-    pieces = (Piece(number, 0, job.action, job.tensors) for number, job in enumerate(jobs))
-    coarse = block * _BLOCKS_PER_TASK
+    pieces = (Piece(number, 0, job.action, job.tensors) for number, job in enumerate(jobs) if job)
+    coarse = resources.block_bytes * _BLOCKS_PER_TASK
     return [
-        Task(group.pieces, block, transposed, frozenset(span.source for span in group.spans if span.source in summed))
-        for group in partition(pieces, coarse, max(coarse, transposed))
+        resources.task(group.pieces, summed)
+        for group in partition(pieces, coarse, max(coarse, resources.transposed_bytes))
     ]
 
 
-def run(
-    jobs: Sequence[Job],
+def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
+    """The resources for wherever the jobs' tensors are."""
+    first_views = (view for job in jobs for tensor in job.tensors for view in islice(tensor.views(), 1))
+    return resources.for_remote() if any(view.source.is_remote for view in first_views) else resources
+
+
+def run(jobs: Sequence[Job], resources: Resources, checksums: Sequence[Checksum] = ()) -> Results:
+    """Run the jobs, and verify `checksums` with the same reads."""
+    resources = suited(resources, jobs)
+    return collect(jobs, run_tasks(plan_tasks(jobs, resources, checksums), resources), resources, checksums)
+
+
+def run_tasks(
+    tasks: Sequence[Runnable],
     resources: Resources,
-    checksums: Sequence[Checksum] = (),
-    on_loss: Callable[[str], None] = lambda _: None,
-) -> Results:
-    """Run the jobs, and verify `checksums` with the same reads. `on_loss` may raise to stop the run."""
-    tasks = plan_tasks(jobs, resources, checksums)
+    on_loss: Callable[[str], None] | None = None,
+    finished: Mapping[int, Outcome] | None = None,
+    on_finish: Callable[[int, Outcome], None] | None = None,
+) -> list[Outcome]:
+    """Run the tasks that are not `finished` yet. `on_loss` may raise to stop them."""
+    earlier, outcomes = finished or {}, {}
+    waiting = [index for index in range(len(tasks)) if index not in earlier]
     done, total = 0, sum(task.nbytes for task in tasks)
-    outcomes: dict[int, Outcome] = {}
-    finished = resources.executor.map(Task.run, tasks)
+    running = resources.executor.map(methodcaller("run"), [tasks[index] for index in waiting])
     try:
-        for index, outcome in finished:
+        for index, outcome in chain(earlier.items(), ((waiting[place], result) for place, result in running)):
             outcomes[index] = outcome
-            for loss in sorted(outcome.losses):
-                on_loss(loss)
+            if on_loss:
+                for loss in sorted(outcome.losses):
+                    on_loss(loss)
+            if on_finish and index not in earlier:
+                on_finish(index, outcome)
             done += tasks[index].nbytes
             if resources.progress:
                 resources.progress(done, total)
     finally:
-        finished.close()
+        running.close()
         close_idle_files()
-    return collect(jobs, [outcomes[index] for index in range(len(tasks))], resources, checksums)
+    return [outcomes[index] for index in range(len(tasks))]
+
+
+def require_unchanged(jobs: Iterable[Job]) -> None:
+    sources = list({view.source for job in jobs for tensor in job.tensors for view in tensor.views()})
+    threads = 8 if any(source.is_remote for source in sources) else 1
+    list(Threads(threads).map(methodcaller("require_unchanged"), sources))
 
 
 def collect(
@@ -109,8 +106,7 @@ def collect(
     corrupt = (
         _verify(checksums, [piece for outcome in outcomes for piece in outcome.read], resources) if checksums else []
     )
-    for source in {view.source for job in jobs for tensor in job.tensors for view in tensor.views()}:
-        source.require_unchanged()
+    require_unchanged(jobs)
     return Results(values, corrupt)
 
 
@@ -141,21 +137,21 @@ def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Reso
     gaps: list[Job] = []
     chains: list[list[Sum | int]] = []
     for source, first, end, _ in checksums:
-        ranges, chain, position = known[source], list[Sum | int](), first
+        ranges, links, position = known[source], list[Sum | int](), first
         inside = ranges[bisect_left(ranges, position, key=_start) : bisect_left(ranges, end, key=_start)]
         for start, stop, crc in [*inside, (end, end, 0)]:
             if position <= start and stop <= end:
                 if position < start:
-                    chain.append(len(gaps))
+                    links.append(len(gaps))
                     gaps.append(Job(Crc32(), [bytes_of(source, position, start)]))
-                chain.append(Sum(crc, stop - start))
+                links.append(Sum(crc, stop - start))
                 position = stop
-        chains.append(chain)
+        chains.append(links)
     filled = run(gaps, resources).values if gaps else []
     corrupt = []
-    for checksum, chain in zip(checksums, chains, strict=True):
+    for checksum, links in zip(checksums, chains, strict=True):
         total = Sum()
-        for link in chain:
+        for link in links:
             total = total.then(link if isinstance(link, Sum) else filled[link])
         if total.crc32 != checksum.crc32:
             corrupt.append((checksum, total.crc32))

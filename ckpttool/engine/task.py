@@ -31,6 +31,8 @@ class Outcome(NamedTuple):
     losses: set[str]
     read: list[Checksum]
     """The CRCs of source ranges that passed through the buffer."""
+    receipt: Any = None
+    """What the storage answered, if the task uploaded something."""
 
 
 class _Prefetched(Reader):

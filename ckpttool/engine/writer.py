@@ -4,67 +4,106 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+from ..model.build import bytes_of
 from ..model.checkpoint import Checksum
 from ..model.tensor import Tensor
 from . import local
-from .crc import Sum
+from .crc import Crc32, Sum
 from .executors import Threads
 from .jobs import Action, Block, Job
-from .output import Crc32Of, OutputFile, literal
-from .runner import Resources, Results, run, touched
+from .output import OutputFile, literal
+from .runner import Resources, Results, collect, plan_tasks, run, run_tasks, suited, touched
+from .task import Outcome
+
+
+class Work(NamedTuple):
+    """The files to write, and what to check with the same reads."""
+
+    files: Sequence[OutputFile]
+    checks: Sequence[Job]
+    checksums: Sequence[Checksum]
+    on_loss: Callable[[str], None]
+    intent: str
+    """The user's options, which a resumed run must share."""
 
 
 class Write(Action[Sum]):
-    def __init__(self, path: str, offset: int, summed: bool, write_back: bool) -> None:
-        self.path, self.offset, self.summed, self.write_back = path, offset, summed, write_back
+    def __init__(self, path: str, offset: int, itemsize: int, durable: bool) -> None:
+        self.path, self.offset, self.itemsize, self.durable = path, offset, itemsize, durable
 
     def run(self, blocks: Sequence[Block], start: int) -> Sum:
         buffers = blocks[0].buffers()
-        local.write_at(self.path, self.offset + start * blocks[0].dtype.itemsize, buffers, self.write_back)
-        return Sum.of(buffers) if self.summed else Sum()
+        total = Sum.of(buffers)
+        local.write_at(self.path, self.offset + start * self.itemsize, buffers, self.durable)
+        return total
 
     def merge(self, first: Sum, second: Sum) -> Sum:
-        return first.then(second) if self.summed else first
+        return first.then(second)
 
 
 def write_files(
-    files: dict[str, OutputFile],
-    checks: Sequence[Job],
-    checksums: Sequence[Checksum],
-    resources: Resources,
-    *,
-    on_loss: Callable[[str], None],
-    sync: bool,
-) -> Results:
-    """Write each file to its path, running `checks` on the same reads, and return the results of the checks.
+    work: Work, paths: Sequence[str], journal_path: str, resources: Resources, sync: bool
+) -> tuple[Results, int]:
+    """Return the results of the checks, and how many bytes an interrupted run had already written.
 
     Tensors go first and headers last, so that an interrupted file is never mistaken for a whole one.
     """
-    writes = []
-    for path, file in files.items():
+    writes = [
+        Job(Write(path, offset, segment.dtype.itemsize, sync), [segment])
+        for path, file in zip(paths, work.files, strict=True)
+        for offset, segment in file.placed()
+        if isinstance(segment, Tensor)
+    ]
+    jobs = [*writes, *work.checks]
+    resources = suited(resources, jobs)
+    checksums = touched(work.checksums, jobs)
+    tasks = plan_tasks(jobs, resources, checksums)
+    finished: dict[int, Outcome] = {}
+    journal = None
+    if len(tasks) > 1 or os.path.exists(journal_path):
+        from .journal import Journal
+
+        journal = Journal(journal_path, work.intent, work.files, tasks)
+        finished = journal.earlier() if os.path.exists(journal_path) else {}
+    for path, file in zip(paths, work.files, strict=True):
         local.allocate(path, file.size)
-        summed = {id(segment.tensor) for segment in file.segments if isinstance(segment, Crc32Of)}
-        writes += [
-            Job(Write(path, offset, id(segment) in summed, sync), [segment])
-            for offset, segment in file.placed()
-            if isinstance(segment, Tensor)
-        ]
-    jobs = [*writes, *checks]
-    results = run(jobs, resources, touched(checksums, jobs), on_loss)
-    crcs = {id(job.tensors[0]): 0 for job in writes}
-    for job, total in zip(writes, results.values, strict=False):
-        if total and total.length:
-            crcs[id(job.tensors[0])] = total.crc32
+    finished = _still_intact(finished, writes, resources)
+    if journal:
+        journal.start(finished)
+    outcomes = run_tasks(tasks, resources, work.on_loss, finished, journal.add if journal else None)
+    results = collect(jobs, outcomes, resources, checksums)
+
+    crcs = {id(job.tensors[0]): (total or Sum()).crc32 for job, total in zip(writes, results.values, strict=False)}
     try:
-        for path, file in files.items():
+        for path, file in zip(paths, work.files, strict=True):
             _write_literals(path, file, crcs)
     finally:
         local.close_idle_files()
     if sync:
-        folders = {os.path.dirname(path) for path in files}
-        list(Threads(resources.jobs).map(local.sync, [*files, *folders]))
-    return Results(results.values[len(writes) :], results.corrupt)
+        list(Threads(resources.jobs).map(local.sync, paths))
+    reused = sum(
+        part.result.length for outcome in finished.values() for part in outcome.partials if part.job < len(writes)
+    )
+    return Results(results.values[len(writes) :], results.corrupt), reused
+
+
+def _still_intact(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:
+    """A crash can lose data that the journal calls written, so the staged bytes must show the recorded CRCs."""
+    claims, jobs = [], []
+    files: dict[str, local.LocalFile] = {}
+    for index, outcome in finished.items():
+        for part in outcome.partials:
+            if part.job < len(writes) and isinstance(write := writes[part.job].action, Write):
+                start, stop = (write.offset + element * write.itemsize for element in (part.start, part.stop))
+                claims.append((index, part.result))
+                jobs.append(
+                    Job(Crc32(), [bytes_of(files.setdefault(write.path, local.LocalFile(write.path)), start, stop)])
+                )
+    found = run(jobs, resources).values if jobs else []
+    broken = {index for (index, expected), total in zip(claims, found, strict=True) if total != expected}
+    return {index: outcome for index, outcome in finished.items() if index not in broken}
 
 
 def _write_literals(path: str, file: OutputFile, crcs: dict[int, int]) -> None:

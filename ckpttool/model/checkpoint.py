@@ -50,7 +50,7 @@ class Optimizer:
     step: int | None = None
     """The count that bias correction uses."""
     rule: dict[str, Any] = field(default_factory=dict)
-    """How the update departs from PyTorch's: `eps_before_correction`, or `momentum_scale` (stored over PyTorch's)."""
+    """What PyTorch's settings cannot say about the update; docs/adapters.md lists the keys."""
     named_by: str | None = None
     """How entries got their names, or why they have none."""
 
@@ -75,6 +75,8 @@ class TrainerState:
     """The data position: samples consumed by all ranks together."""
     batch_size: int | None = None
     """Samples per update, over all ranks."""
+    batches: float | None = None
+    """The data position in global batches, from a loader that reads in order but does not store its batch size."""
     learning_rate: float | None = None
     loss: float | None = None
     """The last training loss that was recorded."""

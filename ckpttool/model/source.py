@@ -42,6 +42,18 @@ class Source(ABC):
             message = f"the file has {self.size:,} bytes but {what} needs {offset + count:,}; it looks cut short"
             raise faults.TRUNCATED.error(message, file=self.name)
 
+    @property
+    def is_remote(self) -> bool:
+        return self.max_gap > Source.max_gap
+
+    def identity(self) -> object:
+        """Plain data that is the same in a later process exactly if the bytes are."""
+        return [
+            value.identity() if isinstance(value, Source) else value
+            for value in vars(self).values()
+            if isinstance(value, Source | str | int | tuple)
+        ]
+
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise if the bytes are no longer those that were opened."""
 

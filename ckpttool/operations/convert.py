@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
@@ -66,10 +66,14 @@ def convert(
     force: bool = False,
     allow_loss: bool = False,
     check: bool = False,
+    verify: bool = False,
+    model: str | Callable[..., Any] | None = None,
     sync: bool = True,
+    resume: bool = False,
     jobs: int | None = None,
     memory: int | str | None = None,
     progress: Progress | None = None,
+    cluster: str | None = None,
     **options: Any,
 ) -> Conversion:
     """Write a path, or a checkpoint in hand, in another format. The arguments are the flags of `ckpttool convert`.
@@ -77,7 +81,7 @@ def convert(
     `with_state` is True for --with-state, False for --weights-only, and None for the target format's default.
     With a `layout` this is `reshard`.
     """
-    resources, report = Resources(jobs, memory, progress), Report(allow_loss)
+    resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
     target_path, options = locate(destination), registry.given_options(options)
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
     if isinstance(source, Checkpoint):
@@ -106,14 +110,24 @@ def convert(
         checkpoint = target.prepare(checkpoint, request)
         files = target.lay_out(checkpoint, request)
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
-    plan = Plan(opened.checkpoint, files, checks, target_path)
+    intent = (target.name, target_layout, state, dtype, state_dtype, names, allow_loss, sorted(options.items()))
+    plan = Plan(opened.checkpoint, files, checks, target_path, repr(intent))
     if dry_run:
-        plan.require_writable(force)
+        plan.require_apart()
+        plan.require_replaceable(force)
     else:
-        from .rereading import Reread
+        hooks: list[Callable[[Location], None]] = []
+        if check:
+            from .rereading import Reread
 
-        hooks = [Reread(plan, target, request, resources)] if check else []
-        execute(plan, report, resources, force=force, sync=sync, before_commit=hooks)
+            hooks.append(Reread(plan, target, request, resources))
+        if verify:
+            from .verification.hook import ResumeCheck
+
+            hooks.append(
+                ResumeCheck(opened.checkpoint, target, request, model=model, exclude=_listed(exclude), rename=rename)
+            )
+        execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
     sizes = {file.path or target_path.name: file.size for file in files}
     pending = _pending(checkpoint, plan, bool(dtype or state_dtype)) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)

@@ -70,6 +70,7 @@ def diff(
     jobs: int | None = None,
     memory: int | str | None = None,
     progress: Progress | None = None,
+    cluster: str | None = None,
     **options: Any,
 ) -> Comparison:
     """Compare two checkpoints. Values differ if `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may too."""
@@ -77,7 +78,7 @@ def diff(
         raise UsageError("--atol and --rtol cannot be negative")
     opened = [open_sound(path, source_format, config, assume, options) for path in (a, b)]
     comparison = compare(
-        opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress), weights_only, atol, rtol
+        opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress, cluster), weights_only, atol, rtol
     )
     return comparison._replace(remarks=[*opened[0].remarks(), *opened[1].remarks(), *comparison.remarks])
 

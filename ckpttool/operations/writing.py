@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import faults
-from ..engine.commit import staged
+from ..engine.commit import Staging, staged
 from ..engine.jobs import Check, judged
-from ..engine.location import Location, locate
+from ..engine.location import SEAL_PATTERN, Location, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
-from ..engine.writer import write_files
+from ..engine.writer import Work
 from ..errors import CkptError
 from ..model.checkpoint import Checkpoint
+from ..model.source import MemorySource
 from ..model.tensor import Tensor
 from ..report import Report
+from ..text import format_size
 from .destination import entries, require_apart, require_replaceable
 from .integrity import checksum_findings
+
+if TYPE_CHECKING:
+    from ..engine.remote_commit import RemoteStaging
 
 
 class Plan(NamedTuple):
@@ -26,14 +33,19 @@ class Plan(NamedTuple):
     checks: Sequence[Check]
     """They need values, so they run during the copy and can stop the commit."""
     destination: Location
+    intent: str = ""
+    """The options that shaped it."""
 
-    def require_writable(self, force: bool) -> bool:
-        """Say whether the write replaces anything."""
+    def require_apart(self) -> None:
         tensors = (segment for file in self.files for segment in file.segments if isinstance(segment, Tensor))
-        read = {view.source.name for tensor in tensors for view in tensor.views()}
-        targets = entries(self.destination, self.files)
-        require_apart(targets, [name for name in (self.source.path, *read) if name not in ("", "memory")])
-        return any([require_replaceable(target, force) for target in targets])  # noqa: C419
+        sources = {view.source for tensor in tensors for view in tensor.views()}
+        read = {source.name for source in sources if not isinstance(source, MemorySource)}
+        require_apart(entries(self.destination, self.files), filter(None, (self.source.path, *read)))
+
+    def require_replaceable(self, force: bool) -> bool:
+        """Say whether the write replaces anything."""
+        replaced = [require_replaceable(target, force) for target in entries(self.destination, self.files)]
+        return any(replaced)
 
     def judge(self, results: Results, report: Report) -> None:
         for finding in checksum_findings(self.source, results.corrupt):
@@ -58,25 +70,40 @@ def execute(
     *,
     force: bool,
     sync: bool,
+    resume: bool = False,
     before_commit: Sequence[Callable[[Location], None]] = (),
 ) -> None:
     """`before_commit` gets the staged output, and may raise to discard it."""
+    if len({(file.path, file.beside) for file in plan.files}) != len(plan.files):
+        raise CkptError("two output files would have the same name", file=plan.destination)
+    plan.require_apart()
+    staging: AbstractContextManager[Staging | RemoteStaging]
+    if plan.destination.is_local:
+        staging = staged(plan.destination.path, sync=sync, resume=resume)
+    else:
+        from ..engine import remote_commit
+
+        staging = remote_commit.staged(plan.destination.path, readable=bool(before_commit), resume=resume)
+    work = Work(plan.files, [check.job for check in plan.checks], plan.source.checksums, report.lose, plan.intent)
     try:
-        with staged(plan.destination.path) as staging:
-            replace = plan.require_writable(force)
-            staging.require_space(sum(file.size for file in plan.files))
-            files = {staging.path_of(file): file for file in plan.files}
-            if len(files) != len(plan.files):
-                raise CkptError("two output files would have the same name", file=plan.destination)
-            jobs = [check.job for check in plan.checks]
-            plan.judge(
-                write_files(files, jobs, plan.source.checksums, resources, on_loss=report.lose, sync=sync), report
-            )
+        with staging as stage:
+            # Only now, because entering may have put back a checkpoint that a killed run was replacing.
+            replace = plan.require_replaceable(force)
+            plan.judge(stage.write(work, resources), report)
+            if resume:
+                report.add(
+                    "note",
+                    f"resumed after {format_size(stage.reused)}" if stage.reused else "there was nothing to resume",
+                )
             for hook in before_commit:
-                hook(locate(staging.output))
-            staging.commit(plan.files, replace=replace, sync=sync)
+                hook(stage.output)
+            stage.commit(plan.files, replace=replace)
     except OSError as error:
         message = f"it could not be written: {error.strerror or error}"
-        raise CkptError(
-            message, file=plan.destination, remedy="Nothing was changed. Check free space and permissions."
-        ) from error
+        raise CkptError(message, file=plan.destination, remedy="Check the free space and permissions.") from error
+    if replace and not fnmatchcase(plan.destination.name, SEAL_PATTERN):
+        from .seals import seals_of
+
+        for seal in seals_of(locate(plan.destination.path)):
+            seal.storage.remove(seal.path)
+            report.add("dropped", "the seal of the replaced checkpoint")

@@ -99,6 +99,7 @@ _SAFE_CALLS = re.compile(
     |pathlib(\._local)?\.(Pure)?(Posix|Windows)?Path|types\.SimpleNamespace|argparse\.Namespace|signal\.Signals
     |numpy\.(dtype|ndarray)|numpy\._?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer)
     |torch\.(Size|device)|torch\.serialization\._get_layout|torch\._utils\._rebuild_\w+|torch\.jit\._pickle\.\w+
+    |torch\.distributed\._?tensor\.(_dtensor_spec|placement_types)\.(TensorMeta|ShardOrderEntry)
     |torch\.torch_version\.TorchVersion|torch\.nn\.parameter\.Parameter""",
     re.VERBOSE,
 )

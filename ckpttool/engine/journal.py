@@ -1,0 +1,94 @@
+"""The record of finished tasks that lets an interrupted write go on."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import __version__
+from ..errors import StaleJournalError
+from ..model.checkpoint import Checksum
+from ..model.source import MemorySource, Source
+from .output import OutputFile
+from .task import Outcome, Task
+
+
+class _ResultsOnly(pickle.Unpickler):
+    """The journal lies where others may write, so it can name nothing but the engine's own records."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = getattr(sys.modules.get(module), name, None) if module.partition(".")[0] == "ckpttool" else None
+        if not (isinstance(found, type) and issubclass(found, tuple)):
+            raise pickle.UnpicklingError(f"{module}.{name} is no record")
+        return found
+
+
+def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], sources: dict[Source, int]) -> bytes:
+    """Of the options, the output's structure, where each piece comes from, and the sources' sizes and times."""
+    digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
+    for file in files:
+        digest.update(
+            b"".join([ascii((file.path, file.size)).encode(), *(s for s in file.segments if isinstance(s, bytes))])
+        )
+    for task in tasks:
+        pieces = [
+            (
+                piece.job,
+                piece.start,
+                sources.setdefault(view.source, len(sources)),
+                view.offset,
+                view.shape,
+                view.strides,
+            )
+            for piece in task.pieces
+            for tensor in piece.tensors
+            for view in tensor.views()
+        ]
+        digest.update(repr(pieces).encode())
+    for source in sources:
+        digest.update(source.data if isinstance(source, MemorySource) else ascii(source.identity()).encode())
+    return digest.hexdigest().encode()
+
+
+class Journal:
+    """A fingerprint, then a length and a pickled outcome for each finished task."""
+
+    def __init__(self, path: str, intent: str, files: Iterable[OutputFile], tasks: Sequence[Task]) -> None:
+        self.path, self._numbers = path, dict[Source, int]()
+        self._fingerprint = _fingerprint(intent, files, tasks, self._numbers)
+
+    def earlier(self) -> dict[int, Outcome]:
+        """What an interrupted run of the same plan finished."""
+        with open(self.path, "rb") as file:
+            if file.read(len(self._fingerprint)) != self._fingerprint:
+                message = "the interrupted run had another source or other options, or its source has changed since"
+                raise StaleJournalError(
+                    message, file=os.path.dirname(self.path), remedy="Run without --resume to start again."
+                )
+            sources, finished = list(self._numbers), {}
+            while record := file.read(int.from_bytes(file.read(4), "little") & 0xFFFFFFF):
+                try:
+                    index, partials, losses, read = _ResultsOnly(io.BytesIO(record)).load()
+                    finished[index] = Outcome(partials, set(losses), [Checksum(sources[n], *rest) for n, *rest in read])
+                except Exception:
+                    break
+        return finished
+
+    def start(self, finished: dict[int, Outcome]) -> None:
+        with open(f"{self.path}.new", "wb") as file:
+            file.writelines([self._fingerprint, *(self._record(*item) for item in finished.items())])
+        os.replace(f"{self.path}.new", self.path)
+
+    def add(self, index: int, outcome: Outcome) -> None:
+        with open(self.path, "ab") as file:
+            file.write(self._record(index, outcome))
+
+    def _record(self, index: int, outcome: Outcome) -> bytes:
+        read = [(self._numbers[source], *rest) for source, *rest in outcome.read if source in self._numbers]
+        data = pickle.dumps((index, outcome.partials, sorted(outcome.losses), read))
+        return len(data).to_bytes(4, "little") + data

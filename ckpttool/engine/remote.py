@@ -1,0 +1,213 @@
+"""Object stores, web servers and whatever else fsspec reaches, for reading."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import datetime
+from functools import cache
+from typing import Any, TypeVar
+
+from .. import faults
+from ..errors import CkptError, UsageError
+from ..model.source import Source
+from .location import Status, Storage
+
+Result = TypeVar("Result")
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hub", "http": "hub", "https": "hub"}
+_WEB = ("http", "https")
+_PAUSES = (0.2, 1.0, 3.0, 8.0)
+_PERMANENT = (
+    FileNotFoundError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+    NotImplementedError,
+    ValueError,
+)
+_PAGE_BYTES = 64 << 10
+_CACHED_PAGES = 256
+_VERSION_KEYS = (
+    "ETag",
+    "etag",
+    "blob_id",
+    "generation",
+    "md5Hash",
+    "LastModified",
+    "Last-Modified",
+    "mtime",
+    "created",
+)
+
+
+@cache
+def file_system(protocol: str) -> Any:
+    import fsspec
+
+    try:
+        # Listings are kept by `RemoteStorage`, for one operation; fsspec would keep them for the whole process.
+        return fsspec.filesystem(protocol, use_listings_cache=protocol == "hf")
+    except (ImportError, ValueError) as error:
+        remedy = f'Install the extra: pip install ".[{_EXTRAS[protocol]}]".' if protocol in _EXTRAS else None
+        raise UsageError(f"{protocol}:// paths cannot be used: {error}", remedy=remedy) from None
+
+
+def retried(url: str, request: Callable[[], Result]) -> Result:
+    """Make a request, again after a pause if the failure may pass."""
+    for pause in (*_PAUSES, None):
+        try:
+            return request()
+        except (FileNotFoundError, CkptError):
+            raise
+        except Exception as error:
+            status = getattr(error, "status", None)
+            rejected = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
+            if pause is None or rejected or isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__:
+                message = f"the request failed: {type(error).__name__}: {error}"
+                raise CkptError(message, file=url, remedy="Check the address, credentials and network.") from error
+            time.sleep(pause)
+    raise AssertionError
+
+
+def _version(info: dict[str, Any]) -> tuple[object, str]:
+    return info.get("size"), next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+
+
+class RemoteStorage(Storage):
+    def __init__(self, url: str) -> None:
+        self.protocol = url.partition("://")[0]
+        self._info: dict[str, dict[str, Any] | None] = {}
+        self._listings: dict[str, list[str]] = {}
+        if self.protocol in _WEB and url.endswith("/"):
+            self._info[url.rstrip("/")] = {"type": "directory"}
+
+    def forget(self) -> None:
+        self._info.clear()
+        self._listings.clear()
+
+    def status(self, path: str) -> Status | None:
+        info = self._about(path)
+        if info is None:
+            return None
+        when = info.get("LastModified") or info.get("mtime") or info.get("created")
+        modified = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else 0
+        return Status(info["type"] == "directory", info.get("size") or 0, modified)
+
+    def _about(self, path: str) -> dict[str, Any] | None:
+        if path not in self._info and (self.protocol in _WEB or self.split(path)[0] not in self._listings):
+            self._info[path] = fresh_info(path)
+        return self._info.get(path)
+
+    def names(self, path: str) -> list[str]:
+        if path not in self._listings:
+            system = file_system(self.protocol)
+            try:
+                entries = retried(path, lambda: system.ls(path + "/" * (self.protocol in _WEB), detail=True))
+            except FileNotFoundError:
+                entries = []
+            own = system._strip_protocol(path).rstrip("/")
+            found = {
+                entry["name"].rstrip("/").rpartition("/")[2]: entry
+                for entry in entries
+                if entry["name"].rstrip("/") != own
+            }
+            self._listings[path] = [name for name in found if name not in ("", ".", "..")]
+            # A web page's links have no sizes.
+            self._info |= {
+                f"{path}/{name}": e
+                for name, e in found.items()
+                if self.protocol not in _WEB or e["type"] == "directory"
+            }
+        return self._listings[path]
+
+    def source(self, path: str) -> Source:
+        info = self._about(path) or {}
+        if info.get("size") is None:
+            raise CkptError("the server does not say how large it is", file=path, remedy="Download it first.")
+        return RemoteFile(path, info["size"], _version(info))
+
+    def remove(self, path: str) -> None:
+        retried(path, lambda: file_system(self.protocol).rm(path, recursive=True))
+        self.forget()
+
+    def split(self, path: str) -> tuple[str, str]:
+        parent, _, name = path.rpartition("/")
+        return (path, name) if parent.endswith("/") else (parent, name)
+
+
+def fresh_info(url: str) -> dict[str, Any] | None:
+    try:
+        return dict(retried(url, lambda: file_system(url.partition("://")[0]).info(url)))
+    except FileNotFoundError:
+        return None
+
+
+_pages: OrderedDict[tuple[RemoteFile, int], bytes] = OrderedDict()
+_pages_lock = threading.Lock()
+
+
+class RemoteFile(Source):
+    """Small reads, which parsers make many of, come from cached pages. Large ones are one range request each."""
+
+    max_gap = 256 << 10
+
+    def __init__(self, url: str, size: int, version: tuple[object, str]) -> None:
+        self.name, self.size, self.version = url, size, version
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RemoteFile) and (self.name, self.version) == (other.name, other.version)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) > _PAGE_BYTES or not self.version[1]:
+            buffer[:] = self._fetch(offset, offset + len(buffer))
+        elif len(buffer):
+            first, last = offset // _PAGE_BYTES, (offset + len(buffer) - 1) // _PAGE_BYTES
+            data = b"".join(map(self._page, range(first, last + 1)))
+            buffer[:] = memoryview(data)[offset - first * _PAGE_BYTES :][: len(buffer)]
+
+    def _page(self, number: int) -> bytes:
+        with _pages_lock:
+            data = _pages.pop((self, number), None)
+        if data is None:
+            data = self._fetch(number * _PAGE_BYTES, min((number + 1) * _PAGE_BYTES, self.size))
+        with _pages_lock:
+            _pages[self, number] = data
+            if len(_pages) > _CACHED_PAGES:
+                _pages.popitem(last=False)
+        return data
+
+    def _fetch(self, start: int, stop: int) -> bytes:
+        protocol = self.name.partition("://")[0]
+        system = file_system(protocol)
+
+        def request() -> bytes:
+            if protocol in _WEB or protocol == "hf":
+                # Unlike cat_file, this neither reads ahead nor downloads everything from a server that ignores ranges.
+                with system.open(
+                    self.name, cache_type="none", **({"size": self.size} if protocol in _WEB else {})
+                ) as file:
+                    file.seek(start)
+                    data = file.read(stop - start)
+            else:
+                data = system.cat_file(self.name, start=start, end=stop)
+            if len(data) != stop - start:
+                self.require_unchanged()
+                raise OSError(f"{len(data):,} of {stop - start:,} bytes arrived")
+            return bytes(data)
+
+        try:
+            return retried(self.name, request) if stop > start else b""
+        except (FileNotFoundError, CkptError):
+            self.require_unchanged()
+            raise
+
+    def require_unchanged(self) -> None:
+        info = fresh_info(self.name)
+        if info is None or _version(info) != self.version:
+            raise faults.SOURCE_CHANGED.error("it changed or was removed after it was opened", file=self.name)

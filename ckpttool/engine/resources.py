@@ -1,0 +1,86 @@
+"""How much of the machine, or the cluster, to use."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection
+from copy import copy
+
+from ..errors import UsageError
+from ..model.source import Source
+from ..text import parse_size
+from .executors import Executor, Threads
+from .schedule import GROUP_FACTOR, Piece
+from .task import Task
+
+DEFAULT_MEMORY = 128 << 20
+_LOCAL_BLOCK, _REMOTE_BLOCK, _SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
+_MOST_THREADS = 8
+_BLOCKS_PER_THREAD = 3 * GROUP_FACTOR
+"""A thread holds a group of blocks, and the temporaries of computing one."""
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all."""
+
+
+class Resources:
+    """`memory` bounds the buffers of all threads together. `cluster` is the address of a Dask scheduler."""
+
+    def __init__(
+        self,
+        jobs: int | None = None,
+        memory: int | str | None = None,
+        progress: Progress | None = None,
+        cluster: str | None = None,
+    ) -> None:
+        if jobs is not None and jobs < 1:
+            raise UsageError(f"--jobs must be at least 1, not {jobs}")
+        self.memory = DEFAULT_MEMORY if memory is None else parse_size(memory)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._asked, self._largest_block = jobs, _LOCAL_BLOCK
+        self.jobs = self._affordable(jobs or min(max(cores, 2), _MOST_THREADS))
+        self.progress, self.cluster = progress, cluster
+
+    def _affordable(self, jobs: int) -> int:
+        return max(1, min(jobs, self.memory // (_SMALLEST_BLOCK * _BLOCKS_PER_THREAD)))
+
+    def for_remote(self) -> Resources:
+        """Requests wait for the network, not the processor, so there are more threads than cores."""
+        remote = copy(self)
+        if self._largest_block != _REMOTE_BLOCK:
+            remote.jobs, remote._largest_block = self._affordable(self._asked or _MOST_THREADS // 2), _REMOTE_BLOCK
+        return remote
+
+    def holding(self, size: int) -> Resources:
+        """With no more threads than can each hold `size` bytes, and a copy on its way out."""
+        fewer = copy(self)
+        fewer.jobs = max(1, min(self.jobs, self.memory // max(3 * size, 1)))
+        return fewer
+
+    def alone(self) -> Resources:
+        """One thread, on this machine."""
+        return Resources(1, self.memory, self.progress)
+
+    @property
+    def executor(self) -> Executor:
+        if self.cluster is None:
+            return Threads(self.jobs)
+        from .cluster import Cluster
+
+        return Cluster(self.cluster)
+
+    @property
+    def block_bytes(self) -> int:
+        share = self.memory // (self.jobs * _BLOCKS_PER_THREAD)
+        return max(_SMALLEST_BLOCK, min(self._largest_block, 1 << share.bit_length() >> 1))
+
+    @property
+    def transposed_bytes(self) -> int:
+        return max(self.block_bytes, self.memory // (self.jobs * 2))
+
+    def task(self, pieces: list[Piece], summed: Collection[Source]) -> Task:
+        """`summed` are the sources that have checksums."""
+        views = (view for piece in pieces for tensor in piece.tensors for view in tensor.views()) if summed else ()
+        return Task(
+            pieces, self.block_bytes, self.transposed_bytes, frozenset(v.source for v in views if v.source in summed)
+        )

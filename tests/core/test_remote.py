@@ -1,0 +1,244 @@
+"""Object storage and the web, against real servers on loopback."""
+
+import functools
+import http.server
+import logging
+import re
+import threading
+import uuid
+
+import fsspec
+import pytest
+import torch
+from moto.server import DomainDispatcherApplication, create_backend_app
+from support import contents, run
+from support.synthetic import files_of, written
+from werkzeug.serving import make_server
+
+import ckpttool
+from ckpttool.engine import remote, uploads
+
+
+class Store:
+    """moto's S3 server, with a record of requests and a hook that can fail them."""
+
+    def __init__(self):
+        self.app, self.requests, self.before = DomainDispatcherApplication(create_backend_app), [], None
+
+    def __call__(self, environ, respond):
+        request = (environ["REQUEST_METHOD"], environ["PATH_INFO"], environ["QUERY_STRING"], environ.get("HTTP_RANGE"))
+        self.requests.append(request)
+        if self.before and (failure := self.before(*request)):
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            respond(failure[0], [("Content-Type", "application/xml")])
+            return [f"<Error><Code>{failure[1]}</Code><Message>planned</Message></Error>".encode()]
+        return self.app(environ, respond)
+
+    def bytes_read(self):
+        ranges = [re.findall(r"\d+", request[3]) for request in self.requests if request[3]]
+        return sum(int(last) - int(first) + 1 for first, last in ranges)
+
+
+@pytest.fixture(scope="module")
+def server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    store = Store()
+    httpd = make_server("127.0.0.1", 0, store, threaded=True)
+    threading.Thread(target=httpd.serve_forever, daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{httpd.port}")
+        patch.setenv("AWS_MAX_ATTEMPTS", "1")
+        patch.setattr(remote, "_PAUSES", (0, 0))
+        patch.setattr(remote.file_system("s3"), "retries", 1)
+        yield store
+    httpd.shutdown()
+
+
+@pytest.fixture
+def store(server):
+    server.before, server.fs, server.url = None, remote.file_system("s3"), f"s3://b{uuid.uuid4().hex}"
+    server.fs.mkdir(server.url)
+    return server
+
+
+def objects(store, below=""):
+    prefix = f"{store.url}/{below}".removeprefix("s3://").rstrip("/")
+    return {path.removeprefix(prefix + "/"): store.fs.cat_file(path) for path in store.fs.find(prefix)}
+
+
+def open_uploads(store):
+    return store.fs.list_multipart_uploads(store.url.removeprefix("s3://"))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("large") / "in.pt", width=512, with_optimizer=False)
+
+
+def test_s3_to_s3_reshard_is_byte_identical_and_marks_completion_last(store, large, tmp_path):
+    run("convert", large, f"{store.url}/model", "--to", "hf")
+    store.requests.clear()
+    run("reshard", f"{store.url}/model", f"{store.url}/out", "--tp", "2", "--weight-files", "bin")
+    completions = [path for method, path, query, _ in store.requests if method == "POST" and "uploadId" in query]
+    assert completions[-1].endswith("out/ranks.json")
+    assert any("partNumber=2" in query for _, _, query, _ in store.requests)
+    run("convert", large, tmp_path / "model", "--to", "hf")
+    run("reshard", tmp_path / "model", tmp_path / "out", "--tp", "2", "--weight-files", "bin")
+    assert objects(store, "out") == files_of(tmp_path / "out")
+    assert {name.partition("/")[0] for name in objects(store)} == {"model", "out"}
+    run("diff", large, f"{store.url}/out")
+    run("validate", f"{store.url}/out")
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_metadata_takes_few_requests_and_a_copy_reads_once(store, tmp_path, name):
+    source = written(tmp_path / name, width=128, layers=30)
+    store.fs.put_file(str(source), f"{store.url}/{name}")
+    for command in (["inspect"], ["validate", "--quick"]):
+        remote._pages.clear()
+        store.requests.clear()
+        run(*command, f"{store.url}/{name}")
+        assert len(store.requests) <= 8, store.requests
+        assert store.bytes_read() < 300_000
+    store.requests.clear()
+    run("convert", f"{store.url}/{name}", tmp_path / "out.h5")
+    assert len(store.requests) < 30
+    assert store.bytes_read() < 1.1 * source.stat().st_size
+    run("diff", source, tmp_path / "out.h5")
+
+
+def test_a_file_written_by_torch_needs_no_request_per_tensor(store, tmp_path):
+    torch.save({f"w{n}": torch.ones(20_000 + n) for n in range(50)}, tmp_path / "in.pt")
+    store.fs.put_file(str(tmp_path / "in.pt"), f"{store.url}/in.pt")
+    store.requests.clear()
+    opened = ckpttool.open(f"{store.url}/in.pt")
+    assert len(store.requests) <= 6
+    assert contents(opened) == contents(ckpttool.open(tmp_path / "in.pt"))
+
+
+def test_transient_errors_are_retried(store, tmp_path):
+    source, seen = written(tmp_path / "in.pt"), set()
+
+    def fail_once(*request):
+        if request[0] in ("GET", "PUT", "POST") and request not in seen:
+            seen.add(request)
+            return "503 Service Unavailable", "SlowDown"
+        return None
+
+    store.before = fail_once
+    run("convert", source, f"{store.url}/out.safetensors")
+    run("diff", source, f"{store.url}/out.safetensors")
+    assert len(seen) > 3
+
+
+@pytest.mark.parametrize("failing", [r"PUT .*partNumber", r"POST .*ranks.json uploadId"])
+def test_a_failed_upload_is_aborted_and_the_old_checkpoint_stays(store, tmp_path, failing):
+    run("reshard", written(tmp_path / "old.pt"), f"{store.url}/out", "--tp", "4")
+    before = objects(store)
+    store.before = lambda *request: (
+        ("403 Forbidden", "AccessDenied") if re.match(failing, " ".join(request[:3])) else None
+    )
+    command = ("reshard", written(tmp_path / "new.pt", seed=1), f"{store.url}/out", "--tp", "2")
+    assert "--force" in run(*command, status=2).err
+    run(*command, "--force", status=2)
+    store.before = None
+    assert objects(store) == before
+    assert not open_uploads(store)
+    run(*command, "--force", "--check")
+    assert sorted(objects(store)) == [
+        "out/rank_000000/model.safetensors",
+        "out/rank_000001/model.safetensors",
+        "out/ranks.json",
+    ]
+    run("diff", tmp_path / "new.pt", f"{store.url}/out")
+
+
+def test_a_source_that_changes_is_an_error(store, large, tmp_path):
+    run("convert", large, f"{store.url}/in.safetensors")
+    data = objects(store)["in.safetensors"]
+
+    def overwrite(done, total):
+        if done == total:
+            store.fs.pipe_file(f"{store.url}/in.safetensors", data[:-4] + bytes(4))
+
+    with pytest.raises(ckpttool.DamagedError, match="changed"):
+        ckpttool.convert(f"{store.url}/in.safetensors", tmp_path / "out.pt", progress=overwrite)
+    assert not list(tmp_path.iterdir())
+
+
+def test_resume_sends_only_the_missing_parts(store, large, tmp_path):
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ckpttool.convert(large, f"{store.url}/out.safetensors", resume=True, jobs=1, progress=interrupt)
+    assert not objects(store)
+    store.requests.clear()
+    assert "resumed after 8.0 MiB" in run("convert", large, f"{store.url}/out.safetensors", "--resume").out
+    assert not [request for request in store.requests if request[0] == "PUT" and "partNumber=1" in request[2]]
+    run("diff", large, f"{store.url}/out.safetensors")
+
+
+def test_part_sizes_keep_to_the_limits_of_s3():
+    assert uploads.part_size("s3://b/k", 1 << 40, 1 << 30) * 10_000 >= 1 << 40
+    assert uploads.part_size("s3://b/k", 1 << 30, 6 << 20) == 5 << 20
+    with pytest.raises(ckpttool.RefusedError, match="--memory"):
+        uploads.part_size("s3://b/k", 4 << 40, 128 << 20)
+
+
+def test_run_folders_on_s3(store, tmp_path):
+    for step in (9, 10, 100):
+        run("convert", written(tmp_path / f"{step}.pt"), f"{store.url}/run/step_{step}.pt")
+    assert run("latest", f"{store.url}/run").out.strip() == f"{store.url}/run/step_100.pt"
+    run("seal", f"{store.url}/run/step_100.pt")
+    run("validate", f"{store.url}/run")
+
+
+def test_any_other_fsspec_storage(tmp_path):
+    source, url = written(tmp_path / "in.pt", with_optimizer=True), f"memory://{uuid.uuid4().hex}"
+    for _ in range(2):
+        run("reshard", source, f"{url}/out", "--tp", "2", "--weight-files", "bin", "--force")
+    run("diff", source, f"{url}/out")
+    assert all("partial" not in path for path in fsspec.filesystem("memory").find(url))
+
+
+class Ranges(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if "Range" not in self.headers or "plain" in self.path:
+            return super().do_GET()
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        with open(self.translate_path(self.path), "rb") as file:
+            data = file.read()
+        self.send_response(206)
+        self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+        self.send_header("Content-Length", str(last + 1 - first))
+        self.end_headers()
+        return self.wfile.write(data[first : last + 1])
+
+    def log_message(self, *_):
+        pass
+
+
+def test_the_web_is_read_by_ranges(tmp_path):
+    source = written(tmp_path / "in.pt", width=128)
+    run("convert", source, tmp_path / "plain.pt")
+    run("convert", source, tmp_path / "folder", "--to", "hf")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Ranges, directory=tmp_path)) as httpd:
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{httpd.server_port}"
+        try:
+            run("diff", source, f"{url}/in.pt")
+            run("diff", source, f"{url}/folder/")
+            assert "no such file" in run("inspect", f"{url}/absent.pt", status=2).err
+            assert "range requests" in run("inspect", f"{url}/plain.pt", status=2).err
+            assert "only be read" in run("convert", source, f"{url}/out.pt", status=2).err
+        finally:
+            httpd.shutdown()
+
+
+@pytest.mark.network
+def test_the_hub_is_read_in_place(tmp_path):
+    report = run("inspect", "hf://openai-community/gpt2", "--json").json
+    assert (report["format"], report["architecture"]["name"], len(report["tensors"])) == ("hf", "gpt2", 160)
+    run("convert", "hf://openai-community/gpt2", tmp_path / "out.pt", "--include", "h.11.mlp.*")
+    assert torch.load(tmp_path / "out.pt")["h.11.mlp.c_fc.weight"].shape == (768, 3072)
