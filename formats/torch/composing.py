@@ -7,6 +7,7 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, WriteRequest, rebuilt, walk
 
 from ..flat import note_of
+from ..pickles.numpy_values import numpy_tensor
 from .container import save
 from .optimizers import in_torch_terms, optimizer_tree
 from .training import NATIVE, ORDER_LOST
@@ -40,11 +41,17 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
         "scheduler": trainer.scheduler,
         "step": trainer.step,
         "epoch": trainer.epoch,
-        "rng": trainer.rng or None,
+        "rng": rebuilt(trainer.rng, _array_as_list) or None,
         "extra": checkpoint.extras or None,
     }
     known = {key: value for key, value in state.items() if value is not None}
     return {"model": state_dict(checkpoint), **known} if known else state_dict(checkpoint)
+
+
+def _array_as_list(node: Any) -> Any:
+    """`torch.load` refuses numpy arrays by default, and numpy takes a generator's key as a list too."""
+    array = numpy_tensor(node)
+    return node if array is None else array.numpy().tolist()
 
 
 def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:

@@ -6,6 +6,7 @@ Shapes can refute a map but not prove it, so a map is taken only if it is the si
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -20,11 +21,11 @@ from ckpttool.adapter import (
     ReadRequest,
     Tensor,
     UsageError,
+    locate,
     some,
     unwrapped_names,
 )
 from ckpttool.architectures.order import Order, decay_groups, parameter_orders, parameters, why_unknown
-from ckpttool.engine.location import locate
 
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
@@ -105,7 +106,7 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
 def saved_adapter_name(name: str) -> str:
     """PEFT saves a parameter without the name of its adapter."""
     if ".lora_" in name or ".modules_to_save." in name:
-        return name.replace(".modules_to_save.default", "").replace(".default", "")
+        return re.sub(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b", "", name)
     return name
 
 

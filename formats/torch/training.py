@@ -196,4 +196,5 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
     trainer.epoch, trainer.loss, trainer.best_loss = (
         find(keys, number) for keys in (("epoch",), ("loss",), _LOSS_KEYS)
     )
+    trainer.rng = find(("rng",), lambda node: node if isinstance(node, list) else None) or []
     trainer.learning_rate = learning_rate(checkpoint)

@@ -1,0 +1,116 @@
+"""The `checkpoint-N` folders of the Hugging Face Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Finding,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    Rule,
+    Save,
+    WriteRequest,
+)
+
+from ..hf import COMPANION_PATTERNS, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
+
+NATIVE = "hf-trainer"
+STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
+SCHEDULER_FILE, SCALER_FILE = "scheduler.pt", "scaler.pt"
+GAUDI_CONFIG = "gaudi_config.json"
+FSDP_MODEL_FILE, FSDP_MODEL_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
+OPTIMIZER_FILE, FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER = "optimizer.pt", "optimizer.bin", "optimizer_0"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+RNG_FILE = r"rng_state(?:_(\d{1,9}))?\.pth"
+STEP_FOLDER = r"checkpoint-(\d{1,18})"
+TRAINER_PATTERNS = (STATE_FILE, SCHEDULER_FILE, SCALER_FILE, "rng_state*.pth", ARGUMENTS_FILE)
+"""What Trainer writes whatever stores the model and optimizer."""
+
+_MODEL_PATTERNS = (*WEIGHT_PATTERNS, *ADAPTER_FILES, FSDP_MODEL_FILE, FSDP_MODEL_FOLDER)
+_OPTIMIZERS = (OPTIMIZER_FILE, FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER)
+
+
+class HfTrainer(Format):
+    name = NATIVE
+    summary = "a Hugging Face Trainer checkpoint: plain, FSDP, PEFT or Gaudi"
+    keeps = ("optimizer", "scheduler", "rng", "files")
+    axes = ("dp",)
+    naming = "hf"
+    options = (
+        Option("fsdp", "The FSDP form of a Trainer checkpoint: none, full or sharded (default: the source's).", "FORM"),
+        Option("gaudi", "Whether optimum-habana resumes the Trainer checkpoint (default: as the source).", "yes|no"),
+        Option("transformers", "The major version that resumes the Trainer checkpoint (default: the source's).", "4|5"),
+        MAX_SHARD_SIZE,
+        WEIGHT_FILES,
+        KEEP_CALLS,
+        FROZEN,
+        PARAM_ORDER,
+    )
+    member_patterns = (*_MODEL_PATTERNS, *_OPTIMIZERS, *TRAINER_PATTERNS, *COMPANION_PATTERNS)
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        names = set(path.names())
+        has_model = any(map(path.glob, _MODEL_PATTERNS))
+        if names & {FSDP_MODEL_FILE, FSDP_MODEL_FOLDER, FSDP_OPTIMIZER_FOLDER}:
+            return Match.TRAINER
+        if names.intersection(_OPTIMIZERS) and (has_model or names & {STATE_FILE, ARGUMENTS_FILE}):
+            return Match.TRAINER
+        # A finished run leaves its model and state beside its checkpoints, and is still a run.
+        is_run = bool(path.matches(STEP_FOLDER))
+        if names & {STATE_FILE, SCHEDULER_FILE} and (has_model or path.matches(RNG_FILE)) and not is_run:
+            return Match.TRAINER
+        return Match.CONTAINER if names.intersection(ADAPTER_FILES) else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_checkpoint
+
+        return read_checkpoint(path, request)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import checkpoint_files
+
+        return checkpoint_files(checkpoint, request)
+
+    def saves(self, folder: Location) -> list[Save]:
+        steps = [(int(match[1]), path) for match, path in folder.matches(STEP_FOLDER) if path.is_dir()]
+        if not any(path.glob(pattern) for _, path in steps for pattern in (*TRAINER_PATTERNS, *_MODEL_PATTERNS)):
+            return []
+        from .state import best_folder
+
+        best = next((best_folder(path) for _, path in reversed(steps) if STATE_FILE in path.names()), None)
+        pins = {best: "it is the run's best checkpoint"}
+        return [Save(step, path, pinned=pins.get(path.name), problem=_problem(path)) for step, path in steps]
+
+    def rules(self) -> Iterable[Rule]:
+        from .checks import RULES
+
+        return RULES
+
+    def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding]:
+        from .checks import resume_findings
+
+        return resume_findings(checkpoint, path)
+
+    def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
+        return "changes" if axis == "dp" else "fine"
+
+
+def _problem(folder: Location) -> str | None:
+    names = folder.names()
+    if STATE_FILE not in names:
+        return f"{STATE_FILE}, which is written last, is missing"
+    has_optimizer = any(name in names for name in _OPTIMIZERS)
+    if has_optimizer and SCHEDULER_FILE not in names:
+        return f"{SCHEDULER_FILE} is missing"
+    # DeepSpeed keeps the optimizer in a folder of its own.
+    if SCHEDULER_FILE in names and not has_optimizer and not folder.glob("global_step*"):
+        return f"{OPTIMIZER_FILE} is missing"
+    return None

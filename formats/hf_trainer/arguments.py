@@ -1,0 +1,96 @@
+"""What the pickled `TrainingArguments` say about a run, and which arguments resume one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Instance, UsageError, rebuilt
+
+TRAINING_FACTS = (
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("logging_steps", "save_steps", "eval_steps", "train_batch_size"),
+)
+"""What --assume can say about the run, under Trainer's names. None of it belongs in a config.json."""
+
+_SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
+
+
+def fields(node: object) -> dict[str, Any]:
+    """The attributes of a pickled object; none for anything else."""
+    state = node.state if isinstance(node, Instance) else node
+    return state if isinstance(state, dict) else {}
+
+
+def positive(value: object) -> int | None:
+    return value if type(value) is int and value > 0 else None
+
+
+def process_count(arguments: object) -> int | None:
+    return positive(fields(fields(arguments).get("distributed_state")).get("num_processes"))
+
+
+def splits_batches(arguments: object) -> bool:
+    """Whether the batch size counts the rows of all processes together."""
+    return bool(fields(fields(arguments).get("accelerator_config")).get("split_batches"))
+
+
+def for_processes(arguments: Any, count: int, per_device: int, accumulation: int | None) -> Any:
+    """A copy that describes the resumed run, since a reader takes the size of the run from it."""
+    copy = rebuilt(arguments, lambda node: node)
+    fields(fields(copy).get("distributed_state")).update(num_processes=count)
+    fields(copy).update(per_device_train_batch_size=per_device)
+    if accumulation:
+        fields(copy).update(gradient_accumulation_steps=accumulation)
+    return copy
+
+
+def given_number(checkpoint: Checkpoint, key: str, *, whole: bool = False) -> Any:
+    value = checkpoint.config.get(key)
+    if value is not None and not (positive(value) if whole else type(value) in (int, float) and value >= 0):
+        raise UsageError(f"{key} must be a positive {'whole ' * whole}number, not {value!r}", remedy="Check --assume.")
+    return value
+
+
+def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int | None) -> dict[str, Any] | None:
+    """The shape of the schedule, if the arguments name a plain one and it gives the scheduler's own last rate."""
+    given = fields(arguments)
+    kind = given.get("lr_scheduler_type")
+    kind = kind.args[0] if isinstance(kind, Instance) and kind.args else kind
+    if not isinstance(kind, str) or kind not in _SHAPES or given.get("lr_scheduler_kwargs") or not end:
+        return None
+    # Below 1, and in transformers 4 under a name of its own, warm-up is a share of the run.
+    warmup = 0 if kind == "constant" else given.get("warmup_steps") or given.get("warmup_ratio") or 0
+    warmup = math.ceil(warmup * end) if warmup < 1 else int(warmup)
+    peak, position = given.get("learning_rate"), 0
+    if scheduler is not None:
+        if not (scheduler.get("base_lrs") and scheduler.get("_last_lr") and "lr_lambdas" in scheduler):
+            return None
+        peak, position = scheduler["base_lrs"][0], scheduler["last_epoch"]
+        done = min((position - warmup) / max(end - warmup, 1), 1)
+        decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[_SHAPES[kind]]
+        expected = peak * (position / warmup if 0 <= position < warmup else decay)
+        if not math.isclose(expected, scheduler["_last_lr"][0], rel_tol=1e-6, abs_tol=1e-15):
+            return None
+    return {"shape": _SHAPES[kind], "peak": peak, "position": position, "warmup": warmup, "end": end}
+
+
+def arguments_for(rule: Mapping[str, Any]) -> str:
+    """The arguments under which Trainer clips and schedules as another framework did."""
+    wanted = {"max_grad_norm": rule.get("max_grad_norm")}
+    if schedule := rule.get("schedule"):
+        shape, floor = schedule["shape"], schedule.get("floor")
+        kinds = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
+        extra = None
+        if floor and shape != "constant":
+            kinds = {"linear": "polynomial", "cosine": "cosine_with_min_lr"}
+            extra = {"lr_end" if shape == "linear" else "min_lr": floor}
+        if shape in kinds:
+            wanted |= {
+                "lr_scheduler_type": kinds[shape],
+                "lr_scheduler_kwargs": extra,
+                "warmup_steps": round(schedule.get("warmup", 0)),
+                "max_steps": round(schedule["end"]) if schedule.get("end") else None,
+            }
+    return ", ".join(f"{name}={value!r}" for name, value in wanted.items() if value is not None)

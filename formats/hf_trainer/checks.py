@@ -1,0 +1,181 @@
+"""What Trainer would resume from without a word, or stop on, that only its own conventions reveal."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
+from ckpttool.architectures.order import parameter_orders
+
+from ..torch.naming import DOES_NOT_FIT
+from . import (
+    ADAPTER_FILES,
+    FSDP_OPTIMIZER_FILE,
+    FSDP_OPTIMIZER_FOLDER,
+    NATIVE,
+    OPTIMIZER_FILE,
+    RNG_FILE,
+    SCHEDULER_FILE,
+    STATE_FILE,
+)
+from .arguments import fields
+from .live import in_live_names
+from .models import adapter_file, is_adapter
+
+_EARLIER = "Use an earlier checkpoint."
+_REWRITE = "`ckpttool convert --to hf-trainer` writes a copy that resumes."
+
+MODEL_ONLY = Rule(
+    "trainer-model-only",
+    "warning",
+    "A Trainer checkpoint has no optimizer and no scheduler.",
+    "A resume goes on counting steps, but starts the optimizer and the warm-up again.",
+)
+NOT_LOADED = Rule(
+    "trainer-not-loaded", "warning", "Resuming skips weights whose saved names are not the live ones.", _REWRITE
+)
+PREFIXED = Rule("trainer-prefixed", "error", "The weights have a wrapper's prefix, so a resume loads none.", _REWRITE)
+WRONG_FORM = Rule("trainer-wrong-form", "error", "The model and the optimizer are not in the same FSDP form.", _REWRITE)
+OTHER_MODEL = Rule("trainer-other-model", "error", "The optimizer or the scheduler is another model's.", _EARLIER)
+OTHER_ORDER = Rule(
+    "trainer-other-order",
+    "warning",
+    "The optimizer's entries are not in Trainer's order.",
+    "That is normal for an optimizer that the script built itself; --param-order names its entries.",
+)
+ADAPTER_INCOMPLETE = Rule("adapter-incomplete", "error", "A LoRA module lacks one of its two matrices.", _EARLIER)
+ADAPTER_HIDDEN = Rule(
+    "adapter-hidden", "warning", "A model's weights lie beside the adapter's, and load instead.", "Remove one of them."
+)
+UNKNOWN_STATE_KEY = Rule(
+    "trainer-state-key",
+    "warning",
+    "trainer_state.json has a key that the stock Trainer stops on.",
+    "Remove it, unless the Trainer that resumes knows it.",
+)
+RNG_UNUSABLE = Rule(
+    "trainer-rng",
+    "warning",
+    "The RNG files are absent, from another run, or lack the device's state.",
+    "Dropout will differ from the uninterrupted run. `ckpttool reshard` writes a file for each rank.",
+)
+BAD_GRADIENT = Rule(
+    "trainer-gradient",
+    "warning",
+    "The last logged gradient norm is NaN or Inf; Trainer logs such a loss as 0.",
+    _EARLIER,
+)
+RULES = tuple(rule for rule in globals().copy().values() if isinstance(rule, Rule))
+
+_STATE_KEYS = frozenset(
+    (
+        *("epoch", "global_step", "max_steps", "logging_steps", "eval_steps", "save_steps", "train_batch_size"),
+        *("num_train_epochs", "num_input_tokens_seen", "total_flos", "log_history", "stateful_callbacks"),
+        *("best_metric", "best_global_step", "best_model_checkpoint", "trial_name", "trial_params"),
+        *("is_local_process_zero", "is_world_process_zero", "is_hyper_param_search"),
+    )
+)
+
+
+def resume_findings(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    yield from _adapter(checkpoint, folder)
+    if checkpoint.native[NATIVE]["state"] is None:
+        return
+    yield from _weights(checkpoint, folder)
+    yield from _optimizer_files(checkpoint, folder)
+    yield from _optimizer_entries(checkpoint, folder)
+    yield from _state(checkpoint, folder / STATE_FILE)
+    yield from _random_states(checkpoint, folder)
+
+
+def _adapter(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    for name in checkpoint.weights if is_adapter(checkpoint) else ():
+        for one, other in ((".lora_A.", ".lora_B."), (".lora_B.", ".lora_A.")):
+            if one in name and name.endswith("weight") and name.replace(one, other) not in checkpoint.weights:
+                message = f"it is missing, though {name} is there"
+                yield ADAPTER_INCOMPLETE.finding(message, file=folder, tensor=f"model/{name.replace(one, other)}")
+    if set(ADAPTER_FILES) & set(folder.names()) and adapter_file(folder) is None:
+        yield ADAPTER_HIDDEN.finding("a resume loads the model's weight files and ignores the adapter", file=folder)
+
+
+def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    if prefix := checkpoint.details.get("wrapper prefix"):
+        yield PREFIXED.finding(f"the weights have the prefix {prefix}, so a resume loads none of them", file=folder)
+    if (skipped := checkpoint.native[NATIVE]["not loaded"]) and checkpoint.optimizers:
+        yield NOT_LOADED.finding(
+            f"transformers 5 saved {some(skipped, 2)} under other names, and does not load them on resume unless the "
+            "model comes from from_pretrained on this folder",
+            file=folder,
+        )
+
+
+def _optimizer_files(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    native, names = checkpoint.native[NATIVE], folder.names()
+    wanted = {"none": OPTIMIZER_FILE, "full": FSDP_OPTIMIZER_FILE, "sharded": FSDP_OPTIMIZER_FOLDER}[native["fsdp"]]
+    afresh = "the file is missing, so a resume silently starts both the optimizer and the schedule afresh"
+    if not checkpoint.optimizers and SCHEDULER_FILE not in names:
+        # With `save_only_model`, and after a finished run, there are no RNG files either.
+        if folder.matches(RNG_FILE):
+            yield faults.FILE_MISSING.finding(afresh, file=folder / wanted)
+        else:
+            yield MODEL_ONLY.finding(f"there is no {wanted} and no {SCHEDULER_FILE}", file=folder)
+    elif not checkpoint.optimizers or SCHEDULER_FILE not in names:
+        yield faults.FILE_MISSING.finding(afresh, file=folder / (SCHEDULER_FILE if checkpoint.optimizers else wanted))
+    elif wanted not in names:
+        yield WRONG_FORM.finding(f"a resume of this model reads {wanted}, which is missing", file=folder / wanted)
+
+
+def _optimizer_entries(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    for optimizer in checkpoint.optimizers:
+        rates = (checkpoint.trainer.scheduler or {}).get("base_lrs", optimizer.groups)
+        if len(rates) != len(optimizer.groups):
+            message = f"it has rates for {len(rates)} groups, but the optimizer has {len(optimizer.groups)}"
+            yield OTHER_MODEL.finding(message, file=folder / SCHEDULER_FILE)
+        if not str(optimizer.named_by).startswith(DOES_NOT_FIT):
+            continue
+        # Whatever the order, each moment needs a weight of its shape.
+        models = (checkpoint, in_live_names(checkpoint, checkpoint.config.get("model_type")))
+        moments = (slots.get("exp_avg_sq") for slots in optimizer.state.values())
+        shapes = Counter(moment.shape for moment in moments if isinstance(moment, Tensor))
+        surplus = min((shapes - Counter(t.shape for t in model.weights.values()) for model in models), key=len)
+        if surplus and parameter_orders(checkpoint) and optimizer.kind in ("adam", "adamw") and _is_plain(checkpoint):
+            message = f"the optimizer has more entries than the model has weights of shape {some(map(list, surplus))}"
+            yield OTHER_MODEL.finding(message, file=folder)
+        else:
+            yield OTHER_ORDER.finding(str(optimizer.named_by), file=folder)
+
+
+def _is_plain(checkpoint: Checkpoint) -> bool:
+    """Optimizers that project or quantize their moments show it by further slots."""
+    slots = {slot for entry in checkpoint.optimizers[0].state.values() for slot in entry}
+    return slots <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+
+
+def _state(checkpoint: Checkpoint, file: Location) -> Iterator[Finding]:
+    state = checkpoint.native[NATIVE]["state"]
+    if unknown := sorted(state.keys() - _STATE_KEYS):
+        yield UNKNOWN_STATE_KEY.finding(f"Trainer does not know {some(unknown)}", file=file)
+    if type(state.get("train_batch_size")) is not int:
+        yield faults.MALFORMED.finding("it has no train_batch_size, which Trainer needs to resume", file=file)
+    norms = [fields(entry)["grad_norm"] for entry in state.get("log_history") or () if "grad_norm" in fields(entry)]
+    # Under a loss scaler an overflow only skips the update.
+    if norms and isinstance(norms[-1], float) and not math.isfinite(norms[-1]) and not checkpoint.trainer.loss_scale:
+        yield BAD_GRADIENT.finding(f"the last logged grad_norm is {norms[-1]}", file=file)
+
+
+def _random_states(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
+    native, states = checkpoint.native[NATIVE], checkpoint.trainer.rng
+    files, used = folder.matches(RNG_FILE), [state for state in states if state is not None]
+    if len(files) > len(used):
+        message = (
+            f"there are {len(files)} RNG files, of which a run on {native['processes']} processes reads {len(used)}"
+        )
+        yield RNG_UNUSABLE.finding(message, file=folder)
+    elif checkpoint.optimizers and not files:
+        yield RNG_UNUSABLE.finding("there is no rng_state file", file=folder)
+    if any(not {"python", "numpy", "cpu"} <= fields(state).keys() for state in used):
+        yield faults.MALFORMED.finding("an RNG file lacks the python, numpy or cpu state", file=folder)
+    elif native["gaudi"] and len(states) > 1 and any("hpu" not in state for state in used):
+        yield RNG_UNUSABLE.finding("an RNG file has no hpu state, which stops a resume on Gaudi", file=folder)

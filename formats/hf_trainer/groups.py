@@ -1,0 +1,215 @@
+"""Any optimizer in the groups and order that Trainer builds, since `load_state_dict` matches entries by position."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    Report,
+    Tensor,
+    WriteRequest,
+    counted,
+    dtypes,
+    follows,
+    full,
+    missing_fact,
+    require_names,
+    some,
+    zeros,
+)
+from ckpttool.architectures.order import decay_groups, parameter_order, parameter_orders
+
+from ..pickles.numpy_values import number
+from ..torch.naming import given_order
+from . import NATIVE
+from .arguments import given_number
+
+_SWITCHES = {"maximize": False, "foreach": None, "differentiable": False}
+_ADAM_SWITCHES = {**_SWITCHES, "amsgrad": False, "capturable": False, "fused": None, "decoupled_weight_decay": True}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adamw": {"weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8},
+    "sgd": {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
+    "adagrad": {"weight_decay": 0.0, "lr_decay": 0.0, "eps": 1e-10, "initial_accumulator_value": 0.0},
+    "rmsprop": {"weight_decay": 0.0, "momentum": 0.0, "alpha": 0.99, "eps": 1e-8, "centered": False},
+}
+"""The optimizers that Trainer's `optim` can name, and the settings that their updates read."""
+
+
+def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """Trainer's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
+    weights, optimizers, taken = dict(checkpoint.weights), [], set()
+    for optimizer in checkpoint.optimizers:
+        state = {name: dict(slots) for name, slots in optimizer.state.items()}
+        for name, slots in state.items():
+            if name in weights and follows(slots.get("master"), weights[name]):
+                weights[name] = slots.pop("master")
+                taken.add(name)
+        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
+    if not taken:
+        return checkpoint
+    dtype = weights[next(iter(taken))].dtype
+    report.add(
+        "cast",
+        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
+        f"the model in {dtype} and pass bf16 or fp16 to Trainer",
+    )
+    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(checkpoint, weights=weights, optimizers=optimizers, config=config)
+
+
+def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest, *, gaudi: bool) -> Optimizer:
+    """`checkpoint` has the names that the model has in memory."""
+    native = checkpoint.native.get(NATIVE, {})
+    groups = _own_groups(optimizer, native.get("groups"))
+    if groups is None:
+        groups = _regrouped(checkpoint, optimizer, request)
+    elif native["gaudi"] and not gaudi:
+        groups = _from_gaudi(groups, checkpoint, optimizer, request.report)
+    if gaudi and not all(group.params for group in groups):
+        request.report.add("dropped", "the optimizer's empty group, as optimum-habana does")
+        groups = [group for group in groups if group.params]
+    return replace(optimizer, groups=groups)
+
+
+def _own_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Group] | None:
+    """The groups in the order that Trainer saved, if they hold no other parameters than they did then."""
+    if saved is None or len(saved) != len(optimizer.groups):
+        return None
+    groups = []
+    for names, group in zip(saved, optimizer.groups, strict=True):
+        present = set(group.params)
+        if not present.issubset(names):
+            return None
+        groups.append(Group([name for name in names if name in present], group.settings))
+    return groups
+
+
+def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
+    if "correct_bias" in groups[0].settings:
+        report.add("assumed", "that the state of Habana's FusedAdamW means what the state of torch's AdamW does")
+        groups = [Group(g.params, _settings(g.settings, checkpoint, optimizer, report)) for g in groups]
+    if len(groups) != 1:
+        return groups
+    report.add("made up", "the optimizer's empty group, which optimum-habana leaves out")
+    empty = Group([], {**groups[0].settings, "weight_decay": 0.0})
+    return [groups[0], empty] if decay_groups(groups[0].params)[0] else [empty, groups[0]]
+
+
+def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> list[Group]:
+    require_names(replace(checkpoint, optimizers=[optimizer]), "to put them in Trainer's order")
+    report = request.report
+    old = optimizer.groups or [Group(list(optimizer.state), {})]
+    converted = [Group(group.params, _settings(group.settings, checkpoint, optimizer, report)) for group in old]
+    settings = {checkpoint.ties.get(name, name): group.settings for group in converted for name in group.params}
+    given = given_order(checkpoint, request.options)
+    lists = given if len(given) > 1 else decay_groups(given[0] if given else _order(checkpoint, old, report))
+    placed = {name for names in lists for name in names}
+    if strays := [name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed]:
+        report.lose(f"the optimizer has state for {some(strays)}, which Trainer's model has no parameter for")
+    if frozen := [name for names in lists for name in names if name not in settings]:
+        report.add("note", f"the optimizer leaves out {some(frozen)}: freeze the same parameters to resume")
+    groups = []
+    for names in ([name for name in names if name in settings] for names in lists):
+        first = settings[names[0]] if names else {**converted[0].settings, "weight_decay": 0.0}
+        if other := next((name for name in names if settings[name] != first), None):
+            keys = [key for key in {**first, **settings[other]} if first.get(key) != settings[other].get(key)]
+            report.lose(
+                f"Trainer puts {names[0]} and {other} in one group, but their {some(keys)} differ; the first's is kept",
+                "For an optimizer of your own, give its groups with --param-order.",
+            )
+        groups.append(Group(names, dict(first)))
+    return groups
+
+
+def _order(checkpoint: Checkpoint, groups: list[Group], report: Report) -> list[str]:
+    """The family's order; for an unknown one, an order that both the weights and the optimizer bear out."""
+    if not parameter_orders(checkpoint):
+        lists = [group.params for group in groups]
+        names = [name for group in lists for name in group]
+        places = {name: place for place, name in enumerate(checkpoint.weights)}
+        if names != sorted(names) and places.keys() >= set(names):
+            if tuple(lists) == decay_groups(names):
+                report.add("assumed", "that the source's two groups, which follow Trainer's rule, are in its order")
+                return names
+            if all(group == sorted(group, key=places.__getitem__) for group in lists):
+                report.add(
+                    "assumed",
+                    "that the parameters are in the order of the stored weights, and that each LayerNorm's name shows "
+                    "it to be one; --param-order gives Trainer's groups exactly",
+                )
+                return sorted(names, key=places.__getitem__)
+    return parameter_order(checkpoint)
+
+
+def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> dict[str, Any]:
+    """A loaded group replaces the live one whole, so it needs every setting that the update reads."""
+    kind = _kind(optimizer, report)
+    facts = {key: given_number(checkpoint, key) for key in ("learning_rate", "weight_decay")}
+    betas = [given_number(checkpoint, key) for key in ("adam_beta1", "adam_beta2")]
+    if kind == "adamw":
+        facts["eps"] = given_number(checkpoint, "adam_epsilon")
+        if any(beta is not None for beta in betas):
+            facts["betas"] = tuple(d if b is None else b for b, d in zip(betas, _DEFAULTS[kind]["betas"], strict=True))
+    rates = (number(source.get("lr")), checkpoint.trainer.learning_rate, facts["learning_rate"])
+    rate = next((rate for rate in rates if rate is not None), None)
+    if rate is None:
+        raise missing_fact("learning_rate", "for Trainer's next update")
+    settings = {"lr": rate}
+    if kind not in _DEFAULTS:
+        settings = {**source, **settings}
+    for key, default in _DEFAULTS.get(kind, {}).items():
+        value = next((value for value in (source.get(key), facts.get(key)) if value is not None), None)
+        if value is None and key in ("weight_decay", "betas", "eps"):
+            flag = {"betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}.get(key, key)
+            report.add("assumed", f"{key} = {default}, Trainer's default; --assume changes it as {flag}")
+        settings[key] = default if value is None else tuple(value) if key == "betas" else value
+    switches = _ADAM_SWITCHES if kind == "adamw" else _SWITCHES if kind in _DEFAULTS else {}
+    settings |= {key: source.get(key, v) if key in ("amsgrad", "maximize") else v for key, v in switches.items()}
+    if optimizer.kind == "adam" and settings["weight_decay"]:
+        report.lose("the source adds weight decay to the gradient, and Trainer's AdamW decouples it")
+    if kind == "adamw" and False in (source.get("bias_correction"), source.get("correct_bias")):
+        report.lose("the source's Adam has no bias correction, and Trainer's has")
+    if (peak := _peak(source, rate, optimizer, facts["learning_rate"])) is not None:
+        settings["initial_lr"] = peak
+    return settings
+
+
+def _peak(source: dict[str, Any], rate: float, optimizer: Optimizer, given: float | None) -> Any:
+    if "initial_lr" in source:
+        return number(source["initial_lr"])
+    peak = optimizer.rule.get("schedule", {}).get("peak", given)
+    first = number(optimizer.groups[0].settings.get("lr")) if optimizer.groups else None
+    # A schedule is that of the first group, and the others keep their ratio to it.
+    return peak * rate / first if peak is not None and first and first != rate else peak
+
+
+def _kind(optimizer: Optimizer, report: Report) -> str:
+    has_moments = any({"exp_avg", "exp_avg_sq"} <= slots.keys() for slots in optimizer.state.values())
+    if optimizer.kind is None and has_moments:
+        report.add("assumed", "that the optimizer, which has Adam's moments, is AdamW")
+    if optimizer.kind in ("adam", "adamw") or (optimizer.kind is None and has_moments):
+        return "adamw"
+    how = f'optim="{optimizer.kind}"' if optimizer.kind in _DEFAULTS else "an optimizer of the source's class"
+    report.add("note", f"the optimizer is not AdamW: resume with {how}")
+    return optimizer.kind or "unknown"
+
+
+def completed_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: Report) -> Optimizer:
+    """`dcp.load` asks for every key of the live optimizer, with a tensor for each step."""
+    if optimizer.kind not in ("adam", "adamw"):
+        return optimizer
+    groups = [
+        Group(g.params, {**_ADAM_SWITCHES, "initial_lr": g.settings.get("lr"), **g.settings}) for g in optimizer.groups
+    ]
+    state = {}
+    for name in (name for group in groups for name in group.params):
+        if name not in optimizer.state:
+            report.add("made up", "zero moments for the parameters that have had no update, as Adam starts them")
+        blank = zeros(weights[name].dtype, weights[name].shape)
+        slots = optimizer.state.get(name) or {"step": 0, "exp_avg": blank, "exp_avg_sq": blank}
+        state[name] = {k: full(dtypes.FLOAT32, (), v) if type(v) in (int, float) else v for k, v in slots.items()}
+    return replace(optimizer, groups=groups, state=state)

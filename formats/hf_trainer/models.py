@@ -1,0 +1,158 @@
+"""The model of a Trainer checkpoint, in each form: a model folder, a PEFT adapter, or FSDP's full or sharded state."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    Ordered,
+    OutputFile,
+    RefusedError,
+    Replicas,
+    UnsupportedError,
+    WriteRequest,
+    faults,
+    renamed,
+    unwrapped_names,
+)
+
+from ..hf import WEIGHT_PATTERNS
+from ..hf.folder import read_weight_file, read_weights
+from ..hf.writing import wants_torch_files, weight_files
+from ..safetensors import container as safetensors
+from ..torch.container import save
+from ..torch.naming import saved_adapter_name
+from ..torch.state_dicts import add_weights, named_tensors
+from . import ADAPTER_FILES, FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
+from .live import in_saved_names
+
+ADAPTER_CONFIG = "adapter_config.json"
+_PER_RANK_FILE = r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|optimizer\.pt_.*"
+_LORA = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
+
+
+def fsdp_form(folder: Location) -> str:
+    return "sharded" if FSDP_MODEL_FOLDER in folder.names() else "full" if FSDP_MODEL_FILE in folder.names() else "none"
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether the weights are those that PEFT saves, without the model around them."""
+    names = checkpoint.weights
+    has_peft_names = ADAPTER_CONFIG in checkpoint.files or any(map(_LORA.search, names))
+    return has_peft_names and all(saved_adapter_name(name) == name for name in names)
+
+
+def read_model(folder: Location, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint with the weights that a resume would load, without wrapper prefixes."""
+    _refuse_unsupported(folder)
+    form = fsdp_form(folder)
+    if form == "sharded":
+        tree = read_sharded(folder / FSDP_MODEL_FOLDER, "model", checkpoint)
+        add_weights(checkpoint, named_tensors(tree), folder / FSDP_MODEL_FOLDER)
+    elif form == "full":
+        read_weight_file(folder / FSDP_MODEL_FILE, checkpoint)
+    elif adapter := adapter_file(folder):
+        read_weight_file(adapter, checkpoint)
+    else:
+        read_weights(folder, checkpoint)
+    plain = unwrapped_names(checkpoint.with_aliases())
+    if form == "none" and (wrapped := [name for name in plain if plain[name] != name]):
+        checkpoint.details["wrapper prefix"] = wrapped[0].removesuffix(plain[wrapped[0]])
+    has_base = any(name.endswith("base_layer.weight") and "embed" not in name and "head" not in name for name in plain)
+    if form == "full" and not has_base:
+        plain = {name: saved_adapter_name(new) for name, new in plain.items()}
+    return renamed(checkpoint, plain.__getitem__)
+
+
+def adapter_file(folder: Location) -> Location | None:
+    """The adapter's weights, unless a model's are there to be loaded instead."""
+    if any(map(folder.glob, WEIGHT_PATTERNS)):
+        return None
+    present = [name for name in ADAPTER_FILES if name in folder.names()]
+    return folder / (present or ADAPTER_FILES)[0] if present or ADAPTER_CONFIG in folder.names() else None
+
+
+def _refuse_unsupported(folder: Location) -> None:
+    if per_rank := folder.matches(_PER_RANK_FILE):
+        raise UnsupportedError(
+            "Trainer's files for single ranks (LOCAL_STATE_DICT, use_dcp=False, XLA, SageMaker) are not read",
+            file=per_rank[0][1],
+            remedy="Save with FULL_STATE_DICT or SHARDED_STATE_DICT.",
+        )
+    for name in folder.names():
+        if "." not in name and not name.startswith("checkpoint-") and ADAPTER_CONFIG in (folder / name).names():
+            remedy = "Open each adapter's folder for its weights."
+            raise UnsupportedError(
+                "a run with named or several adapters is not read", file=folder / name, remedy=remedy
+            )
+
+
+def read_sharded(folder: Location, key: str, checkpoint: Checkpoint) -> Any:
+    """The state dict that accelerate saved under `key` in a DCP folder."""
+    from ..dcp.container import read_folder
+
+    contents = read_folder(folder).into(checkpoint)
+    if checkpoint.layout.dp not in (None, contents.ranks):
+        message = f"it was saved by {contents.ranks} ranks, and the model by {checkpoint.layout.dp}"
+        checkpoint.findings.append(faults.LAYOUT_MISMATCH.finding(message, file=folder))
+    checkpoint.layout = checkpoint.layout._replace(dp=contents.ranks)
+    tree = contents.tree().get(key)
+    if not isinstance(tree, dict):
+        raise faults.MALFORMED.error(f"expected keys that start with `{key}.`", file=folder)
+    return tree
+
+
+def add_second_copy(folder: Location, checkpoint: Checkpoint, model_type: object) -> None:
+    """Beside FSDP's full state, which a resume loads, lies a model folder for `from_pretrained`."""
+    if not any(map(folder.glob, WEIGHT_PATTERNS)):
+        return
+    copy = Checkpoint(checksums=checkpoint.checksums, findings=checkpoint.findings)
+    read_weights(folder, copy)
+    for name, tensor in in_saved_names(copy, model_type).weights.items():
+        first = checkpoint.weights.get(name)
+        if first is not None and first.dtype == tensor.dtype:
+            copies = [(FSDP_MODEL_FILE, first), ("the model folder", tensor)]
+            checkpoint.replicas.append(Replicas(f"model/{name}", copies))
+
+
+def live_adapter_name(name: str) -> str:
+    """A saved adapter's name as `named_parameters()` has it, which is how FSDP stores it."""
+    if not _LORA.search(name):
+        remedy = "Pass --fsdp none."
+        raise RefusedError("only LoRA's own weights can be given FSDP's names", tensor=name, remedy=remedy)
+    return _LORA.sub(r"\g<0>.default", name) + ".weight" * name.endswith("magnitude_vector")
+
+
+def model_files(saved: Checkpoint, live: Checkpoint, form: str, request: WriteRequest) -> list[OutputFile]:
+    """A resume loads by the names in memory; `saved` is only for the second copy of FSDP's full form."""
+    if form == "none":
+        return _loadable_files(live, request)
+    if form == "sharded":
+        from ..dcp.container import by_rows
+
+        weights = {name: by_rows(tensor, request.layout.dp or 1) for name, tensor in live.with_aliases().items()}
+        return sharded_files({"model": weights}, FSDP_MODEL_FOLDER, request)
+    spell = live_adapter_name if is_adapter(live) else str
+    whole = Ordered({spell(name): tensor for name, tensor in live.with_aliases().items()})
+    return [*_loadable_files(saved, request), OutputFile(FSDP_MODEL_FILE, save(whole, request))]
+
+
+def sharded_files(tree: dict[str, Any], folder: str, request: WriteRequest) -> list[OutputFile]:
+    from ..dcp.container import flatten, write_folder
+
+    entries, paths = flatten(tree)
+    return write_folder(entries, request, paths=paths, folder=folder, ranks=request.layout.dp or 1)
+
+
+def _loadable_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    if not is_adapter(checkpoint):
+        return weight_files(checkpoint, request)
+    if ADAPTER_CONFIG not in checkpoint.files:
+        request.report.add("note", f"the source has no {ADAPTER_CONFIG}; PEFT needs one to load the adapter by itself")
+    weights = checkpoint.with_aliases()
+    if wants_torch_files(request):
+        return [OutputFile(ADAPTER_FILES[1], save(Ordered(weights), request))]
+    return [OutputFile(ADAPTER_FILES[0], safetensors.save(weights))]

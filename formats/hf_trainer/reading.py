@@ -1,0 +1,189 @@
+"""Reading a Trainer checkpoint, and relating its optimizer to its weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    Optimizer,
+    ReadRequest,
+    RefusedError,
+    UsageError,
+    faults,
+    unwrapped_names,
+)
+from ckpttool.architectures import tie
+from ckpttool.architectures.config import config_ties
+
+from ..hf.folder import read_companions
+from ..torch.container import load_file
+from ..torch.naming import DOES_NOT_FIT, name_entries, saved_adapter_name
+from ..torch.optimizers import is_optimizer, read_optimizer
+from ..torch.training import ORDER_LOST
+from . import (
+    ADAPTER_FILES,
+    FSDP_OPTIMIZER_FILE,
+    FSDP_OPTIMIZER_FOLDER,
+    GAUDI_CONFIG,
+    NATIVE,
+    OPTIMIZER_FILE,
+    RNG_FILE,
+    SCHEDULER_FILE,
+    STATE_FILE,
+    STEP_FOLDER,
+)
+from .arguments import fields
+from .live import in_live_names, in_saved_names
+from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
+from .state import read_trainer_files
+
+_ACCELERATES_SCHEDULER = "scheduler.bin"
+
+
+class _View(NamedTuple):
+    """The model as a major version of transformers holds it in memory."""
+
+    version: int
+    model: Checkpoint
+
+
+def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
+    stored = Checkpoint()
+    read_companions(folder, stored)
+    config, names, fsdp = {**stored.config, **request.facts}, folder.names(), fsdp_form(folder)
+    model_type = config.get("model_type")
+    stored = read_model(folder, stored)
+    checkpoint = _with_ties(in_saved_names(stored, model_type), config)
+    if fsdp == "full":
+        add_second_copy(folder, checkpoint, model_type)
+
+    views = _views(checkpoint, stored, model_type, is_gaudi=GAUDI_CONFIG in names)
+    view, groups = views[0], None
+    if (tree := _optimizer_tree(folder, checkpoint)) is not None:
+        # One torch file keeps the order of the state dict, which serves for any model.
+        torch_file = {"pytorch_model.bin", ADAPTER_FILES[1]} & set(names) and not folder.glob("*model.safetensors*")
+        in_order = bool(torch_file) and fsdp == "none" and ORDER_LOST not in tree
+        view, optimizer = _matched(tree, views, request, list(stored.weights) if in_order else None)
+        try:
+            checkpoint.optimizers = in_saved_names(replace(view.model, optimizers=[optimizer]), model_type).optimizers
+        except RefusedError:
+            optimizer = replace(
+                read_optimizer(tree), named_by="the state of fused experts cannot be divided among them"
+            )
+            checkpoint.optimizers = [optimizer]
+        groups = [list(group.params) for group in optimizer.groups]
+    read_trainer_files(folder, checkpoint, request.facts)
+    _require_finished(folder, checkpoint)
+
+    native, loadable = checkpoint.native[NATIVE], stored.with_aliases()
+    native |= {
+        "fsdp": fsdp,
+        "gaudi": GAUDI_CONFIG in names or "Gaudi" in getattr(native["arguments"], "class_name", ""),
+        "version": view.version,
+        "groups": groups,
+        "torch files": any(map(folder.glob, ("pytorch_model.bin*", ADAPTER_FILES[1]))),
+        "not loaded": [name for name in view.model.weights if name not in loadable],
+    }
+    details = {
+        "FSDP": fsdp != "none" and f"{fsdp} state dict",
+        "Gaudi": native["gaudi"],
+        "PEFT adapter": is_adapter(checkpoint),
+        "transformers": checkpoint.config.get("transformers_version"),
+        "planned steps": fields(native["state"]).get("max_steps"),
+    }
+    checkpoint.details |= {key: value for key, value in details.items() if value}
+    return checkpoint
+
+
+def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """safetensors leaves a tied name out, and FSDP stores a copy under it."""
+    for alias, owner in config_ties(config, checkpoint.with_aliases()).items() if not is_adapter(checkpoint) else ():
+        if alias in checkpoint.ties or owner not in checkpoint.weights:
+            continue
+        if alias in checkpoint.weights:
+            checkpoint = tie(checkpoint, alias, owner)
+        else:
+            checkpoint.ties[alias] = owner
+    return checkpoint
+
+
+def _views(checkpoint: Checkpoint, stored: Checkpoint, model_type: object, *, is_gaudi: bool) -> list[_View]:
+    """The likelier first. The config's version may be that of the model which the run started from."""
+    live = in_live_names(checkpoint, model_type)
+    if stored.weights.keys() - checkpoint.with_aliases().keys():
+        return [_View(5, live)]
+    is_old = is_gaudi or str(checkpoint.config.get("transformers_version")).startswith(("3.", "4."))
+    views = [_View(4, checkpoint), _View(5, live)][:: 1 if is_old else -1]
+    return views[:1] if live is checkpoint else views
+
+
+def _optimizer_tree(folder: Location, checkpoint: Checkpoint) -> Any:
+    preferred = (FSDP_OPTIMIZER_FOLDER, FSDP_OPTIMIZER_FILE, OPTIMIZER_FILE)
+    order = {"sharded": preferred, "full": preferred[1:] + preferred[:1], "none": preferred[::-1]}[fsdp_form(folder)]
+    name = next((name for name in order if name in folder.names()), None)
+    if name is None:
+        return None
+    if name == FSDP_OPTIMIZER_FOLDER:
+        tree = {"state": {}, **read_sharded(folder / name, "optimizer", checkpoint)}
+    else:
+        tree = load_file(folder / name).into(checkpoint)
+    if not is_optimizer(tree):
+        raise faults.MALFORMED.error("expected an optimizer's `state` and `param_groups`", file=folder / name)
+    return tree
+
+
+def _matched(
+    tree: Any, views: list[_View], request: ReadRequest, stored_order: list[str] | None
+) -> tuple[_View, Optimizer]:
+    """The optimizer, named for the view that it fits."""
+    results, errors = [], []
+    for view in views:
+        optimizer = read_optimizer(tree, _spellings(tree, view.model))
+        model = replace(view.model, optimizers=[optimizer], replicas=[])
+        try:
+            name_entries(model, request, stored_order=stored_order == list(model.weights))
+        except UsageError as error:
+            errors.append(error)
+            continue
+        if all(name in model.weights for group in optimizer.groups for name in group.params):
+            return view, optimizer
+        results.append((view, optimizer))
+    if not results:
+        raise errors[0]
+    return min(results, key=lambda result: str(result[1].named_by).startswith(DOES_NOT_FIT))
+
+
+def _spellings(tree: Any, model: Checkpoint) -> dict[str, str]:
+    names = (name for group in tree["param_groups"] for name in group.get("param_names") or group["params"])
+    plain = unwrapped_names([name for name in names if isinstance(name, str)])
+    saved = {name: new if new in model.weights else saved_adapter_name(new) for name, new in plain.items()}
+    return {name: model.ties.get(new, new) for name, new in saved.items()}
+
+
+def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
+    names = folder.names()
+    if STATE_FILE in names:
+        return
+    if _ACCELERATES_SCHEDULER in names or folder.glob("random_states_*.pkl"):
+        # accelerate's own `save_state` stores the model and optimizer as Trainer does.
+        checkpoint.details["kind"] = "accelerate's save_state; its RNG and sampler files are not read"
+        if _ACCELERATES_SCHEDULER in names:
+            checkpoint.trainer.scheduler = dict(load_file(folder / _ACCELERATES_SCHEDULER).into(checkpoint))
+        checkpoint.trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers), None)
+    elif checkpoint.optimizers or SCHEDULER_FILE in names or folder.matches(RNG_FILE) or _is_step_folder(folder):
+        checkpoint.findings.append(
+            faults.UNFINISHED.finding(
+                "the file is missing; Trainer writes it last, and cannot resume without it",
+                file=folder / STATE_FILE,
+                remedy="Use an earlier checkpoint, or take the weights alone with --from hf.",
+            )
+        )
+
+
+def _is_step_folder(folder: Location) -> bool:
+    return bool(re.fullmatch(STEP_FOLDER, folder.name))

@@ -1,0 +1,167 @@
+"""Writing a folder that Trainer resumes from, whichever framework the checkpoint comes from."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Optimizer,
+    OutputFile,
+    Report,
+    Tensor,
+    UsageError,
+    WriteRequest,
+    json_file,
+    require_names,
+    some,
+    unknown_choice,
+)
+from ckpttool.architectures.order import decay_groups, parameter_orders
+
+from ..hf.writing import companion_files, model_config, wants_torch_files
+from ..torch.container import save
+from ..torch.optimizers import in_torch_terms, optimizer_tree
+from ..torch.training import ORDER_LOST
+from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
+from .arguments import TRAINING_FACTS
+from .groups import completed_for_dcp, for_trainer, with_masters_as_weights
+from .live import in_live_names
+from .models import is_adapter, live_adapter_name, model_files, sharded_files
+from .state import trainer_files
+
+
+class _Target(NamedTuple):
+    fsdp: str
+    gaudi: bool
+    version: int
+
+
+def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    native, report = checkpoint.native.get(NATIVE, {}), request.report
+    target = _target(native, request)
+    if native.get("torch files") and target.version == 4:
+        request = request._replace(options={"weight_files": "bin", **request.options})
+    checkpoint = with_masters_as_weights(_with_one_optimizer(checkpoint, report), report)
+    checkpoint, gaudi_files = _moved_for_gaudi(checkpoint, target, report)
+    config = {} if is_adapter(checkpoint) else _config(checkpoint, target)
+    saved = replace(checkpoint, config=config)
+    live = _as_in_memory(saved, target, request)
+    if is_adapter(saved):
+        files = [OutputFile(name, [data]) for name, data in saved.files.items()]
+    else:
+        files = companion_files(saved, request)
+    files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
+    if not request.with_state:
+        return files
+
+    live = replace(live, config={**checkpoint.config, **config})
+    if live.optimizers:
+        live.optimizers = [for_trainer(live, live.optimizers[0], request, gaudi=target.gaudi)]
+        files += _optimizer_files(live, target, request)
+    else:
+        report.add("note", "there is no optimizer state, so Trainer will start the optimizer and the schedule afresh")
+    if target.fsdp != "none":
+        report.add("note", f"resume with FSDP and state_dict_type {target.fsdp.upper()}_STATE_DICT")
+    wants_hpu = target.gaudi if target.gaudi or native.get("gaudi") else None
+    return [*files, *trainer_files(live, request, gaudi=wants_hpu)]
+
+
+def _target(native: dict[str, Any], request: WriteRequest) -> _Target:
+    def choice(option: str, default: object, *choices: str) -> str:
+        value = request.options.get(option, default)
+        text = "yes" if value is True else str(value).lower()
+        if text not in choices:
+            raise unknown_choice(f"value of --{option}", text, choices)
+        return text
+
+    fsdp = choice("fsdp", native.get("fsdp", "none") if request.with_state else "none", "none", "full", "sharded")
+    gaudi = choice("gaudi", "yes" if native.get("gaudi") else "no", "yes", "no") == "yes"
+    version = int(choice("transformers", 4 if gaudi else native.get("version", 5), "4", "5"))
+    if fsdp != "none" and not request.with_state:
+        raise UsageError("FSDP's forms are only for resuming", remedy="Leave out --fsdp or --weights-only.")
+    return _Target(fsdp, gaudi, version)
+
+
+def _with_one_optimizer(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    if len(checkpoint.optimizers) > 1:
+        report.lose(f"Trainer has one optimizer, so only the first of {len(checkpoint.optimizers)} can be kept")
+    return replace(checkpoint, optimizers=[in_torch_terms(o, report) for o in checkpoint.optimizers[:1]])
+
+
+def _moved_for_gaudi(checkpoint: Checkpoint, target: _Target, report: Report) -> tuple[Checkpoint, list[OutputFile]]:
+    native = checkpoint.native.get(NATIVE, {})
+    if target.gaudi and GAUDI_CONFIG not in checkpoint.files and not native.get("gaudi"):
+        report.add("made up", f"{GAUDI_CONFIG}, with use_fused_adam off so that the optimizer stays torch's")
+        switches = ("use_fused_adam", "use_fused_clip_norm", "use_torch_autocast", "use_dynamic_shapes")
+        return checkpoint, [json_file(GAUDI_CONFIG, dict.fromkeys(switches, False))]
+    if target.gaudi or not native.get("gaudi"):
+        return checkpoint, []
+    report.add("dropped", f"{GAUDI_CONFIG} and training_args.bin, which only optimum-habana can load")
+    files = {name: data for name, data in checkpoint.files.items() if name != GAUDI_CONFIG}
+    return replace(checkpoint, files=files, native={NATIVE: {**native, "arguments": None}}), []
+
+
+def _config(checkpoint: Checkpoint, target: _Target) -> dict[str, Any]:
+    facts = {key: value for key, value in checkpoint.config.items() if key not in TRAINING_FACTS}
+    config = model_config(replace(checkpoint, config=facts))
+    if not str(config.get("transformers_version")).startswith(f"{target.version}."):
+        config.pop("transformers_version", None)
+    # Version 4 would ignore these keys of version 5, and use its defaults.
+    if target.version == 4 and isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
+        scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+        config = {**config, **{key: rope[key] for key in rope.keys() - scaling.keys()}}
+        if scaling.get("rope_type", "default") != "default":
+            config["rope_scaling"] = scaling
+    if target.version == 4 and "dtype" in config:
+        config.setdefault("torch_dtype", config["dtype"])
+    return config
+
+
+def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
+    if not request.with_state:
+        return checkpoint
+    live = in_live_names(checkpoint, checkpoint.config.get("model_type"))
+    if live is checkpoint:
+        return checkpoint
+    if target.version != checkpoint.native.get(NATIVE, {}).get("version"):
+        require_names(checkpoint, f"to arrange them for transformers {target.version}")
+    if target.version == 4:
+        return checkpoint
+    request.report.add(
+        "note",
+        f"{some((name for name in live.weights if name not in checkpoint.weights), 2)} are written as transformers 5 "
+        "holds them in memory, since a resume loads no other names; --transformers 4 keeps the older ones",
+    )
+    return live
+
+
+def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> list[OutputFile]:
+    optimizer = checkpoint.optimizers[0]
+    kept = {name for group in optimizer.groups for name in group.params}
+    state = {checkpoint.ties.get(name, name): slots for name, slots in optimizer.state.items()}
+    optimizer = replace(optimizer, state={n: slots for n, slots in state.items() if n in kept or n.startswith("#")})
+    if target.fsdp == "none":
+        tree = optimizer_tree(optimizer, with_names=_needs_names(checkpoint, optimizer, request))
+        if optimizer.unnamed and wants_torch_files(request):
+            tree[ORDER_LOST] = True
+        return [OutputFile(OPTIMIZER_FILE, save(tree, request))]
+    require_names(checkpoint, "for FSDP, which stores them by name")
+    spell = live_adapter_name if is_adapter(checkpoint) else str
+    if target.fsdp == "full":
+        return [OutputFile(FSDP_OPTIMIZER_FILE, save(optimizer_tree(optimizer, by_name=True, spell=spell), request))]
+    from ..dcp.container import by_rows
+
+    tree = optimizer_tree(completed_for_dcp(optimizer, checkpoint.weights, request.report), by_name=True, spell=spell)
+    for slots in tree["state"].values():
+        slots.update({slot: by_rows(v, request.layout.dp or 1) for slot, v in slots.items() if isinstance(v, Tensor)})
+    return sharded_files({"optimizer": tree}, FSDP_OPTIMIZER_FOLDER, request)
+
+
+def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:
+    """Whether a reader could not work the names out. Trainer loads `param_names` and saves them again."""
+    written = [group.params for group in optimizer.groups if group.params]
+    orders = parameter_orders(checkpoint)
+    usual = [names for names in decay_groups(orders[0].names) if names] if len(orders) == 1 else None
+    return written != usual or wants_torch_files(request)
