@@ -52,6 +52,8 @@ class Case(NamedTuple):
     memory_mib: int = 200
     before: Callable[[], None] | None = None
     """Called before each run, outside the timing."""
+    rounds: int | None = None
+    """At most this many, for a slow case."""
 
 
 class Measure(NamedTuple):
@@ -81,7 +83,7 @@ def compare(case: Case, rounds: int) -> dict[str, Measure]:
     commands = {OURS: case.ours, **{name: peer.command for name, peer in case.peers.items()}}
     runs: dict[str, list[Measure]] = {name: [] for name in commands}
     os.sync()
-    for _ in range(rounds):
+    for _ in range(min(rounds, case.rounds or rounds)):
         for name, command in commands.items():
             if case.before:
                 case.before()

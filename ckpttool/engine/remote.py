@@ -72,8 +72,12 @@ def retried(url: str, request: Callable[[], Result]) -> Result:
     raise AssertionError
 
 
-def _version(info: dict[str, Any]) -> tuple[object, str]:
-    return info.get("size"), next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+def _version(info: dict[str, Any]) -> dict[str, str]:
+    """The marks that change with a file's content, the most telling first."""
+    marks = {key: info[key] for key in _VERSION_KEYS if info.get(key)}
+    return {
+        key: str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"') for key, mark in marks.items()
+    }
 
 
 class RemoteStorage(Storage):
@@ -154,17 +158,20 @@ class RemoteFile(Source):
 
     max_gap = 256 << 10
 
-    def __init__(self, url: str, size: int, version: tuple[object, str]) -> None:
+    def __init__(self, url: str, size: int, version: dict[str, str]) -> None:
         self.name, self.size, self.version = url, size, version
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RemoteFile) and (self.name, self.version) == (other.name, other.version)
+        return isinstance(other, RemoteFile) and self.identity() == other.identity()
 
     def __hash__(self) -> int:
         return hash(self.name)
 
+    def identity(self) -> object:
+        return self.name, self.size, self.version
+
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) > _PAGE_BYTES or not self.version[1]:
+        if len(buffer) > _PAGE_BYTES or not self.version:
             buffer[:] = self._fetch(offset, offset + len(buffer))
         elif len(buffer):
             first, last = offset // _PAGE_BYTES, (offset + len(buffer) - 1) // _PAGE_BYTES
@@ -209,5 +216,8 @@ class RemoteFile(Source):
 
     def require_unchanged(self) -> None:
         info = fresh_info(self.name)
-        if info is None or _version(info) != self.version:
+        # A listing and a direct request do not always give the same marks.
+        now = _version(info or {})
+        same = next((mark == now[key] for key, mark in self.version.items() if key in now), True)
+        if info is None or info.get("size") != self.size or not same:
             raise faults.SOURCE_CHANGED.error("it changed or was removed after it was opened", file=self.name)

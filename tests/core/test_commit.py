@@ -90,7 +90,7 @@ def test_kill_9_at_any_moment(tmp_path, to):
         assert not list(folder.glob(".*"))
         old = visible(folder)
         killed_at(event, lambda: write(source))
-        # Two names cannot be replaced in one step. The manifest is then absent, and the next run puts the old pair back.
+        # Two names cannot be replaced in one step. The manifest is then absent, and the next run restores the pair.
         if to != "raw" or "out.json" in visible(folder):
             assert visible(folder) in (old, new)
         for leftover in folder.glob(".*"):
@@ -145,7 +145,8 @@ def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, source, monkeypatch,
 
 
 def test_free_space_is_checked_before_writing(tmp_path, source, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=shutil.disk_usage(tmp_path): usage._replace(free=1024))
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1024)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     assert "only 1.0 KiB is free" in run("convert", source, tmp_path / "a" / "b" / "out.pt", status=2).err
     assert os.listdir(tmp_path) == ["in.pt"]
 
