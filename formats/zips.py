@@ -20,7 +20,6 @@ _DESCRIPTOR_FLAG, _UTF8_FLAG = 0x8, 0x800
 _ZIP64 = 0xFFFFFFFF
 _EPOCH_DATE = 0x21
 _INFLATE_BYTES = 1 << 18
-_COSTLY_REQUEST = 1 << 16
 
 
 class Window(io.RawIOBase):
@@ -143,7 +142,7 @@ class Archive:
         return self.start + self._directory + sum(sizes) + 16
 
     def _data_offset(self, entry: zipfile.ZipInfo) -> int:
-        if self.source.max_gap > _COSTLY_REQUEST and entry.flag_bits == _DESCRIPTOR_FLAG | _UTF8_FLAG:
+        if self.source.is_remote and entry.flag_bits == _DESCRIPTOR_FLAG | _UTF8_FLAG:
             # Spare a request per member: the data ends at a descriptor of 16 or 24 bytes, and torch aligns its start.
             for descriptor in (16, 24):
                 start = self._next_header[entry.header_offset] - descriptor - entry.compress_size

@@ -29,7 +29,6 @@ from .index import Blob
 _END_BYTES = 1280
 """torch puts less than this before a chunk's data, and after it."""
 _BATCH_BYTES = 4 << 20
-_COSTLY_REQUEST = 1 << 16
 _PARALLEL_REQUESTS = 16
 
 
@@ -202,7 +201,7 @@ def _fetched(file: Source, requests: Sequence[list[int]]) -> Iterator[bytes]:
     def fetch(request: list[int]) -> bytes:
         return file.read(request[0], request[1] - request[0])
 
-    if file.max_gap <= _COSTLY_REQUEST:
+    if not file.is_remote:
         yield from map(fetch, requests)
         return
     from concurrent.futures import ThreadPoolExecutor
