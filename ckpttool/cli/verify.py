@@ -23,7 +23,7 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
     "--against-assume",
     multiple=True,
     metavar="KEY=VALUE",
-    callback=options._typed_pairs,
+    callback=options.typed_pairs,
     help="A fact that holds for OTHER alone, such as its vpp. Repeatable.",
 )
 @click.option("--steps", type=int, default=3, metavar="N", help="Updates to run (default 3).")
@@ -41,6 +41,7 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
 @click.option("--tolerance", type=float, metavar="X", help="The gap allowed between losses (default: by dtype).")
 @click.option("--weights-only", is_flag=True, help="Ignore the stored optimizer, and start a new one.")
 @click.option("--dropout/--no-dropout", default=True, help="Use dropout where its RNG state is stored (default).")
+@click.option("--names", metavar="SCHEME", help="Give the checkpoint this naming first, as convert does.")
 @click.option("--exclude", multiple=True, metavar="GLOB", help="Stored tensors that the model lacks. Repeatable.")
 @click.option(
     "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."

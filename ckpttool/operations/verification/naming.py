@@ -21,6 +21,7 @@ from .request import Request
 from .results import ResumeFailedError
 
 _COUNTER = "num_batches_tracked"
+_EXCLUDE = "--exclude leaves out tensors that are meant to be unused"
 
 
 class Shapes(NamedTuple):
@@ -36,7 +37,9 @@ def chosen(checkpoint: Checkpoint, request: Request, report: Report) -> Checkpoi
         raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
     if request.weights_only:
         checkpoint = replace(checkpoint, optimizers=[])
-    return transforms.with_new_names(transforms.selected(checkpoint, (), request.exclude, report), request.rename)
+    checkpoint = transforms.selected(checkpoint, (), request.exclude, report)
+    checkpoint = with_naming(checkpoint, request.names, report) if request.names else checkpoint
+    return transforms.with_new_names(checkpoint, request.rename)
 
 
 def softmax_rows(checkpoint: Checkpoint) -> int | None:
@@ -58,7 +61,12 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
             if checkpoint.naming:
                 raise
             return translate(checkpoint, OWN, report, strict=False)
-    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), OWN, report)
+    lenient = Report(allow_loss=True)
+    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), OWN, lenient)
+    for kind, message in lenient.entries:
+        if kind == "lost":
+            raise ResumeFailedError(f"in a {found.family.name} model, {message}; {_EXCLUDE}")
+        report.add(kind, message)
     own = without(own, [name for name in own.with_aliases() if re.fullmatch(found.family.derived, name)])
     if rows is None or rows >= trained:
         return own
@@ -80,6 +88,12 @@ def fitted(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Chec
             ties = {name: first for name, first in checkpoint.ties.items() if name != owner}
             checkpoint = rearrange(replace(checkpoint, ties=ties), [Move([alias], [owner])])
     weights = checkpoint.weights
+    if weights and weights.keys().isdisjoint(model.tensors):
+        raise UnsupportedError(
+            f"its names are like {some(weights, 2)}, but the model's are like {some(model.tensors, 2)}",
+            file=checkpoint.path,
+            remedy="Match them with --names or --rename, or supply the model with --model.",
+        )
     for alias, owner in checkpoint.ties.items():
         if alias in model.tensors:
             raise ResumeFailedError(f"the checkpoint ties {alias} to {owner}, but the model does not", tensor=alias)
@@ -88,8 +102,7 @@ def fitted(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Chec
             f"the checkpoint lacks {counted(len(missing), 'tensor')} of the model: {some(missing)}", tensor=missing[0]
         )
     if unused := [name for name in weights if name not in model.tensors]:
-        reason = f"the model does not use {some(unused)}; --exclude leaves out tensors that are meant to be unused"
-        raise ResumeFailedError(reason, tensor=unused[0])
+        raise ResumeFailedError(f"the model does not use {some(unused)}; {_EXCLUDE}", tensor=unused[0])
     for name, weight in weights.items():
         if weight.shape != model.tensors[name]:
             shapes = f"{list(weight.shape)} in the checkpoint but {list(model.tensors[name])} in the model"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ GROUP_SETTINGS = (
     *("alpha", "centered", "lr_decay", "rho", "momentum_decay", "decoupled_weight_decay"),
 )
 """The settings of PyTorch's optimizers, besides `lr`, that change an update."""
-_TRAINING_FACTS = (*GROUP_SETTINGS, "lr", "optimizer", "max_grad_norm", "eps_before_correction")
+_TRAINING_FACTS = (*GROUP_SETTINGS, "lr", "optimizer", "max_grad_norm", "eps_before_correction", "loss_factor")
 
 
 class Setup(NamedTuple):
@@ -30,6 +30,8 @@ class Setup(NamedTuple):
     """From the model and some rows of a batch to their mean loss."""
     groups: Sequence[Sequence[str]] | None = None
     """The parameter names of each optimizer group, in order, for an optimizer that was saved without names."""
+    preloaded: Collection[str] = ()
+    """Tensors that the checkpoint is not meant to hold, such as the frozen base of a LoRA model."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Request:
     settings: Mapping[str, Any] = field(default_factory=dict)
     weights_only: bool = False
     dropout: bool = True
+    names: str | None = None
     exclude: Sequence[str] = ()
     rename: Mapping[str, str] = field(default_factory=dict)
     reload: bool = True

@@ -29,7 +29,15 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """PyTorch's class for each kind of optimizer, and the settings that have to be assumed where they are not stored."""
 _DEFAULT_RATE = 1e-5
-_APPLIED = ("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "decay_assumed")
+_UNDERSTOOD = (
+    "loss_factor",
+    "eps_before_correction",
+    "momentum_scale",
+    "max_grad_norm",
+    "schedule",
+    "decay_assumed",
+    "extra_steps",
+)
 _START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
 
 
@@ -75,13 +83,13 @@ def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, reque
     given = request.settings
     kind = _kind(optimizer, other, given, report)
     rule = {**{key: other.rule[key] for key in ("max_grad_norm", "schedule") if key in other.rule}, **optimizer.rule}
-    rule |= {key: given[key] for key in ("max_grad_norm", "eps_before_correction") if key in given}
+    rule |= {key: given[key] for key in ("max_grad_norm", "eps_before_correction", "loss_factor") if key in given}
     if rule.get("max_grad_norm") is None:
         rule["max_grad_norm"] = 0.0
         report.add("assumed", "gradients are not clipped; --assume max_grad_norm=VALUE changes that")
     if rule.get("decay_assumed") and "optimizer" not in given:
         report.add("assumed", f"weight decay is decoupled ({kind}); --assume optimizer=adam adds it to the gradient")
-    if ignored := [key for key, value in rule.items() if value and key not in _APPLIED]:
+    if ignored := [key for key, value in rule.items() if value and key not in _UNDERSTOOD]:
         report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
         rule.pop("schedule", None)

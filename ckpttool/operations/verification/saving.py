@@ -75,7 +75,7 @@ def _optimizer(trainee: Trainee, rule: Rule, groups: list[list[Trained]], old: O
         kept = old.groups[number] if number < len(old.groups) else Group([], group.settings)
         names = kept.params or list(dict.fromkeys(entry for each in groups[number] for entry in entries(each.name)))
         counted = {"step": _counter(kept.settings["step"], step)} if "step" in kept.settings else {}
-        new_groups.append(Group(names, {**group.settings, **kept.settings, "lr": rate, **counted}))
+        new_groups.append(Group(names, {**kept.settings, **group.settings, "lr": rate, **counted}))
     update_rule = dict(old.rule)
     if "position" in (schedule := update_rule.get("schedule") or {}):
         update_rule["schedule"] = {**schedule, "position": schedule["position"] + trainee.taken}

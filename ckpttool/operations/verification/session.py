@@ -15,7 +15,7 @@ import torch
 from ... import registry
 from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
-from ...model.checkpoint import Checkpoint
+from ...model.checkpoint import Checkpoint, Optimizer
 from ...report import Report
 from ...text import counted
 from ..convert import convert
@@ -245,19 +245,29 @@ class _Session:
         saved = pairing.with_facts_of(self.first, reopened(path, None, self.first, self.first.layout.vpp))
         if self.other is not None:
             saved = pairing.paired(self.first, saved, Report())[1]
-        request = replace(self.request, weights_only=False, rates=(), settings={}, expected=())
+        # The schedule's shape, and settings that the source did not store, belong to the script that resumes.
+        request = replace(self.request, weights_only=False, rates=(), settings=self._settings_not_stored(outcome))
         trainee = self._restored(saved, self.terms._replace(request=request), Report(), _as_lender(outcome))
-        # The schedule's shape and the user's settings belong to the script, which a real resume runs again.
         trainee.rules = [rule._replace(rates=rule.rates[done:]) for rule in outcome.rules]
         trainee.first_step = self.feed.first_step + done
         again = self._train(trainee, self.feed.batches[done:], self.result.reloaded_steps)
-        tolerance = comparison.tolerance_of(outcome.view, outcome.view, self.request.tolerance)
+        # A format may add master weights, with which updates are no longer rounded; it may not lose them.
+        had_masters = any(slot == "master" for *_, slot in outcome.view.slots())
+        tolerance = comparison.tolerance_of(
+            outcome.view, outcome.view if had_masters else again.view, request.tolerance
+        )
         comparison.require_same(outcome, again, tolerance, what, same_start=False)
         expected = self.saved_state.trainer
         # A format may derive the position from the step, which holds only for the run's own batch size.
         samples = expected.samples if expected.batch_size == self.feed.rows else None
         place = replace(self.saved_state, trainer=replace(expected, samples=samples), format="")
         comparison.require_same_place(place, saved, what)
+
+    def _settings_not_stored(self, outcome: Outcome) -> dict[str, Any]:
+        stored, used = next(iter(outcome.view.optimizers), Optimizer()), outcome.rules[0].optimizer
+        known = {key for group in stored.groups for key in group.settings}
+        assumed = {key: value for key, value in used.groups[0].settings.items() if key not in known}
+        return {**assumed, **({} if stored.kind else {"optimizer": used.kind}), **self.request.settings}
 
 
 def _as_lender(outcome: Outcome) -> Checkpoint:

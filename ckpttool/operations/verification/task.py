@@ -19,6 +19,7 @@ Batch = Any
 """A tensor, or a tuple or dict of them, with rows along the first axis."""
 Arrays = dict[str, Any]
 """Rows of a data file, as torch tensors by name."""
+DROPOUT = torch.nn.modules.dropout._DropoutNd
 
 
 class Task(ABC):
@@ -53,7 +54,7 @@ class Task(ABC):
     def set_training(self, dropout: bool) -> None:
         self.model.train()
         for module in self.model.modules():
-            if not dropout and isinstance(module, torch.nn.modules.dropout._DropoutNd):
+            if not dropout and isinstance(module, DROPOUT):
                 module.eval()
 
     def tensors(self) -> dict[str, Any]:

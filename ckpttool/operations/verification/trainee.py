@@ -87,7 +87,7 @@ class Trainee:
     def step(self, batch: Batch, parts: int) -> Step:
         began, rows = time.perf_counter(), rows_of(batch)
         with foreign_code("the model", "Check that the data suits it."), self.ranks.talking():
-            loss = self._backward(self._on_device(batch), len(self.generators) or min(parts, rows))
+            loss = self._backward(self._on_device(batch), min(self._saved_parts() or parts, rows))
         squares = 0.0
         with foreign_code("the optimizer"):
             for rule, groups in zip(self.rules, self.trained, strict=True):
@@ -106,6 +106,10 @@ class Trainee:
             losses = [float(self.task.loss(self._on_device(batch))) for batch in batches]
         return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / (sum(weights) or 1)
 
+    def _saved_parts(self) -> int:
+        """The micro-batches of the saved run, whose ranks took them in turn. Only dropout makes them matter."""
+        return len(self.generators) * int(self.loaded.source.config.get("grad_accum") or 1)
+
     def _on_device(self, batch: Batch) -> Batch:
         device = self.ranks.device
         return mapped(batch, lambda tensor: tensor.to(device, self.dtype if tensor.is_floating_point() else None))
@@ -121,30 +125,32 @@ class Trainee:
         if not useful:
             raise ResumeFailedError("a batch has nothing to predict", step=self.first_step + self.taken + 1)
         # A rank with no part of its own must still join DDP's exchange, so it runs one with the weight 0.
-        shares = {number: weights[number] / sum(weights) for number in useful[ranks.rank :: ranks.size]}
+        streams = len(self.generators) or count
+        shares = {n: weights[n] / sum(weights) for n in useful if n % streams % ranks.size == ranks.rank}
         work = list(shares.items()) or [(useful[0], 0.0)]
         buffers = [tensor for tensor in self.tensors.values() if not isinstance(tensor, torch.nn.Parameter)]
-        results, first_buffers = {}, []
+        losses, advanced, first_buffers = {}, {}, list[Any]()
         for place, (number, share) in enumerate(work):
             if self.generators:
-                torch.set_rng_state(self.generators[number])
+                torch.set_rng_state(self.generators[number % streams])
             else:
                 torch.manual_seed((self.first_step + self.taken) * count + number)
             with self.objective.no_sync() if ranks.size > 1 and place < len(work) - 1 else nullcontext():
-                loss = self.objective(parts[number])
+                loss = self.objective(parts[number]) * self.rules[0].optimizer.rule.get("loss_factor", 1)
                 (loss * (share * ranks.size)).backward()
             if share:
-                results[number] = float(loss.detach()) * share, torch.get_rng_state() if self.generators else None
+                losses[number] = float(loss.detach()) * share
+                if self.generators:
+                    self.generators[number % streams] = advanced[number % streams] = torch.get_rng_state()
             first_buffers = first_buffers or [buffer.clone() for buffer in buffers]
         # As under DDP, running statistics are those of the first replica.
         for buffer, first in zip(buffers, first_buffers, strict=True):
             buffer.copy_(first)
-        results = {
-            number: result for some_results in ranks.gathered(results) for number, result in some_results.items()
-        }
-        for number, (_, generator) in results.items() if self.generators else ():
-            self.generators[number] = generator
-        return sum(results[number][0] for number in useful)
+        for their_losses, their_generators in ranks.gathered((losses, advanced)):
+            losses |= their_losses
+            for stream, generator in their_generators.items():
+                self.generators[stream] = generator
+        return sum(losses[number] for number in useful)
 
     def _update(self, rule: Rule, groups: list[list[Trained]]) -> float:
         gradients = [each.parameter.grad for group in groups for each in group if each.parameter.grad is not None]

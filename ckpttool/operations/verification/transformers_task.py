@@ -46,6 +46,9 @@ class TransformersTask(Task):
             self.positions = None if rotary else getattr(text, "max_position_embeddings", None)
             if self.objective == "copy" and not self.config.is_encoder_decoder:
                 self.objective = "next token"
+            if self.objective == "row class" and text.pad_token_id is None:
+                # A decoder scores the last token before the padding, and refuses a batch unless it has an id for it.
+                text.pad_token_id = -1
 
     def set_training(self, dropout: bool) -> None:
         # Attention applies its dropout by a function, which only the mode of its module switches off.
@@ -70,7 +73,8 @@ class TransformersTask(Task):
         arrays = {self.input: inputs}
         if self.objective in ("row class", "token class"):
             shape = (rows,) if self.objective == "row class" else inputs.shape
-            arrays["labels"] = torch.randint(self.config.num_labels, shape, generator=generator)
+            labels = torch.randint(max(self.config.num_labels, 2), shape, generator=generator)
+            arrays["labels"] = labels if self.config.num_labels > 1 else labels.float()
         return self.batch(arrays)
 
     def batch(self, arrays: Arrays) -> Batch:

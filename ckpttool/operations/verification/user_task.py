@@ -15,7 +15,7 @@ import torch
 from ...errors import UsageError
 from ...model.checkpoint import Checkpoint
 from .request import Setup
-from .task import Arrays, Batch, Task, foreign_code
+from .task import DROPOUT, Arrays, Batch, Task, foreign_code
 
 
 class UserTask(Task):
@@ -24,13 +24,14 @@ class UserTask(Task):
         function = _imported(factory) if isinstance(factory, str) else factory
         with foreign_code(f"the factory {self.description}"):
             made = function(checkpoint) if inspect.signature(function).parameters else function()
-        if not (isinstance(made, tuple) and len(made) in (3, 4) and isinstance(made[0], torch.nn.Module)):
+        if not (isinstance(made, tuple) and len(made) in (3, 4, 5) and isinstance(made[0], torch.nn.Module)):
             raise UsageError(
                 f"{self.description} returned {type(made).__name__}",
                 remedy="It must return (model, batches, loss), with batches(step, rows) and loss(model, batch).",
             )
         self.setup = Setup(*made)
         self.model = self.setup.model
+        self.has_dropout = any(isinstance(each, DROPOUT) and each.p > 0 for each in self.model.modules())
 
     def synthetic(self, step: int, rows: int, generator: Any) -> Batch:
         torch.manual_seed(generator.initial_seed())
@@ -42,6 +43,10 @@ class UserTask(Task):
 
     def loss(self, batch: Batch) -> Any:
         return self.setup.loss(self.model, batch)
+
+    def tensors(self) -> dict[str, Any]:
+        preloaded = set(self.setup.preloaded)
+        return {name: tensor for name, tensor in super().tensors().items() if name not in preloaded}
 
     def groups(self) -> Sequence[Sequence[str]] | None:
         return self.setup.groups or [[name for name, value in self.model.named_parameters() if value.requires_grad]]
