@@ -77,7 +77,8 @@ def with_megatron_optimizer(
 
 
 def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
-    optimizers = [o for o in checkpoint.optimizers if o.state or o.kind == "sgd"]
+    # Before its first step an optimizer has nothing to resume, but plain SGD never has any state.
+    optimizers = [o for o in checkpoint.optimizers if o.state or (o.kind == "sgd" and checkpoint.trainer.step)]
     if not optimizers:
         return None
     first = optimizers[0]
