@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -14,6 +15,7 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     rearrange,
+    some,
     weighted_sum,
     zeros,
 )
@@ -48,6 +50,15 @@ class Link(NamedTuple):
         tensor = self.swap(tensors[0]) if self.swap else tensors[0]
         tensor = tensor.permute(*map(self.order.index, range(len(self.order)))) if self.order else tensor
         return [tensor.reshape(*self.shape)]
+
+    def from_own(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [tensors[0].reshape(*self.shape)]
+
+    def is_torch(self, name: str, checkpoint: Checkpoint) -> bool:
+        """The name tells, or else the shape, or else, as for a square matrix, the checkpoint's naming."""
+        if self.own != self.torch or self.shape != self.torch_shape:
+            return name == self.torch and checkpoint[name].shape == self.torch_shape
+        return checkpoint.naming is None
 
 
 def described(checkpoint: Checkpoint, format_name: str, key: str) -> Any:
@@ -87,34 +98,69 @@ def linked(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Che
     return replace(result, weights=weights, optimizers=optimizers, naming=None)
 
 
-def unlinked(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Checkpoint:
-    """Exactly the tensors that `links` ask for, under their own names, from a checkpoint in either form."""
-    available, moves, missing, used = checkpoint.with_aliases(), [], [], set()
-    weights = dict(checkpoint.weights)
-    for link in links:
-        if link.own in available and available[link.own].shape == link.shape:
-            used.add(link.own)
-        elif link.torch in available and available[link.torch].shape == link.torch_shape:
-            moves.append(Move([link.torch], [link.own], link.from_torch))
-            used.add(link.torch)
-            if link.addend in available and link.torch in weights:
-                weights[link.torch] = weighted_sum([weights[link.torch], available[link.addend]], [1, 1])
-                report.add("note", f"{link.addend} is added to {link.torch}, since the template has one bias there")
-                moves.append(Move([link.addend], []))
-                used.add(link.addend)
-        else:
-            _refuse_other_shape(link, available)
-            missing.append(link.own if link.own == link.torch else f"{link.own} (or {link.torch})")
-    spare = [name for name in available if name not in used]
+def unlinked(
+    checkpoint: Checkpoint, links: Sequence[Link], report: Report, ties: Mapping[str, str] | None = None
+) -> Checkpoint:
+    """Exactly the tensors that a template's `links` ask for, under their own names, from a checkpoint in either form.
+
+    `ties` are the template's, of which only the owners are returned.
+    """
+    available, ties = checkpoint.with_aliases(), ties or {}
+    found = {link.own: name for link in links if (name := _source_of(link, available))}
+    missing = [" or ".join(dict.fromkeys(link[:2])) for link in links if link.own not in found and link.own not in ties]
+    owner_of = {own: checkpoint.ties.get(name, name) for own, name in found.items()}
+    addends = {
+        link.torch: link.addend for link in links if found.get(link.own) == link.torch and link.addend in available
+    }
+    used = {*owner_of.values(), *addends.values()}
+    spare = [name for name in checkpoint.weights if name not in used]
     if counters := [name for name in spare if name.endswith("num_batches_tracked")]:
-        report.add("dropped", f"{len(counters)} counts of batches, which only PyTorch's batch norm keeps")
-    require_filled(missing, [name for name in spare if name not in counters and name in weights], report)
-    moves += [Move([name], []) for name in spare]
-    return rearrange(replace(checkpoint, weights=weights), moves)
+        report.add("dropped", f"{some(counters)}, which only PyTorch's batch norm keeps")
+    require_filled(missing, [name for name in spare if not name.endswith("num_batches_tracked")], report)
+    for alias, owner in ties.items():
+        if owner_of.get(alias, owner_of[owner]) != owner_of[owner]:
+            report.lose(f"{alias} is {owner} in the template, so the source's own {found[alias]} cannot be kept")
+    wanted = {found[link.own]: link for link in links if link.own not in ties}
+    if len({owner_of[link.own] for link in wanted.values()}) < len(wanted):
+        report.add("note", "the source ties weights that the template keeps apart, so they will train apart")
+    result = _untied(checkpoint)
+    for name, addend in addends.items():
+        result.weights[name] = weighted_sum([available[name], available[str(addend)]], [1, 1])
+        report.add("note", f"{addend} is added to {name}, since the template has one bias there")
+    moves = [
+        Move([name], [link.own], link.from_torch if link.is_torch(name, checkpoint) else link.from_own)
+        for name, link in wanted.items()
+    ]
+    return rearrange(result, [*moves, *(Move([name], []) for name in available if name not in wanted)])
 
 
-def _refuse_other_shape(link: Link, available: Mapping[str, Tensor]) -> None:
-    for name, shape in ((link.torch, link.torch_shape), (link.own, link.shape)):
-        if name in available:
-            message = f"it has shape {list(available[name].shape)}, but the template needs {list(shape)}"
-            raise RefusedError(message, tensor=name, remedy="Use a template of the same model.")
+def _untied(checkpoint: Checkpoint) -> Checkpoint:
+    """Each alias as a weight of its own, with its owner's optimizer state."""
+    optimizers = []
+    for optimizer in checkpoint.optimizers:
+        state = {alias: optimizer.state[owner] for alias, owner in checkpoint.ties.items() if owner in optimizer.state}
+        groups = [
+            Group([*params, *(alias for alias, owner in checkpoint.ties.items() if owner in params)], settings)
+            for params, settings in optimizer.groups
+        ]
+        optimizers.append(replace(optimizer, state={**optimizer.state, **state}, groups=groups))
+    return replace(checkpoint, weights=checkpoint.with_aliases(), ties={}, optimizers=optimizers)
+
+
+def _source_of(link: Link, available: Mapping[str, Tensor]) -> str | None:
+    forms = [
+        (name, shape) for name, shape in ((link.own, link.shape), (link.torch, link.torch_shape)) if name in available
+    ]
+    for name, shape in forms:
+        if available[name].shape == shape or (name == link.own != link.torch and _is_flat_form(available[name], shape)):
+            return name
+    if forms:
+        name, shape = forms[-1]
+        message = f"it has shape {list(available[name].shape)}, but the template needs {list(shape)}"
+        raise RefusedError(message, tensor=name, remedy="Use a template of the same model.")
+    return None
+
+
+def _is_flat_form(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Weights-only files keep a kernel as one vector."""
+    return tensor.shape == (prod(shape),) and (len(shape) != 2 or 1 in shape)

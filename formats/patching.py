@@ -107,7 +107,7 @@ def require_filled(missing: list[str], spare: list[str], report: Report) -> None
         others = f" The source has {some(spare)}, for which the template has no place." if spare else ""
         raise RefusedError(
             f"the source lacks {some(missing)}, which the template needs",
-            remedy=f"Use a template of the same model, or match the names with --rename.{others}",
+            remedy=f"Use a template of the same model, or match the names with --names torch or --rename.{others}",
         )
     if spare:
         report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")

@@ -72,6 +72,12 @@ class Module:
     def all_tensors(self) -> dict[str, Stored]:
         return {f"{module.name}.{role}": found for module in self.walk() for role, found in module.tensors.items()}
 
+    def ties(self) -> dict[str, str]:
+        """Alias to owner, for tensors that are the same view."""
+        owners: dict[Any, str] = {}
+        pairs = ((name, owners.setdefault(found.place, name)) for name, found in self.all_tensors().items())
+        return {name: owner for name, owner in pairs if name != owner}
+
     def parameters(self) -> dict[str, Stored]:
         return {name: found for name, found in self.all_tensors().items() if not name.endswith(STATISTICS)}
 

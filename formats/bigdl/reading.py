@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckpttool.adapter import Check, Checkpoint, Location, View
+from ckpttool.adapter import Check, Checkpoint, Location, Tensor, View
 
 from ..patching import original_of
 from . import checksums, rules, training
@@ -24,13 +24,11 @@ class Checked(Checkpoint):
 def read_checkpoint(path: Location, weight_file: str | None) -> Checkpoint:
     locations = members(path, weight_file)
     snapshot = parse({file.name: original_of(file.open()) for file in locations})
-    checkpoint = Checked(naming="bigdl")
-    owners: dict[Any, str] = {}
-    for name, found in snapshot.root.all_tensors().items():
-        if (owner := owners.setdefault(found.place, name)) == name:
-            checkpoint.weights[name] = found.tensor
-        else:
-            checkpoint.ties[name] = owner
+    ties = snapshot.root.ties()
+    weights: dict[str, Tensor] = {
+        name: it.tensor for name, it in snapshot.root.all_tensors().items() if name not in ties
+    }
+    checkpoint = Checked(weights, ties, naming="bigdl")
     if snapshot.is_java:
         training.add_training(checkpoint, snapshot)
     if snapshot.state or snapshot.methods:

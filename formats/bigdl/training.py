@@ -138,6 +138,8 @@ def _optimizer(checkpoint: Checkpoint, file_name: str, method: JavaObject, owned
                 optimizer.state.setdefault(name, {})[kind.slots[key]] = part.reshape(*parameter.tensor.shape)
         elif key not in SCRATCH:
             checkpoint.extras[f"{file_name.rpartition('.')[0]}.{key}"] = flat
+    if not optimizer.state:
+        optimizer.rule["saves_no_history"] = True
     return optimizer
 
 
@@ -157,6 +159,7 @@ def _settings(method: JavaObject) -> dict[str, Any]:
 def _apply_schedule(checkpoint: Checkpoint, optimizer: Optimizer, method: JavaObject, updates: int | None) -> None:
     """Make `lr` the rate of the next update where a formula gives it, and otherwise that of the last."""
     settings, schedule = optimizer.groups[0].settings, method.fields.get("learningRateSchedule")
+    origin = {"peak": settings.get("lr"), "position": updates or 0}
     if any(scala.is_tensor(method.fields.get(key)) for key in ("learningRates", "weightDecays")):
         optimizer.rule["per_element_settings"] = True
     if isinstance(schedule, JavaObject) and (name := schedule.simple_name.removeprefix("SGD$")) != "Default":
@@ -164,9 +167,14 @@ def _apply_schedule(checkpoint: Checkpoint, optimizer: Optimizer, method: JavaOb
         checkpoint.trainer.scheduler = checkpoint.trainer.scheduler or {"name": name, **stored}
         settings["initial_lr"] = settings["lr"]
         if name == "Step" and updates is not None:
-            settings["lr"] *= stored["gamma"] ** (updates // max(stored["stepSize"], 1))
+            every, gamma = max(stored["stepSize"], 1), stored["gamma"]
+            optimizer.rule["schedule"] = {"shape": "step", "every": every, "gamma": gamma, **origin}
+            settings["lr"] *= gamma ** (updates // every)
         elif stored.get("currentRate"):
             settings["lr"] = -stored["currentRate"]
     elif (decay := method.fields.get("learningRateDecay")) and "lr_decay" not in settings and "lr" in settings:
-        optimizer.rule["lr_decay"], settings["initial_lr"] = decay, settings["lr"]
+        optimizer.rule["schedule"] = {"shape": "inverse_time", "decay": decay, **origin}
+        settings["initial_lr"] = settings["lr"]
         settings["lr"] /= 1 + decay * (updates or 0)
+    elif "lr" in settings and not settings.get("lr_decay"):
+        optimizer.rule["schedule"] = {"shape": "constant", **origin}

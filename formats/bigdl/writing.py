@@ -81,7 +81,7 @@ def _in_template_names(checkpoint: Checkpoint, template: Snapshot, report: Repor
     if checkpoint.naming == "bigdl" and "bigdl" in checkpoint.native and any(link.own not in names for link in links):
         checkpoint = torch_names.in_torch_terms(checkpoint, Report())
         report.add("assumed", "layers without a name correspond to the template's by their position")
-    return unlinked(checkpoint, links, report)
+    return unlinked(checkpoint, links, report, template.root.ties())
 
 
 def _patches(checkpoint: Checkpoint, template: Snapshot, report: Report) -> list[Patch]:
@@ -90,14 +90,10 @@ def _patches(checkpoint: Checkpoint, template: Snapshot, report: Report) -> list
         Patch(array.offset, array.offset + array.nbytes, [zeros(dtypes.UINT8, [array.nbytes])])
         for array in template.gradients
     ]
-    owners: dict[Any, str] = {}
-    for name, found in template.root.all_tensors().items():
-        owner, view = owners.setdefault(found.place, name), found.tensor
-        if owner == name:
+    for name, (view, _, _) in template.root.all_tensors().items():
+        if name in checkpoint.weights:
             tensor = _as_stored(in_template_type(checkpoint[name], view.dtype, name, report), view, name)
             patches.append(Patch(view.offset, view.offset + view.nbytes, [tensor]))
-        elif checkpoint[owner] is not checkpoint[name]:
-            report.lose(f"{name} is {owner} in the template, so the source's own {name} cannot be kept")
     return patches
 
 

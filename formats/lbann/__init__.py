@@ -1,13 +1,80 @@
-"""LBANN's checkpoints."""
+"""LBANN's shared and distributed checkpoints, and its weights-only files."""
 
-from ckpttool.adapter import Format
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Literal
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    Report,
+    Rule,
+    Save,
+    WriteRequest,
+)
+
+from . import folders, rules
+
+GRID_HEIGHT = Option("grid_height", "The rows of LBANN's process grid, as its --trainer_grid_height gives them.", "N")
 
 
 class Lbann(Format):
     name = "lbann"
-    summary = "an LBANN shared checkpoint, or its weights-only files"
+    summary = "an LBANN shared checkpoint, or the files of its save_model, dump_weights and load_model callbacks"
+    axes = ("dp",)
+    distributed = False
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        step = folders.step_at(path)
+        if step is not None:
+            return Match.TRAINER if step.distributed == self.distributed else Match.NO
+        # `read` resolves a folder of save_model's, and asks which trainer is meant where there are several.
+        is_ours = not self.distributed and (len(folders.trainers(path)) > 1 or folders.saved_models(path))
+        return Match.TRAINER if is_ours else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_checkpoint
+
+        return read_checkpoint(path, request.facts)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import output_files
+
+        return output_files(checkpoint, request, self.distributed, request.options.get(GRID_HEIGHT.name))
+
+    def saves(self, folder: Location) -> list[Save]:
+        found = folders.trainers(folder)
+        return found[0].saves() if len(found) == 1 else []
+
+    def strangers(self, folder: Location) -> list[str]:
+        return folders.strangers(folder)
+
+    def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
+        if naming != "torch" or checkpoint.naming != "lbann":
+            return None
+        from .torch_names import in_torch_terms
+
+        return in_torch_terms(checkpoint, report)
+
+    def rules(self) -> Iterable[Rule]:
+        return () if self.distributed else rules.ALL
+
+    def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
+        ranks = checkpoint.layout.dp
+        if axis != "dp" or ranks in (None, degree):
+            return "fine"
+        # Fewer ranks go on with the old sample stride; more find no RNG files.
+        return "changes" if degree < (ranks or 0) and not self.distributed else "aborts"
 
 
-class LbannDistributed(Format):
+class LbannDistributed(Lbann):
     name = "lbann-distributed"
     summary = "an LBANN distributed checkpoint, with a folder for each rank"
+    options = (GRID_HEIGHT,)
+    distributed = True

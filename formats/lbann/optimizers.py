@@ -1,0 +1,177 @@
+"""LBANN gives each weights object an optimizer of its own. Here those of one type are one optimizer, with groups."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    RefusedError,
+    Report,
+    Tensor,
+    dtypes,
+    follows,
+    full,
+    item,
+    some,
+    weighted_sum,
+    zeros,
+)
+
+from ..patching import Patch
+from . import rules
+from .model_file import Weights
+
+_POWERS = ("beta1_power", "beta2_power")
+_SMALLEST_POWER = 1e-30
+_IMPLIED = {"sgd": {"dampening": 0.0, "weight_decay": 0.0}, "adam": {"weight_decay": 0.0}}
+_NO_PLACE = ("weight_decay", "dampening", "momentum", "centered", "amsgrad", "maximize", "lr_decay")
+"""Settings that change the update unless they are zero or false."""
+
+
+def settings_of(record: Weights) -> dict[str, Any]:
+    settings = {key: field.value for key, field in record.settings.items() if key not in _POWERS}
+    if "beta1" in settings:
+        settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
+    return {**_IMPLIED.get(record.optimizer or "", {}), **settings}
+
+
+def updates_of(record: Weights, step: int | None) -> int | None:
+    """Adam has no counter, only powers of its betas. `step` stands where they agree with it or cannot tell."""
+    if "beta2_power" not in record.settings or record.values.dtype == dtypes.FLOAT16:
+        return step
+    beta, power = record.settings["beta2"].value, record.settings["beta2_power"].value
+    if not (0 < beta < 1 and _SMALLEST_POWER < power <= 1):
+        return step
+    count = math.log(power) / math.log(beta)
+    # Each update rounds the power once, by at most half a float32 unit.
+    slack = 0.5 + count * 2**-24 / -math.log(beta)
+    return step if step is not None and abs(count - step) <= slack else round(count)
+
+
+def add_optimizers(checkpoint: Checkpoint, records: Sequence[Weights], slots: Mapping[str, dict[str, Any]]) -> None:
+    for kind in dict.fromkeys(record.optimizer for record in records if record.optimizer):
+        members = [record for record in records if record.optimizer == kind]
+        optimizer = Optimizer(kind, state={record.name: slots[record.name] for record in members})
+        optimizer.named_by = "the weights record that holds each entry"
+        groups: dict[str, Group] = {}
+        for record in members:
+            settings = settings_of(record)
+            groups.setdefault(repr(settings), Group([], settings)).params.append(record.name)
+        optimizer.groups = list(groups.values())
+        if kind == "adam" and any(group.settings["weight_decay"] for group in optimizer.groups):
+            optimizer.kind = "adamw"
+        if kind.endswith("adam"):
+            optimizer.rule["eps_before_correction"] = True
+        _count_updates(checkpoint, optimizer, members)
+        checkpoint.optimizers.append(optimizer)
+    rates = (record.settings["lr"].value for record in records if record.optimizer and not record.frozen)
+    checkpoint.trainer.learning_rate = next(rates, None)
+
+
+def _count_updates(checkpoint: Checkpoint, optimizer: Optimizer, members: Sequence[Weights]) -> None:
+    step = checkpoint.trainer.step
+    counts = {record.name: updates_of(record, step) for record in members}
+    trained = [record.name for record in members if not record.frozen]
+    optimizer.step = max((count for name in trained if (count := counts[name]) is not None), default=step)
+    for name, count in counts.items():
+        if count is not None and count != optimizer.step:
+            optimizer.state[name]["step"] = full(dtypes.FLOAT32, (), count)
+    if step is not None and (other := [name for name in trained if counts[name] != step]):
+        message = f"Adam has made {counts[other[0]]} updates of {some(other)}, and the trainer {step}"
+        checkpoint.findings.append(rules.ADAM_POWERS.finding(message))
+
+
+class Entries:
+    """What a checkpoint's optimizers hold for each weights record of a template."""
+
+    def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
+        self.checkpoint, self.report = checkpoint, report
+        self.owners = {name: found for found in checkpoint.optimizers for name in (*found.settings_of(), *found.state)}
+        self.settings = {name: it for found in checkpoint.optimizers for name, it in found.settings_of().items()}
+        self.restarted: list[str] = []
+
+    def state(self, record: Weights) -> dict[str, Any]:
+        return self.owners[record.name].state.get(record.name, {}) if record.name in self.owners else {}
+
+    def values(self, record: Weights) -> Tensor:
+        weight, master = self.checkpoint[record.name], self.state(record).get("master")
+        if isinstance(master, Tensor) and follows(master, weight) and weight.dtype != record.values.dtype:
+            self.report.add("note", "the weights are taken from their master copies")
+            return master
+        return weight
+
+    def slots(self, record: Weights) -> dict[str, Tensor]:
+        """The source's slots or, where it has none, zeros. The template's own belong to other weights."""
+        weight, state, owner = self.checkpoint[record.name], self.state(record), self.owners.get(record.name)
+        present = [
+            slot for slot, value in state.items() if isinstance(value, Tensor) and slot not in ("step", "master")
+        ]
+        if record.optimizer and owner and owner.kind not in (None, record.optimizer, record.optimizer + "w"):
+            raise RefusedError(
+                f"it is trained by {owner.kind}, but by {record.optimizer} in the template, and that cannot be changed",
+                tensor=record.name,
+                remedy="Use a template with the same optimizer, or pass --weights-only.",
+            )
+        if spare := [slot for slot in present if slot not in record.slots or not follows(state[slot], weight)]:
+            self.report.lose(f"the template has no place for the optimizer's {some(spare)} of {record.name}")
+        slots = {slot: state[slot] for slot in record.slots if slot in present and slot not in spare}
+        if owner and "momentum_buffer" in slots and (scale := owner.rule.get("momentum_scale", 1)) != 1:
+            if not scale:
+                self.report.lose("the momentum was scaled by a learning rate that is zero or unknown")
+            slots["momentum_buffer"] = weighted_sum([slots["momentum_buffer"]], [1 / scale if scale else 0])
+        if len(slots) < len(record.slots):
+            self.restarted.append(record.name)
+        return {slot: slots.get(slot) or zeros(weight.dtype, weight.shape) for slot in record.slots}
+
+    def patches(self, record: Weights, template_step: int | None) -> list[Patch]:
+        """The source's settings, and Adam's powers for its number of updates. Call it after `slots`."""
+        old = {key: field.value for key, field in record.settings.items()}
+        new = {**old, **self._settings(record)} if old else {}
+        if "beta1_power" in old:
+            count, own_count = self._updates(record), updates_of(record, template_step)
+            if count != own_count or any(new[beta] != old[beta] for beta in ("beta1", "beta2")):
+                new |= {power: new[power.removesuffix("_power")] ** count for power in _POWERS}
+        return [
+            Patch(offset, offset + struct.calcsize(layout), [struct.pack(layout, new[key])])
+            for key, (_, offset, layout) in record.settings.items()
+        ]
+
+    def _settings(self, record: Weights) -> dict[str, Any]:
+        given = {key: _plain(value) for key, value in self.settings.get(record.name, {}).items()}
+        if "betas" in given:
+            given["beta1"], given["beta2"] = map(_plain, given["betas"])
+        owner = self.owners.get(record.name)
+        if owner and owner.kind == "adam" and given.get("weight_decay"):
+            self.report.lose("the source adds weight decay to the gradient, and LBANN's Adam cannot")
+            given["weight_decay"] = 0.0
+        if lost := [key for key in _NO_PLACE if given.get(key) and key not in record.settings]:
+            self.report.lose(f"the template's {record.optimizer} has no setting for the source's {some(lost)}")
+        if owner and "beta1" in record.settings and not owner.rule.get("eps_before_correction"):
+            self.report.add("note", "LBANN adds eps before Adam's bias correction: updates will differ slightly")
+        settings = {key: given[key] for key in record.settings if isinstance(given.get(key), int | float)}
+        if unknown := [key for key in record.settings if key not in settings and key not in _POWERS]:
+            self.report.add("assumed", f"the template's {some(unknown, 6)} for {record.optimizer}")
+        return settings
+
+    def _updates(self, record: Weights) -> int:
+        if self.restarted[-1:] == [record.name]:
+            return 0
+        counts = (_plain(self.state(record).get("step")), self.owners[record.name].step, self.checkpoint.trainer.step)
+        count = next((count for count in counts if isinstance(count, int | float)), None)
+        if count is None:
+            raise RefusedError(
+                "Adam's bias correction needs the number of updates, and the source does not record it",
+                tensor=record.name,
+                remedy="Pass --weights-only to start the optimizer afresh.",
+            )
+        return int(count)
+
+
+def _plain(value: Any) -> Any:
+    return item(value) if isinstance(value, Tensor) and value.numel == 1 else value

@@ -1,0 +1,27 @@
+"""LBANN's weights under PyTorch's names, `<layer>.weight` and so on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, Report, some
+
+from ..links import Link, described, linked
+
+
+def as_tree(links: Iterable[Link]) -> list[list[Any]]:
+    return [[link.own, link.torch, link.shape, link.split, link.order] for link in links]
+
+
+def from_tree(tree: Iterable[Sequence[Any]]) -> list[Link]:
+    return [Link(*fields) for fields in tree]
+
+
+def in_torch_terms(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    links = from_tree(described(checkpoint, "lbann", "links"))
+    if unknown := [link.own for link in links if link.own == link.torch]:
+        report.add("note", f"{some(unknown)} belong to no layer that is known in PyTorch, and stay as they are")
+    if frozen := checkpoint.native["lbann"]["frozen"]:
+        report.add("note", f"{some(link.torch for link in links if link.own in frozen)} were frozen")
+    return linked(checkpoint, links, report)

@@ -1,0 +1,222 @@
+"""Writing for LBANN. Layer records cannot be invented, so a checkpoint is a template with other matrices in it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    MemorySource,
+    OutputFile,
+    RefusedError,
+    Report,
+    Segment,
+    Source,
+    Tensor,
+    UsageError,
+    WriteRequest,
+    cast,
+    dtypes,
+    missing_fact,
+    require_names,
+    some,
+)
+
+from ..links import unlinked
+from ..patching import Patch, blamed_on, in_template_type, refilled
+from . import model_file, rng, small_files, torch_names
+from .dumps import HEADER
+from .folders import MODEL_FILE, RNG_FOLDER, Moment
+from .grid import Grid, default_grid, given_grid
+from .optimizers import Entries
+from .reading import read_checkpoint
+
+Native = Mapping[str, Any]
+
+
+def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
+    report, template = request.report, checkpoint
+    if request.template:
+        with blamed_on(request.template):
+            template = read_checkpoint(request.template, checkpoint.config)
+        if "lbann" not in template.native:
+            raise UsageError("a template needs a model.bin, and this has only weights", file=request.template)
+    elif "lbann" not in checkpoint.native or not request.with_state:
+        if distributed:
+            remedy = (
+                "Pass --template with a checkpoint of the same model, or write files for load_model with --to lbann."
+            )
+            raise RefusedError("a distributed checkpoint needs layer records and optimizer state", remedy=remedy)
+        return _files_for_load_model(checkpoint, report)
+    native = template.native["lbann"]
+    require_names(checkpoint, "to put the state into LBANN's weights records")
+    model = _Model(unlinked(checkpoint, torch_names.from_tree(native["links"]), report), native, report)
+    if "files" not in native:
+        if distributed:
+            raise RefusedError(
+                "a lone model.bin lacks the trainer's files", remedy="Pass its step folder as --template."
+            )
+        report.add("note", f"only a {MODEL_FILE} for load_model is written, since it came without the trainer's files")
+        return [OutputFile(MODEL_FILE, model.segments(Grid(1, 1), 0))]
+    ranks = request.layout.dp or native["ranks"] or 1
+    if ranks != native["ranks"]:
+        report.add(
+            "note", "on another number of ranks, samples and random numbers fall differently than they would have"
+        )
+    states = checkpoint.trainer.rng
+    if not rng.is_ours(states):
+        states = template.trainer.rng if rng.is_ours(template.trainer.rng) else []
+        if states:
+            report.add("assumed", "the template's RNG state")
+        else:
+            report.lose(
+                "there is no RNG state, without which LBANN aborts", "Pass a complete checkpoint as --template."
+            )
+    moment, small = _trainer_files(checkpoint, native, ranks, distributed, report)
+    grid = _grid(native, ranks, height, report) if distributed else Grid(1, 1)
+    files = []
+    for rank in range(ranks):
+        content: dict[str, list[Segment]] = {}
+        if distributed or rank == 0:
+            content = {f"{native['model_name']}/{MODEL_FILE}": model.segments(grid, rank), **small}
+        if states:
+            content |= {
+                f"{RNG_FOLDER}/{name}": [it] for name, it in rng.files(states, rank, distributed, report).items()
+            }
+        files += [OutputFile(f"{native['trainer']}/{moment.folder_name(rank)}/{n}", it) for n, it in content.items()]
+    return [*files, *_pointers(moment, native["trainer"], report)]
+
+
+class _Model:
+    """A template's model.bin with the checkpoint's values. Only the blocks differ from rank to rank."""
+
+    def __init__(self, checkpoint: Checkpoint, native: Native, report: Report) -> None:
+        self.original = refilled(native["model"], MODEL_FILE)
+        self.matrices: list[tuple[model_file.Matrix, Tensor]] = []
+        self.settings: list[Patch] = []
+        entries, records = Entries(checkpoint, report), model_file.parse(self.original.source).weights
+        for record in records:
+            tensors = [entries.values(record), *entries.slots(record).values()]
+            for matrix, tensor in zip(record.matrices, tensors, strict=True):
+                typed = in_template_type(tensor, matrix.dtype, record.name, report)
+                self.matrices.append((matrix, typed.reshape(*matrix.shape)))
+            self.settings += entries.patches(record, native["step"])
+        if entries.restarted:
+            report.add("made up", f"zeros for the optimizer state of {some(entries.restarted)}, which starts afresh")
+        if any(record.sharded for record in records):
+            report.add("note", "LBANN crashes when it trains on from sharded weights, in its own checkpoints too")
+
+    def segments(self, grid: Grid, rank: int) -> list[Segment]:
+        patches = list(self.settings)
+        for matrix, tensor in self.matrices:
+            block = grid.block(tensor, matrix.distribution, rank)
+            sizes = struct.pack(matrix.sizes_layout, *block.shape)
+            patches.append(Patch(matrix.start, matrix.stop, [sizes, block.transposed()]))
+        return self.original.patched(patches)
+
+
+def _grid(native: Native, ranks: int, height: object, report: Report) -> Grid:
+    kept = Grid(*native["grid"]) if native["grid"] and native["ranks"] == ranks else default_grid(ranks)
+    grid = kept if height is None else given_grid(ranks, height)
+    if grid != default_grid(ranks):
+        report.add("note", f"the grid is {grid}, so run LBANN with --trainer_grid_height={grid.height}")
+    elif height is None and not native["grid"]:
+        report.add("assumed", f"LBANN's default grid of {grid}; --grid-height gives another")
+    return grid
+
+
+def _trainer_files(
+    checkpoint: Checkpoint, native: Native, ranks: int, distributed: bool, report: Report
+) -> tuple[Moment, dict[str, list[Segment]]]:
+    """The template's small files, with the checkpoint's step and the new sample stride."""
+    files: dict[str, list[Segment]] = {name: [data] for name, data in native["files"].items()}
+    ending = "xml" if "training_ctx.xml" in files else "bin"
+    context_name, coordinator_name, trainer_name = (f"{n}.{ending}" for n in ("training_ctx", "training_dc", "trainer"))
+    context_file = MemorySource(native["files"][context_name].tobytes(), context_name)
+    context, steps_per_epoch = small_files.context(context_file), None
+    if coordinator_name in files:
+        coordinator = MemorySource(native["files"][coordinator_name].tobytes(), coordinator_name)
+        datasets = small_files.datasets(coordinator)
+        strides = [(dataset.sample_stride, ranks) for dataset in datasets if dataset.sample_stride]
+        files[coordinator_name] = [small_files.rewritten(coordinator, strides)]
+        steps_per_epoch = next((it.steps_per_epoch for it in datasets if it.mode == small_files.TRAINING), None)
+    step, epoch = checkpoint.trainer.step, checkpoint.trainer.epoch
+    if step is None:
+        step, epoch = context.step.value, context.epoch.value
+        report.add("assumed", f"step {step} and epoch {epoch}, the template's")
+    elif epoch is None:
+        epoch = step // steps_per_epoch if steps_per_epoch else context.epoch.value
+        report.add("assumed", f"{epoch} finished epochs, going by the template")
+    if step != context.step.value:
+        report.add("assumed", "the template's order of samples, and its position in the epoch")
+    files[context_name] = [small_files.rewritten(context_file, [(context.step, step), (context.epoch, int(epoch))])]
+    if trainer_name not in files:
+        files[trainer_name] = [_new_trainer(checkpoint, context_file, native["batch_size"], report)]
+    return Moment(native["algorithm"], distributed, native["hook"], int(epoch), step), files
+
+
+def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int | None, report: Report) -> bytes:
+    size = batch_size or checkpoint.config.get("mini_batch_size")
+    if not isinstance(size, int):
+        raise missing_fact("mini_batch_size", "for the trainer's file")
+    seeds = [checkpoint.config.get(name, 0) for name in small_files.SEEDS]
+    if not all(isinstance(seed, int) and -(1 << 31) <= seed < 1 << 31 for seed in seeds):
+        raise UsageError(f"{', '.join(small_files.SEEDS)} must be 32-bit integers")
+    if unknown := [name for name in small_files.SEEDS if name not in checkpoint.config]:
+        report.add("made up", f"0 for {some(unknown)}, which LBANN did not save; --assume gives them")
+    return small_files.new_trainer(context_file, size, seeds)
+
+
+def _pointers(moment: Moment, trainer: str, report: Report) -> Iterator[OutputFile]:
+    """LBANN picks a distributed checkpoint only if a shared pointer has its hook and is no newer."""
+    if moment.distributed:
+        report.add(
+            "note", "set per_rank_dir so that <per_rank_dir>/<checkpoint_dir> is this folder too, or LBANN ignores it"
+        )
+    elif moment.time == (0, 0):
+        report.add(
+            "note", "LBANN does not resume from a shared checkpoint of step 0; give the model folder to load_model"
+        )
+    for kind in dict.fromkeys([moment.distributed, False]):
+        name, content = moment._replace(distributed=kind).pointer()
+        yield OutputFile(f"{trainer}/{name}", [content])
+
+
+def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[OutputFile]:
+    if any(optimizer.state for optimizer in checkpoint.optimizers):
+        remedy = "Pass --template with an LBANN checkpoint of the same model, or --weights-only."
+        report.lose(
+            "without a template only files for load_model can be written, which hold no optimizer state", remedy
+        )
+    native, sizes = checkpoint.native.get("lbann"), {}
+    if native:
+        links = torch_names.from_tree(native["links"])
+        if checkpoint.naming != "lbann":
+            checkpoint = unlinked(checkpoint, links, report)
+        records = model_file.parse(refilled(native["model"], MODEL_FILE).source).weights
+        sizes = {record.name: record.values.shape for record in records}
+    elif checkpoint.naming != "lbann":
+        report.add("assumed", "LBANN's weights have these names, and each 2-D tensor is its height x width matrix")
+        report.add("note", "LBANN stores an embedding transposed; a --template takes care of that, and of the names")
+    files = []
+    for name, weight in checkpoint.with_aliases().items():
+        if not weight.dtype.is_float:
+            if not name.endswith("num_batches_tracked"):
+                report.lose(f"{name} is {weight.dtype}, and LBANN's weights are floats", "Leave it out with --exclude.")
+            report.add("dropped", "the tensors that are not floats")
+            continue
+        if "/" in name:
+            raise RefusedError("a file name cannot hold its slash", tensor=name, remedy="Change it with --rename.")
+        tensor = weight
+        if weight.dtype not in model_file.ELEMENT_CODES or (
+            weight.dtype == dtypes.FLOAT16 and checkpoint.naming != "lbann"
+        ):
+            tensor = cast(weight, dtypes.FLOAT32, name)
+            report.add("cast", f"{weight.dtype} tensors to float32, since the files do not record a type")
+        shape = sizes.get(name) or (tensor.shape if tensor.ndim == 2 else (tensor.numel, 1))
+        segments: list[Segment] = [struct.pack(HEADER, *shape), tensor.reshape(*shape).transposed()]
+        files.append(OutputFile(f"model_weights_{name}_{shape[0]}x{shape[1]}.bin", segments))
+    report.add("note", "these are files for the load_model callback, which only logs the names that it does not find")
+    return files
