@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-RUN_FACTS = ("padded_vocab_size", "vpp", "grad_accum", "global_batch_size", "computes_differently")
+RUN_FACTS = (
+    *("padded_vocab_size", "vpp", "grad_accum", "global_batch_size", "train_batch_size", "computes_differently"),
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("logging_steps", "save_steps", "eval_steps"),
+)
 """Facts about a run that `Checkpoint.config` may hold, though no config.json does.
 
 `computes_differently` lists, as phrases, what the model does that its family's config cannot express.

@@ -25,9 +25,10 @@ _ROWS_PER_KIND = 20
 @options.opening
 @options.resources
 @options.cluster
+@options.html
 @options.reporting
 @click.pass_context
-def diff_command(context: click.Context, /, as_json: bool, **arguments: Any) -> None:
+def diff_command(context: click.Context, /, as_json: bool, html: str | None, **arguments: Any) -> None:
     """Compare two checkpoints, in any formats and layouts.
 
     Exits with 1 if they differ.
@@ -38,6 +39,10 @@ def diff_command(context: click.Context, /, as_json: bool, **arguments: Any) -> 
     """
     with progress_bar() as progress:
         result = ckpttool.diff(progress=progress, **arguments)
+    if html:
+        from ..pages import comparison, write_page
+
+        write_page(html, comparison.page(result))
     if as_json:
         show_json(result.to_json())
         context.exit(int(not result.identical))

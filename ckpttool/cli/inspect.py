@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import click
 
 import ckpttool
 
-from ..operations.inspect import Inspection, describe_optimizer, folded, summary
-from ..text import counted, format_size, some
+from ..operations.inspect import Inspection, folded, summary
+from ..operations.overview import overview
+from ..text import counted, format_size
 from . import options
 from .console import progress_bar, show, show_json, show_table, tell
 
 _FOLDED_ROWS = 24
-_SIZE_WORDS = {
-    "num_hidden_layers": "{} layers",
-    "hidden_size": "width {}",
-    "num_attention_heads": "{} heads",
-    "num_key_value_heads": "{} KV heads",
-    "num_local_experts": "{} experts",
-    "vocab_size": "vocabulary {}",
-    "naming": "{} names",
-}
 
 
 @click.command("inspect")
@@ -33,8 +24,9 @@ _SIZE_WORDS = {
 @click.option("--stats", is_flag=True, help="Read the values, and show their statistics.")
 @options.opening
 @options.resources
+@options.html
 @options.reporting
-def inspect_command(every: bool, as_json: bool, **arguments: Any) -> None:
+def inspect_command(every: bool, as_json: bool, html: str | None, **arguments: Any) -> None:
     """Show what a checkpoint holds.
 
     \b
@@ -44,12 +36,16 @@ def inspect_command(every: bool, as_json: bool, **arguments: Any) -> None:
     """
     with progress_bar() as progress:
         result = ckpttool.inspect(progress=progress, **arguments)
+    if html:
+        from ..pages import inspection, write_page
+
+        write_page(html, inspection.page(result))
     for remark in result.remarks:
         tell(remark, "note")
     if as_json:
         show_json(result.to_json())
         return
-    facts = list(_facts(result))
+    facts = overview(result)
     for label, text in facts:
         show(f"{label:<{max(len(label) for label, _ in facts)}}  {text}")
     show()
@@ -59,61 +55,6 @@ def inspect_command(every: bool, as_json: bool, **arguments: Any) -> None:
         _show_folded(result)
     for finding in result.checkpoint.findings:
         tell(finding, finding.severity)
-
-
-def _facts(result: Inspection) -> Iterator[tuple[str, str]]:
-    checkpoint = result.checkpoint
-    yield "path", checkpoint.path
-    yield "format", checkpoint.format
-    yield "size", format_size(result.size)
-    yield "parameters", f"{result.parameters:,} in {counted(len(checkpoint.weights), 'tensor')}"
-    yield (
-        "dtypes",
-        ", ".join(f"{name} {count / max(result.parameters, 1):.0%}" for name, count in result.dtypes().items()),
-    )
-    model = result.architecture() or {"name": "unknown"}
-    yield (
-        "architecture",
-        ", ".join(
-            [str(model["name"]), *(text.format(model[key]) for key, text in _SIZE_WORDS.items() if model.get(key))]
-        ),
-    )
-    yield "layout", str(checkpoint.layout) or "not sharded, or not recorded"
-    numbers = {
-        key: value
-        for key, value in checkpoint.trainer.known().items()
-        if isinstance(value, int | float) and key != "step"
-    }
-    yield "step", "not recorded" if checkpoint.trainer.step is None else f"{checkpoint.trainer.step:,}"
-    trainer = [
-        f"{key.replace('_', ' ')} {value:{'g' if isinstance(value, float) else ','}}" for key, value in numbers.items()
-    ]
-    trainer += ["scheduler"] * bool(checkpoint.trainer.scheduler)
-    trainer += [f"RNG state of {counted(len(checkpoint.trainer.rng), 'rank')}"] * bool(checkpoint.trainer.rng)
-    if trainer:
-        yield "trainer", ", ".join(trainer)
-    for about in map(describe_optimizer, checkpoint.optimizers):
-        slots = (
-            f"{', '.join(about['slots'])} for {counted(about['entries'], 'parameter')}"
-            if about["slots"]
-            else "no state"
-        )
-        yield "optimizer", f"{about['kind'] or 'unknown kind'}, {counted(about['groups'], 'group')}; {slots}"
-        if about["named_by"] or about["unnamed"]:
-            yield (
-                "  names",
-                "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"]))),
-            )
-    if not checkpoint.optimizers:
-        yield "optimizer", "none"
-    others = {
-        "tied": [f"{alias} = {owner}" for alias, owner in checkpoint.ties.items()],
-        "packed": [f"{name} ({form.kind})" for name, form in checkpoint.packed.items()],
-        "other tensors": list(checkpoint.extras),
-        "files": list(checkpoint.files),
-    }
-    yield from ((label, some(names)) for label, names in others.items() if names)
-    yield from ((label, str(value)) for label, value in checkpoint.details.items())
 
 
 def _show_folded(result: Inspection) -> None:

@@ -96,3 +96,4 @@ resources = together(
     click.option("--memory", metavar="SIZE", help="The most that buffers may take (default 128MiB)."),
 )
 cluster = click.option("--cluster", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
+html = click.option("--html", type=PATH, metavar="FILE", help="Also write the result as one self-contained page.")

@@ -10,6 +10,7 @@ MAX_SHARD_SIZE = Option(
 WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or rank folder: safetensors or bin.", "KIND")
 
 WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 COMPANION_PATTERNS = (
     *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "chat_template*", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*", ".gitattributes"),
@@ -24,10 +25,10 @@ class HuggingFace(Format):
     keeps = ("files",)
     naming = "hf"
     options = (MAX_SHARD_SIZE, WEIGHT_FILES)
-    member_patterns = (*WEIGHT_PATTERNS, *COMPANION_PATTERNS)
+    member_patterns = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *COMPANION_PATTERNS)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
-        if any(path.glob(pattern) for pattern in WEIGHT_PATTERNS):
+        if any(path.glob(pattern) for pattern in (*WEIGHT_PATTERNS, *ADAPTER_FILES)):
             return Match.MODEL
         return Match.WEAK if "config.json" in path.names() else Match.NO
 

@@ -9,7 +9,7 @@ from ckpttool.adapter import Checkpoint, Location, ReadRequest, bytes_of, faults
 from ckpttool.architectures import implied_ties
 
 from ..safetensors import container as safetensors
-from . import COMPANION_PATTERNS
+from . import ADAPTER_FILES, COMPANION_PATTERNS
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)"
@@ -35,7 +35,7 @@ def read_companions(folder: Location, checkpoint: Checkpoint) -> None:
 def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
     """Add the weights that transformers would load: safetensors before .bin, and a single file before an index."""
     names = folder.names()
-    for single in SINGLE_FILES:
+    for single in (*SINGLE_FILES, *ADAPTER_FILES):
         index = folder / f"{single}.index.json"
         if single in names:
             read_weight_file(folder / single, checkpoint)

@@ -18,6 +18,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import RUN_FACTS, complete_config, implied_ties
 
 from ..safetensors import container as safetensors
+from . import ADAPTER_FILES
 from .folder import SINGLE_FILES
 
 _DEFAULT_SHARD_SIZE = "50GB"
@@ -25,6 +26,13 @@ _DEFAULT_SHARD_SIZE = "50GB"
 
 def model_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     return [*companion_files(checkpoint, request), *weight_files(checkpoint, request)]
+
+
+def is_adapter(checkpoint: Checkpoint) -> bool:
+    """PEFT's adapter weights, which have their own file name and no model config."""
+    return "adapter_config.json" in checkpoint.files and all(
+        name.startswith("base_model.") for name in checkpoint.weights
+    )
 
 
 def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -41,7 +49,7 @@ def companion_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outpu
     files = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name != "config.json"]
     if config := model_config(checkpoint):
         files.append(json_file("config.json", config, sort_keys=True))
-    if "model_type" not in config:
+    if "model_type" not in config and not is_adapter(checkpoint):
         request.report.add(
             "note", "the model's type is unknown, and transformers needs it; pass --config with its config.json"
         )
@@ -67,7 +75,7 @@ def weight_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFi
     for alias, owner in aliases.items():
         next(shard for shard in shards if owner in shard)[alias] = checkpoint.weights[owner]
 
-    single = SINGLE_FILES[as_torch]
+    single = (ADAPTER_FILES if is_adapter(checkpoint) else SINGLE_FILES)[as_torch]
     stem, _, extension = single.partition(".")
     names = [f"{stem}-{number + 1:05d}-of-{len(shards):05d}.{extension}" for number in range(len(shards))]
     if as_torch:

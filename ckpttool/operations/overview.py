@@ -1,0 +1,63 @@
+"""An inspection in a few labelled lines, for a terminal or a page."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..model.checkpoint import Optimizer, TrainerState
+from ..text import counted, format_size, some
+from .inspect import Inspection, describe_optimizer
+
+_SIZE_WORDS = {
+    "num_hidden_layers": "{} layers",
+    "hidden_size": "width {}",
+    "num_attention_heads": "{} heads",
+    "num_key_value_heads": "{} KV heads",
+    "num_local_experts": "{} experts",
+    "vocab_size": "vocabulary {}",
+    "naming": "{} names",
+}
+
+
+def overview(result: Inspection) -> list[tuple[str, str]]:
+    checkpoint, model = result.checkpoint, result.architecture() or {"name": "unknown"}
+    shares = [f"{name} {count / max(result.parameters, 1):.0%}" for name, count in result.dtypes().items()]
+    sizes = [words.format(model[key]) for key, words in _SIZE_WORDS.items() if model.get(key)]
+    optimizers = [line for optimizer in checkpoint.optimizers for line in _optimizer(optimizer)]
+    lines = [
+        ("path", checkpoint.path),
+        ("format", checkpoint.format),
+        ("size", format_size(result.size)),
+        ("parameters", f"{result.parameters:,} in {counted(len(checkpoint.weights), 'tensor')}"),
+        ("dtypes", ", ".join(shares)),
+        ("architecture", ", ".join([str(model["name"]), *sizes])),
+        ("layout", str(checkpoint.layout) or "not sharded, or not recorded"),
+        ("step", "not recorded" if checkpoint.trainer.step is None else f"{checkpoint.trainer.step:,}"),
+        ("trainer", ", ".join(_trainer(checkpoint.trainer))),
+        *(optimizers or [("optimizer", "none")]),
+        ("tied", some(f"{alias} = {owner}" for alias, owner in checkpoint.ties.items())),
+        ("packed", some(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
+        ("other tensors", some(checkpoint.extras)),
+        ("files", some(checkpoint.files)),
+        *((label, str(value)) for label, value in checkpoint.details.items()),
+    ]
+    return [(label, text) for label, text in lines if text]
+
+
+def _trainer(trainer: TrainerState) -> Iterator[str]:
+    for key, value in trainer.known().items():
+        if isinstance(value, int | float) and key != "step":
+            yield f"{key.replace('_', ' ')} {value:{'g' if isinstance(value, float) else ','}}"
+    if trainer.scheduler:
+        yield "scheduler"
+    if trainer.rng:
+        yield f"RNG state of {counted(len(trainer.rng), 'rank')}"
+
+
+def _optimizer(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
+    about = describe_optimizer(optimizer)
+    slots = (
+        f"{', '.join(about['slots'])} for {counted(about['entries'], 'parameter')}" if about["slots"] else "no state"
+    )
+    yield "optimizer", f"{about['kind'] or 'unknown kind'}, {counted(about['groups'], 'group')}; {slots}"
+    yield "  names", "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"])))

@@ -1,0 +1,35 @@
+"""The page of `diff`: differences by layer."""
+
+from __future__ import annotations
+
+from ..operations.diff import Comparison
+from ..text import counted
+from .elements import bars, document, facts, layer_of, section, table
+
+
+def page(result: Comparison) -> str:
+    gaps: dict[str, dict[int | None, float]] = {"weights": {}, "optimizer state": {}}
+    for difference in result.differences:
+        if difference.max_abs is not None:
+            by_layer = gaps["optimizer state" if difference.name.startswith("optim/") else "weights"]
+            layer = layer_of(difference.name)
+            by_layer[layer] = max(by_layer.get(layer, 0), difference.max_abs)
+    rows = [
+        [d.name, d.message, *(None if x is None else f"{x:.3g}" for x in (d.max_abs, d.max_rel))]
+        for d in result.differences
+    ]
+    summary = facts([("A", result.a), ("B", result.b), ("compared", counted(result.compared, "tensor"))])
+    return document(
+        "Comparison",
+        [
+            section("Summary", summary, *result.remarks, wide=True),
+            *(section(f"Largest gap by layer: {kind}", _bars(by_layer)) for kind, by_layer in gaps.items()),
+            section("Differences", table(["name", "difference", "largest gap", "relative"], rows), wide=True),
+        ],
+        (result.identical, "No differences" if result.identical else counted(len(rows), "difference")),
+    )
+
+
+def _bars(by_layer: dict[int | None, float]) -> str:
+    layers = sorted(by_layer, key=lambda layer: -1 if layer is None else layer)
+    return bars({"outside the layers" if n is None else f"layer {n}": by_layer[n] for n in layers}, "{:.3g}".format)

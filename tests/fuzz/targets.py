@@ -1,0 +1,47 @@
+"""What the fuzzer and the seeded mutation test both do with a damaged checkpoint."""
+
+import contextlib
+import json
+import zipfile
+
+import ckpttool
+from ckpttool import registry
+from ckpttool.operations.overview import overview
+
+_LARGEST_COPY = 1 << 22
+
+
+def exercise(path, assume, scratch):
+    """Every outcome must be a result or a `CkptError`. Anything else propagates."""
+    with contextlib.suppress(ckpttool.CkptError):
+        inspection = ckpttool.inspect(path, assume=assume)
+        overview(inspection)
+        json.dumps(inspection.to_json(), default=str)
+        checkpoint = inspection.checkpoint
+        if sum(tensor.nbytes for tensor in checkpoint.tensors().values()) > _LARGEST_COPY:
+            return
+        ckpttool.validate(path, assume=assume, jobs=1)
+        with contextlib.suppress(ckpttool.CkptError):
+            ckpttool.convert(
+                checkpoint,
+                scratch / "flat.safetensors",
+                with_state=True,
+                allow_loss=True,
+                force=True,
+                sync=False,
+                jobs=1,
+            )
+        if registry.get(checkpoint.format).can_write:
+            ckpttool.convert(checkpoint, scratch / "same", to=checkpoint.format, allow_loss=True, dry_run=True)
+
+
+def pickle_of(path):
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))
+
+
+def with_pickle(original, data, path):
+    """A torch file with another pickle and right CRCs, so that the damage gets past them."""
+    with zipfile.ZipFile(original) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, data if name.endswith("/data.pkl") else old.read(name))
