@@ -52,7 +52,7 @@ def _lines(found: list[Folded]) -> str:
     return "\n".join(printable(f"{f.finding.severity}: [{f.finding.code}] {described(f)}") for f in found)
 
 
-def annotations(validation: Validation) -> Iterator[str]:
+def github_annotations(validation: Validation) -> Iterator[str]:
     """GitHub's workflow commands, which put each finding on the run's summary."""
     for verdict in validation.verdicts:
         for folded in verdict.folded():

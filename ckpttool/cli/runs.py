@@ -44,7 +44,7 @@ def list_command(as_json: bool, **arguments: Any) -> None:
             format_size(entry.size),
             None if entry.loss is None else f"{entry.loss:.4g}",
             _name(entry, listing.path),
-            "; ".join(filter(None, [entry.state, entry.problem, entry.pinned, entry.sealed and "sealed"])),
+            "; ".join(filter(None, [entry.state, entry.problem, entry.pinned, "sealed" if entry.sealed else None])),
         ]
         for entry in listing.checkpoints
     ]
@@ -62,7 +62,7 @@ def _name(entry: Entry, run: str) -> str:
 @options.resources
 @options.reporting
 @click.pass_context
-def latest_command(context: click.Context, as_json: bool, **arguments: Any) -> None:
+def latest_command(context: click.Context, /, as_json: bool, **arguments: Any) -> None:
     """Print the path of a run's newest complete checkpoint.
 
     Exits with 1 if all are broken.
@@ -159,7 +159,7 @@ def _amount(pruning: Pruning) -> str:
 @options.opening
 @options.resources
 @options.reporting
-def seal_command(as_json: bool, **arguments: Any) -> None:
+def seal_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
     """Record the SHA-256 of a checkpoint's files.
 
     `validate` then checks them, and so can `sha256sum -c`.
@@ -169,7 +169,7 @@ def seal_command(as_json: bool, **arguments: Any) -> None:
       ckpttool seal run/checkpoint-1000
     """
     with progress_bar() as progress:
-        seal = ckpttool.seal(progress=progress, **arguments)
+        seal = ckpttool.seal(sync=not no_sync, progress=progress, **arguments)
     if as_json:
         show_json(seal.to_json())
     else:

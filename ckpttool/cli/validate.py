@@ -36,10 +36,17 @@ if TYPE_CHECKING:
 @click.option("--github/--no-github", default=None, help="Print GitHub annotations (default: in GitHub Actions).")
 @options.opening
 @options.resources
+@options.cluster
 @options.reporting
 @click.pass_context
 def validate_command(
-    context: click.Context, paths: list[str], as_json: bool, junit: Path | None, github: bool | None, **arguments: Any
+    context: click.Context,
+    /,
+    paths: list[str],
+    as_json: bool,
+    junit: Path | None,
+    github: bool | None,
+    **arguments: Any,
 ) -> None:
     """Check that checkpoints are sound and will resume.
 
@@ -61,7 +68,7 @@ def validate_command(
     if as_json:
         show_json(result.to_json())
     if os.environ.get("GITHUB_ACTIONS") == "true" if github is None else github:
-        for line in ci.annotations(result):
+        for line in ci.github_annotations(result):
             click.echo(line, err=as_json)
     if junit:
         junit.parent.mkdir(parents=True, exist_ok=True)

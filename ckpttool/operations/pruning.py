@@ -7,12 +7,11 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from ..engine.local import close_idle_files, sync
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status
-from ..engine.runner import Progress, Resources
+from ..engine.resources import Progress, Resources
 from ..errors import CkptError, RefusedError, UsageError
 from ..format import Save
 from ..model.build import file_of
@@ -135,8 +134,8 @@ def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
             return f"{member.name} is a link"
         if busy := [name for name in member.storage.names(member.path) if name.endswith(_UNFINISHED)]:
             return f"it may still be being written: it holds {some(busy)}"
-    strangers = adapter.strangers(save.path) if save.path.is_dir() else []
-    strangers = [name for name in strangers if not fnmatchcase(name, seals.PATTERN)]
+    # What is left of a broken save may be detected as a simpler format than the one that wrote it.
+    strangers = min((owner.strangers(save.path) for owner in (adapter, *run.frameworks)), key=len)
     return f"it also holds {some(strangers)}, which is no part of a checkpoint" if strangers else None
 
 
@@ -176,7 +175,7 @@ def _links(path: Location) -> Iterator[Location]:
 def _stamps(save: Save) -> dict[str, Status | None]:
     """Asked of the storage anew, not of what the locations remember."""
     fresh = [Location(member.path, member.storage) for member in members(save)]
-    return {file.path: file.status() for file in seals.sealable(fresh)}
+    return {file.path: file.status() for file in seals.files_of(fresh)}
 
 
 def _require_unchanged(run: Run, before: list[dict[str, Status | None]], reasons: list[str | None]) -> None:

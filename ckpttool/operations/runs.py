@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import registry
 from ..engine.location import Location, PathLike, locate
-from ..engine.runner import Progress, Resources
+from ..engine.resources import Progress, Resources
 from ..errors import CkptError, DamagedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import TrainerState
 from ..text import some
 from .facts import given_facts
 from .opening import Opened, detect, open_save, require_sound, saves_in
-from .seals import sealable, seals_of
+from .seals import files_of, seals_of
 
 
 class Entry(NamedTuple):
@@ -80,6 +81,11 @@ class Run:
             return None
         return adapter if adapter and adapter.detect(save.path, self.request) > Match.WEAK else None
 
+    @cached_property
+    def frameworks(self) -> list[Format]:
+        """The formats whose naming the folder follows."""
+        return [adapter for adapter in registry.formats().values() if adapter.saves(self.folder)]
+
     def entry(self, save: Save) -> Entry:
         state, problem, name, trainer = "complete", None, None, TrainerState()
         try:
@@ -89,7 +95,7 @@ class Run:
             state, problem = "broken" if isinstance(error, DamagedError) else "unknown", _brief(error, save)
         except OSError as error:
             state, problem = "unknown", error.strerror or str(error)
-        statuses = [status for file in sealable(members(save)) if (status := file.status())]
+        statuses = [status for file in files_of(members(save)) if (status := file.status())]
         timed = statuses or [status for member in members(save) if (status := member.status())]
         modified, size = max((status.modified for status in timed), default=0), sum(status.size for status in statuses)
         losses = trainer.loss, trainer.best_loss
@@ -113,8 +119,8 @@ def members(save: Save) -> list[Location]:
 
 
 def _brief(error: CkptError, save: Save) -> str:
-    file = (error.file or "").removeprefix(f"{save.path}/")
-    return ": ".join(filter(None, [file != str(save.path) and file, error.tensor, error.message]))
+    file = (error.file or "").removeprefix(str(save.path)).lstrip("/")
+    return ": ".join(filter(None, [file, error.tensor, error.message]))
 
 
 def list_run(path: PathLike, **opening: Any) -> Listing:

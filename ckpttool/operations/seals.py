@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from .. import faults
 from ..engine.local import close_idle_files
-from ..engine.location import Location, PathLike
+from ..engine.location import SEAL_PATTERN, Location, PathLike
 from ..engine.output import OutputFile
-from ..engine.runner import Progress, Resources
+from ..engine.resources import Progress, Resources
 from ..errors import RefusedError, UnsupportedError
 from ..model.checkpoint import Checkpoint
 from ..model.source import MemorySource, Source
@@ -20,8 +19,6 @@ from ..report import Report
 from .opening import Opened, open_sound, saves_in
 
 VERSION = 1
-PATTERN = "ckpttool.*sha256"
-"""The names of seals. They start alike because trainers look for their own files by the start of the name."""
 _HEADER = re.compile(r"# ckpttool seal ([0-9]{1,9})(?:, ([0-9]{1,12}) files)?.*")
 _LINE = re.compile(r"(\\?)([0-9a-fA-F]{64}) [ *](.+)")
 _ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r"}
@@ -44,7 +41,7 @@ def seal(
     *,
     force: bool = False,
     dry_run: bool = False,
-    no_sync: bool = False,
+    sync: bool = True,
     source_format: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     assume: Mapping[str, Any] | None = None,
@@ -57,7 +54,7 @@ def seal(
     from .writing import Plan, execute
 
     opened = open_sound(path, source_format, config, assume, options)
-    files = sealable(_members(opened))
+    files = files_of(_members(opened))
     is_one_folder = opened.path.is_dir() and all(_relative(file, opened.path) for file in files)
     target, folder = (
         (_inside(opened.path), opened.path) if is_one_folder else (_beside(opened.path), opened.path.parent)
@@ -74,7 +71,7 @@ def seal(
     resources = Resources(jobs, memory, progress)
     digests = {names[file]: digest for file, digest in digests_of(files, resources).items()}
     plan = Plan(Checkpoint(), [OutputFile("", [_manifest(digests)])], [], target)
-    execute(plan, Report(), resources, force=force, sync=not no_sync)
+    execute(plan, Report(), resources, force=force, sync=sync)
     return Seal(str(target), str(opened.path), {**digests}, size)
 
 
@@ -88,10 +85,9 @@ def _members(opened: Opened) -> list[Location]:
     return [path, *saved, *(file for file in read if file.is_file())]
 
 
-def sealable(members: Iterable[Location]) -> list[Location]:
-    """Each file once, without seals."""
-    files = {plain(file): file for member in members for file in member.files()}
-    return [file for file in files.values() if not fnmatchcase(file.name, PATTERN)]
+def files_of(members: Iterable[Location]) -> list[Location]:
+    """Each file once. Folders do not list their seals."""
+    return list({plain(file): file for member in members for file in member.files()}.values())
 
 
 def plain(path: Location) -> str:
@@ -106,11 +102,12 @@ def _relative(file: Location, folder: Location) -> str:
 
 
 def _inside(folder: Location) -> Location:
-    return folder / PATTERN.replace("*", "")
+    return folder / SEAL_PATTERN.replace("*", "")
 
 
 def _beside(path: Location) -> Location:
-    return path.parent / PATTERN.replace("*", f"{path.name}.")
+    """The checkpoint's name does not come first, since trainers find their own files by how the names start."""
+    return path.parent / SEAL_PATTERN.replace("*", f"{path.name}.")
 
 
 def seals_of(path: Location) -> list[Location]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ... import registry
 from ...engine.jobs import Check, judged
 from ...engine.location import Location, PathLike, locate
-from ...engine.runner import Progress, Resources, run
+from ...engine.resources import Progress, Resources
+from ...engine.runner import run
 from ...errors import CkptError, DamagedError, UsageError, unknown_choice
 from ...findings import Finding
 from ..facts import given_facts
@@ -47,6 +48,7 @@ def validate(
     jobs: int | None = None,
     memory: int | str | None = None,
     progress: Progress | None = None,
+    cluster: str | None = None,
     **options: Any,
 ) -> Validation:
     """Check structure, trainer state and, unless `quick`, checksums and values. Damage is a finding, not an exception.
@@ -59,7 +61,7 @@ def validate(
         source_format and registry.get(source_format).name,
         given_facts(config, assume),
         registry.given_options(options),
-        Resources(jobs, memory, progress),
+        Resources(jobs, memory, progress, cluster),
         quick,
         strict,
         _known_codes([ignore] if isinstance(ignore, str) else list(ignore)),

@@ -36,7 +36,7 @@ def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, A
         beta1, beta2 = _LOOSEST_USUAL_BETAS
         return Limit(_factor(beta1, beta1, beta2, None), beta1, beta2, certain=False)
     # One-cycle schedules move beta1 between two values that they record.
-    beta1s = [betas[0], *filter(_is_beta, map(settings.get, ("base_momentum", "max_momentum")))]
+    beta1s = [betas[0], *(settings[key] for key in ("base_momentum", "max_momentum") if _is_beta(settings.get(key)))]
     factor = _factor(min(beta1s), max(beta1s), betas[1], step)
     return Limit(factor, betas[0], betas[1], optimizer.kind is not None) if factor < 1e6 else None
 

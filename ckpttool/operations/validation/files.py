@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from ...engine.location import Location
-from ...engine.runner import Resources
+from ...engine.resources import Resources
 from ...errors import DamagedError
 from ...findings import Finding
 from .. import seals
@@ -40,6 +40,6 @@ def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator
                 message = f"its SHA-256 is {found[:12]}..., but {seal.name} has {digests[file][:12]}..."
                 yield rules.SEAL_BROKEN.finding(message, file=file)
         sealed = {seals.plain(file) for file in digests}
-        for file in seals.sealable([path]):
+        for file in seals.files_of([path]):
             if seals.plain(file) not in sealed:
                 yield rules.UNSEALED_FILE.finding(f"{seal.name} does not list it", file=file)

@@ -150,4 +150,4 @@ def _data_position(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
     batches = -(-samples // batch)
     if not (step <= 2 * batches <= 2 * step or _may_be_skipped(checkpoint, step, batches)):
         message = f"{samples:,} samples were consumed, but {step:,} steps of {batch:,} make {step * batch:,}"
-        yield rules.DATA_POSITION.finding(message, file=checkpoint.path)
+        yield rules.SAMPLES_MISMATCH.finding(message, file=checkpoint.path)

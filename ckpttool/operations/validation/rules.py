@@ -116,8 +116,8 @@ RNG_INCOMPLETE = Rule(
     "The random states do not cover the ranks.",
     "Dropout and data order will differ from the uninterrupted run. Gather the files of every rank.",
 )
-DATA_POSITION = Rule(
-    "data-position",
+SAMPLES_MISMATCH = Rule(
+    "samples-mismatch",
     "warning",
     "The data position does not fit the step and the batch size.",
     "Unless the batch size changed during the run, data will be skipped or repeated.",

@@ -61,7 +61,7 @@ def _missing(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
                 message = f"it has {some(slot for slot in needed if slot not in absent)} but no {some(absent)}"
                 yield rules.SLOT_MISSING.finding(message, file=checkpoint.path, tensor=f"optim/{name}/{absent[0]}")
     updates = checkpoint.trainer.step if optimizer.step is None else optimizer.step
-    if not fresh or not updates:
+    if not fresh or not updates or optimizer.rule.get("saves_no_history"):
         return
     # PyTorch's optimizers keep their state once they have stepped; other frameworks may not save any.
     scheduled = "last_epoch" in (checkpoint.trainer.scheduler or ()) and len(checkpoint.optimizers) == 1

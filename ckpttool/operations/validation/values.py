@@ -43,9 +43,9 @@ class _Parameter(NamedTuple):
 
     name: str
     members: list[_Member]
-    count: Count
+    action: Count
     limits: list[adam.Limit]
-    """One for each of the count's bounds."""
+    """One for each of the action's bounds."""
     tensors: list[Tensor]
     row: int
     """The elements in a row, in the order of the scan."""
@@ -67,7 +67,7 @@ class ValueScan:
                 sets[name, tensor.shape].append(member)
         self._parameters = [self._parameter(name, members) for (name, _), members in sets.items()]
         self.jobs = [
-            *(Job(parameter.count, parameter.tensors) for parameter in self._parameters),
+            *(Job(parameter.action, parameter.tensors) for parameter in self._parameters),
             *(Job(Read(), [counter.tensor]) for counter in self._counters),
         ]
 
@@ -143,7 +143,7 @@ class ValueScan:
             return
         squares = []
         for parameter, counts in scanned:
-            for bound, limit in zip(parameter.count.bounds, parameter.limits, strict=True):
+            for bound, limit in zip(parameter.action.bounds, parameter.limits, strict=True):
                 mean = parameter.members[bound.exp_avg]
                 if mean.optimizer is optimizer:
                     no_mean, no_square = (_is_zero(parameter, counts.tallies[place]) for place in bound[:2])
@@ -229,7 +229,7 @@ def _may_be_infinite(parameter: _Parameter, tally: Tally) -> bool:
 
 
 def _broken_bounds(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
-    for bound, limit, excess in zip(parameter.count.bounds, parameter.limits, counts.beyond_bound, strict=True):
+    for bound, limit, excess in zip(parameter.action.bounds, parameter.limits, counts.beyond_bound, strict=True):
         if excess.elements:
             betas = f"the betas {limit.beta1:g} and {limit.beta2:g}" if limit.certain else "Adam's usual betas"
             yield parameter.members[bound.exp_avg_sq].finding(
@@ -241,7 +241,7 @@ def _broken_bounds(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
 
 def _stray_masters(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
     weight = parameter.members[0].tensor
-    for place, excess in zip(parameter.count.masters, counts.from_master, strict=True):
+    for place, excess in zip(parameter.action.masters, counts.from_master, strict=True):
         if excess.elements:
             yield parameter.members[place].finding(
                 rules.MASTER_MISMATCH,
