@@ -62,6 +62,8 @@ class WriteRequest(NamedTuple):
     report: Report
     options: Mapping[str, Any]
     template: Location | None = None
+    resharding: bool = False
+    """`reshard` keeps the source's form, where `convert` writes the format's plain one."""
 
 
 class Save(NamedTuple):
@@ -97,6 +99,8 @@ class Format:
     """The fields of `Layout` that it can be written for."""
     naming: str | None = None
     """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
+    namings: Sequence[str] = ()
+    """Variants of that naming, which `translate` can give to a checkpoint from any format."""
     is_container: bool = False
     """Whether it holds tensors under any names, so that `naming` does not apply."""
     shards_any_model: bool = False

@@ -105,7 +105,7 @@ def convert(
     checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {})
 
     template_path = None if template is None else locate(template)
-    request = WriteRequest(target_path.name, target_layout, state, report, options, template_path)
+    request = WriteRequest(target_path.name, target_layout, state, report, options, template_path, layout is not None)
     with unexpected_structure(opened.path):
         checkpoint = target.prepare(checkpoint, request)
         files = target.lay_out(checkpoint, request)

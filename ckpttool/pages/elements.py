@@ -60,7 +60,8 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def bars(values: Mapping[str, float], label: Callable[[float], str]) -> str:
     largest = max((value for value in values.values() if math.isfinite(value)), default=0) or 1
     rows = (
-        f'<tr><td>{text(name)}<td class="bar"><i style="width:{min(value / largest, 1):.1%}"></i><td>{text(label(value))}'
+        f'<tr><td>{text(name)}<td class="bar"><i style="width:{min(value / largest, 1):.1%}"></i>'
+        f"<td>{text(label(value))}"
         for name, value in list(values.items())[:_MOST_ROWS]
     )
     return f'<table class="bars">{"".join(rows)}</table>' if values else ""
