@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -26,6 +27,7 @@ from ..pickles.writer import dumps
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]
 _MODULE = "torch.distributed.checkpoint.metadata"
+_PLACE_TYPES = (str, str, int, int)
 _FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
 
 
@@ -77,6 +79,16 @@ def read_index(file: Location) -> Index:
     return Index(entries, paths, attributes, call_findings(calls, file))
 
 
+def _counts(numbers: Any, key: str, file: Location) -> Shape:
+    """Chunks repeat a few offsets and sizes, so each is checked and held once."""
+    return _checked(numbers) if set(map(type, numbers)) <= {int} else checked_shape(numbers, key, file)
+
+
+@lru_cache(maxsize=1 << 12)
+def _checked(numbers: Shape) -> Shape:
+    return checked_shape(numbers, "a chunk")
+
+
 def _places(storage: Mapping[Instance, Instance], file: Location) -> dict[tuple[str, Shape | None], dict[str, Any]]:
     places = {}
     for index, info in storage.items():
@@ -88,9 +100,10 @@ def _places(storage: Mapping[Instance, Instance], file: Location) -> dict[tuple[
                 tensor=key,
                 remedy="Save it again without `_extensions`.",
             )
-        if (type(place["relative_path"]), type(place["offset"]), type(place["length"])) != (str, int, int):
+        if (type(key), type(place["relative_path"]), type(place["offset"]), type(place["length"])) != _PLACE_TYPES:
             raise faults.MALFORMED.error("its place is not a file name, an offset and a length", file=file, tensor=key)
-        places[key, index.state.get("offset")] = place
+        offsets = index.state.get("offset")
+        places[key, None if offsets is None else _counts(offsets, key, file)] = place
     return places
 
 
@@ -109,7 +122,7 @@ def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file:
     if kind.name not in dtypes.BY_NAME:
         raise UnsupportedError(f"the dtype {kind} is unknown", file=file, tensor=key)
     blobs = [
-        blob(checked_shape(chunk.state["offsets"], key, file), checked_shape(chunk.state["sizes"], key, file))
+        blob(_counts(chunk.state["offsets"], key, file), _counts(chunk.state["sizes"], key, file))
         for chunk in item.state["chunks"]
     ]
     return Entry(dtypes.BY_NAME[kind.name], checked_shape(item.state["size"], key, file), blobs)

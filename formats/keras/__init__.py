@@ -1,10 +1,84 @@
-"""Files written by Keras."""
+"""Files written by Keras. They are read, to be converted into something else."""
 
 from __future__ import annotations
 
-from ckpttool.adapter import Format
+import re
+
+from ckpttool.adapter import Checkpoint, Format, Location, Match, ReadRequest, Rule, Save
+
+from ..hdf5 import is_hdf5_file
+from ..torch import FROZEN, PARAM_ORDER
+
+WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
+
+VARIABLE_MISSING = Rule(
+    "keras-variable-missing",
+    "error",
+    "A variable is absent. Keras refuses the file or, if it is the optimizer's, drops all optimizer state.",
+    "Copy the file again, or use an earlier checkpoint.",
+)
+LEGACY_OPTIMIZER = Rule(
+    "keras-legacy-optimizer",
+    "note",
+    "Keras 3 restores the step from a legacy .h5 file, but not the optimizer's moments.",
+    "Save as .keras to resume in Keras.",
+)
+OTHER_UPDATE = Rule("keras-update-rule", "note", "Keras's optimizer does something that PyTorch's does not.")
+
+
+def _has_keras_groups(path: Location) -> bool:
+    """A file that h5py cannot open is left to the hdf5 format, which says why."""
+    import h5py
+
+    from ..flat import METADATA_KEY
+    from ..zips import Window
+
+    try:
+        with h5py.File(Window(path.source()), "r") as file:
+            marks, top = set(file.attrs), set(file)
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError):
+        return False
+    if METADATA_KEY in marks:
+        return False
+    is_legacy = bool(marks & {"layer_names", "layer_names0", "model_config"})
+    return is_legacy or "vars" in top or bool(top and top <= {"layers", "optimizer"} and _mentions_vars(path))
+
+
+def _mentions_vars(path: Location) -> bool:
+    return b"vars\0" in path.source().head(1 << 16)
 
 
 class Keras(Format):
     name = "keras"
-    summary = "Keras .keras, .weights.h5 and legacy .h5 files"
+    summary = "Keras .keras, .weights.h5 and legacy .h5 files, with optimizer state"
+    options = (FROZEN, PARAM_ORDER)
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        head = path.head()
+        if head.startswith(b"PK\x03\x04"):
+            found = head[30 : 30 + int.from_bytes(head[26:28], "little")].decode("latin1") in (
+                METADATA,
+                CONFIG,
+                WEIGHTS,
+            )
+        elif head.startswith(b"{"):
+            found = b'"weight_map"' in head and b".weights.h5" in head
+        else:
+            found = WEIGHTS in path.names() or (is_hdf5_file(path) and _has_keras_groups(path))
+        return Match.MODEL if found else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_checkpoint
+
+        return read_checkpoint(path, request)
+
+    def saves(self, folder: Location) -> list[Save]:
+        """ModelCheckpoint's files, such as `model-07.keras`. Their numbers count epochs."""
+        series: dict[str, list[Save]] = {}
+        for match, file in folder.matches(r"(\D*)(\d{1,9})([-_]\D*[\d.]+)?(\.keras|\.weights\.h5)"):
+            if not (re.fullmatch(r".*_\d{5}\.weights\.h5", match[0]) and folder.glob("*.weights.json")):
+                series.setdefault(match[1] + match[4], []).append(Save(int(match[2]), file))
+        return sorted(series.popitem()[1], key=lambda save: save.step) if len(series) == 1 else []
+
+    def rules(self) -> list[Rule]:
+        return [VARIABLE_MISSING, LEGACY_OPTIMIZER, OTHER_UPDATE]

@@ -1,0 +1,158 @@
+"""Keras 3's files, in which variables have only numbers, and the containers that they come in."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Layout,
+    Location,
+    ReadRequest,
+    Tensor,
+    UnsupportedError,
+    bytes_of,
+    faults,
+    item,
+    natural_order,
+    some,
+)
+
+from .. import zips
+from ..hdf5.container import Contents, load
+from ..torch.naming import frozen_names
+from ..torch.naming import name_entries
+from . import CONFIG, METADATA, VARIABLE_MISSING, WEIGHTS
+from .legacy import is_legacy, read_legacy
+from .optimizers import Described, add_optimizer
+from .order import Layer, model_layers, only_order
+
+
+def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
+    checkpoint, documents = Checkpoint(layout=Layout(1, 1, 1)), {}
+    if path.is_dir():
+        documents = {name: (path / name).read_json() for name in (CONFIG, METADATA) if name in path.names()}
+        contents = load((path / WEIGHTS).open())
+        assets = (path / "assets").files()
+        checkpoint.files = {file.path[len(path.path) :].lstrip("/"): bytes_of(file.source()) for file in assets}
+    elif path.head().startswith(zips.MAGIC):
+        archive = zips.Archive(path.open())
+        documents = {name: json.loads(archive.read(name)) for name in (CONFIG, METADATA) if name in archive.entries}
+        contents = _archived(archive, checkpoint)
+    else:
+        index = path.parent / re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", path.name)
+        is_sharded = path.head().startswith(b"{") or (index.name != path.name and index.is_file())
+        contents = _shards(index) if is_sharded else load(path.open())
+    checkpoint.findings += contents.findings
+    if is_legacy(contents):
+        read_legacy(contents, checkpoint, path, request)
+        return checkpoint
+    _read_numbered(contents, documents.get(CONFIG), checkpoint, path, request)
+    if documents:
+        checkpoint.native["keras"] = documents
+        checkpoint.details["Keras version"] = documents.get(METADATA, {}).get("keras_version")
+    return checkpoint
+
+
+def _archived(archive: zips.Archive, checkpoint: Checkpoint) -> Contents:
+    if "model.weights.npz" in archive.entries:
+        remedy = "Save it with weights_format='h5'."
+        raise UnsupportedError("its weights are in NumPy's format", file=archive.source, remedy=remedy)
+    names = [WEIGHTS, *(name for name in archive.entries if name.startswith("assets/") and not name.endswith("/"))]
+    weights, *assets = checkpoint.checksums = [archive.member(name) for name in names]
+    checkpoint.files = {name: bytes_of(*member[:3]) for name, member in zip(names[1:], assets, strict=True)}
+    return load(*weights[:3])
+
+
+def _shards(index: Location) -> Contents:
+    contents = Contents({}, {}, {}, [])
+    listed = index.read_json()["weight_map"].values()
+    for name in dict.fromkeys(name for files in listed for name in ([files] if isinstance(files, str) else files)):
+        shard = load((index.parent / name).open())
+        if twice := shard.tensors.keys() & contents.tensors.keys():
+            raise faults.INDEX_CONFLICT.error(
+                f"{some(sorted(twice))} is in another shard too", file=index.parent / name
+            )
+        contents.tensors.update(shard.tensors)
+        contents.findings.extend(shard.findings)
+        for group, attributes in shard.attributes.items():
+            contents.attributes.setdefault(group, {}).update(attributes)
+    return contents
+
+
+def _read_numbered(contents: Contents, config: Any, checkpoint: Checkpoint, file: object, request: ReadRequest) -> None:
+    numbered: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in contents.tensors.items():
+        if match := re.fullmatch(r"(.*)vars/(\d{1,9})", name):
+            numbered[match[1]][int(match[2])] = tensor
+    for group, found in numbered.items():
+        if (gap := next(index for index in range(len(found) + 1) if index not in found)) < len(found):
+            raise VARIABLE_MISSING.error("this variable is missing", file=file, tensor=f"{group}vars/{gap}")
+    optimizers = {
+        group: [found[index] for index in range(len(found))]
+        for group, found in numbered.items()
+        if group.endswith("optimizer/") or (re.search("(^|[/_])opt", group) and _is_count(found[0]))
+    }
+    own = {name for name in contents.tensors if not name.startswith(tuple(f"{group}vars/" for group in optimizers))}
+    tensors = {name: contents.tensors[name] for name in sorted(own, key=natural_order)}
+    checkpoint.extras = {name: tensor for name, tensor in tensors.items() if name.startswith("metrics/")}
+    weights = {name: tensor for name, tensor in tensors.items() if name not in checkpoint.extras}
+    model = model_layers(weights, contents.attributes, config)
+    places = {group: place for place, group in enumerate(name.rpartition("/")[0] for name in model.names())}
+    order = sorted(weights, key=lambda name: places.get(name.rpartition("/")[0], -1))
+    checkpoint.weights = {name: weights[name] for name in order}
+
+    for group, variables in optimizers.items():
+        if f"{group}inner_optimizer/" in optimizers:
+            # It has the count, the rate, the steps since the last overflow and the scale; then the inner one's again.
+            checkpoint.trainer.loss_scale = item(variables[3]) if len(variables) > 3 else None
+            continue
+        is_compiled = group in ("optimizer/", "optimizer/inner_optimizer/")
+        serialized = ((config or {}).get("compile_config") or {}).get("optimizer") if is_compiled else None
+        name = contents.attributes.get(f"{group}vars", {}).get("name", "")
+        _add_optimizer(checkpoint, Described.of(serialized, name, request.facts), variables, model, file, request)
+    if "param_order" in request.options:
+        name_entries(checkpoint, request)
+
+
+def _is_count(tensor: Tensor) -> bool:
+    return not tensor.ndim and not tensor.dtype.is_float
+
+
+def _add_optimizer(
+    checkpoint: Checkpoint,
+    described: Described,
+    variables: Sequence[Tensor],
+    model: Layer,
+    file: object,
+    request: ReadRequest,
+) -> None:
+    iterations, *slots = variables
+    is_scheduled = isinstance((described.config or {}).get("learning_rate"), dict)
+    rate = slots.pop(0) if slots and not slots[0].ndim and not is_scheduled else None
+    frozen = frozen_names(checkpoint, request.options)
+    entries = described.entries(slots, len(list(model.names())))
+    names: Sequence[str] | None = None
+    if entries is None:
+        if described.is_known and described.config is not None:
+            message = f"the optimizer's {len(slots)} slots are not what its settings make for any list of parameters"
+            checkpoint.findings.append(VARIABLE_MISSING.finding(message, file=file))
+        entries, how = [{"value": slot} for slot in slots], "the file does not say what the optimizer's variables are"
+        how += "" if described.is_known or described.config else "; try --assume optimizer=Adam, or its class"
+    elif not entries:
+        names, how = [name for name in model.names(with_frozen=False) if name not in frozen], "it has no slots"
+    elif "param_order" not in request.options:
+        wanted = [next(iter(entry.values())).shape for entry in entries]
+        names, how = only_order(model, checkpoint.weights, wanted, frozen)
+    else:
+        how = ""
+    if described.name == "sgd" and described.config is None and entries and "value" not in entries[0]:
+        message = "the file lacks SGD's settings, so its slots are taken to be momentum"
+        checkpoint.findings.append(faults.ASSUMED.finding(message, file=file))
+    params = [f"#{index}" for index in range(len(entries))] if names is None else names
+    state: dict[str, dict[str, Any]] = dict(zip(params, entries, strict=False))
+    add_optimizer(checkpoint, described, state, params=params, iterations=iterations, rate=rate, named_by=how)
