@@ -20,6 +20,7 @@ _DESCRIPTOR_FLAG, _UTF8_FLAG = 0x8, 0x800
 _ZIP64 = 0xFFFFFFFF
 _EPOCH_DATE = 0x21
 _INFLATE_BYTES = 1 << 18
+_INFLATION, _FREE_INFLATION = 20, 16 << 20
 
 
 class Window(io.RawIOBase):
@@ -130,6 +131,8 @@ class Archive:
     def read(self, name: str) -> bytes:
         """A small member, checked against its CRC."""
         source, start, stop, crc = self.member(name)
+        plausible = max(_FREE_INFLATION, _INFLATION * self.entries[name].compress_size)
+        limits.check(stop - start, plausible, f"the inflated size of {name}", source)
         data = source.read(start, limits.check(stop - start, limits.METADATA_BYTES, f"the size of {name}", source))
         if self.has_checksums and zlib.crc32(data) != crc:
             raise faults.CHECKSUM.error(f"the member {name} does not match its CRC-32 checksum", file=source)

@@ -24,8 +24,7 @@ from ckpttool.adapter import (
 
 from .. import zips
 from ..hdf5.container import Contents, load
-from ..torch.naming import frozen_names
-from ..torch.naming import name_entries
+from ..torch.naming import frozen_names, name_entries
 from . import CONFIG, METADATA, VARIABLE_MISSING, WEIGHTS
 from .legacy import is_legacy, read_legacy
 from .optimizers import Described, add_optimizer
