@@ -124,4 +124,6 @@ class InfiniTrain(Format):
 def _problem(step: Location) -> str | None:
     """The trainer state is the last file that a rank writes."""
     unfinished = next((leaf for leaf in _leaves(step) if STATE_FILE not in leaf.names()), None)
-    return unfinished and f"{STATE_FILE} is missing" + f" from {unfinished.name}" * (unfinished != step)
+    if unfinished is None:
+        return None
+    return f"{STATE_FILE} is missing" + f" from {unfinished.name}" * (unfinished != step)

@@ -14,6 +14,7 @@ from .rules import UNKNOWN_TENSOR
 from .sharding import Grid, shard_shapes, split_of, stages, stored_names
 
 _PROBE_ELEMENTS = 64
+_MATRICES = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 _SWAPPED = "If rank folders were renamed, put them back; a single rank's model file is only part of the model."
 
 
@@ -125,17 +126,16 @@ class Merger:
 
     def _duplicates(self) -> Iterator[Finding]:
         """No file records its rank. Two shares that start alike in all of a layer's matrices are one rank's."""
-        grid = self.grid
-        ranks = [self.ranks_of(stage)[tp] for stage in range(grid.pp) for tp in range(grid.tp)]
-        seen: dict[bytes, int] = {}
-        for rank in ranks if len(ranks) > 1 else ():
-            probe = self._probe(rank, "attn.c_attn")
-            if len({probe[start : start + 4] for start in range(0, len(probe), 4)}) > 2:
+        grid, seen = self.grid, dict[bytes, int]()
+        for stage in range(grid.pp if grid.pp * grid.tp > 1 else 0):
+            if not self.leaves[0].state.step:
+                # Until they are trained, layers may be copies of each other by design.
+                seen.clear()
+            for rank in self.ranks_of(stage)[: grid.tp]:
+                probe = self._probe(rank, "attn.c_attn")
+                is_varied = len({probe[start : start + 4] for start in range(0, len(probe), 4)}) > 2
                 twin = seen.setdefault(probe, rank)
-                modules = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
-                # Layers may be copies of each other by design, but two stages at different ends are different files.
-                same_shapes = self.leaves[twin].weights().keys() == self.leaves[rank].weights().keys()
-                if twin != rank and same_shapes and all(self._probe(twin, m) == self._probe(rank, m) for m in modules):
+                if is_varied and twin != rank and all(self._probe(twin, m) == self._probe(rank, m) for m in _MATRICES):
                     message = f"rank {rank} holds the same weights as rank {twin}, where it should hold another share"
                     yield faults.RANK_DUPLICATE.finding(message, file=self.leaves[rank].path)
 

@@ -98,7 +98,7 @@ def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Grid, fact
     first, state, trainer = found[0], found[0].state, checkpoint.trainer
     is_early = first.model.is_early or bool(first.optimizer and first.optimizer.is_early)
     generation = "seed-early" if is_early and state.generation == "seed" else state.generation
-    trainer.step, trainer.learning_rate = state.step, state.number("last_lr")
+    trainer.step, trainer.learning_rate = state.step, state.number("last_lr") or None
     # Only the last stage computes a loss.
     best = found[-1].state.number("best_loss")
     trainer.best_loss = best if best is not None and math.isfinite(best) else None

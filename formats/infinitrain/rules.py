@@ -88,10 +88,10 @@ def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding 
         yield WILL_NOT_LOAD.finding(f"InfiniTrain's tensors are float32, unlike {some(narrow)}", file=path)
     if absent := [name for name in model.masks() if name not in checkpoint.weights]:
         yield WILL_NOT_LOAD.finding(f"the attention mask {some(absent)} is missing", file=path)
-    mask = causal_mask(model.positions) if model.is_gpt2 and model.positions else None
-    for name in model.masks():
-        if mask and (stored := checkpoint.weights.get(name)):
-            yield Check(Job(Compare(), [stored, mask]), partial(_mask_findings, name, file_of(stored)))
+    if stored := {name: checkpoint.weights[name] for name in model.masks() if name in checkpoint.weights}:
+        mask = causal_mask(model.positions or 0)
+        for name, tensor in stored.items():
+            yield Check(Job(Compare(), [tensor, mask]), partial(_mask_findings, name, file_of(tensor)))
 
 
 def _mask_findings(name: str, file: str | None, gaps: list[Gap]) -> Iterator[Finding]:

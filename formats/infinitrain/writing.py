@@ -158,6 +158,10 @@ def _report_resume(checkpoint: Checkpoint, target: Target, moments: Moments | No
         report.add("assumed", f"--tp {grid.tp} divides the head counts; --assume num_attention_heads=N checks it")
     if "header" in target.native and target.mode != "bin" and target.is_seed:
         report.add("note", f"the files are .pth, because {NAME} resumes a model.bin only with one rank")
+    if moments and target.is_zero and grid.pp > 1:
+        report.add(
+            "assumed", f"under a pipeline ZeRO's pieces lie as {NAME}'s source suggests; no real save confirms it"
+        )
     if request.layout.zero and grid.dp == 1:
         report.add("note", "with one data-parallel rank the optimizer is whole, so resume without ZeRO")
 

@@ -154,7 +154,9 @@ def _llama(source: Source, data: bytes, header: Header) -> Header:
     dialect = "int" if telltale == 0 else "float" if telltale >= 1 << 23 else "dual"
     layout, keys = _WORDS[dialect]
     values = struct.unpack(layout, source.read(32, struct.calcsize(layout), "the header"))
-    settings = {key: shortest(v) if isinstance(v, float) else v for key, v in zip(keys, values, strict=True)}
+    settings: dict[str, Any] = {
+        key: shortest(v) if isinstance(v, float) else v for key, v in zip(keys, values, strict=True)
+    }
     if settings["multiple_of"] < 1 or not all(0 <= value < 1e30 for value in values):
         raise faults.MALFORMED.error(f"its header has impossible settings: {settings}", file=source)
 

@@ -129,10 +129,8 @@ def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequ
             copies = [(f"rank {rank}", part) for rank, part in enumerate(parts)]
             checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies))
         state[name][slot] = concat(parts[: files[0].parts]).reshape(*checkpoint.weights[name].shape)
-    group = Group(list(state), dict(ADAMW))
-    return Optimizer(
-        "adamw", [group], state, files[0].state.step, {"max_grad_norm": 1.0}, named_by="llm.c's fixed order"
-    )
+    group, rule = Group(list(state), dict(ADAMW)), {"max_grad_norm": 1.0, "assumed_betas": True}
+    return Optimizer("adamw", [group], state, files[0].state.step, rule, named_by="llm.c's fixed order")
 
 
 def _batches(state: state_file.State, facts: Mapping[str, Any]) -> Fraction | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -159,7 +158,7 @@ def _state_files(checkpoint: Checkpoint, moments: Moments, request: WriteRequest
     return files
 
 
-def _masters(checkpoint: Checkpoint, names: list[str], report: Report) -> Mapping[str, Tensor]:
+def _masters(checkpoint: Checkpoint, names: list[str], report: Report) -> dict[str, Tensor]:
     found, weights = masters(checkpoint), checkpoint.with_aliases()
     if rebuilt := [name for name in names if name not in found]:
         what = counted(len(rebuilt), "master weight")
