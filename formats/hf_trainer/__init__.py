@@ -19,16 +19,16 @@ from ckpttool.adapter import (
     WriteRequest,
 )
 
-from ..hf import COMPANION_PATTERNS, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..hf import ADAPTER_FILES, COMPANION_PATTERNS, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
 
 NATIVE = "hf-trainer"
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
 SCHEDULER_FILE, SCALER_FILE = "scheduler.pt", "scaler.pt"
+EXTRA_STEPS = "extra_steps"
 GAUDI_CONFIG = "gaudi_config.json"
 FSDP_MODEL_FILE, FSDP_MODEL_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 OPTIMIZER_FILE, FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER = "optimizer.pt", "optimizer.bin", "optimizer_0"
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 RNG_FILE = r"rng_state(?:_(\d{1,9}))?\.pth"
 STEP_FOLDER = r"checkpoint-(\d{1,18})"
 TRAINER_PATTERNS = (STATE_FILE, SCHEDULER_FILE, SCALER_FILE, "rng_state*.pth", ARGUMENTS_FILE)
@@ -45,7 +45,9 @@ class HfTrainer(Format):
     axes = ("dp",)
     naming = "hf"
     options = (
-        Option("fsdp", "The FSDP form of a Trainer checkpoint: none, full or sharded (default: the source's).", "FORM"),
+        Option(
+            "fsdp", "The FSDP form of a Trainer checkpoint: none, full or sharded. reshard keeps the source's.", "FORM"
+        ),
         Option("gaudi", "Whether optimum-habana resumes the Trainer checkpoint (default: as the source).", "yes|no"),
         Option("transformers", "The major version that resumes the Trainer checkpoint (default: the source's).", "4|5"),
         MAX_SHARD_SIZE,
@@ -67,7 +69,7 @@ class HfTrainer(Format):
         is_run = bool(path.matches(STEP_FOLDER))
         if names & {STATE_FILE, SCHEDULER_FILE} and (has_model or path.matches(RNG_FILE)) and not is_run:
             return Match.TRAINER
-        return Match.CONTAINER if names.intersection(ADAPTER_FILES) else Match.NO
+        return Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .reading import read_checkpoint

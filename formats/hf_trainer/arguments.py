@@ -8,12 +8,6 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Instance, UsageError, rebuilt
 
-TRAINING_FACTS = (
-    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("logging_steps", "save_steps", "eval_steps", "train_batch_size"),
-)
-"""What --assume can say about the run, under Trainer's names. None of it belongs in a config.json."""
-
 _SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
 from ckpttool.architectures.order import parameter_orders
 
+from ..hf import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
 from . import (
-    ADAPTER_FILES,
     FSDP_OPTIMIZER_FILE,
     FSDP_OPTIMIZER_FOLDER,
     NATIVE,

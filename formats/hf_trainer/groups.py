@@ -25,7 +25,7 @@ from ckpttool.architectures.order import decay_groups, parameter_order, paramete
 
 from ..pickles.numpy_values import number
 from ..torch.naming import given_order
-from . import NATIVE
+from . import EXTRA_STEPS, NATIVE
 from .arguments import given_number
 
 _SWITCHES = {"maximize": False, "foreach": None, "differentiable": False}
@@ -175,7 +175,8 @@ def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimiz
         report.lose("the source's Adam has no bias correction, and Trainer's has")
     if (peak := _peak(source, rate, optimizer, facts["learning_rate"])) is not None:
         settings["initial_lr"] = peak
-    return settings
+    # Bias correction stays ahead of the step for good, and Trainer saves a group's unknown keys again.
+    return settings | {key: value for key, value in optimizer.rule.items() if key == EXTRA_STEPS and value}
 
 
 def _peak(source: dict[str, Any], rate: float, optimizer: Optimizer, given: float | None) -> Any:

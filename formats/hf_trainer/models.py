@@ -19,14 +19,14 @@ from ckpttool.adapter import (
     unwrapped_names,
 )
 
-from ..hf import WEIGHT_PATTERNS
+from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
 from ..hf.folder import read_weight_file, read_weights
 from ..hf.writing import wants_torch_files, weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
 from ..torch.naming import saved_adapter_name
 from ..torch.state_dicts import add_weights, named_tensors
-from . import ADAPTER_FILES, FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
+from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
 from .live import in_saved_names
 
 ADAPTER_CONFIG = "adapter_config.json"

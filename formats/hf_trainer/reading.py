@@ -20,13 +20,14 @@ from ckpttool.adapter import (
 from ckpttool.architectures import tie
 from ckpttool.architectures.config import config_ties
 
+from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions
 from ..torch.container import load_file
 from ..torch.naming import DOES_NOT_FIT, name_entries, saved_adapter_name
 from ..torch.optimizers import is_optimizer, read_optimizer
 from ..torch.training import ORDER_LOST
 from . import (
-    ADAPTER_FILES,
+    EXTRA_STEPS,
     FSDP_OPTIMIZER_FILE,
     FSDP_OPTIMIZER_FOLDER,
     GAUDI_CONFIG,
@@ -37,7 +38,7 @@ from . import (
     STATE_FILE,
     STEP_FOLDER,
 )
-from .arguments import fields
+from .arguments import fields, positive
 from .live import in_live_names, in_saved_names
 from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
 from .state import read_trainer_files
@@ -77,6 +78,8 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
             )
             checkpoint.optimizers = [optimizer]
         groups = [list(group.params) for group in optimizer.groups]
+        if optimizer.groups and (extra := positive(optimizer.groups[0].settings.get(EXTRA_STEPS))):
+            checkpoint.optimizers[0].rule[EXTRA_STEPS] = extra
     read_trainer_files(folder, checkpoint, request.facts)
     _require_finished(folder, checkpoint)
 

@@ -101,6 +101,8 @@ def _read_batch(checkpoint: Checkpoint, assumed_accumulation: object) -> None:
     given = fields(native["arguments"])
     rows = positive(native["state"].get("train_batch_size"))
     accumulation = positive(given.get("gradient_accumulation_steps")) or positive(assumed_accumulation)
+    if accumulation and accumulation > 1:
+        checkpoint.config["grad_accum"] = accumulation
     copies = 1 if splits_batches(native["arguments"]) else native["processes"]
     # With tensor or context parallelism, several processes share each row.
     if rows and accumulation and copies and not given.get("parallelism_config"):

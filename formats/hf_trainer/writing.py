@@ -18,17 +18,17 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures.order import decay_groups, parameter_orders
+from ckpttool.architectures.order import decay_groups, parameter_orders, parameters
 
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save
 from ..torch.optimizers import in_torch_terms, optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
-from .arguments import TRAINING_FACTS
 from .groups import completed_for_dcp, for_trainer, with_masters_as_weights
 from .live import in_live_names
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
+from .rng import is_trainers
 from .state import trainer_files
 
 
@@ -41,6 +41,9 @@ class _Target(NamedTuple):
 def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     native, report = checkpoint.native.get(NATIVE, {}), request.report
     target = _target(native, request)
+    # A Trainer run that comes back from a container keeps its processes, and so their RNG state.
+    own_ranks = native.get("processes") or sum(map(is_trainers, checkpoint.trainer.rng))
+    request = request._replace(layout=request.layout._replace(dp=request.layout.dp or own_ranks or 1))
     if native.get("torch files") and target.version == 4:
         request = request._replace(options={"weight_files": "bin", **request.options})
     checkpoint = with_masters_as_weights(_with_one_optimizer(checkpoint, report), report)
@@ -64,6 +67,8 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         report.add("note", "there is no optimizer state, so Trainer will start the optimizer and the schedule afresh")
     if target.fsdp != "none":
         report.add("note", f"resume with FSDP and state_dict_type {target.fsdp.upper()}_STATE_DICT")
+    elif native.get("fsdp", "none") != "none":
+        report.add("note", f"the output is for Trainer without FSDP; --fsdp {native['fsdp']} keeps the source's form")
     wants_hpu = target.gaudi if target.gaudi or native.get("gaudi") else None
     return [*files, *trainer_files(live, request, gaudi=wants_hpu)]
 
@@ -76,7 +81,8 @@ def _target(native: dict[str, Any], request: WriteRequest) -> _Target:
             raise unknown_choice(f"value of --{option}", text, choices)
         return text
 
-    fsdp = choice("fsdp", native.get("fsdp", "none") if request.with_state else "none", "none", "full", "sharded")
+    keeps_form = request.resharding and request.with_state
+    fsdp = choice("fsdp", native.get("fsdp", "none") if keeps_form else "none", "none", "full", "sharded")
     gaudi = choice("gaudi", "yes" if native.get("gaudi") else "no", "yes", "no") == "yes"
     version = int(choice("transformers", 4 if gaudi else native.get("version", 5), "4", "5"))
     if fsdp != "none" and not request.with_state:
@@ -104,8 +110,7 @@ def _moved_for_gaudi(checkpoint: Checkpoint, target: _Target, report: Report) ->
 
 
 def _config(checkpoint: Checkpoint, target: _Target) -> dict[str, Any]:
-    facts = {key: value for key, value in checkpoint.config.items() if key not in TRAINING_FACTS}
-    config = model_config(replace(checkpoint, config=facts))
+    config = model_config(checkpoint)
     if not str(config.get("transformers_version")).startswith(f"{target.version}."):
         config.pop("transformers_version", None)
     # Version 4 would ignore these keys of version 5, and use its defaults.
@@ -162,6 +167,8 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
 def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:
     """Whether a reader could not work the names out. Trainer loads `param_names` and saves them again."""
     written = [group.params for group in optimizer.groups if group.params]
-    orders = parameter_orders(checkpoint)
-    usual = [names for names in decay_groups(orders[0].names) if names] if len(orders) == 1 else None
-    return written != usual or wants_torch_files(request)
+    orders = [order.names for order in parameter_orders(checkpoint)]
+    if not orders:
+        return True
+    orders += [parameters(checkpoint)] if wants_torch_files(request) else []
+    return any(written != [names for names in decay_groups(order) if names] for order in orders)

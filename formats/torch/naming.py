@@ -58,7 +58,7 @@ def name_entries(checkpoint: Checkpoint, request: ReadRequest, *, stored_order: 
         orders = [Order([name for group in given for name in group], _GIVEN)]
     else:
         orders = [Order(parameters(model), _STORED)] if stored_order else parameter_orders(model)
-    frozen = _frozen(model, request.options)
+    frozen = frozen_names(model, request.options)
     suffix = ", without what --frozen names" if frozen else ""
     orders = [Order([name for name in order.names if name not in frozen], order.source + suffix) for order in orders]
     shapes = {name: tensor.shape for name, tensor in model.weights.items()}
@@ -110,7 +110,8 @@ def saved_adapter_name(name: str) -> str:
     return name
 
 
-def _frozen(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]:
+def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]:
+    """The weights that --frozen names, by a glob or by the name of a module above them."""
     patterns = options.get("frozen", ())
     frozen = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:

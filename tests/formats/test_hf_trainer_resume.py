@@ -1,0 +1,166 @@
+"""The real Trainer resumes from what we write, with the losses of the run that was never interrupted."""
+
+import pytest
+from support import contents
+from support.ranks import ORACLES, Call, run_ranks
+
+import ckpttool
+from ckpttool import Checkpoint
+from ckpttool.adapter import dtypes, zeros
+from ckpttool.architectures.order import decay_groups, parameter_order
+from ckpttool.architectures.order_tables import TABLES
+from ckpttool.formats.hf_trainer.live import in_live_names, in_saved_names
+
+pytestmark = pytest.mark.oracle
+
+HEADS = {
+    "bert": ("MaskedLM", "SequenceClassification", "PreTraining"),
+    "distilbert": ("MaskedLM", "SequenceClassification"),
+    "t5": ("Seq2SeqLM",),
+    "mt5": ("Seq2SeqLM",),
+    "vit": ("ImageClassification",),
+    "llama": ("CausalLM", "SequenceClassification", ""),
+}
+MODELS = [
+    (model_type, f"AutoModel{'For' * bool(head)}{head}")
+    for model_type in dict.fromkeys(model_type for table in TABLES for model_type in table.model_types)
+    for head in HEADS.get(model_type, ("CausalLM",))
+]
+FROZEN = ["model.layers.0."]
+RUNS = {
+    "sharded": (2, "llama", {"fsdp": "sharded"}),
+    "full": (2, "llama", {"fsdp": "full"}),
+    "ddp": (2, "llama", {}),
+    "dropout": (0, "gpt2", {}),
+    "lora": (2, "llama", {"lora": True}),
+    "frozen": (0, "llama", {"frozen": FROZEN}),
+    "experts": (0, "mixtral", {}),
+    "neox": (0, "gpt_neox", {}),
+    "script": (0, "llama", {"one_group": True}),
+}
+TRAINER = {"to": "hf-trainer"}
+JOURNEYS = {
+    "sharded to plain": ("sharded", [TRAINER], 2, {}),
+    "sharded to plain and back": (
+        "sharded",
+        [TRAINER, {**TRAINER, "fsdp": "sharded"}],
+        2,
+        {"fsdp": "sharded"},
+    ),
+    "full to plain on one process": ("full", [{"dp": 1, "fsdp": "none"}], 0, {"rows": 6}),
+    "plain to full": ("ddp", [{**TRAINER, "fsdp": "full"}], 2, {"fsdp": "full"}),
+    "two processes to three": ("ddp", [{"dp": 3}], 3, {"rows": 2}),
+    "plain to sharded on three": ("ddp", [{"dp": 3, "fsdp": "sharded"}], 3, {"fsdp": "sharded", "rows": 2}),
+    "dropout through a torch file": ("dropout", [{"to": "torch"}, TRAINER], 0, {}),
+    "dropout through the flat form": ("dropout", [{"to": "safetensors", "with_state": True}, TRAINER], 0, {}),
+    "adapter to Gaudi and back": (
+        "lora",
+        [{**TRAINER, "gaudi": "yes"}, {**TRAINER, "gaudi": "no"}],
+        2,
+        {"lora": True},
+    ),
+    "adapter to sharded": ("lora", [{**TRAINER, "fsdp": "sharded"}], 2, {"lora": True, "fsdp": "sharded"}),
+    "adapter to full": ("lora", [{**TRAINER, "fsdp": "full"}], 2, {"lora": True, "fsdp": "full"}),
+    "frozen layer, unnamed": ("frozen", [TRAINER], 0, {"frozen": FROZEN}),
+    "frozen layer, named": ("frozen", [{"to": "torch", "frozen": ["model.layers.0"]}, TRAINER], 0, {"frozen": FROZEN}),
+    "fused experts": ("experts", [TRAINER], 0, {}),
+    "experts to version 4 and back": (
+        "experts",
+        [{**TRAINER, "transformers": "4"}, {**TRAINER, "transformers": "5"}],
+        0,
+        {},
+    ),
+    "renamed head": ("neox", [TRAINER], 0, {}),
+    "experts through Megatron": ("experts", [{"to": "megatron", "dp": 1, "tp": 2}, TRAINER], 0, {}),
+    "sharded through DCP": ("sharded", [{"to": "dcp"}, {**TRAINER, "dp": 1}], 0, {"rows": 6}),
+    "through ZeRO-3": ("ddp", [{"to": "deepspeed", "dp": 3, "zero": 3}, {**TRAINER, "dp": 1}], 0, {"rows": 6}),
+}
+
+
+def saved(root, run):
+    return root / run / "checkpoint-3"
+
+
+def written(root, journey, stage=None):
+    return root / f"{journey} {len(JOURNEYS[journey][1]) - 1 if stage is None else stage}"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("trainer")
+
+
+@pytest.fixture(scope="module")
+def results(root):
+    """Everything that needs torch, in one process."""
+    calls = {run: Call("train", ranks, root / run, family, **how) for run, (ranks, family, how) in RUNS.items()}
+    for journey, (run, stages, ranks, how) in JOURNEYS.items():
+        source = saved(root, run)
+        for stage, options in enumerate(stages):
+            calls[journey, stage] = Call("convert", 0, source, written(root, journey, stage), **options)
+            source = written(root, journey, stage)
+        calls[journey] = Call("train", ranks, root / "resumed", RUNS[run][1], resume=source, **how)
+    script, regrouped = root / "script/script-3.pt", root / "regrouped"
+    calls |= {
+        "regroup": Call("convert", 0, script, regrouped, **TRAINER),
+        "regrouped": Call("train", 0, root / "resumed", "llama", resume=regrouped),
+        "loads alike": Call("loads_alike", 0, saved(root, "experts"), written(root, "fused experts")),
+        "export": Call(
+            "convert", 0, saved(root, "sharded"), root / "hf", to="hf", config=saved(root, "full") / "config.json"
+        ),
+        "export loads": Call("loads_alike", 0, saved(root, "full"), root / "hf"),
+        "parameters": Call("parameters", 0, MODELS),
+        "lightning": Call("lightning_losses", 0, root / "lightning"),
+        "rewrite": Call("convert", 0, root / "lightning/step=3.ckpt", root / "rewritten.ckpt"),
+        "lightning resumed": Call("lightning_losses", 0, root / "resumed", root / "rewritten.ckpt"),
+        "draws": Call("draws", 0, written(root, "two processes to three") / "rng_state_2.pth"),
+    }
+    return {
+        name: ranks[0] for name, ranks in zip(calls, run_ranks(ORACLES / "trainer.py", *calls.values()), strict=True)
+    }
+
+
+@pytest.mark.parametrize("journey", JOURNEYS)
+def test_trainer_resumes_with_the_same_losses(results, root, journey):
+    assert len(results[journey]) == 4
+    assert results[journey] == pytest.approx(results[JOURNEYS[journey][0]], rel=0, abs=1e-6)
+    assert [
+        str(finding) for finding in ckpttool.validate(written(root, journey)).findings if finding.severity != "note"
+    ] == []
+
+
+def test_a_scripts_single_group_is_divided_for_trainer(results):
+    assert results["regrouped"] == pytest.approx(results["script"], rel=0, abs=1e-6)
+    assert any("scheduler.pt at step 3, with the peak rate 0.02" in line for line in results["regroup"])
+
+
+def test_from_pretrained_loads_fused_experts_and_exports(results):
+    assert results["loads alike"]
+    assert results["export loads"]
+
+
+def test_both_fsdp_forms_read_as_the_same_state(results, root):
+    config = saved(root, "full") / "config.json"
+    full, sharded = (ckpttool.open(saved(root, run), config=config) for run in ("full", "sharded"))
+    assert contents(full) == contents(sharded)
+    assert full.ties == sharded.ties == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+def test_a_new_rank_draws_what_seeding_would_give(results):
+    restored, seeded = results["draws"]
+    assert restored == seeded
+
+
+def test_lightning_resumes_from_a_rewritten_file(results, root):
+    assert results["lightning resumed"] == results["lightning"][3:]
+    assert not ckpttool.open(root / "rewritten.ckpt").optimizers[0].unnamed
+
+
+@pytest.mark.parametrize(("model_type", "auto_class"), MODELS)
+def test_the_tables_give_the_live_order_and_groups(results, model_type, auto_class):
+    truth = results["parameters"][f"{model_type} {auto_class}"]
+    weights = {name: zeros(dtypes.FLOAT32, shape) for name, shape in truth["saved"].items()}
+    live = in_live_names(Checkpoint(weights, config=truth["config"]), model_type)
+    assert parameter_order(live) == truth["live"]
+    assert set(decay_groups(truth["live"])[0]) == set(truth["decay"])
+    assert in_saved_names(live, model_type).weights.keys() == weights.keys()
