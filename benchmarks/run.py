@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import importlib
 import sys
 import tempfile
@@ -22,6 +23,9 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the jobs whose titles contain this")
     parser.add_argument("--folder", type=Path, help="where to put the inputs (default: the temporary folder)")
     options = parser.parse_args()
+    # An editable install may have no bytecode, which an ordinary install has.
+    for package in ("ckpttool", "formats"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     table = []
     for suite in options.suites or SUITES:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from textwrap import wrap
 from typing import Any
 
 import click
@@ -16,6 +18,7 @@ from ..text import printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "lost": "red", "failed": "red", "ok": "green"}
 _QUIET_SECONDS = 0.3
+_GAP, _NARROWEST_COLUMN = 2, 8
 
 
 def labelled(label: str | None, text: object) -> str:
@@ -53,12 +56,27 @@ def show_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), ri
     from tabulate import tabulate
 
     cells = [["" if cell is None else printable(cell) for cell in row] for row in rows]
-    if cells:
-        aligned = set(right)
-        alignment = ["right" if column in aligned else "left" for column in range(len(cells[0]))]
-        click.echo(
-            tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=alignment)
-        )
+    if not cells:
+        return
+    aligned = set(right)
+    alignment = ["right" if column in aligned else "left" for column in range(len(cells[0]))]
+    if widths := _fitted(cells, headers):
+        cells = [["\n".join(wrap(cell, width)) for cell, width in zip(row, widths, strict=True)] for row in cells]
+        headers = ["\n".join(wrap(header, width - _GAP)) for header, width in zip(headers, widths, strict=False)]
+    click.echo(tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=alignment))
+
+
+def _fitted(cells: list[list[str]], headers: Sequence[str]) -> list[int] | None:
+    """Column widths for a terminal that the table would overflow. Output to a pipe is never wrapped."""
+    if not sys.stdout.isatty():
+        return None
+    titles = [[header + " " * _GAP for header in headers]] if headers else []
+    widths = [max(map(len, column)) for column in zip(*titles, *cells, strict=True)]
+    excess = sum(widths) + _GAP * (len(widths) - 1) - shutil.get_terminal_size().columns
+    for _ in range(excess):
+        widest = widths.index(max(widths))
+        widths[widest] -= widths[widest] > _NARROWEST_COLUMN
+    return widths if excess > 0 else None
 
 
 @contextmanager
@@ -74,7 +92,18 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
         if not bars and time.monotonic() - start > _QUIET_SECONDS:
             from tqdm import tqdm
 
-            bars.append(tqdm(total=total, initial=done, unit="B", unit_scale=True, unit_divisor=1024, leave=False))
+            bars.append(
+                tqdm(
+                    ncols=min(shutil.get_terminal_size().columns, 100) - 1,
+                    nrows=24,
+                    total=total,
+                    initial=done,
+                    unit="B",
+                    unit_scale=True,
+                    unit_divisor=1024,
+                    leave=False,
+                )
+            )
         for bar in bars:
             bar.total = total
             bar.update(done - bar.n)

@@ -45,9 +45,7 @@ def inspect_command(every: bool, as_json: bool, html: str | None, **arguments: A
     if as_json:
         show_json(result.to_json())
         return
-    facts = overview(result)
-    for label, text in facts:
-        show(f"{label:<{max(len(label) for label, _ in facts)}}  {text}")
+    show_table(overview(result))
     show()
     if every or arguments["match"] or arguments["stats"]:
         _show_tensors(result)

@@ -28,35 +28,47 @@ class Piece(NamedTuple):
 
 class _Measured(NamedTuple):
     piece: Piece
-    spans: list[Span]
+    spans: list[tuple[Source, int, int]]
     """The ranges worth reading whole; other leaves fetch their own bytes."""
     weight: int
 
 
 class Group(NamedTuple):
-    pieces: list[Piece]
-    spans: list[Span]
-    """Disjoint, and in order within each source."""
+    items: list[_Measured]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [item.piece for item in self.items]
+
+    def spans(self) -> list[Span]:
+        """What to read, disjoint and in order within each source."""
+        return merged(span for item in self.items for span in item.spans)
 
 
-def _runs_across_rows(view: View) -> bool:
-    """True for a transposed view, whose range does not shrink when rows are cut off."""
-    strides = [stride for length, stride in zip(view.shape, view.strides, strict=True) if length > 1 and stride]
-    return len(strides) > 1 and strides[0] < max(strides)
+def _footprint(view: View) -> tuple[int, int, bool]:
+    """The view's extent and size, and whether it is transposed, so that its range does not shrink with its rows."""
+    extent = size = view.dtype.itemsize
+    outermost, transposed = 0, False
+    for length, stride in zip(view.shape, view.strides):  # noqa: B905 (a plan measures millions of views)
+        if length > 1:
+            extent += (length - 1) * stride
+            size *= length
+            outermost = outermost or stride
+            transposed = transposed or stride > outermost
+    return extent, size, transposed
 
 
 def _cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[_Measured]:
     spans, read, transposed = [], 0, False
     for tensor in piece.tensors:
         for view in tensor.views():
-            extent, size = view.extent, view.nbytes
-            scattered = _runs_across_rows(view)
-            transposed |= scattered and extent > min(size * 2, limit)
-            if isinstance(view.source, MemorySource) or extent > size * (2 if scattered else _MAX_SPARSITY):
+            extent, size, scattered = _footprint(view)
+            transposed = transposed or (scattered and extent > min(size * 2, limit))
+            if type(view.source) is MemorySource or extent > size * (2 if scattered else _MAX_SPARSITY):
                 read += size
             else:
-                spans.append(Span(view.source, view.offset, view.offset + extent))
-                read += max(extent, size)
+                spans.append((view.source, view.offset, view.offset + extent))
+                read += extent if extent > size else size
     first = piece.tensors[0]
     weight = max(read, sum(tensor.nbytes for tensor in piece.tensors))
     # Each row of a transposed view costs a request per column, so such pieces are as large as memory allows.
@@ -64,6 +76,7 @@ def _cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[_Measured]
     if weight <= allowed or first.numel == 1:
         yield _Measured(piece, spans if weight <= limit else [], weight)
         return
+    del spans
     axis = next(axis for axis, length in enumerate(first.shape) if length > 1)
     length = first.shape[axis]
     # Powers of two make the cuts of different jobs over one source coincide.
@@ -141,13 +154,9 @@ def partition(pieces: Iterable[Piece], limit: int, transposed_limit: int) -> Ite
     size = 0
     for items, weight in _sharing(measured, limit * GROUP_FACTOR):
         if batch and size + weight > limit:
-            yield _group(batch)
+            yield Group(batch)
             batch, size = [], 0
         batch += items
         size += weight
     if batch:
-        yield _group(batch)
-
-
-def _group(batch: list[_Measured]) -> Group:
-    return Group([item.piece for item in batch], merged(span for item in batch for span in item.spans))
+        yield Group(batch)

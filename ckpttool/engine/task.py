@@ -80,8 +80,8 @@ class Task(NamedTuple):
         partials: list[Partial] = []
         read: dict[tuple[Source, int], Checksum] = {}
         for group in partition(self.pieces, self.block_bytes, self.transposed_bytes):
-            reader.load(group.spans)
-            for source, start, stop in group.spans:
+            reader.load(spans := group.spans())
+            for source, start, stop in spans:
                 if source in self.summed and (window := reader.window(source, start, stop)):
                     crc = crc32(window)
                     if before := read.pop((source, start), None):

@@ -46,11 +46,12 @@ Box = tuple[Sequence[int], Tensor]
 
 def checked_shape(numbers: Iterable[object], what: str, file: object = None) -> Shape:
     """Lengths or strides from a file, as a tuple that is safe to compute with."""
-    found = tuple(numbers)
-    shape = tuple(n for n in found if type(n) is int and 0 <= n < 1 << 63)
-    if len(shape) != len(found):
-        raise faults.MALFORMED.error(f"{what} has sizes or strides that are not counts", file=file)
-    limits.check(len(shape), limits.DIMENSIONS, f"the number of axes of {what}", file)
+    shape: tuple[Any, ...] = tuple(numbers)
+    for number in shape:
+        if type(number) is not int or not 0 <= number < 1 << 63:
+            raise faults.MALFORMED.error(f"{what} has sizes or strides that are not counts", file=file)
+    if len(shape) > limits.DIMENSIONS:
+        limits.check(len(shape), limits.DIMENSIONS, f"the number of axes of {what}", file)
     return shape
 
 

@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
+from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from .dtypes import DType
@@ -177,7 +178,7 @@ class View(Tensor):
         """Bytes from the first element to the end of the last."""
         if 0 in self.shape:
             return 0
-        return self.dtype.itemsize + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return self.dtype.itemsize + sum(map(mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def is_contiguous(self) -> bool:

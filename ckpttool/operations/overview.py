@@ -60,4 +60,4 @@ def _optimizer(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
         f"{', '.join(about['slots'])} for {counted(about['entries'], 'parameter')}" if about["slots"] else "no state"
     )
     yield "optimizer", f"{about['kind'] or 'unknown kind'}, {counted(about['groups'], 'group')}; {slots}"
-    yield "  names", "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"])))
+    yield "its names", "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"])))
