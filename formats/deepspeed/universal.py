@@ -30,6 +30,10 @@ from .sharded import StageState, buffers_of, named_groups, param_groups_of, shar
 from .slots import flat_slots
 from .target import Target
 
+SHARED_STEP = (
+    "at stage 3 DeepSpeed's universal loader gives all groups one step tensor, which a torch optimizer then advances "
+    "once for each; clone it after loading"
+)
 _MASTER_FILE = "fp32"
 _STAGE_3_SLOTS = {"master", "exp_avg", "exp_avg_sq"}
 
@@ -102,6 +106,8 @@ def parameter_files(target: Target) -> Iterator[OutputFile]:
     shared = {**shared_entries(buffers, target), "param_groups": param_groups}
     if target.stage == 3:
         shared["optimizer_state_dict"] = {"state": steps, "param_groups": _common_settings(param_groups, target)}
+        if len(steps) > 1 and isinstance(steps[0]["step"], Tensor):
+            request.report.add("note", SHARED_STEP)
     if frozen := frozen_weights(target.checkpoint, target.buffers()):
         request.report.add("note", f"DeepSpeed's universal loader leaves frozen weights as initialised: {some(frozen)}")
     yield OutputFile("zero/optimizer_state.pt", save(shared, request))

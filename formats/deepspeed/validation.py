@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpttool.adapter import Check, Checkpoint, Finding, Location, some
+from ckpttool.adapter import Check, Checkpoint, Finding, Location, Tensor, some
 
 from . import folders, rules
 from .settings import setting
 from .trainer import check_model_copy
-from .universal import frozen_weights
+from .universal import SHARED_STEP, frozen_weights
 
 
 def findings(checkpoint: Checkpoint, path: Location, universal: bool) -> Iterator[Finding | Check]:
@@ -30,6 +30,9 @@ def findings(checkpoint: Checkpoint, path: Location, universal: bool) -> Iterato
     stored = {stored: ours for ours, stored in native["wrapped"].items()}
     if frozen := frozen_weights(checkpoint, {stored.get(name, name) for name in native["buffers"]}):
         yield rules.UNIVERSAL_LOADER.finding(f"the frozen {some(frozen)} will keep their initial values", file=path)
+    entries = (slots for optimizer in checkpoint.optimizers for slots in optimizer.state.values())
+    if checkpoint.layout.zero == 3 and len(groups) > 1 and isinstance(next(entries, {}).get("step"), Tensor):
+        yield rules.UNIVERSAL_LOADER.finding(SHARED_STEP, file=path)
     if overridden := native.get("overridden_settings"):
         message = f"the groups differ in {some(overridden)}, but at stage 3 all will get the first group's"
         yield rules.UNIVERSAL_LOADER.finding(message, file=path)

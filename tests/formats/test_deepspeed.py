@@ -1,0 +1,308 @@
+"""Reading, resharding and refusing DeepSpeed checkpoints, judged by DeepSpeed's own files."""
+
+import hashlib
+import json
+import shutil
+from math import prod
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import contents, corpus, run, writable_copy
+from support.deepspeed_samples import OLD_REWARD, PIPELINE, REWARD, ZERO1, ZERO2, ZERO3, edit, tree_of, truth
+
+import ckpttool
+from ckpttool.adapter import Instance, Tensor, dtypes, from_numpy, full, walk, zeros
+from ckpttool.engine.local import LocalFile
+from ckpttool.formats.deepspeed import partitions, stages
+
+TAG = "global_step3"
+MODEL, MODEL3 = f"{TAG}/mp_rank_00_model_states.pt", TAG + "/zero_pp_rank_{}_mp_rank_00_model_states.pt"
+RANK = TAG + "/zero_pp_rank_{}_mp_rank_00_optim_states.pt"
+TRAINED = (ZERO1, ZERO2, ZERO3, PIPELINE)
+WHOLE_CORPUS = (
+    *("zero0_gpt2_bf16_dp2", "zero0_llama_fp32_dp2", "zero1_llama_bf16_fp32accum_dp3", "pipe_gpt2_zero0_fp32_pp2_dp1"),
+    *("zero2_gpt2_fp16_aligned_roundrobin_dp3", "zero2_llama_bf16_frozen_dp2", "zero3_gpt2_bf16_subgroups_dp3"),
+    *("zero3_llama_bf16_frozen_dp3", "v0_14_zero2_llama_bf16_dp3", "v0_14_zero3_gpt2_bf16_dp2"),
+)
+
+
+def case_name(value):
+    return value.parent.name if hasattr(value, "parent") else None
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def codes(path, status):
+    return {finding["code"]: finding for finding in run("validate", path, "--json", status=status).json["findings"]}
+
+
+def leaves(path):
+    found = {}
+    for where, node in walk(tree_of(path)):
+        if isinstance(node, Tensor):
+            found[where] = (node.dtype, node.shape, node.tobytes())
+        elif not isinstance(node, dict | list | Instance):
+            found[where] = node
+    return found
+
+
+def assert_as_deepspeed_wrote(written, original, skipped=()):
+    names = sorted(path.relative_to(original) for path in original.rglob("*") if path.is_file())
+    assert sorted(path.relative_to(written) for path in written.rglob("*") if path.is_file()) == names
+    for name in (name for name in names if name.suffix == ".pt"):
+        ours, theirs = leaves(written / name), leaves(original / name)
+        assert [k for k in theirs if not set(k) & set(skipped) and ours.get(k) != theirs[k]] == [], name
+
+
+@pytest.mark.parametrize("sample", [*TRAINED, REWARD, OLD_REWARD], ids=case_name)
+def test_tensors_are_those_of_the_live_engine(sample):
+    checkpoint = ckpttool.open(sample)
+    tensors = {key: tensor for key, tensor in checkpoint.tensors().items() if not key.endswith("/step")}
+    tensors |= {f"model/{alias}": checkpoint[alias] for alias in checkpoint.ties}
+    data = b"".join(f"{key}{list(tensors[key].shape)}".encode() + tensors[key].tobytes() for key in sorted(tensors))
+    assert hashlib.sha256(data).hexdigest() == truth(sample)["sha256"]
+    assert checkpoint.ties == truth(sample).get("tied", {})
+    assert run("validate", sample, "--strict", "--json").json["ok"]
+
+
+def test_progress_and_settings():
+    checkpoint = ckpttool.open(ZERO2)
+    trainer, (optimizer,) = checkpoint.trainer, checkpoint.optimizers
+    assert checkpoint.layout == ckpttool.Layout(dp=4, tp=1, pp=1, zero=2)
+    assert (trainer.step, trainer.samples, trainer.batch_size, trainer.scheduler["last_epoch"]) == (3, 36, 12, 3)
+    assert (optimizer.kind, optimizer.step, optimizer.rule) == ("adamw", 3, {"max_grad_norm": 1.0})
+    assert [group.settings["weight_decay"] for group in optimizer.groups] == [0.1, 0.0]
+
+
+def there_and_back(sample, tmp_path):
+    """Through the flat form, and through another number of ranks."""
+    flat, ranks = tmp_path / "flat.safetensors", ckpttool.open(sample).layout.dp
+    ckpttool.convert(sample, flat, with_state=True)
+    ckpttool.reshard(flat, tmp_path / "other", dp=ranks * 2 if ranks == 3 else 3, to="deepspeed")
+    ckpttool.reshard(tmp_path / "other", tmp_path / "back", dp=ranks)
+    return tmp_path / "back"
+
+
+@pytest.mark.parametrize("sample", TRAINED, ids=case_name)
+def test_the_files_come_back_as_deepspeed_wrote_them(sample, tmp_path):
+    assert_as_deepspeed_wrote(there_and_back(sample, tmp_path), sample)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("case", WHOLE_CORPUS)
+def test_every_kind_of_file_comes_back(case, tmp_path):
+    sample = corpus(f"deepspeed/{case}/checkpoint")
+    # DeepSpeed's slice mappings are wrong with round robin, and stage 3 leaves junk in its padding.
+    skipped = ["param_slice_mappings"] * ("roundrobin" in case) + ["fp32_flat_groups", "frozen_param_fragments"]
+    back = there_and_back(sample, tmp_path)
+    assert_as_deepspeed_wrote(back, sample, skipped)
+    assert contents(ckpttool.open(back)) == contents(ckpttool.open(sample))
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2, 3])
+def test_4_to_3_to_12_ranks_keeps_everything(zero, tmp_path):
+    ckpttool.reshard(ZERO2, tmp_path / "three", dp=3, zero=zero, check=True)
+    ckpttool.reshard(tmp_path / "three", tmp_path / "twelve", dp=12)
+    source, result = ckpttool.open(ZERO2), ckpttool.open(tmp_path / "twelve")
+    assert contents(result) == contents(source)
+    assert (result.ties, result.optimizers[0].groups) == (source.ties, source.optimizers[0].groups)
+    assert (result.layout.dp, result.layout.zero, result.trainer.known()) == (12, zero, source.trainer.known())
+
+
+@pytest.mark.parametrize("zero", [2, 3])
+def test_universal_keeps_small_sub_groups_and_frozen_weights(zero, tmp_path, out):
+    source = ckpttool.open(ZERO3)
+    optimizer, frozen = source.optimizers[0], "model.embed_tokens.weight"
+    del optimizer.state[frozen]
+    optimizer.groups[0].params.remove(frozen)
+    config = tmp_path / "ds.json"
+    config.write_text(json.dumps({"zero_optimization": {"sub_group_size": 300}}))
+    ckpttool.reshard(source, out, dp=3, zero=zero, to="deepspeed-universal", ds_config=config)
+    result = ckpttool.open(out)
+    assert result.format == "deepspeed-universal"
+    assert contents(result) == contents(source)
+    assert result.optimizers[0].groups == optimizer.groups
+    assert "deepspeed-universal-loader" in codes(out, 0)
+
+
+def test_a_pipeline_goes_through_the_universal_form_and_other_stages(tmp_path, out):
+    ckpttool.convert(PIPELINE, tmp_path / "universal", to="deepspeed-universal")
+    said = run("reshard", tmp_path / "universal", tmp_path / "four", "--to", "deepspeed", "--pp", 4).text
+    assert "stage boundaries 0,4,5,6,9" in said
+    run("reshard", tmp_path / "four", out, "--pp", 2, "--partition", "0,5,9", "--tied-layers", "0,8")
+    assert_as_deepspeed_wrote(out, PIPELINE)
+
+
+@pytest.mark.parametrize(
+    ("sample", "arguments", "message"),
+    [
+        (ZERO2, ["--pp", 2], "PipelineModule"),
+        (PIPELINE, ["--zero", 3], "do not run at ZeRO stage 3"),
+        (PIPELINE, ["--pp", 3, "--partition", "0,5,9"], "needs 4 rising numbers"),
+        (PIPELINE, ["--pp", 3, "--partition", "0,2,3,9"], "nothing to train"),
+        (PIPELINE, ["--pp", 3, "--tied-layers", "0,3"], "not the uses of one layer"),
+        (ZERO3, ["--weights-only"], "there is no optimizer"),
+    ],
+    ids=case_name,
+)
+def test_layouts_that_deepspeed_cannot_resume_are_refused(sample, arguments, message, out):
+    assert message in run("reshard", sample, out, *arguments, status=2).err
+    assert not out.exists()
+
+
+def test_fp32_export_takes_the_masters_and_reads_no_moments(tmp_path, out, monkeypatch):
+    ckpttool.reshard(ZERO1, out, dp=4, zero=3)
+    source, reads, read_into = ckpttool.open(out), [], LocalFile.read_into
+    moments = [
+        view for key, t in source.tensors().items() if "exp_avg" in key for view in t.views() if view.nbytes > 256
+    ]
+
+    def recording(self, offset, buffer):
+        reads.append((self.name, offset, offset + len(buffer)))
+        return read_into(self, offset, buffer)
+
+    monkeypatch.setattr(LocalFile, "read_into", recording)
+    report = ckpttool.convert(source, tmp_path / "fp32.safetensors", dtype="fp32").report
+    assert reads
+    assert not [v for v in moments for name, low, high in reads if name == v.source.name and low <= v.offset < high]
+    assert any("master weights" in entry.message for entry in report)
+    for name, tensor in ckpttool.open(tmp_path / "fp32.safetensors").weights.items():
+        assert tensor.tobytes() == source.optimizers[0].state[name]["master"].tobytes()
+
+
+def test_steps_keep_their_type_and_must_agree(tmp_path, out):
+    source = ckpttool.open(ZERO3)
+    for slots in source.optimizers[0].state.values():
+        slots["step"] = 3
+    ckpttool.reshard(source, out, zero=2)
+    assert tree_of(out / RANK.format(1))["optimizer_state_dict"]["base_optimizer_state"]["state"][1]["step"] == 3
+    source.optimizers[0].state["lm_head.weight"]["step"] = 2
+    with pytest.raises(ckpttool.RefusedError, match="one step"):
+        ckpttool.reshard(source, tmp_path / "mixed")
+
+
+def stale_step(tree):
+    tree["optimizer_state_dict"]["base_optimizer_state"]["state"][0]["step"] = full(dtypes.FLOAT32, (), 2)
+
+
+def leftover(tree):
+    tree["param_shapes"][1].popitem()
+
+
+def placeholder(tree):
+    tree["module"]["transformer.wpe.weight"] = zeros(dtypes.FLOAT32, [0])
+
+
+def unsaved(tree):
+    tree["module"]["model.frozen.weight"] = zeros(dtypes.FLOAT32, [0])
+
+
+@pytest.mark.parametrize(
+    ("sample", "damage", "code", "message"),
+    [
+        (ZERO2, lambda f: (f / RANK.format(2)).unlink(), "rank-missing", "rank 2 of 4 is missing"),
+        (ZERO3, lambda f: (f / MODEL3.format(0)).unlink(), "rank-missing", "rank 0 of 2 is missing"),
+        (ZERO2, lambda f: edit(f / RANK.format(1), stale_step), "step-mismatch", "different steps"),
+        (ZERO3, lambda f: edit(f / MODEL3.format(1), lambda t: t.update(global_steps=2)), "step-mismatch", "is 2"),
+        (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "of rank 0"),
+        (ZERO3, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "same data"),
+        (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(4)), "layout-mismatch", "only 4"),
+        (ZERO2, lambda f: edit(f / MODEL, leftover), "shard-tiling", "elements"),
+        (ZERO2, lambda f: edit(f / MODEL, placeholder), "zero-ungathered", "never gathered"),
+        (ZERO3, lambda f: edit(f / MODEL3.format(0), unsaved), "zero-ungathered", "shape [0]"),
+        (PIPELINE, lambda f: (f / TAG / "layer_04-model_states.pt").unlink(), "file-missing", "layer's file"),
+        (PIPELINE, lambda f: (f / TAG / "layer_00-model_states.pt").unlink(), "file-missing", "layer's file"),
+        (ZERO2, lambda f: (f / "latest").write_text("global_step9"), "unfinished-save", "latest names it"),
+    ],
+    ids=case_name,
+)
+def test_damage_is_named(sample, damage, code, message, out):
+    damage(writable_copy(sample, out))
+    assert message in codes(out, 1)[code]["message"]
+
+
+def test_one_ranks_file_is_not_taken_for_a_model(out):
+    assert "placeholders of shape [0]" in run("convert", ZERO3 / MODEL3.format(0), out, "--to", "hf", status=2).err
+
+
+def test_what_the_loader_passes_over_is_a_warning(out):
+    edit(writable_copy(ZERO2, out) / MODEL, lambda tree: tree.update(lr_scheduler=None, frozen_param_shapes=None))
+    (out / "latest").unlink()
+    assert {"deepspeed-latest", "deepspeed-scheduler-lost", "deepspeed-frozen-excluded"} <= codes(out, 0).keys()
+
+
+def test_quantized_state_stops_a_reshard_but_not_an_export(tmp_path, out):
+    def quantize(tree):
+        tree["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["absmax"] = zeros(dtypes.FLOAT32, [2])
+
+    for rank in range(2):
+        edit((out if rank else writable_copy(ZERO3, out)) / RANK.format(rank), quantize)
+    run("reshard", out, tmp_path / "three", "--dp", 3, status=2)
+    run("convert", out, tmp_path / "weights.safetensors")
+    assert ckpttool.diff(ZERO3, tmp_path / "weights.safetensors", weights_only=True).to_json()["ok"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("mp_rank_01_model_states.pt", "tensor-parallel"),
+        ("layer_01-model_01-model_states.pt", "tensor-parallel"),
+        ("layer_0_expert_1_mp_rank_00_model_states.pt", "MoE"),
+        ("offloaded_tensors", "NVMe"),
+    ],
+)
+def test_unsupported_kinds_are_refused_by_name(name, kind, tmp_path, out):
+    shutil.copy(ZERO2 / MODEL, writable_copy(ZERO2, out) / TAG / name)
+    assert kind in run("convert", out, tmp_path / "model.safetensors", status=2).err
+
+
+def test_a_run_means_its_newest_whole_save_and_force_spares_it(out):
+    writable_copy(ZERO2, out)
+    run("reshard", ZERO3, out, "--dp", 3, "--force")
+    (writable_copy(out / TAG, out / "global_step10") / RANK.format(1).partition("/")[2]).unlink()
+    assert ckpttool.open(out).path.endswith(TAG)
+    assert "several checkpoints" in run("reshard", ZERO3, out, "--force", status=2).err
+
+
+def test_reward_names_go_round(tmp_path):
+    classifier, new, old = tmp_path / "classifier", tmp_path / "new", tmp_path / "old"
+    assert run("inspect", OLD_REWARD).out.count("DeepSpeed-Chat")
+    run("convert", OLD_REWARD, classifier, "--to", "hf", "--names", "sequence-classification")
+    run("convert", classifier, new, "--to", "deepspeed", "--names", "deepspeed-chat")
+    run("convert", new, old, "--to", "deepspeed", "--names", "deepspeed-chat-old")
+    assert ckpttool.open(classifier).config["architectures"] == ["OPTForSequenceClassification"]
+    assert "rwtransformer.decoder.embed_tokens.weight" in tree_of(new / "pytorch_model.bin")
+    assert contents(ckpttool.open(old)) == contents(ckpttool.open(OLD_REWARD))
+    refusal = run("convert", ZERO3, tmp_path / "no", "--to", "hf", "--names", "deepspeed-chat", status=2)
+    assert "no reward model" in refusal.err
+
+
+@given(st.lists(st.lists(st.integers(1, 11), max_size=2), min_size=1, max_size=4), st.integers(1, 20), st.data())
+def test_partitions_match_their_definition(lengths, ranks, data):
+    shapes = {f"w{index}": tuple(shape) for index, shape in enumerate(lengths)}
+    arrays = {n: np.arange(prod(s), dtype="f4").reshape(s) + 1000 * i + 1 for i, (n, s) in enumerate(shapes.items())}
+    whole = np.concatenate([array.ravel() for array in arrays.values()])
+    each = [np.pad(array.ravel(), (0, -array.size % ranks)).reshape(ranks, -1) for array in arrays.values()]
+    for layout, expected in (
+        (partitions.EndToEnd(shapes, ranks), np.pad(whole, (0, -whole.size % (2 * ranks))).reshape(ranks, -1)),
+        (partitions.SideBySide(shapes, ranks), np.concatenate(each, axis=1)),
+    ):
+        parts = layout.split({name: from_numpy(array) for name, array in arrays.items()})
+        assert [part.numpy().tolist() for part in parts] == expected.tolist()
+        for name, tensor in layout.join([from_numpy(row) for row in expected]).items():
+            box = tuple(slice(data.draw(st.integers(0, n)), None, data.draw(st.integers(1, 2))) for n in tensor.shape)
+            assert np.array_equal(tensor[box].transposed().numpy(), arrays[name][box].T)
+    assert partitions.before_round_robin(partitions.round_robin(list(shapes), ranks), ranks) == list(shapes)
+
+
+@given(st.lists(st.integers(0, 50), min_size=2, max_size=9), st.integers(1, 9))
+def test_stage_boundaries_cover_the_layers(sizes, count):
+    for method in stages.balanced, stages.uniform:
+        bounds = method(sizes, min(count, len(sizes)))
+        assert bounds == sorted(set(bounds))
+        assert (bounds[0], bounds[-1], len(bounds)) == (0, len(sizes), min(count, len(sizes)) + 1)
