@@ -134,6 +134,7 @@ def _unstored_facts(checkpoint: Checkpoint, target: Target, values: Mapping[str,
         "num_attention_heads": None if is_stated else model.heads,
         "vocab_size": config.get("vocab_size") if model.is_gpt2 and target.grid.tp > 1 else None,
         "tied": 1 if HEAD in checkpoint.ties and not target.build.on_cpu else None,
+        "extra_steps": next((optimizer.rule.get("extra_steps") for optimizer in checkpoint.optimizers), None),
     }
     return facts if model.is_gpt2 else facts | {key: dimension(config, key) for key in LLAMA_DEFAULTS}
 

@@ -147,6 +147,8 @@ def _add_optimizer(checkpoint: Checkpoint, merger: Merger) -> None:
         return
     optimizer.groups = [Group(names, settings if rate is None else {"lr": rate, **settings})]
     optimizer.rule["max_grad_norm"] = 0.0
+    if extra := first.state.noted().get("extra_steps"):
+        optimizer.rule["extra_steps"] = extra
     if rate is not None and checkpoint.trainer.scheduler is None:
         optimizer.rule["schedule"] = {"shape": "constant", "peak": rate, "position": first.state.step}
     checkpoint.optimizers = [optimizer]

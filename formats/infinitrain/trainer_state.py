@@ -24,6 +24,7 @@ NOTED_FACTS = {
     "rope_theta": float,
     "rms_norm_eps": float,
     "tied": int,
+    "extra_steps": int,
 }
 _SEED_KEYS = ("data_batch_idx", "data_batch_stride", "best_loss", "last_lr", "optimizer_type", "checkpoint_format")
 KEYS = {

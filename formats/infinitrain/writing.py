@@ -144,6 +144,8 @@ def _report_resume(checkpoint: Checkpoint, target: Target, moments: Moments | No
     report, model, grid = request.report, target.model, target.grid
     if not target.native:
         report.add("note", f"{NAME} builds its model from --llmc_filepath: write that with --to llmc --dtype fp32")
+        if model.is_gpt2 and model.mlp != 4 * model.width:
+            report.add("note", f"no llm.c file has a GPT-2 MLP of {model.mlp}, so that must be built into {NAME}")
         if moments and model.is_gpt2:
             report.add("note", f"{NAME}'s unedited GPT-2 example trains with SGD and does not read the optimizer file")
     if HEAD in checkpoint.ties and not target.build.on_cpu:

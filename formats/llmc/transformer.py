@@ -191,7 +191,7 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
 def _differences(config: Mapping[str, Any], model: Model) -> list[str]:
     settings = {**config, **(config.get("rope_parameters") or {})}
     found = [
-        f"it has {key} {values[0]}, not {settings[key]}"
+        f"its {key} is {values[0]}, and this model's is {settings[key]}"
         for key, values in _COMPUTED_AS[model.family].items()
         if settings.get(key) not in (None, *values)
     ]

@@ -417,3 +417,12 @@ def test_512_ranks_keep_their_order_within_the_usual_limit_of_open_files(tmp_pat
         ["bash", "-c", 'ulimit -n 1024; exec "$@"', "-", *command, "--with-state", "--names", "hf"], check=True
     )
     assert contents(ckpttool.open(tmp_path / "back.safetensors")) == contents(ckpttool.open(source))
+
+
+def test_an_optimizer_that_is_ahead_by_design_stays_sound(tmp_path):
+    checkpoint = ckpttool.open(with_adam(hf_llama(tmp_path / "hf"), step=5))
+    checkpoint.trainer.step, checkpoint.optimizers[0].rule["extra_steps"] = 4, 1
+    ckpttool.convert(checkpoint, tmp_path / "out", to="infinitrain")
+    assert records(tmp_path / "out/optimizer.ckpt")["adam.t"][2] == struct.pack("<q", 5)
+    assert counters(tmp_path / "out")["global_step"] == 4
+    run("validate", tmp_path / "out", "--strict")

@@ -168,3 +168,11 @@ def test_a_lost_scheduler(llama):
     for path in llama.glob("*/trainer_state.json"):
         edit(path, '  "last_lr": 0.01,\n', "")
     assert "no-scheduler-file" in findings(llama, status=0)
+
+
+@pytest.mark.parametrize(
+    ("expected", "code", "status"),
+    [("tp=1", "resume-aborts", 1), ("zero=1", "resume-aborts", 1), ("vpp=2", "resume-changes", 0)],
+)
+def test_a_resume_in_another_layout(expected, code, status):
+    assert code in findings(LLAMA_RUN, "--expect", expected, status=status)
