@@ -6,6 +6,7 @@ import hashlib
 import struct
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -65,19 +66,21 @@ def _combined(crcs: bytes, chunk: int) -> int:
     return int(values[0])
 
 
-class _FirstBadChunk(Action[int | None]):
-    """Its blocks are whole chunks, from the byte `base` of the file on, or the short last one."""
+def _first_bad_chunk(data: memoryview, offset: int, sidecar: Source, chunk: int) -> int | None:
+    """`data` is whole chunks from `offset` on, or the short last one."""
+    expected = sidecar.read(_HEADER_BYTES + offset // chunk * 4, 4 * -(-len(data) // chunk))
+    if crc32(data) == _combined(expected, chunk):
+        return None
+    differs = np.frombuffer(_crcs(data, chunk), ">u4") != np.frombuffer(expected, ">u4")
+    return offset + int(differs.argmax()) * chunk
 
+
+class _FirstBadChunk(Action[int | None]):
     def __init__(self, sidecar: Source, chunk: int, base: int) -> None:
         self.sidecar, self.chunk, self.base = sidecar, chunk, base
 
     def run(self, blocks: Sequence[Block], start: int) -> int | None:
-        data, first = blocks[0].bits().data, (self.base + start) // self.chunk
-        expected = self.sidecar.read(_HEADER_BYTES + 4 * first, 4 * -(-len(data) // self.chunk))
-        if crc32(data) == _combined(expected, self.chunk):
-            return None
-        differs = np.frombuffer(_crcs(data, self.chunk), ">u4") != np.frombuffer(expected, ">u4")
-        return (first + int(differs.argmax())) * self.chunk
+        return _first_bad_chunk(blocks[0].bits().data, self.base + start, self.sidecar, self.chunk)
 
     def merge(self, first: int | None, second: int | None) -> int | None:
         return second if first is None else first
@@ -113,11 +116,10 @@ def require_intact(file: Source, sidecar: Source) -> None:
     """Check a template now, since fresh checksums would hide its damage for good."""
     chunk = _chunk_size(file, sidecar)
     step, whole = _BLOCK_BYTES // chunk * chunk, file.size // chunk * chunk
-    for start in dict.fromkeys([*range(0, whole, step), whole]):
-        data = file.read(start, (min(start + step, whole) if start < whole else file.size) - start)
-        expected = sidecar.read(_HEADER_BYTES + start // chunk * 4, 4 * -(-len(data) // chunk))
-        if data and crc32(data) != _combined(expected, chunk):
-            raise next(_bad_chunk(file, len(data), start)).error()
+    for start, stop in pairwise(dict.fromkeys([*range(0, whole, step), whole, file.size])):
+        offset = _first_bad_chunk(memoryview(file.read(start, stop - start)), start, sidecar, chunk)
+        for finding in _bad_chunk(file, chunk, offset):
+            raise finding.error()
 
 
 def _md5(blocks: Iterator[bytes]) -> bytes:
@@ -127,26 +129,28 @@ def _md5(blocks: Iterator[bytes]) -> bytes:
     return digest.digest()
 
 
-class _Md5Matches(Action[bool]):
-    """An MD5 cannot be computed in parts, so one run, over the stored digest, reads the whole file."""
+def md5_findings(file: Source) -> list[Finding]:
+    end = file.size - TRAILER_BYTES
+    if _md5(stream([bytes_of(file, 0, end)])) == file.read(file.size - 16, 16):
+        return []
+    return [faults.CHECKSUM.finding(f"the bytes before offset {end:,} do not match the MD5 after them", file=file)]
+
+
+class _Md5Findings(Action[list[Finding]]):
+    """An MD5 cannot be computed in parts, so its job has one element, and the one run reads the whole file."""
 
     def __init__(self, file: Source) -> None:
         self.file = file
 
-    def run(self, blocks: Sequence[Block], start: int) -> bool:
-        return _md5(stream([bytes_of(self.file, 0, self.file.size - TRAILER_BYTES)])) == blocks[0].bits().tobytes()
+    def run(self, blocks: Sequence[Block], start: int) -> list[Finding]:
+        return md5_findings(self.file)
 
-    def merge(self, first: bool, second: bool) -> bool:
-        return first and second
+    def merge(self, first: list[Finding], second: list[Finding]) -> list[Finding]:
+        return first + second
 
 
 def md5_check(file: Source) -> Check:
-    def judge(matches: bool) -> Iterator[Finding]:
-        if not matches:
-            message = f"the bytes before offset {file.size - TRAILER_BYTES:,} do not match the MD5 that follows them"
-            yield faults.CHECKSUM.finding(message, file=file)
-
-    return Check(Job(_Md5Matches(file), [bytes_of(file, file.size - 16)]), judge)
+    return Check(Job(_Md5Findings(file), [bytes_of(file, 0, 1)]), list)
 
 
 def with_md5(segments: list[Segment]) -> list[Segment]:

@@ -10,8 +10,8 @@ from ckpttool.adapter import Tensor, View, faults
 from .java import JavaObject, Numbers
 from .modules import STATISTICS, Module, Stored, assign_names, stored_in
 
-_PARAMETER = re.compile(r"weights?|bias|(?!grad|init|_)[a-z]+(Weight|Bias)")
-_GRADIENT = re.compile(r"(grad|(?!init)[a-z]+Grad)(Weights?|Bias)")
+_PARAMETER = re.compile(r"weights?|bias|(depth|point)Weight")
+_GRADIENT = re.compile(r"(grad|depthGrad|pointGrad)(Weights?|Bias)")
 _CLONES = ("cells", "dropouts", "subModules")
 """A recurrent container's copies of its cell, one for each time step."""
 _BOOKKEEPING = re.compile(r"id|train|name|namePostfix|line|engineType|ev\d?|.*(Time|DimMask|Cache|Key|Method|\$.*)")
@@ -97,6 +97,11 @@ def read_model(root: JavaObject) -> tuple[Module, list[View]]:
         for key in filter(_GRADIENT.fullmatch, found.fields):
             arrays = [array_of(tensor) for tensor in filter(is_tensor, _items(found.fields[key]))]
             gradients.update({array.offset: array for array in arrays if isinstance(array, View) and array.numel})
+    for module in modules.values():
+        if module.kind == "LayerNormalization":
+            # Its parameters are in a private graph, whereas a protobuf model lists them as its own.
+            module.tensors = {role: tensor for inner in module.walk() for role, tensor in inner.tensors.items()}
+            module.children = []
     assign_names(modules[root])
     in_use = {tensor.array.offset for tensor in modules[root].all_tensors().values()}
     return modules[root], [array for offset, array in gradients.items() if offset not in in_use]
@@ -104,8 +109,10 @@ def read_model(root: JavaObject) -> tuple[Module, list[View]]:
 
 def _children(found: JavaObject) -> list[JavaObject]:
     """A container's members, one that it runs twice included, and then the modules that other fields hold."""
+    if found.simple_name == "SpatialSeparableConvolution":
+        return []  # Its two inner convolutions hold only working copies of its weights.
     members = list(filter(is_module, _items(found.fields.get("modules"))))
-    keys = [key for key in ("preTopology", "layer", "cell", *found.fields) if key not in _CLONES]
+    keys = [key for key in ("preTopology", "layer", "cell", "cmul", *found.fields) if key not in _CLONES]
     others = dict.fromkeys(item for key in keys for item in _items(found.fields.get(key)) if is_module(item))
     for member in members:
         others.pop(member, None)

@@ -25,7 +25,7 @@ from ckpttool.adapter import (
 from ..links import unlinked
 from ..patching import Original, Patch, blamed_on, in_template_type, original_of, refilled
 from . import checksums, scala, torch_names, training
-from .files import EXTENSION, sidecar_name
+from .files import EXTENSION, encoding_of, sidecar_name
 from .java import JavaObject
 from .java_writer import big_endian, serialized, table_like
 from .protobuf import TRAILER_BYTES
@@ -63,6 +63,8 @@ def _template_files(path: Location) -> dict[str, Original]:
     for file in locations:
         if (sidecar := file.parent / sidecar_name(file.name)).is_file():
             checksums.require_intact(file.open(), sidecar.source())
+        for finding in checksums.md5_findings(file.open()) if encoding_of(file) == "weights" else ():
+            raise finding.error()
     return {file.name: original_of(file.open()) for file in locations}
 
 
