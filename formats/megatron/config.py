@@ -58,6 +58,7 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     if differences := [*_differences(checkpoint, args)] if args else []:
         config[DIFFERENCES] = differences
     if EMBEDDING in weights:
+        config |= {key: weights[EMBEDDING].dtype.name for key in ("dtype", "torch_dtype") if key in config}
         config["padded_vocab_size"] = weights[EMBEDDING].shape[0]
         config["tie_word_embeddings"] = HEAD in checkpoint.ties
     checkpoint.config = config

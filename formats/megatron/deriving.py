@@ -11,6 +11,7 @@ from ckpttool.architectures import RUN_FACTS, dimension, dimensions, recognise
 from .config import DIFFERENCES, LLAMA3_ROPE, OURS
 from .names import POSITIONS, QKV, expert_count, parse
 
+_RUN_ARGS = ("tokenizer_type", "lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
 _EXACT_GELU, _TANH_GELU = ("gelu", "gelu_python"), ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate")
 
 
@@ -27,7 +28,7 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         report.lose(f"the model uses {some(differences, 6)}, so Megatron would compute other results from its weights")
     if "rope_parameters" in lost:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
-    config = {key: value for key, value in config.items() if key not in (*lost, *RUN_FACTS, DIFFERENCES)}
+    config = {key: value for key, value in config.items() if key not in (*lost, *RUN_FACTS, *_RUN_ARGS)}
     heads, groups = sizes["num_attention_heads"], sizes["num_key_value_heads"]
     args = {
         "num_layers": sizes["num_hidden_layers"],
@@ -44,7 +45,7 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         **_bias_args(checkpoint),
         **(_gpt2_args(config, report) if POSITIONS in checkpoint.weights else _llama_args(config)),
         "num_experts": None,
-        "tokenizer_type": config.get("tokenizer_type"),
+        "tokenizer_type": checkpoint.config.get("tokenizer_type"),
         OURS: config,
     }
     args["norm_epsilon"] = args["layernorm_epsilon"]

@@ -8,7 +8,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, OutputFile, RefusedError, Tensor, WriteRequest, json_file
+from ckpttool.adapter import Checkpoint, DType, OutputFile, RefusedError, Tensor, WriteRequest, json_file
 
 from ..dcp.container import Piece, Sharded, write_folder
 from ..torch.container import save
@@ -79,7 +79,8 @@ class _Stacks:
     def tensors(self, by_name: Mapping[str, Tensor]) -> dict[str, Sharded]:
         """Each layer is a chunk, and the layers are spread over a file for each model-parallel rank."""
         ranks = min(self.grid.tp * self.grid.pp * self.grid.ep, self.layers)
-        shapes, pieces = {}, defaultdict(list)
+        shapes: dict[str, tuple[DType, tuple[int, ...], tuple[int, ...]]] = {}
+        pieces = defaultdict(list)
         for name, tensor in by_name.items():
             key, place, lengths = self._placed(name)
             if shapes.setdefault(key, (tensor.dtype, lengths, tensor.shape)) != (tensor.dtype, lengths, tensor.shape):

@@ -38,17 +38,17 @@ def with_megatron_optimizer(
     checkpoint: Checkpoint, args: dict[str, Any], dialect: Dialect, request: WriteRequest
 ) -> Checkpoint:
     """At most one optimizer, with a group for each role and exactly the slots that Megatron loads."""
-    report, zero = request.report, bool(request.layout.zero)
+    report, was_zero = request.report, args.get("use_distributed_optimizer")
+    zero = bool(was_zero if request.layout.zero is None else request.layout.zero)
     require_names(checkpoint, "to put its state in Megatron's order")
     source = _merged(checkpoint, report)
-    was_zero = args.get("use_distributed_optimizer")
     args["no_save_optim"] = None if source else True
     if source is None:
         return replace(checkpoint, optimizers=[])
     adam = source.kind != "sgd"
     if zero and not adam:
         raise RefusedError("Megatron's distributed optimizer is only for Adam", remedy="Pass --zero 0.")
-    if zero and request.layout.zero != 1:
+    if request.layout.zero in (2, 3):
         report.add("note", "Megatron's distributed optimizer shards as ZeRO stage 1 does")
     args.update(use_distributed_optimizer=zero, optimizer="adam" if adam else "sgd")
     if args.get("overlap_param_gather_with_optimizer_step"):
@@ -58,6 +58,8 @@ def with_megatron_optimizer(
 
     parameters = {name: tensor for name, tensor in checkpoint.weights.items() if parse(name).is_parameter}
     is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)
+    if source.step is None and checkpoint.trainer.step is None:
+        report.add("made up", "step 0, because the source records none: Adam's bias correction starts again")
     step = source.step if source.step is not None else checkpoint.trainer.step or 0
     groups = _groups(checkpoint, source, parameters, args, is_own, report)
     state = _state(source, parameters, zero, report)

@@ -70,8 +70,8 @@ def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Chec
         report.lose(f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant.")
     dialect = _dialect(checkpoint, request, distributed)
     checkpoint = _whole_model(checkpoint, dialect)
-    args = dict(source["args"]) if "num_layers" in source.get("args", ()) else derived_args(checkpoint, report)
-    before = Grid.of_args(args) if source else None
+    before = Grid.of_args(source["args"]) if "num_layers" in source.get("args", ()) else None
+    args = dict(source["args"]) if before else derived_args(checkpoint, report)
     grid = _grid(checkpoint, args, request, distributed)
     chunks = _chunks(checkpoint, args, request, before, grid)
     checkpoint = _padded(checkpoint, args, request, before, distributed)

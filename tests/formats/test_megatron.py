@@ -317,6 +317,11 @@ def test_args_scheduler_and_data_position_follow_the_layout(tmp_path):
     assert "--no-load-rng" in result.text
 
 
+def test_converting_keeps_the_distributed_optimizer(tmp_path):
+    run("convert", LLAMA, tmp_path / "out", "--to", "megatron-dist")
+    assert ckpttool.open(tmp_path / "out").details["optimizer_sharding"] == "fully_reshardable"
+
+
 def test_an_fp16_run_keeps_its_loss_scale(tmp_path):
     run("reshard", LLAMA, tmp_path / "half", "--dtype", "fp16", "--zero", 0)
     scaler = {"scale": full(dtypes.FLOAT32, (1,), 4096), "growth_tracker": 5, "hysteresis_tracker": 1}

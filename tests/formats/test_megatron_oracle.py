@@ -1,6 +1,7 @@
 """megatron-core and transformers judge what we write. All of Megatron's runs share one process start."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import ckpttool
 pytestmark = pytest.mark.oracle
 RECORDED = json.loads((FIXTURES / "megatron" / "next_losses.json").read_text())
 FORMATS = ("megatron", "megatron-dist")
-FAMILIES = ("llama", "gpt2", "qwen3")
+MODELS = [*product(("llama", "gpt2"), FORMATS), ("qwen3", "megatron"), ("mixtral", "megatron-dist")]
 BUCKETED = {"overlap_grad_reduce": True, "ddp_bucket_size": 1000}
 
 
@@ -115,13 +116,12 @@ SAVED_AGAIN = {
 def runs(tmp_path_factory):
     """The folder of each scenario, what it should give, and what Megatron's first rank gave."""
     root, calls, expected = tmp_path_factory.mktemp("megatron"), {}, {}
-    for family in FAMILIES:
+    for family, form in MODELS:
         model = tiny(family, 67).eval()
         model.save_pretrained(root / family)
-        for form in FORMATS:
-            ckpttool.reshard(root / family, root / f"{family} {form}", to=form, tp=2)
-            calls[f"{family} {form}"] = Call("logits", 2, root / f"{family} {form}", 67)
-            expected[f"{family} {form}"] = model(batch(0, 67)[:, :-1]).logits.detach().numpy()
+        ckpttool.reshard(root / family, root / f"{family} {form}", to=form, tp=2)
+        calls[f"{family} {form}"] = Call("logits", 2, root / f"{family} {form}", 67)
+        expected[f"{family} {form}"] = model(batch(0, 67)[:, :-1]).logits.detach().numpy()
     for name, (source, ranks, layout) in RESHARDED.items():
         ckpttool.reshard(source, root / name, assume={"vocab_size": 64}, **layout)
         calls[name], expected[name] = Call("losses", ranks, root / name, 64), RECORDED[source.name]
@@ -136,8 +136,7 @@ def runs(tmp_path_factory):
     return {name: (root / name, expected[name], result[0]) for name, result in zip(calls, results, strict=True)}
 
 
-@pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "form"), MODELS)
 def test_megatron_at_tp_2_computes_the_logits_of_transformers(runs, family, form):
     _, expected, found = runs[f"{family} {form}"]
     assert np.shape(found) == (12, 8, 256)
