@@ -67,6 +67,7 @@ class Inflated(Source):
         self.packed.require_unchanged()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
+        inflater: Any
         owner, inflater, consumed, position = getattr(_cursor, "at", (None, None, 0, 0))
         _cursor.at = (None, None, 0, 0)
         if owner is not self or position > offset:

@@ -86,6 +86,7 @@ class Dcp(Format):
     options = (
         Option("optimizer_keys", "How DCP keys the optimizer: names, flat (for pipelines) or indices.", "STYLE"),
         Option("nest", "Store a DCP key elsewhere, as in optimizer=app.optim. Repeatable.", "OLD=NEW", multiple=True),
+        Option("fuse_experts", "Give DCP the fused experts and names that transformers 5 has in memory.", None),
         *(RULES, STAGE_LAYERS, KEEP_CALLS, FROZEN, PARAM_ORDER),
     )
     member_patterns = (METADATA, f"{METADATA}.tmp", "__*.metadata", "__*.metadata.tmp", "*.distcp")

@@ -233,7 +233,7 @@ def write_folder(
     ends: dict[int, int] = defaultdict(int)
     frames: dict[tuple[DType, Shape], tuple[list[Segment], int]] = {}
 
-    def append(rank: int, segments: list[Segment], length: int, *box: Any) -> Blob:
+    def append(rank: int, segments: Sequence[Segment], length: int, *box: Any) -> Blob:
         files[rank] += segments
         ends[rank] += length
         return Blob(f"__{rank}_0.distcp", ends[rank] - length, length, *box)

@@ -28,7 +28,7 @@ class Sharded(NamedTuple):
 
 def flatten(tree: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
     """The entries and their paths. As in `dcp.save`, dicts are entered, and lists that hold tensors or dicts."""
-    entries, paths = {}, {}
+    entries, paths = dict[str, Any](), dict[str, Path]()
     for path, value in _leaves(tree, ()):
         key = ".".join(map(str, path))
         if key in entries:

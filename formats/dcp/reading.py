@@ -24,10 +24,11 @@ from ckpttool.adapter import (
     walk,
 )
 
+from ..pickles.numpy_values import count
 from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder
-from .container import Contents, read_folder, row_sizes
+from .container import Contents, Piece, read_folder, row_sizes
 from .state import implied_paths, restored
 
 NOTE = "ckpttool"
@@ -35,6 +36,8 @@ NOTE = "ckpttool"
 STYLE = "dcp"
 """The key in a torch file's native data that says that the tree came from DCP, and how."""
 _RNG_KEY = re.compile(r"(?i)(^|[._])(rng|random)")
+_STEP_KEY = re.compile(r"(^|\.)((global_|train_)?steps?|iter(_num|ation)?|num_updates)$")
+_NOT_PROGRESS = re.compile("config|cfg|args|param|opt|load")
 _EMBEDDING = re.compile(r"(embed\w*|wte|shared|tok_emb\w*)\.weight$")
 _HEAD = re.compile(r"(head|output|output_layer|decoder|embed_out|embed_tokens)\.weight$")
 
@@ -96,7 +99,13 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
             Replicas(f"model/{owner}", [(owner, stored[owner]), (alias, stored[alias])])
             for alias, owner in checkpoint.ties.items()
         ]
-    checkpoint.native[NATIVE][STYLE] = {"flat": is_flat}
+    step = checkpoint.trainer.step
+    counters = [
+        key
+        for key, value in contents.entries.items()
+        if _STEP_KEY.search(key) and not _NOT_PROGRESS.search(key) and step is not None and count(value) == step
+    ]
+    checkpoint.native[NATIVE][STYLE] = {"flat": is_flat, "step keys": counters}
     return checkpoint
 
 
@@ -113,7 +122,7 @@ def _ties(checkpoint: Checkpoint, contents: Contents, recorded: dict[str, str]) 
     crcs = {(checksum.source.name, checksum.start): checksum.crc32 for checksum in contents.checksums}
 
     def fingerprint(tensor: Tensor) -> Iterator[Any]:
-        for _, offsets, view in pieces.get(id(tensor)) or [(0, (), tensor)]:
+        for _, offsets, view in pieces.get(id(tensor)) or [Piece(0, (), tensor)]:
             place = (view.source.name, view.offset) if isinstance(view, View) else ("", id(view))
             yield offsets, view.dtype, view.shape, getattr(view, "strides", None), crcs.get(place, place)
 

@@ -50,7 +50,7 @@ def restored(contents: Contents) -> tuple[dict[str, Any], bool]:
     tree, is_flat = contents.tree(), False
     first_rank = {id(contents.entries[key]): pieces[0].rank for key, pieces in contents.pieces.items() if pieces}
     stored_whole = {id(value) for value in contents.entries.values()}
-    pending = [tree]
+    pending: list[Any] = [tree]
     while pending:
         node = pending.pop()
         if isinstance(node, dict):

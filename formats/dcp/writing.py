@@ -23,12 +23,13 @@ from ckpttool.adapter import (
     require_names,
     some,
     unknown_choice,
+    walk,
 )
 
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, state_dict
-from ..torch.optimizers import in_torch_terms, optimizer_tree
+from ..torch.optimizers import in_torch_terms, is_scheduler, optimizer_tree
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -75,6 +76,11 @@ def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     """Another framework's optimizers, with the slots and settings that PyTorch's have."""
+    if request.options.get("fuse_experts"):
+        from ..hf_trainer.live import in_live_names
+
+        require_names(checkpoint, "to fuse experts")
+        checkpoint = in_live_names(checkpoint, checkpoint.fact("model_type", "to fuse experts"))
     if STYLE in checkpoint.native.get(NATIVE, {}):
         return checkpoint
     optimizers = [_completed(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers]
@@ -144,6 +150,10 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         return unwrapped(node)
 
     entries, paths = flatten(rebuilt(tree, placed))
+    for key in native.get(STYLE, {}).get("step keys", ()) if native else ():
+        if key in entries and (step := checkpoint.trainer.step) not in (None, count(entries[key])):
+            stored = entries[key]
+            entries[key] = full(stored.dtype, stored.shape, step or 0) if isinstance(stored, Tensor) else step
     entries = {
         key: mesh.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
@@ -183,7 +193,12 @@ def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
 
 
 def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
+    schedulers = [(len(path), id(node)) for path, node in walk(native["tree"]) if is_scheduler(node)]
+    first = min(schedulers, key=lambda item: item[0])[1] if schedulers else None
+
     def kept_open(node: Any) -> Any:
+        if id(node) == first and checkpoint.trainer.scheduler:
+            return checkpoint.trainer.scheduler
         return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
 
     if not _keeps_wrappers(native, request):
@@ -211,7 +226,7 @@ def _optimizer_entries(
     checkpoint: Checkpoint, number: int, native: dict[str, Any] | None, mesh: Mesh, request: WriteRequest
 ) -> dict[str, Any]:
     optimizer, asked = checkpoint.optimizers[number], request.options.get("optimizer_keys")
-    own = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
+    own: Any = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
     style = "indices" if optimizer.unnamed else "names"
     if native and STYLE in native:
         style = "flat" if native[STYLE]["flat"] else "names" if own["by_name"] else "indices"
@@ -271,4 +286,4 @@ def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: Writ
     if native and len(checkpoint.trainer.rng) > 1 and not isinstance(native["tree"].get("rng"), tuple):
         report.add("dropped", "the RNG state of every rank but the first: DCP has one value for a key")
     if checkpoint.naming:
-        report.add("note", f"the weights keep their {checkpoint.naming} names; --names hf gives those of transformers")
+        report.add("note", f"the weights keep their {checkpoint.naming} names; --names gives them others")

@@ -216,6 +216,23 @@ def test_every_style_of_optimizer_keys_reads_back(tmp_path, style):
     assert after.optimizers[0].groups == before.optimizers[0].groups
 
 
+def test_the_checkpoints_counters_win_over_the_stored_ones(tmp_path):
+    checkpoint = ckpttool.open(TIED)
+    checkpoint.trainer.step, checkpoint.trainer.scheduler = 5, {**checkpoint.trainer.scheduler, "last_epoch": 5}
+    for file in Dcp().lay_out(checkpoint, WriteRequest("", Layout(), True, Report(), {})):
+        (tmp_path / file.path).write_bytes(b"".join(stream(file.segments)))
+    entries = read_folder(locate(tmp_path)).entries
+    assert (entries["step"], entries["scheduler.last_epoch"], entries["scheduler.milestones.4"]) == (5, 5, 1)
+
+
+def test_experts_are_fused_on_request(tmp_path):
+    names = [f"layers.0.mlp.experts.{n}.{part}_proj.weight" for n in range(2) for part in ("gate", "up", "down")]
+    source = write(tmp_path / "in", {"model": {name: full(dtypes.FLOAT32, (3, 2), n) for n, name in enumerate(names)}})
+    run("convert", source, tmp_path / "out", "--to", "dcp", "--fuse-experts", "--assume", "model_type=olmoe")
+    fused = read_folder(locate(tmp_path / "out")).entries["model.layers.0.mlp.experts.gate_up_proj"]
+    assert fused.numpy()[:, ::3, 0].tolist() == [[0, 1], [3, 4]]
+
+
 def test_a_run_folder_means_its_newest_complete_save(tmp_path):
     for step in (900, 1000, 1100):
         write(tmp_path / f"step-{step}", {"model": {"weight": MATRIX}, "step": step})
