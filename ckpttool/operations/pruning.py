@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..engine.local import close_idle_files, sync
-from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status
+from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status, locate
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, RefusedError, UsageError
 from ..format import Save
@@ -24,6 +24,7 @@ _QUIET_SECONDS = 3600
 _POINTER = r"(?i).*(latest|last|best|current|resume).*|checkpoint"
 _POINTER_BYTES = 512
 _UNFINISHED = (".tmp", ".partial", ".incomplete", ".lock", STAGING_SUFFIX)
+_NEWEST, _RECENT = "it is the newest valid checkpoint", "it is among the newest"
 _TRASH = f".pruned{STAGING_SUFFIX}"
 
 
@@ -101,9 +102,9 @@ def _newest(run: Run, entries: list[Entry], keep: int, resources: Resources, qui
         if steps and len(steps) >= keep and entry.step not in steps:
             break
         if fault := entry.problem or run.fault(run.saves[number], resources, quick or bool(steps)):
-            reasons[number] = f"it is recent, though not valid: {fault}"
+            reasons[number] = f"it is too new to delete, though not valid: {fault}"
         else:
-            reasons[number] = f"it is among the newest {max(keep, 1)}" if steps else "it is the newest valid checkpoint"
+            reasons[number] = _RECENT if steps else _NEWEST
             steps.add(entry.step)
     return reasons
 
@@ -174,19 +175,19 @@ def _links(path: Location) -> Iterator[Location]:
 
 def _stamps(save: Save) -> dict[str, Status | None]:
     """Asked of the storage anew, not of what the locations remember."""
-    fresh = [Location(member.path, member.storage) for member in members(save)]
+    fresh = [locate(member.path) for member in members(save)]
     return {file.path: file.status() for file in seals.files_of(fresh)}
 
 
 def _require_unchanged(run: Run, before: list[dict[str, Status | None]], reasons: list[str | None]) -> None:
     """A confirmation can take long, and the trainer may be saving or pruning meanwhile."""
-    now = Run(Location(run.folder.path, run.folder.storage))
+    now = Run(run.folder.path)
     referred = [save.pinned for save in now.saves]
     _keep_what_is_referred_to(now.folder, now.saves, referred)
     pinned = {save.path for save, reason in zip(now.saves, referred, strict=True) if reason}
     for save, stamps, reason in zip(run.saves, before, reasons, strict=True):
-        relied_on = reason is None or reason.startswith(("it is the newest", "it is among"))
-        if (relied_on and _stamps(save) != stamps) or (reason is None and save.path in pinned):
+        changed = reason in (None, _NEWEST, _RECENT) and _stamps(save) != stamps
+        if changed or (reason is None and save.path in pinned):
             raise RefusedError("it changed after the plan was made", file=save.path, remedy="Nothing was deleted.")
 
 

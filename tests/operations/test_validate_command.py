@@ -3,8 +3,10 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import zipfile
 from xml.etree import ElementTree
 
 import numpy as np
@@ -249,6 +251,51 @@ def test_a_flipped_bit_in_a_zip_names_the_tensor(tmp_path):
     data[data.index(checkpoint.weights[UP].tobytes())] ^= 1
     path.write_bytes(data)
     assert [(f.code, f.tensor) for f in ckpttool.validate(path).findings] == [("checksum", f"model/{UP}")]
+
+
+def test_a_zip_saved_without_checksums_is_unchecked_not_corrupt(tmp_path):
+    path = written(Checkpoint(sound().weights), tmp_path / "model.pt")
+    assert reported(path, status=0) == set()
+    path.write_bytes(re.sub(rb"(?s)(PK\x01\x02.{12}).{4}", lambda match: match[1] + bytes(4), path.read_bytes()))
+    assert reported(path, "--strict", status=0) == {"unchecked"}
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "status"), [(b"os\nsystem", "unsafe-pickle", 1), (b"my_project\nmake", "unknown-call", 0)]
+)
+def test_calls_in_a_pickle_are_reported_and_never_run(tmp_path, call, code, status):
+    with zipfile.ZipFile("model.pt", "w") as archive:
+        archive.writestr("model/data.pkl", b"\x80\x02}Vhook\nc" + call + b"\n(Vtouch ran\ntRs.")
+        archive.writestr("model/version", "3\n")
+    assert code in reported("model.pt", status=status)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_that_changes_during_the_scan(good):
+    result = ckpttool.validate(good, progress=lambda *_: good.write_bytes(b"a new save"))
+    assert [finding.code for finding in result.findings] == ["source-changed"]
+
+
+def test_a_default_that_the_files_cannot_confirm_is_a_note():
+    assert "assumed" in reported(FIXTURES / "llmc/gpt2_dp2_zero1", "--strict", status=0)
+    assert "assumed" not in reported(TRAINER, status=0)
+
+
+def test_lbann_without_its_random_state_cannot_resume_exactly(tmp_path):
+    folder = writable_copy(FIXTURES / "lbann/shared_2r_sgd", tmp_path / "run")
+    assert "lbann-state-missing" not in reported(folder, status=0)
+    for state in list(folder.rglob("rng_state")):
+        shutil.rmtree(state)
+    assert "lbann-state-missing" in reported(folder, status=0)
+
+
+def test_a_deepspeed_scheduler_that_was_saved_as_none():
+    checkpoint = ckpttool.open(FIXTURES / "deepspeed/zero2_gpt2_fp32_dp4/checkpoint")
+    ckpttool.convert(checkpoint, "with", to="deepspeed", sync=False)
+    checkpoint.trainer.scheduler = None
+    ckpttool.convert(checkpoint, "without", to="deepspeed", sync=False)
+    assert reported("with", "--strict", status=0) == set()
+    assert {"scheduler-missing", "deepspeed-scheduler-lost"} & reported("without", status=0)
 
 
 def test_nan_in_a_trainers_weights(tmp_path):

@@ -1,6 +1,7 @@
 """Each generic rule fires on its fault alone, and stays silent on what only looks like it."""
 
 import math
+import pickle
 from dataclasses import replace
 
 import ml_dtypes
@@ -31,13 +32,17 @@ from ckpttool.adapter import (
     Source,
     concat,
     dtypes,
+    faults,
     from_numpy,
     full,
     renamed,
     stored,
     without,
 )
+from ckpttool.engine.resources import Resources
+from ckpttool.engine.runner import run
 from ckpttool.model.tensor import zeros
+from ckpttool.operations.validation.values import ValueScan
 
 RANDOM = np.random.default_rng(0).normal(size=(300, 210)).astype(np.float32)
 FLOATS = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.complex64]
@@ -165,6 +170,13 @@ def test_optimizers_that_only_resemble_adam_have_no_bound():
     assert codes(adam_state(slots, 5, "adafactor", betas=(0.9, 0.999))) == set()
 
 
+def test_betas_that_were_only_assumed_prove_nothing():
+    checkpoint = adam_state(moments([np.ones(4, np.float32)]), 1, betas=(0.9, 0.95))
+    assert codes(checkpoint) == {"adam-bound"}
+    checkpoint.optimizers[0].rule["assumed_betas"] = True
+    assert codes(checkpoint) == set()
+
+
 def test_a_scheduled_beta_widens_the_bound():
     slots = moments([np.ones(4, np.float32)], (0.85, 0.999))
     assert codes(adam_state(slots, 1, betas=(0.95, 0.999))) == {"adam-bound"}
@@ -251,6 +263,12 @@ def test_each_byte_is_read_once_and_in_long_runs(column_major):
     assert len(source.reads) < 150
 
 
+def test_the_scan_can_be_sent_to_other_machines(checkpoint):
+    jobs = ValueScan(checkpoint).jobs
+    results = run(pickle.loads(pickle.dumps(jobs)), Resources()).values
+    assert pickle.loads(pickle.dumps(results)) == run(jobs, Resources()).values
+
+
 def test_shards_that_end_mid_row_are_scanned_whole():
     flat = altered(from_numpy(RANDOM), 1001, np.nan).flatten()
     assert codes(Checkpoint({"w": concat([flat[:1001], flat[1001:]]).reshape(300, 210)})) == {"non-finite"}
@@ -264,6 +282,16 @@ def test_drifted_replicas_name_tensor_ranks_and_gap():
     (found,) = findings(checkpoint)
     assert (found.code, found.tensor) == ("replicas-differ", "model/norm")
     assert all(part in found.message for part in ("rank 0", "rank 1", "0.25"))
+
+
+@pytest.mark.parametrize("rule", [faults.REPLICAS_DRIFTED, faults.STATISTICS_DIFFER, faults.TRAINED_PADDING])
+def test_copies_that_may_differ_are_no_error(rule):
+    ours, theirs = from_numpy(RANDOM), altered(from_numpy(RANDOM), 4, 9)
+    for other, expected in (ours, []), (theirs, [(rule.code, False)]):
+        checkpoint = Checkpoint(
+            {"w": ours}, replicas=[Replicas("model/w", [("rank 0", ours), ("rank 1", other)], rule)]
+        )
+        assert [(f.code, f.severity == "error") for f in findings(checkpoint)] == expected
 
 
 def test_empty_weights_beside_a_real_config_name_the_likely_cause(checkpoint):
@@ -405,8 +433,16 @@ def test_transposed_slots(checkpoint, optimizer, named):
 
 
 def test_state_for_a_weight_that_is_not_there(checkpoint, optimizer):
-    optimizer.state["v_head.weight"] = optimizer.state[UP]
+    assert codes(replace(checkpoint, weights=without(checkpoint, [UP]).weights, config={})) == {"orphaned-state"}
+    optimizer.groups[0].params.remove(UP)
     assert codes(checkpoint) == {"orphaned-state"}
+
+
+def test_more_unnamed_entries_than_weights(checkpoint, optimizer):
+    state = {f"#{number}": slots for number, slots in enumerate(optimizer.state.values())}
+    unnamed = Checkpoint(checkpoint.weights, optimizers=[Optimizer(state=state)])
+    assert codes(unnamed) == set()
+    assert codes(without(unnamed, [UP])) == {"orphaned-state"}
 
 
 @pytest.mark.parametrize(

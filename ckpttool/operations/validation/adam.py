@@ -29,7 +29,7 @@ def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, A
     resembles = any(key in settings for key in _OTHER_UPDATE_SETTINGS) or settings.get("grad_averaging") is False
     if optimizer.kind not in (*KINDS, None) or resembles or not SLOTS.issuperset(slots):
         return None
-    betas = settings.get("betas")
+    betas = None if optimizer.rule.get("assumed_betas") else settings.get("betas")
     if isinstance(betas, list | tuple) and len(betas) != 2:
         return None
     if not (isinstance(betas, list | tuple) and all(map(_is_beta, betas))):

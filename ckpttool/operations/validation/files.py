@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from ... import faults
 from ...engine.location import Location
 from ...engine.resources import Resources
 from ...errors import DamagedError
@@ -21,7 +22,9 @@ def files_with_the_same_fate(path: Location, first: Finding) -> Iterator[Finding
             try:
                 file.open()
             except DamagedError as error:
-                yield Finding.of(error)
+                # Some formats leave empty files on purpose.
+                if error.code != faults.FILE_EMPTY.code or error.code == first.code:
+                    yield Finding.of(error)
 
 
 def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator[Finding]:

@@ -107,7 +107,7 @@ NO_HISTORY = Rule(
 ORPHANED_STATE = Rule(
     "orphaned-state",
     "warning",
-    "The optimizer has state for a name that no weight has.",
+    "The optimizer has state that belongs to no weight, or to no parameter group.",
     "Check that the model and the optimizer come from one save.",
 )
 RNG_INCOMPLETE = Rule(

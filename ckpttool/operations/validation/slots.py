@@ -32,10 +32,26 @@ def slot_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
         yield from _missing(checkpoint, optimizer)
         yield from _misshapen(optimizer, weights)
         yield from _transposed(checkpoint, optimizer)
-        orphans = [name for name in optimizer.state if name not in weights and not name.startswith("#")]
-        if orphans and weights:
-            message = f"the optimizer has state for {some(orphans)}, but the model has no such weight"
-            yield rules.ORPHANED_STATE.finding(message, file=checkpoint.path, tensor=f"optim/{orphans[0]}")
+        yield from _orphans(checkpoint, optimizer, weights)
+
+
+def _orphans(checkpoint: Checkpoint, optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
+    def finding(names: list[str], why: str) -> Finding:
+        message = f"the optimizer has state for {some(names)}, but {why}"
+        return rules.ORPHANED_STATE.finding(message, file=checkpoint.path, tensor=f"optim/{names[0]}")
+
+    grouped = optimizer.settings_of()
+    if weights and (unknown := [name for name in optimizer.state if name not in weights and not name.startswith("#")]):
+        yield finding(unknown, "the model has no such weight")
+    elif grouped and (loose := [name for name in optimizer.state if name not in grouped]):
+        yield finding(loose, "no parameter group lists it")
+    elif weights:
+        # Without names, entries may be fused or cut weights, but not both more numerous and larger in all.
+        held = [*checkpoint.weights.values(), *checkpoint.extras.values()]
+        entries = [tensor for _, tensor in _unnamed(optimizer).values()]
+        if len(entries) > len(held) and sum(t.numel for t in entries) > sum(t.numel for t in held):
+            message = f"the optimizer has state for {len(entries):,} parameters, but there are {len(held):,} weights"
+            yield rules.ORPHANED_STATE.finding(message, file=checkpoint.path)
 
 
 def _history(optimizer: Optimizer, settings: dict[str, Any]) -> tuple[str, ...]:
@@ -90,13 +106,18 @@ def _misshapen(optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Fin
                 yield rules.SLOT_SHAPE.finding(message, file=file_of(tensor), tensor=f"optim/{name}/{slot}")
 
 
-def _transposed(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
-    """Without names, shapes can still be counted: one too many of a shape, and one too few of its transpose."""
-    unnamed = {
+def _unnamed(optimizer: Optimizer) -> dict[str, tuple[str, Tensor]]:
+    """One slot of each entry that has no name."""
+    return {
         name: next(iter(slots.items()))
         for name, entry in optimizer.state.items()
         if name.startswith("#") and (slots := _per_element(entry))
     }
+
+
+def _transposed(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
+    """Without names, shapes can still be counted: one too many of a shape, and one too few of its transpose."""
+    unnamed = _unnamed(optimizer)
     surplus = Counter(tensor.shape for _, tensor in unnamed.values())
     surplus.subtract(tensor.shape for tensor in (*checkpoint.weights.values(), *checkpoint.extras.values()))
     for name, (slot, tensor) in unnamed.items():

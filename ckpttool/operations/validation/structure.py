@@ -33,11 +33,11 @@ def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
     yield from causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
 
 
-def known_family(checkpoint: Checkpoint) -> Architecture | None:
-    """The architecture, where it is certain which tensors the model has. Many others borrow a family's names."""
+def known_family(checkpoint: Checkpoint, found: Architecture | None) -> Architecture | None:
+    """What `recognise` found, if it is certain which tensors the model has. Many others borrow a family's names."""
     if "quantization_config" in checkpoint.config or checkpoint.packed:
         return None
-    found, model_type = recognise(checkpoint), str(checkpoint.config.get("model_type"))
+    model_type = str(checkpoint.config.get("model_type"))
     if found:
         return found if found.naming != OWN or model_type in found.family.model_types else None
     # A model that lacks one of the tensors that it is recognised by still has most of the others.
@@ -72,8 +72,9 @@ def _against_config(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
-    known = known_family(checkpoint)
-    architecture = known or recognise(checkpoint)
+    found = recognise(checkpoint)
+    known = known_family(checkpoint, found)
+    architecture = known or found
     link = architecture and architecture.link("mlp output")
     if architecture is None or link is None:
         return
@@ -108,13 +109,13 @@ def _needed(checkpoint: Checkpoint, architecture: Architecture, stem: str, layer
         dense = not any(_EXPERT.search(end) for ends in layers.values() for end in ends)
         return [f"{stem}{number}{end}" for number in layers for end in usual if dense or not end.startswith(".mlp.")]
     modules = [own for scheme in family.schemes.values() for link in scheme.links for own in link.own]
-    experts = {match[1] for end in usual if (match := _EXPERT.search(end))} or {""}
+    experts = sorted({match[1] for end in usual if (match := _EXPERT.search(end))})
     always = [
         f"{module}.weight".format(layer=layer, expert=expert).removeprefix(family.base * architecture.headless)
         for module in dict.fromkeys(modules)
         if not module.endswith(_OPTIONAL)
         for layer in layers
-        for expert in experts
+        for expert in (experts if "{expert}" in module else [""])
     ]
     has_head = not architecture.headless and set(family.model_types.values()) & {*map(str, _classes(config))}
     head = [f"{family.roles['head']}.weight"] if has_head and config.get("tie_word_embeddings") is False else []
