@@ -29,6 +29,7 @@ from ..pickles.numpy_values import number
 from ..torch.optimizers import in_torch_terms
 from .groups import Role, role_of_parameter
 from .names import ENGINE, Dialect, parse
+from .schedule import RULE_ARGS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
@@ -53,8 +54,7 @@ def with_megatron_optimizer(
     args.update(use_distributed_optimizer=zero, optimizer="adam" if adam else "sgd")
     if args.get("overlap_param_gather_with_optimizer_step"):
         args["overlap_param_gather_with_optimizer_step"] = False
-    if "max_grad_norm" in source.rule:
-        args["clip_grad"] = source.rule["max_grad_norm"]
+    args.update({arg: source.rule[rule] for rule, arg in RULE_ARGS.items() if rule in source.rule})
 
     parameters = {name: tensor for name, tensor in checkpoint.weights.items() if parse(name).is_parameter}
     is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)

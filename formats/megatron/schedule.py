@@ -10,12 +10,14 @@ from ckpttool.adapter import Checkpoint, Report
 
 from .groups import Role, role_of_group
 
+RULE_ARGS = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
+"""The arg that holds each entry of `Optimizer.rule`. The second explains an optimizer that is ahead of the iteration."""
 _STYLES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "inverse_sqrt": "inverse-square-root"}
 
 
 def neutral_rules(checkpoint: Checkpoint, args: Mapping[str, Any]) -> dict[str, Any]:
     """Clipping and the schedule, as `Optimizer.rule` gives them for every framework."""
-    rules = {} if args.get("clip_grad") is None else {"max_grad_norm": args["clip_grad"]}
+    rules = {rule: args[arg] for rule, arg in RULE_ARGS.items() if args.get(arg) is not None}
     scheduler, batch = checkpoint.trainer.scheduler or {}, checkpoint.trainer.batch_size
     shape = next((shape for shape, style in _STYLES.items() if style == scheduler.get("lr_decay_style")), None)
     counts = {"position": "num_steps", "warmup": "lr_warmup_steps", "end": "lr_decay_steps"}

@@ -322,6 +322,15 @@ def test_converting_keeps_the_distributed_optimizer(tmp_path):
     assert ckpttool.open(tmp_path / "out").details["optimizer_sharding"] == "fully_reshardable"
 
 
+@pytest.mark.corpus
+def test_an_imported_optimizer_keeps_its_own_count(tmp_path):
+    source = corpus("deepspeed/zero0_gpt2_bf16_dp2") / "checkpoint"
+    ckpttool.convert(source, tmp_path / "out", to="megatron", assume={"num_attention_heads": 2})
+    found = ckpttool.open(tmp_path / "out")
+    assert (found.trainer.step, found.optimizers[0].step) == (3, 4)
+    assert ckpttool.validate(tmp_path / "out").ok
+
+
 def test_an_fp16_run_keeps_its_loss_scale(tmp_path):
     run("reshard", LLAMA, tmp_path / "half", "--dtype", "fp16", "--zero", 0)
     scaler = {"scale": full(dtypes.FLOAT32, (1,), 4096), "growth_tracker": 5, "hysteresis_tracker": 1}
