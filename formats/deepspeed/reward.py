@@ -30,6 +30,7 @@ from . import rules
 
 _PREFIXES = {"deepspeed-chat": "rwtransformer.", "deepspeed-chat-old": "rwtranrsformer."}
 _VALUE_HEAD, _SCORE = "v_head.weight", "score.weight"
+_LANGUAGE_HEADS = ("lm_head.weight", "embed_out.weight")
 _CLASSIFIER = "ForSequenceClassification"
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 _BACKBONES = {
@@ -56,11 +57,14 @@ def is_reward_model(checkpoint: Checkpoint) -> bool:
     return _chat_prefix(checkpoint) is not None
 
 
+def _headless(checkpoint: Checkpoint) -> Checkpoint:
+    """The config is the base model's, and may imply a tied language-model head that this model does not have."""
+    ties = {alias: owner for alias, owner in checkpoint.ties.items() if alias not in _LANGUAGE_HEADS}
+    return replace(checkpoint, ties=ties)
+
+
 def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
-    checkpoint = read_folder(folder, request)
-    # The config is the base model's, and implies a tied language-model head that this model does not have.
-    checkpoint.ties.pop("lm_head.weight", None)
-    checkpoint.ties.pop("embed_out.weight", None)
+    checkpoint = _headless(read_folder(folder, request))
     if prefix := _chat_prefix(checkpoint):
         checkpoint.details |= {"kind": "DeepSpeed-Chat reward or critic model", "backbone prefix": prefix}
         message = (
@@ -72,9 +76,8 @@ def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
 
 def reward_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     """DeepSpeed-Chat reads only pytorch_model.bin."""
-    ties = {alias: owner for alias, owner in checkpoint.ties.items() if alias.startswith(tuple(_PREFIXES.values()))}
     options = {"weight_files": "bin", "max_shard_size": 1 << 62, **request.options}
-    return model_files(replace(checkpoint, ties=ties), request._replace(options=options))
+    return model_files(_headless(checkpoint), request._replace(options=options))
 
 
 def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint:
@@ -87,7 +90,7 @@ def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Ch
     else:
         new_head, new = _SCORE, f"{_backbone(checkpoint.config)[1]}." if prefix else old
         config = _classifier_config(checkpoint.config, report) if prefix else checkpoint.config
-    result = renamed(checkpoint, lambda name: new_head if name == head else new + name.removeprefix(old))
+    result = renamed(_headless(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old))
 
     def place(name: str) -> int:
         """The value head is a model's first parameter, and the score its last."""

@@ -114,6 +114,9 @@ def read_partitions(
     optimizer = Optimizer(groups=named_groups(inner[0]["param_groups"], flats, models, stage))
     gaps = first.get("param_alignment_paddings") or [None] * len(flats)
     for index, shapes in enumerate(flats):
+        if gaps[index] and len(gaps[index]) != len(shapes):
+            message = f"its group {index} has {len(gaps[index])} tensors, but param_shapes lists {len(shapes)}"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=paths[0])
         buffer = SideBySide(shapes, len(paths)) if stage == 3 else EndToEnd(shapes, len(paths), gaps[index])
         if isinstance(buffer, EndToEnd):
             _require_own_ranks(buffer, index, wrappers, paths)

@@ -78,9 +78,9 @@ class Target:
         """The weights that are no parameters. Any other that the optimizer lacks is frozen."""
         weights, recorded = self.checkpoint.weights, set(self.native.get("buffers") or ())
         trained = {name for group in self.optimizer.groups for name in group.params}
-        if self.native and recorded <= weights.keys():
-            return recorded - trained
-        return weights.keys() - set(parameters(Checkpoint(weights))) - trained
+        if not (self.native and recorded <= self.checkpoint.with_aliases().keys()):
+            recorded |= weights.keys() - set(parameters(Checkpoint(weights)))
+        return {name for name in weights if name in recorded or name.endswith("_extra_state")} - trained
 
     def _has_pipeline_names(self) -> bool:
         from .pipeline import prefix_of

@@ -191,7 +191,7 @@ def stale_step(tree):
 
 
 def leftover(tree):
-    tree["param_shapes"][1].popitem()
+    tree["param_shapes"][1]["transformer.ln_f.bias"] = (12,)
 
 
 def placeholder(tree):
@@ -244,7 +244,7 @@ def test_quantized_state_stops_a_reshard_but_not_an_export(tmp_path, out):
         edit((out if rank else writable_copy(ZERO3, out)) / RANK.format(rank), quantize)
     run("reshard", out, tmp_path / "three", "--dp", 3, status=2)
     run("convert", out, tmp_path / "weights.safetensors")
-    assert ckpttool.diff(ZERO3, tmp_path / "weights.safetensors", weights_only=True).to_json()["ok"]
+    assert ckpttool.diff(ZERO3, tmp_path / "weights.safetensors", weights_only=True).to_json()["identical"]
 
 
 @pytest.mark.parametrize(
