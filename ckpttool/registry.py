@@ -42,6 +42,10 @@ def options() -> dict[str, Option]:
     return {option.name: option for adapter in formats().values() for option in adapter.options}
 
 
+def users_of(option: str) -> list[str]:
+    return [name for name, adapter in formats().items() if any(own.name == option for own in adapter.options)]
+
+
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
     """The format options that have a value. An unknown one is an error."""
     for name in values:

@@ -32,10 +32,11 @@ class Architecture(NamedTuple):
 
     def weights(self, role: str, checkpoint: Checkpoint) -> list[tuple[re.Match[str], Tensor]]:
         link = self.link(role)
-        matches = ((pattern(link.native).fullmatch(n), t) for n, t in checkpoint.with_aliases().items()) if link else ()
-        return [
-            (match, tensor) for match, tensor in matches if match and match["kind"] == "weight" and tensor.ndim == 2
-        ]
+        if link is None:
+            return []
+        fullmatch, end = pattern(link.native).fullmatch, link.native.rpartition("}")[2] + ".weight"
+        found = ((fullmatch(name), name) for name in (*checkpoint.weights, *checkpoint.ties) if name.endswith(end))
+        return [(match, tensor) for match, name in found if match and (tensor := checkpoint[name]).ndim == 2]
 
     def vocabulary_names(self, checkpoint: Checkpoint) -> list[str]:
         """The weights with a row for each token."""

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
-from .. import __version__
+from .. import __version__, registry
 from ..errors import CkptError, unknown_choice
 from .console import tell
 
@@ -43,6 +43,9 @@ class _Commands(click.Group):
                 return None
             raise unknown_choice("command", cmd_name, _COMMANDS)
         command: click.Command = getattr(import_module(f".{_COMMANDS[cmd_name]}", __name__), f"{cmd_name}_command")
+        # In --help, what only some formats take comes last.
+        of_formats = registry.options()
+        command.params.sort(key=lambda parameter: parameter.name in of_formats)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

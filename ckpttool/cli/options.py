@@ -55,7 +55,7 @@ def format_options(when: str) -> Decorator[Any]:
             click.option(
                 f"--{option.name.replace('_', '-')}",
                 option.name,
-                help=option.help,
+                help=f"{option.help} [{', '.join(registry.users_of(option.name))}]",
                 metavar=option.metavar,
                 is_flag=option.metavar is None,
                 multiple=option.multiple,

@@ -33,7 +33,9 @@ class Block:
         windows = self._windows()
         if len(windows) == 1:
             return np.frombuffer(windows[0], self.dtype.bits())
-        return self.tensor.bits(self._reader).reshape(-1)
+        out = np.frombuffer(self._reader.scratch(self.tensor.nbytes), self.dtype.bits())
+        self.tensor.fill(out.reshape(self.tensor.shape), self._reader)
+        return out
 
     def values(self) -> NDArray[Any]:
         """The elements as a flat array of numbers; floats narrower than float32 are widened."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import os
 import threading
 from bisect import bisect_right
 from collections import defaultdict
@@ -9,12 +11,19 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..model.checkpoint import Checksum
+from ..model.shapes import round_up
 from ..model.source import Reader, Source, Span
 from .crc import combine, crc32
 from .jobs import Action, Block
 from .schedule import Piece, merged, partition
 
 _local = threading.local()
+_ALIGNMENT = 64
+
+
+def _allocated(size: int) -> memoryview:
+    """Page-aligned, and not touched until it is used."""
+    return memoryview(mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {})))
 
 
 class Partial(NamedTuple):
@@ -38,13 +47,14 @@ class Outcome(NamedTuple):
 class _Prefetched(Reader):
     def __init__(self) -> None:
         super().__init__()
+        self.scratch_used = 0
         self._held: dict[Source, tuple[list[int], list[memoryview]]] = {}
 
     def load(self, spans: list[Span]) -> None:
         requests = merged(spans, bridge_gaps=True)
-        size = sum(stop - start + 63 & ~63 for _, start, stop in requests)
+        size = sum(round_up(stop - start, _ALIGNMENT) for _, start, stop in requests)
         if len(getattr(_local, "buffer", b"")) < size:
-            _local.buffer = memoryview(bytearray(size))
+            _local.buffer = _allocated(size)
         self._held = defaultdict(lambda: ([], []))
         position = 0
         for source, start, stop in requests:
@@ -53,7 +63,16 @@ class _Prefetched(Reader):
             starts, windows = self._held[source]
             starts.append(start)
             windows.append(window)
-            position += stop - start + 63 & ~63
+            position += round_up(stop - start, _ALIGNMENT)
+
+    def scratch(self, size: int) -> memoryview:
+        """From one buffer for each thread, because the first touch of fresh memory is slow."""
+        start, self.scratch_used = self.scratch_used, self.scratch_used + round_up(size, _ALIGNMENT)
+        if len(getattr(_local, "scratch", b"")) < self.scratch_used:
+            _local.scratch = None
+            _local.scratch = _allocated(self.scratch_used)
+        view: memoryview = _local.scratch[start : start + size]
+        return view
 
     def window(self, source: Source, start: int, stop: int) -> memoryview | None:
         if source in self._held:
@@ -88,6 +107,7 @@ class Task(NamedTuple):
                         start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
                     read[source, stop] = Checksum(source, start, stop, crc)
             for job, start, action, tensors in group.pieces:
+                reader.scratch_used = 0
                 result = action.run([Block(tensor, reader) for tensor in tensors], start)
                 partials.append(Partial(job, start, start + tensors[0].numel, result))
         actions = {piece.job: piece.action for piece in self.pieces}

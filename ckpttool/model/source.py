@@ -82,6 +82,10 @@ class Reader:
         self.losses: set[str] = set()
         """What computing the values lost, such as a cast that overflowed."""
 
+    def scratch(self, size: int) -> memoryview:
+        """Room for a result that is needed only briefly."""
+        return memoryview(bytearray(size))
+
     def window(self, source: Source, start: int, stop: int) -> memoryview | None:
         """The bytes, if they are in memory already."""
         return memoryview(source.data)[start:stop] if isinstance(source, MemorySource) else None

@@ -185,13 +185,10 @@ def _require_supported(target: Format, with_state: bool | None, options: Mapping
             f"{target.name} holds only weights", remedy="Leave out --with-state, or choose another format."
         )
     for name in options:
-        if registry.options()[name].when == "write" and all(option.name != name for option in target.options):
-            users = [
-                adapter.name for adapter in registry.formats().values() if any(o.name == name for o in adapter.options)
-            ]
-            raise UsageError(
-                f"--{name.replace('_', '-')} is not for {target.name}", remedy=f"It applies to {', '.join(users)}."
-            )
+        users = registry.users_of(name)
+        if registry.options()[name].when == "write" and target.name not in users:
+            flag = name.replace("_", "-")
+            raise UsageError(f"--{flag} is not for {target.name}", remedy=f"It applies to {', '.join(users)}.")
 
 
 def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layout:

@@ -17,9 +17,7 @@ COMMAND = [sys.executable, "-m", "ckpttool"]
 
 @pytest.mark.parametrize("command", [None, *cli.list_commands(None)])
 def test_every_help_has_an_example(command):
-    assert f"  ckpttool {command or ''}" in run(*filter(None, [command, "--help"])).out.partition("Example")[2].replace(
-        "$(", " "
-    )
+    assert f"ckpttool {command or ''}" in run(*filter(None, [command, "--help"])).out.partition("Example")[2]
 
 
 def test_version():
