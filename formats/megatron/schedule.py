@@ -11,7 +11,7 @@ from ckpttool.adapter import Checkpoint, Report
 from .groups import Role, role_of_group
 
 RULE_ARGS = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
-"""The arg that holds each entry of `Optimizer.rule`. The second explains an optimizer that is ahead of the iteration."""
+"""The arg that holds each entry of `Optimizer.rule`. The second explains an optimizer ahead of the iteration."""
 _STYLES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "inverse_sqrt": "inverse-square-root"}
 
 
