@@ -67,6 +67,11 @@ def in_saved_names(checkpoint: Checkpoint, model_type: object) -> Checkpoint:
     return _applied(checkpoint, moves, rename)
 
 
+def has_experts_of(checkpoint: Checkpoint, version: int) -> bool:
+    """Whether any experts are arranged as this major version of transformers holds them."""
+    return any(map((_FUSED if version == 5 else _SEPARATE).fullmatch, checkpoint.weights))
+
+
 def _differences(checkpoint: Checkpoint, model_type: object) -> _Differences:
     wrapped_by_peft = any(name.startswith("base_model.") for name in checkpoint.weights)
     return _Differences() if wrapped_by_peft else _BY_MODEL_TYPE.get(str(model_type), _Differences())

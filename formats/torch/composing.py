@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import getitem
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, WriteRequest, rebuilt, walk
+from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, Tensor, TrainerState, WriteRequest, full, rebuilt, walk
 
 from ..flat import note_of
 from ..pickles.numpy_values import numpy_tensor
@@ -84,6 +86,7 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
         return checkpoint.extras.get(node.key, _GONE) if node.kind == "extra" else _GONE
 
     tree = _without_gone(rebuilt(native["tree"], fill))
+    _bring_up_to_date(tree, native.get("progress", {}), checkpoint.trainer)
     if same_model:
         return tree
     models = native["models"]
@@ -95,6 +98,19 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
         }
         tree = _with_model(tree, path, own, request)
     return tree
+
+
+def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState) -> None:
+    """The checkpoint may have been trained further since `tree`, which is changed in place, was read."""
+    if trainer.step is not None and progress.get("step") not in (None, trainer.step):
+        for path, key in progress["counters"]:
+            node = reduce(getitem, path, tree)
+            stored = node.get(key)
+            node[key] = full(stored.dtype, stored.shape, trainer.step) if isinstance(stored, Tensor) else trainer.step
+    if trainer.scheduler and progress.get("scheduler") is not None:
+        node = reduce(getitem, progress["scheduler"], tree)
+        if node["last_epoch"] != trainer.scheduler.get("last_epoch"):
+            node.update(trainer.scheduler)
 
 
 def _without_gone(tree: Any) -> Any:

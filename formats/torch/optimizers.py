@@ -47,7 +47,10 @@ def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = 
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         optimizer.groups.append(Group([names[key] for key in keys], settings))
     for key, slots in tree["state"].items():
-        name = names.get(key) or (spelled.get(key, key) if isinstance(key, str) else f"#{key}")
+        if key not in names and not isinstance(key, str):
+            names[key] = f"#{len(names)}"
+            optimizer.named_by = "it has state for an index that no group lists"
+        name = names.get(key) or spelled.get(key, key)
         entries = slots.items() if isinstance(slots, dict) else [("value", slots)]
         optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
     if names and not optimizer.unnamed:
@@ -88,7 +91,7 @@ def learning_rate(checkpoint: Checkpoint) -> Any:
 
 
 def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
-    """Another framework's optimizer with the slot values, and the step per parameter, that PyTorch's optimizers read."""
+    """Another framework's optimizer with the slot values, and the step per parameter, that PyTorch's read."""
     rule, state = dict(optimizer.rule), {name: dict(slots) for name, slots in optimizer.state.items()}
     scale = rule.pop("momentum_scale", 1)
     if not scale:
@@ -110,7 +113,7 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
 def optimizer_tree(
     optimizer: Optimizer, *, by_name: bool = False, with_names: bool = False, spell: Callable[[str], str] = str
 ) -> dict[str, Any]:
-    """A state dict for `load_state_dict`, keyed by index or `by_name`. `with_names` adds `param_names` to the groups."""
+    """A state dict for `load_state_dict`, keyed by index or `by_name`. `with_names` adds `param_names`."""
     groups = optimizer.groups or [Group(list(optimizer.state), {})]
     order = dict.fromkeys([*(name for group in groups for name in group.params), *optimizer.state])
     keys = {name: spell(name) if by_name else index for index, name in enumerate(order)}

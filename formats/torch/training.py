@@ -106,7 +106,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     if note:
         apply_note(checkpoint, note)
     name_entries(checkpoint, request, stored_order=not any(ORDER_LOST in style["other"] for style in styles))
-    _read_trainer_state(checkpoint, nodes)
+    progress = _read_trainer_state(checkpoint, nodes)
 
     wrapped = {plain: name for name, plain in spelled.items() if not plain.endswith(name)}
     if wrapped:
@@ -121,6 +121,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         "ties": dict(checkpoint.ties),
         "wrapped": wrapped,
         "optimizers": styles,
+        "progress": progress,
     }
     return checkpoint
 
@@ -172,25 +173,26 @@ def _style_of(node: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -> None:
+def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -> dict[str, Any]:
+    """Returns where the step and the scheduler are, so that a rewrite can bring them up to date."""
     trainer = checkpoint.trainer
     shallow_first = sorted((item for item in nodes if isinstance(item[1], dict)), key=lambda item: len(item[0]))
     trainer.scheduler = next((node for _, node in shallow_first if is_scheduler(node)), None)
     # Settings such as `config["steps"]` are a run's plan, not its progress.
-    places = [
-        node
+    places = {
+        path: node
         for path, node in shallow_first
         if not is_scheduler(node)
         and not any(re.search("config|cfg|args|param|opt|loops|callbacks", str(key).lower()) for key in path)
         and (not path or not all(map(is_tensor, node.values())) or len(node) < 8)
-    ]
+    }
 
     def find(keys: tuple[str, ...], convert: Any) -> Any:
-        values = (convert(unwrapped(node[key])) for node in places for key in keys if key in node)
+        values = (convert(unwrapped(node[key])) for node in places.values() for key in keys if key in node)
         return next((value for value in values if value is not None), None)
 
     trainer.step = find(_STEP_KEYS, count)
-    counts_each_optimizer = any("pytorch-lightning_version" in node for node in places)
+    counts_each_optimizer = any("pytorch-lightning_version" in node for node in places.values())
     if trainer.step is None or (counts_each_optimizer and len(checkpoint.optimizers) > 1):
         trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
     trainer.epoch, trainer.loss, trainer.best_loss = (
@@ -198,3 +200,9 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
     )
     trainer.rng = find(("rng",), lambda node: node if isinstance(node, list) else None) or []
     trainer.learning_rate = learning_rate(checkpoint)
+    counters = ((path, key) for path, node in places.items() for key in _STEP_KEYS if key in node)
+    return {
+        "step": trainer.step,
+        "counters": [(path, key) for path, key in counters if count(unwrapped(places[path][key])) == trainer.step],
+        "scheduler": next((path for path, node in shallow_first if node is trainer.scheduler), None),
+    }

@@ -118,6 +118,13 @@ def test_reshard_keeps_the_fsdp_form_and_convert_leaves_it(tmp_path, out):
     assert (tmp_path / "plain/optimizer.pt").is_file()
 
 
+def test_experts_of_an_unknown_model_are_not_moved_between_versions(tmp_path, out):
+    write(OLMOE, out, "--fsdp", "sharded")
+    (out / "config.json").unlink()
+    assert "--assume model_type=" in write(out, tmp_path / "old", "--transformers", "4", status=2)
+    assert "is not known" in write(out, tmp_path / "old", "--transformers", "4", "--assume", "model_type=x", status=2)
+
+
 def test_the_two_copies_of_full_fsdp_must_agree(out):
     write(LLAMA, out, "--fsdp", "full")
     edit_tree(

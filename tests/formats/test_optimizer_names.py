@@ -12,9 +12,10 @@ from support.torch_files import load_tree, save_tree
 
 import ckpttool
 from ckpttool import Checkpoint
-from ckpttool.adapter import ReadRequest, UsageError, dtypes, from_numpy, full
+from ckpttool.adapter import Layout, ReadRequest, Report, UsageError, WriteRequest, dtypes, from_numpy, full, item
 from ckpttool.architectures.order import parameter_order
 from ckpttool.errors import MissingFactError, RefusedError
+from ckpttool.formats.torch.composing import compose
 from ckpttool.formats.torch.naming import name_entries
 from ckpttool.formats.torch.optimizers import read_optimizer
 
@@ -160,6 +161,22 @@ def test_a_rewrite_keeps_the_indices_and_adds_no_names(tmp_path):
     assert after["param_groups"] == before["param_groups"]
     for index, slots in before["state"].items():
         np.testing.assert_array_equal(after["state"][index]["exp_avg"].numpy(), slots["exp_avg"].numpy())
+
+
+def test_a_rewrite_has_the_progress_of_a_checkpoint_that_was_trained_further(tmp_path):
+    progress = {"iter_num": 4, "meta": {"step": full(dtypes.INT64, (), 4)}, "config": {"steps": 4}}
+    tree = {**training_dict([list(MODEL)]), **progress, "schedulers": [{"last_epoch": 4, "base_lrs": [0.1]}]}
+    checkpoint = ckpttool.open(save_tree(tree, tmp_path / "in.pt"))
+    checkpoint.trainer.step, checkpoint.trainer.scheduler = 6, {"last_epoch": 6, "base_lrs": [0.1]}
+    written = compose(checkpoint, WriteRequest("out.pt", Layout(), True, Report(), {}))
+    assert (written["iter_num"], item(written["meta"]["step"]), written["schedulers"][0]["last_epoch"]) == (6, 6, 6)
+    assert written["config"] == {"steps": 4}
+
+
+def test_state_that_no_group_lists_overwrites_nothing():
+    (tree,) = training_dict([list(MODEL)[:3]])["optimizers"]
+    tree["param_groups"][0]["params"].remove(0)
+    assert len(read_optimizer(tree).state) == 3
 
 
 def test_the_order_of_weights_from_another_format_names_nothing(tmp_path):
