@@ -83,7 +83,7 @@ def saves(folder: Location) -> list[Save]:
     """Of the saves of one step, a universal copy comes before its original."""
     if is_trainer_folder(folder):
         return []
-    pins = {tag: file for universal, file in LATEST.items() if (tag := latest_tag(folder, universal))}
+    pins = {named: file for universal, file in LATEST.items() if (named := latest_tag(folder, universal))}
     # Without a `latest`, only DeepSpeed's own tag names are looked into: each look is a request on an object store.
     candidates = [folder / name for name in folder.names() if pins or _STEP_TAG.fullmatch(name)]
     tags = [path for path in candidates if is_tag(path)]

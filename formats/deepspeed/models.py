@@ -162,7 +162,7 @@ class ModelFiles:
                 checkpoint.ties[name] = shared[name]
             elif stored.shape == (0,) and name not in buffers:
                 message = "it has shape [0], and no rank holds its values: it was frozen or tied, and not gathered"
-                remedy = "Releases before 0.9 do not save such weights at stage 3. Take it from the base model."
+                remedy = "Old releases do not save such weights at stage 3. Take it from the base model."
                 raise rules.UNGATHERED.error(message, file=path, tensor=name, remedy=remedy)
             else:
                 checkpoint.weights[name] = stored

@@ -128,7 +128,7 @@ def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> d
     trained: dict[str, dict[str, dict[str, Any]]] = {}
     for name in (name for group in optimizer.groups for name in group.params):
         trained.setdefault(prefix_of(name), {})[name.removeprefix(prefix_of(name))] = optimizer.state.get(name, {})
-    found = {}
+    found: dict[int, str] = {}
     for prefix, entries in trained.items():
         if not prefix.startswith(TIED):
             continue

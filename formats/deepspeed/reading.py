@@ -95,7 +95,7 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
 
 
 def _wrapper_facts(wrapper: Any, is_sharded: bool) -> dict[str, Any]:
-    facts = {
+    facts: dict[str, Any] = {
         "scaler": read_scaler(wrapper),
         "sharded": is_sharded,
         "elastic": isinstance(wrapper.get("base_optimizer_state"), list),

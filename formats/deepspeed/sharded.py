@@ -290,8 +290,8 @@ def _partition_entries(inner: dict[str, Any], masters: list[Tensor], held: list[
     if not target.is_elastic:
         return entries
     states = [{slot: unpadded(v, n) for slot, v in inner["state"].get(n, {}).items()} for n in range(len(held))]
-    step = inner["param_groups"][0].get("step", target.optimizer.step)
-    return {**entries, "base_optimizer_state": states, "base_optimizer_state_step": step}
+    step = inner["param_groups"][0].get("step")
+    return {**entries, "base_optimizer_state": states, **({} if step is None else {"base_optimizer_state_step": step})}
 
 
 def _slice_mapping(fragments: Mapping[str, tuple[int, int]]) -> Ordered:

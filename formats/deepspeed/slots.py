@@ -14,7 +14,7 @@ from .target import Target
 
 def master_of(name: str, target: Target) -> Tensor:
     weight, master = target.checkpoint.weights[name], target.optimizer.state.get(name, {}).get("master")
-    return cast(master if follows(master, weight) else weight, dtypes.FLOAT32, name)
+    return cast(master if master and follows(master, weight) else weight, dtypes.FLOAT32, name)
 
 
 def flat_slots(names: Sequence[str], target: Target) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:

@@ -28,6 +28,7 @@ from ckpttool.adapter import (
 from ..hf import WEIGHT_PATTERNS
 from ..hf.folder import read_companions, read_weights
 from ..hf.writing import companion_files, model_files
+from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors
 from . import rules
 from .folders import ADAPTER_CONFIG, LATEST, NATIVE, latest_tag
@@ -38,7 +39,7 @@ _ADAPTER = "adapter_model.safetensors"
 
 
 def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool) -> Checkpoint:
-    from ..hf_trainer.state import SCHEDULER_FILE, read_trainer_files
+    from ..hf_trainer.state import read_trainer_files
 
     tag = latest_tag(folder, universal)
     if tag is None:
@@ -103,7 +104,7 @@ def _differs(name: str, copy: Tensor, gaps: list[Gap]) -> Iterator[Finding]:
 
 def files_around(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
     """The Trainer's files for the new number of processes, with trainer_state.json last."""
-    from ..hf_trainer.state import SCALER_FILE, SCHEDULER_FILE, trainer_files
+    from ..hf_trainer.state import trainer_files
 
     request = target.request._replace(layout=target.request.layout._replace(dp=target.ranks))
     if ADAPTER_CONFIG in checkpoint.files:

@@ -10,10 +10,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import contents, corpus, run, writable_copy
-from support.deepspeed_samples import OLD_REWARD, PIPELINE, REWARD, ZERO1, ZERO2, ZERO3, edit, tree_of, truth
+from support.deepspeed_samples import (
+    OLD_REWARD,
+    PIPELINE,
+    REWARD,
+    ZERO1,
+    ZERO2,
+    ZERO3,
+    assert_as_deepspeed_wrote,
+    edit,
+    there_and_back,
+    tree_of,
+    truth,
+)
 
 import ckpttool
-from ckpttool.adapter import Instance, Tensor, dtypes, from_numpy, full, walk, zeros
+from ckpttool.adapter import dtypes, from_numpy, full, zeros
 from ckpttool.engine.local import LocalFile
 from ckpttool.formats.deepspeed import partitions, stages
 
@@ -41,24 +53,6 @@ def codes(path, status):
     return {finding["code"]: finding for finding in run("validate", path, "--json", status=status).json["findings"]}
 
 
-def leaves(path):
-    found = {}
-    for where, node in walk(tree_of(path)):
-        if isinstance(node, Tensor):
-            found[where] = (node.dtype, node.shape, node.tobytes())
-        elif not isinstance(node, dict | list | Instance):
-            found[where] = node
-    return found
-
-
-def assert_as_deepspeed_wrote(written, original, skipped=()):
-    names = sorted(path.relative_to(original) for path in original.rglob("*") if path.is_file())
-    assert sorted(path.relative_to(written) for path in written.rglob("*") if path.is_file()) == names
-    for name in (name for name in names if name.suffix == ".pt"):
-        ours, theirs = leaves(written / name), leaves(original / name)
-        assert [k for k in theirs if not set(k) & set(skipped) and ours.get(k) != theirs[k]] == [], name
-
-
 @pytest.mark.parametrize("sample", [*TRAINED, REWARD, OLD_REWARD], ids=case_name)
 def test_tensors_are_those_of_the_live_engine(sample):
     checkpoint = ckpttool.open(sample)
@@ -77,15 +71,6 @@ def test_progress_and_settings():
     assert (trainer.step, trainer.samples, trainer.batch_size, trainer.scheduler["last_epoch"]) == (3, 36, 12, 3)
     assert (optimizer.kind, optimizer.step, optimizer.rule) == ("adamw", 3, {"max_grad_norm": 1.0})
     assert [group.settings["weight_decay"] for group in optimizer.groups] == [0.1, 0.0]
-
-
-def there_and_back(sample, tmp_path):
-    """Through the flat form, and through another number of ranks."""
-    flat, ranks = tmp_path / "flat.safetensors", ckpttool.open(sample).layout.dp
-    ckpttool.convert(sample, flat, with_state=True)
-    ckpttool.reshard(flat, tmp_path / "other", dp=ranks * 2 if ranks == 3 else 3, to="deepspeed")
-    ckpttool.reshard(tmp_path / "other", tmp_path / "back", dp=ranks)
-    return tmp_path / "back"
 
 
 @pytest.mark.parametrize("sample", TRAINED, ids=case_name)

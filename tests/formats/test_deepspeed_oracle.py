@@ -7,7 +7,17 @@ from typing import NamedTuple
 
 import pytest
 from support import contents, run
-from support.deepspeed_samples import OLD_REWARD, PIPELINE, REWARD, ZERO1, ZERO2, ZERO3, truth
+from support.deepspeed_samples import (
+    OLD_REWARD,
+    PIPELINE,
+    REWARD,
+    ZERO1,
+    ZERO2,
+    ZERO3,
+    assert_as_deepspeed_wrote,
+    there_and_back,
+    truth,
+)
 from support.ranks import ORACLES, Call, run_ranks
 
 import ckpttool
@@ -62,7 +72,6 @@ RESUMES = {
     "round robin, aligned": ("reordered", {"dp": 2, "zero": 2}),
     "sub-groups, frozen": ("frozen", {"dp": 3, "zero": 3}),
     "frozen to stage 2": ("frozen", {"dp": 1, "zero": 2}),
-    "elastic again": ("elastic", {"dp": 3, "zero": 2}),
     "universal for stage 2": ("zero3", {"dp": 2, "zero": 2, "to": UNIVERSAL}),
     "universal for stage 3": ("zero2", {"dp": 2, "zero": 3, "to": UNIVERSAL}),
     "pipeline in 3 stages": ("pipeline", {"dp": 1, "pp": 3, "zero": 1}),
@@ -172,6 +181,12 @@ def test_what_deepspeed_saves_after_loading_is_the_source_bit_for_bit(results, f
 def test_what_deepspeed_wrote_is_sound_and_named(results, folder, name):
     assert run("validate", folder / name, "--strict", "--json").json["ok"]
     assert not ckpttool.open(folder / name).optimizers[0].unnamed
+
+
+@pytest.mark.parametrize("name", ["elastic", "fused", "zero0", "pipeline0"])
+def test_the_files_come_back_as_deepspeed_wrote_them(results, folder, name, tmp_path):
+    """This is the only check of the elastic form, which DeepSpeed cannot load into a torch optimizer."""
+    assert_as_deepspeed_wrote(there_and_back(folder / name, tmp_path), folder / name)
 
 
 @pytest.mark.parametrize("title", TRAINER_RESUMES)

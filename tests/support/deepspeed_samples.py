@@ -2,7 +2,8 @@
 
 import json
 
-from ckpttool.adapter import Layout, Report, WriteRequest, locate, stream
+import ckpttool
+from ckpttool.adapter import Instance, Layout, Report, Tensor, WriteRequest, locate, stream, walk
 from ckpttool.formats.torch.container import load_file, save
 from support import FIXTURES
 
@@ -33,3 +34,30 @@ def edit(path, change):
     tree = tree_of(path)
     change(tree)
     path.write_bytes(b"".join(stream(save(tree, WriteRequest("", Layout(), True, Report(), {})))))
+
+
+def leaves(path):
+    found = {}
+    for where, node in walk(tree_of(path)):
+        if isinstance(node, Tensor):
+            found[where] = (node.dtype, node.shape, node.tobytes())
+        elif not isinstance(node, dict | list | Instance):
+            found[where] = node
+    return found
+
+
+def assert_as_deepspeed_wrote(written, original, skipped=()):
+    names = sorted(path.relative_to(original) for path in original.rglob("*") if path.is_file())
+    assert sorted(path.relative_to(written) for path in written.rglob("*") if path.is_file()) == names
+    for name in (name for name in names if name.suffix == ".pt"):
+        ours, theirs = leaves(written / name), leaves(original / name)
+        assert [k for k in theirs if not set(k) & set(skipped) and ours.get(k) != theirs[k]] == [], name
+
+
+def there_and_back(sample, tmp_path):
+    """Through the flat form, and through another number of ranks."""
+    flat, ranks = tmp_path / "flat.safetensors", ckpttool.open(sample).layout.dp
+    ckpttool.convert(sample, flat, with_state=True)
+    ckpttool.reshard(flat, tmp_path / "other", dp=ranks * 2 if ranks == 3 else 3, to="deepspeed")
+    ckpttool.reshard(tmp_path / "other", tmp_path / "back", dp=ranks)
+    return tmp_path / "back"
