@@ -54,7 +54,8 @@ _OTHER_SPELLINGS = {
 
 def _is_manifest(path: Location) -> bool:
     text = path.head().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return text.startswith(b"{") and b'"tensors"' in text
+    # One that starts with a comment is claimed too, so that the error is about its JSON.
+    return text.startswith((b"{", b"/", b"#", b"`")) and b'"tensors"' in text
 
 
 def _manifest_of(path: Location) -> Location | None:
@@ -145,11 +146,18 @@ def _fields(entry: object, known: tuple[str, ...] = ()) -> dict[str, Any]:
     """An unknown key is an error: ignoring a misspelt byte order would give wrong values that look right."""
     if not isinstance(entry, dict):
         raise UsageError(f"expected an object, found {entry!r:.40}")
-    fields = {_OTHER_SPELLINGS.get(key, key): value for key, value in entry.items()}
+    fields = {_OTHER_SPELLINGS.get(key, key): _whole(value) for key, value in entry.items()}
     for key in fields if known else ():
         if key not in known:
             raise unknown_choice("key", key, known)
     return fields
+
+
+def _whole(value: Any) -> Any:
+    """Tools that know only floats write 4 as 4.0."""
+    if isinstance(value, list) and not any(isinstance(part, list) for part in value):
+        return [_whole(part) for part in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _data_name(top: Mapping[str, Any], manifest: Location) -> str:

@@ -25,6 +25,7 @@ SYNONYMS = {
     "num_local_experts": ("num_experts",),
     "rms_norm_eps": ("norm_eps",),
 }
+COUNTS = (*(key for key in SYNONYMS if key != "rms_norm_eps"), "vocab_size", "head_dim")
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _SHARED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _TIED_BY_DEFAULT = ("gpt2", "t5", "opt", "bert", "bloom", "gemma", "gemma2")
@@ -39,7 +40,8 @@ def dimension(config: Mapping[str, Any], key: str) -> Any:
     nested = config.get("rope_parameters")
     if key == "rope_theta" and isinstance(nested, dict) and key in nested:
         return nested[key]
-    return next((config[name] for name in spellings(key) if config.get(name) is not None), None)
+    value = next((config[name] for name in spellings(key) if config.get(name) is not None), None)
+    return int(value) if key in COUNTS and isinstance(value, float) and value.is_integer() else value
 
 
 def with_facts(config: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:

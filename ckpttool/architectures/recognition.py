@@ -10,10 +10,8 @@ from ..errors import UsageError, missing_fact
 from ..model.checkpoint import Checkpoint
 from ..model.tensor import Tensor
 from .arrangements import Transpose
-from .config import SYNONYMS, dimension, spellings
+from .config import COUNTS, dimension, spellings
 from .families import FAMILIES, GPT2, OWN, Family, Link, pattern
-
-_COUNTS = (*(key for key in SYNONYMS if key != "rms_norm_eps"), "vocab_size", "head_dim")
 
 
 class Architecture(NamedTuple):
@@ -123,7 +121,7 @@ class Dimensions(dict[str, int]):
 
 def dimensions(checkpoint: Checkpoint) -> Dimensions:
     """What the config says and the tensors prove. `query_width`, `key_width` and `vocabulary_rows` are row counts."""
-    sizes = Dimensions({key: value for key in _COUNTS if (value := dimension(checkpoint.config, key)) is not None})
+    sizes = Dimensions({key: value for key in COUNTS if (value := dimension(checkpoint.config, key)) is not None})
     for name, value in sizes.items():
         if type(value) is not int or value < 1:
             raise UsageError(f"{name} must be a positive whole number, not {value!r}", file=checkpoint.path)

@@ -103,6 +103,8 @@ def _checked(table: object, kinds: Mapping[str, Any]) -> dict[str, Any]:
 
 def _tensor_rule(entry: object) -> TensorRule:
     fields = _checked(entry, _TENSOR_KEYS)
+    if "stage" in fields:
+        fields["stage"] = fields["stage"].strip().lower()
     match = fields.pop("match", [])
     rule = TensorRule([match] if isinstance(match, str) else match, **fields)
     if not rule.match or not all(isinstance(glob, str) for glob in rule.match):
