@@ -53,9 +53,10 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
 @click.option("--device", default="cpu", metavar="NAME", help="A PyTorch device (default cpu).")
 @click.option("--memory", metavar="SIZE", help="The most that the resume may take (default: what is free).")
 @options.opening
+@options.html
 @options.reporting
 @click.pass_context
-def verify_command(context: click.Context, as_json: bool, **arguments: Any) -> None:
+def verify_command(context: click.Context, /, as_json: bool, html: str | None, **arguments: Any) -> None:
     """Prove a checkpoint by resuming training from it.
 
     Exits with 1 if the resume fails. --assume also takes optimizer, betas, eps, weight_decay, momentum,
@@ -70,6 +71,10 @@ def verify_command(context: click.Context, as_json: bool, **arguments: Any) -> N
     if result.rank:
         # torchrun ends every rank as soon as one fails, which would cut rank 0's report short.
         return
+    if html:
+        from ..pages import verification, write_page
+
+        write_page(html, verification.page(result))
     if as_json:
         show_json(result.to_json())
     else:

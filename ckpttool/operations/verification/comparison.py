@@ -30,8 +30,8 @@ class Outcome(NamedTuple):
     values: dict[str, dict[str, Any]]
     """By slot, and then by parameter. The slot `weight` has master weights where there are any."""
     counts: dict[str, int]
-    moved: dict[str, float]
-    """The sum of the norms of each parameter's updates."""
+    updates: list[dict[str, float]]
+    """For each step, the norm of each parameter's update."""
 
 
 class Tolerance(NamedTuple):
@@ -75,7 +75,9 @@ def _differ(a: float, b: float, tolerance: float, floor: float = 0.0) -> bool:
 
 
 def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[int, str]]:
-    for a, b in zip(first.steps[len(first.steps) - len(second.steps) :], second.steps, strict=True):
+    skipped = len(first.steps) - len(second.steps)
+    for number, b in enumerate(second.steps):
+        a, updates = first.steps[skipped + number], first.updates[skipped + number]
         for what, ours, theirs, allowed, floor in (
             ("loss", a.loss, b.loss, tolerance.loss, 1),
             ("learning rate", a.learning_rate, b.learning_rate, _RATE_TOLERANCE, 0),
@@ -84,13 +86,18 @@ def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> 
         ):
             if _differ(ours, theirs, allowed, floor):
                 yield a.step, f"the {what} is {ours:.7g} against {theirs:.7g}"
+        for name, ours in updates.items():
+            theirs = second.updates[number].get(name, 0.0)
+            if _differ(ours, theirs, tolerance.state, a.update_norm / math.sqrt(len(updates))):
+                yield a.step, f"the update of {name} has the norm {ours:.4g} against {theirs:.4g}"
 
 
 def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str, str]]:
+    moved = {name: sum(updates[name] for updates in first.updates) for name in first.updates[0]}
     for slot, values in first.values.items():
         others = second.values.get(slot, {})
         sizes = {name: norm(value) for name, value in values.items()}
-        scales: Mapping[str, float] = first.moved if slot == WEIGHT else sizes
+        scales: Mapping[str, float] = moved if slot == WEIGHT else sizes
         typical = math.hypot(*scales.values()) / math.sqrt(sum(values[name].numel() for name in scales) or 1)
         for name, value in values.items():
             label = name if slot == WEIGHT else f"{slot} of {name}"

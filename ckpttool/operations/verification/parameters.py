@@ -46,7 +46,9 @@ class Trained:
         state = {slot: value.torch().to(parameter) for slot, value in tensors.items()}
         self.master = state.pop("master", None)
         self.target = parameter if self.master is None else self.master
-        step = slots.get("step", optimizer.step)
+        # Among parameters with a history, one with none has never had a gradient.
+        is_new = not state and any(entry.keys() - {"master"} for entry in optimizer.state.values())
+        step = slots.get("step", 0 if is_new else optimizer.step)
         self.step = int(item(step) if isinstance(step, Tensor) else step)
 
         build = getattr(torch.optim, KINDS[self.kind][0])
@@ -55,9 +57,6 @@ class Trained:
             arguments |= {"betas": tuple(map(float, settings["betas"])), "fused": parameter.device.type == "cpu"}
             if state and (absent := [slot for slot in _MOMENTS if slot not in state]):
                 raise ResumeFailedError(f"the optimizer has no {absent[0]} for {name}", tensor=name)
-            for slot in (*_MOMENTS, *(["max_exp_avg_sq"] if settings.get("amsgrad") else [])):
-                if slot not in state:
-                    state[slot] = torch.zeros_like(parameter)
         self.optimizer = build([self.target], lr=1.0, **arguments)
         self.settings, self.eps = self.optimizer.param_groups[0], settings.get("eps", 0.0)
         self.scale = self.rule.get("momentum_scale") or 1
@@ -71,6 +70,12 @@ class Trained:
     def update(self, rate: float) -> Update:
         if self.parameter.grad is None:
             return Update(0.0, 0.0)
+        if self.kind in _ADAMS:
+            # A framework may keep its step count though it starts the moments anew.
+            self.state.setdefault("step", torch.tensor(float(self.step)))
+            for slot in (*_MOMENTS, *(["max_exp_avg_sq"] if self.settings["amsgrad"] else [])):
+                if slot not in self.state:
+                    self.state[slot] = torch.zeros_like(self.target)
         self.step += 1
         self.settings["lr"] = rate
         if self.rule.get("eps_before_correction") and self.kind in _ADAMS:

@@ -71,6 +71,8 @@ def rules_of(
         other = lent[number] if number < len(lent) else Optimizer()
         if not optimizer.state:
             report.add("assumed", "no optimizer history is stored, so it starts empty")
+        elif optimizer.kind != "sgd" and (new := [n for n in optimizer.settings_of() if n not in optimizer.state]):
+            report.add("assumed", f"the optimizer has no history for {some(new)}, so it starts empty there")
         if not any(group.params for group in optimizer.groups):
             with_history = [name for name in trainable if name in optimizer.state]
             settings = optimizer.groups[0].settings if optimizer.groups else {}

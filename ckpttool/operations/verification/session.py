@@ -164,12 +164,12 @@ class _Session:
         self, trainee: Trainee, batches: Sequence[Any], steps: list[Step], after_step: Callable[[], None] = lambda: None
     ) -> Outcome:
         trainee.generators = stored_generators(trainee.loaded.source) if self.dropout else []
-        moved = dict.fromkeys((each.name for each in trainee.parameters), 0.0)
+        updates = []
         for batch in batches:
             steps.append(trainee.step(batch, self.parts))
             verdicts.require_finite(steps[-1], trainee)
             after_step()
-            moved = {name: total + trainee.updates[name].norm for name, total in moved.items()}
+            updates.append({name: update.norm for name, update in trainee.updates.items()})
         verdicts.require_finite_state(trainee)
         floats = {name: value.detach() for name, value in trainee.tensors.items() if value.is_floating_point()}
         values: dict[str, dict[str, Any]] = {WEIGHT: floats}
@@ -177,7 +177,7 @@ class _Session:
             for slot, value in each.values().items():
                 values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value
         counts = {each.name: each.step for each in trainee.parameters if each.kind != "sgd"}
-        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, moved)
+        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates)
 
     def _compare_with(self, other: Checkpoint, outcome: Outcome) -> None:
         report = Report()
