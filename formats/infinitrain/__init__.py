@@ -21,6 +21,8 @@ from ckpttool.adapter import (
     WriteRequest,
 )
 
+from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of
+
 MAGIC = b"CKPT"
 STATE_FILE, SCHEDULER_FILE = "trainer_state.json", "lr_scheduler.ckpt"
 MODES = ("ckpt", "pth", "bin")
@@ -33,8 +35,12 @@ _RANKS_SAMPLED = 8
 
 def _is_leaf(folder: Location) -> bool:
     names = folder.names()
-    if STATE_FILE in names and re.search(rb'"(ddp_size|data_batch_idx)"', (folder / STATE_FILE).head()):
-        return True
+    if STATE_FILE in names:
+        # Without its zero bytes, UTF-16 text matches too.
+        if re.search(rb'"(ddp_size|data_batch_idx)"', (folder / STATE_FILE).head().replace(b"\0", b"")):
+            return True
+        if "model.bin" in names and magic_of(folder / "model.bin") in (GPT2_MAGIC, LLAMA_MAGIC):
+            return True
     return any((folder / name).head().startswith(MAGIC) for name in _TENSOR_FILES if name in names)
 
 
