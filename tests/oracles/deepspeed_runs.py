@@ -9,6 +9,7 @@ from pathlib import Path
 os.environ.update(DS_ACCELERATOR="cpu", MASTER_PORT="29500", TORCHDYNAMO_DISABLE="1")
 
 import deepspeed
+import peft
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -174,9 +175,11 @@ def train_plain(config, save):
     return {"losses": losses[3:]}
 
 
-def run_trainer(config, folder, settings=None, load=None):
+def run_trainer(config, folder, settings=None, load=None, *, lora=False):
     """Six steps in the transformers Trainer, saving after the third; the losses of the last three."""
     model, ranks = model_of(config), dist.get_world_size()
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"]))
     rows = [{"input_ids": row, "labels": row} for step in range(6) for row in batch(step, model.config.vocab_size)]
     arguments = TrainingArguments(
         folder,

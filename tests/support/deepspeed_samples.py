@@ -48,10 +48,12 @@ def leaves(path):
 
 def assert_as_deepspeed_wrote(written, original, skipped=()):
     names = sorted(path.relative_to(original) for path in original.rglob("*") if path.is_file())
+    names = [name for name in names if name.suffix != ".py"]
     assert sorted(path.relative_to(written) for path in written.rglob("*") if path.is_file()) == names
     for name in (name for name in names if name.suffix == ".pt"):
         ours, theirs = leaves(written / name), leaves(original / name)
-        assert [k for k in theirs if not set(k) & set(skipped) and ours.get(k) != theirs[k]] == [], name
+        wrong = [key for key in theirs if not set(key) & set(skipped) and ours.get(key) != theirs[key]]
+        assert not wrong, (name, wrong)
 
 
 def there_and_back(sample, tmp_path):
