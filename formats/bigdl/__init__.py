@@ -22,7 +22,7 @@ from ckpttool.adapter import (
 from . import files, rules
 
 WEIGHT_FILE = Option(
-    "weight_file", "The weight file beside a BigDL protobuf model, where several fit it.", "NAME", when="read"
+    "bigdl_weights", "The weight file beside a BigDL protobuf model, where several fit it.", "NAME", when="read"
 )
 
 

@@ -195,8 +195,8 @@ class _Modules:
             module.tensors[roles[number] if number < len(roles) else f"parameter{number}"] = found
         for role in STATISTICS:
             for tensor in attributes[role].messages(10) if role in attributes else ():
-                if found := self.tensor(tensor, f"{name}.{role}"):
-                    module.tensors[role] = found
+                if statistic := self.tensor(tensor, f"{name}.{role}"):
+                    module.tensors[role] = statistic
 
 
 def _setting(value: Message) -> object:

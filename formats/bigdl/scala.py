@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 from ckpttool.adapter import Tensor, View, faults
 
@@ -25,7 +25,7 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, JavaObject) and value.simple_name == "DenseTensor"
 
 
-def is_table(value: object) -> bool:
+def is_table(value: object) -> TypeGuard[JavaObject]:
     return isinstance(value, JavaObject) and value.is_a(".utils.Table")
 
 
@@ -69,7 +69,7 @@ def tensor_of(tensor: JavaObject, name: str) -> Stored | None:
 
 
 def settings_of(found: JavaObject) -> dict[str, Any]:
-    settings = {}
+    settings: dict[str, Any] = {}
     for key, boxed in found.fields.items():
         value = unboxed(boxed)
         if _BOOKKEEPING.fullmatch(key):

@@ -86,7 +86,7 @@ def _weight_file(model: Location, ids: set[int], chosen: str | None) -> Location
         fitting = [file for file in weights if ids <= protobuf.weight_arrays(file.open()).keys()]
         if len(fitting) > 1:
             message = f"the weight files {some(file.name for file in fitting)} all fit it"
-            raise UsageError(message, file=model, remedy="Choose one with --weight-file.")
+            raise UsageError(message, file=model, remedy="Choose one with --bigdl-weights.")
         if fitting:
             return fitting[0]
         for file in candidates if candidates is namesakes else ():

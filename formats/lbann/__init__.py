@@ -27,6 +27,8 @@ GRID_HEIGHT = Option("grid_height", "The rows of LBANN's process grid, as its --
 class Lbann(Format):
     name = "lbann"
     summary = "an LBANN shared checkpoint, or the files of its save_model, dump_weights and load_model callbacks"
+    # Both kinds share one native tree and one kind of RNG state, so the writer reports what is foreign itself.
+    keeps = ("optimizer", "rng", "native")
     axes = ("dp",)
     distributed = False
 

@@ -135,8 +135,8 @@ def _roles(layer: Layer, inputs: list[int], owned: list[Weights]) -> Iterator[_R
         yield _Role("weight", matrix, order=(1, 0))
     elif layer.kind == "layer_norm_layer" and len(tail) - element in (2, 6):
         first = struct.unpack_from("<i", tail, element + 2)[0] if len(tail) > element + 2 else 0
-        names = tuple(name for name, present in zip(("weight", "bias"), tail[element:], strict=False) if present)
-        yield from (_Role(name, outputs[first:]) for name in names if outputs[first:])
+        enabled = [name for name, flag in zip(("weight", "bias"), tail[element:], strict=False) if flag]
+        yield from (_Role(name, outputs[first:]) for name in enabled if outputs[first:])
     elif layer.kind == "weights_layer":
         yield _Role("weight", outputs)
 

@@ -108,7 +108,8 @@ def parse(source: Source, dialect: dict[str, bool] | None = None) -> ModelFile:
     cursor = Cursor(source)
     name, layers = text(cursor), cursor.integer("<Q")
     layer_bytes, first_type = _layer_region(cursor, layers)
-    pending, parsed, failures = [dict(dialect or {})], [], []
+    pending, parsed = [dict(dialect or {})], []
+    failures: list[tuple[int, int, DamagedError]] = []
     while pending:
         cursor.position = layer_bytes.stop
         try:

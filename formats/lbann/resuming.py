@@ -43,4 +43,6 @@ def describe(checkpoint: Checkpoint, trainer: Trainer, moment: Moment) -> None:
     }
     if moment == newest and not any(found.resumed and found.resumed.time == moment.time for found in (plain, per_rank)):
         message = f"without per_rank_dir LBANN {plain.text}; with it, LBANN {per_rank.text}"
+        if plain == per_rank:
+            message = f"LBANN {plain.text}"
         checkpoint.findings.append(rules.NOT_RESUMED.finding(message, file=trainer.folders[0]))

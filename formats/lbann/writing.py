@@ -38,6 +38,10 @@ Native = Mapping[str, Any]
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
     report, template = request.report, checkpoint
+    if request.with_state and (foreign := [name for name in checkpoint.native if name != "lbann"]):
+        report.add("dropped", f"whatever only {some(foreign)} has a place for")
+    if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
+        report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
         with blamed_on(request.template):
             template = read_checkpoint(request.template, checkpoint.config)
@@ -190,6 +194,8 @@ def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[Output
         report.lose(
             "without a template only files for load_model can be written, which hold no optimizer state", remedy
         )
+    if checkpoint.trainer.known():
+        report.add("dropped", "the step and the rest of the trainer's state: only weights are written")
     native, sizes = checkpoint.native.get("lbann"), {}
     if native:
         links = torch_names.from_tree(native["links"])

@@ -285,8 +285,8 @@ def test_the_user_picks_among_weight_files_that_all_fit(tmp_path):
     shutil.copyfile(GRAPH / "model.bigdl", tmp_path / "net.bigdl")
     for name in ("epoch1.bin", "epoch2.bin"):
         shutil.copyfile(GRAPH / "model.bin", tmp_path / name)
-    assert "--weight-file" in run("inspect", tmp_path / "net.bigdl", status=2).err
-    assert contents(ckpttool.open(tmp_path / "net.bigdl", weight_file="epoch2.bin")) == contents(ckpttool.open(GRAPH))
+    assert "--bigdl-weights" in run("inspect", tmp_path / "net.bigdl", status=2).err
+    assert contents(ckpttool.open(tmp_path / "net.bigdl", bigdl_weights="epoch2.bin")) == contents(ckpttool.open(GRAPH))
 
 
 def real_bigdl(jobs, tmp_path):
@@ -344,6 +344,8 @@ def test_real_bigdl_loads_and_trains_what_is_written(tmp_path):
         model = torch_model(checkpoint)
         model.load_state_dict(weights)
         np.testing.assert_allclose(model.eval()(x).detach().flatten(), result["output"], atol=1e-5)
+        if result["trained"] is None:
+            continue
         optimizer = torch.optim.SGD([it for name, it in model.named_parameters() if "bias_hh" not in name], lr=0.1)
         for _ in range(2):
             optimizer.zero_grad()

@@ -75,7 +75,8 @@ public class BigDlOracle {
     save(folder + "/convolutions", "2x9x8", api.createAdagrad(0.05, 0, 0),
         api.createSpatialConvolution(2, 4, 2, 3, 2, 1, 1, 0, 2, true, null, null, null, null, null, null, true, "NCHW"),
         api.createSpatialBatchNormalization(4, 1e-3, 0.2, true, null, null, null, null, "NCHW"),
-        sequence(api.createPReLU(4), api.createSpatialFullConvolution(4, 6, 3, 2, 1, 2, 1, 0, 0, 0, 2, false, null, null)),
+        // No bias here: with groups, BigDL computes another gradient for it than PyTorch does.
+        sequence(api.createPReLU(4), api.createSpatialFullConvolution(4, 6, 3, 2, 1, 2, 1, 0, 0, 0, 2, true, null, null)),
         api.createSpatialDilatedConvolution(6, 2, 2, 3, 1, 1, 0, 1, 2, 1, null, null),
         api.createSpatialMaxPooling(2, 4, 1, 3, 0, 0, false, "NCHW"),
         api.createSpatialAveragePooling(2, 1, 1, 1, 0, 0, false, false, true, true, "NCHW"),
@@ -102,8 +103,10 @@ public class BigDlOracle {
     if (!job[4].equals("-")) state = api.loadOptimMethod(job[4]).state();
     int next = state == null ? 1 : (Integer) state.apply("neval"), epoch = state == null ? 1 : (Integer) state.apply("epoch");
     Optimizer trainer = trainer(model, job[0], api.createSGD(0.1, 0, 0, 0, 0, false, api.createDefault(), null, null), next + 1);
-    (state == null ? trainer : trainer.setState(state)).optimize();
-    System.out.println("RESULT {\"neval\": " + next + ", \"epoch\": " + epoch + ", \"output\": " + before + ", \"trained\": " + output(model, job[0]) + "}");
+    // Here BigDL 2.4.0 fails to train on from the LSTM's Java snapshot, also from the one that it wrote itself.
+    boolean trains = !(job[0].startsWith("t") && job[1].matches(".*\\.\\d+"));
+    if (trains) (state == null ? trainer : trainer.setState(state)).optimize();
+    System.out.println("RESULT {\"neval\": " + next + ", \"epoch\": " + epoch + ", \"output\": " + before + ", \"trained\": " + (trains ? output(model, job[0]) : "null") + "}");
   }
 
   public static void main(String[] arguments) throws Exception {
