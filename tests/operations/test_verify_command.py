@@ -268,3 +268,22 @@ def test_schedules_match_those_of_transformers(name, shape):
         )
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize("case", ["distributed_2r_adam", "shared_2r_sgd"])
+def test_a_factory_may_keep_the_checkpoints_own_names(case, tmp_path):
+    def factory(checkpoint):
+        model = torch.nn.Module()
+        for name, weight in checkpoint.weights.items():
+            model._parameters[name] = torch.nn.Parameter(torch.empty(weight.shape))
+
+        def loss(model, batch):
+            return sum((value - batch.mean()).square().mean() for value in model.parameters()) / 100
+
+        return model, lambda step, rows: torch.randn(rows), loss
+
+    source = ckpttool.open(FIXTURES / "lbann" / case)
+    result = ckpttool.verify(FIXTURES / "lbann" / case, model=factory, save=tmp_path / "saved")
+    assert result.ok, result.reason
+    saved = ckpttool.open(tmp_path / "saved")
+    assert (saved.format, saved.trainer.step) == (source.format, source.trainer.step + 2)

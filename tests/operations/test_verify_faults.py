@@ -230,3 +230,10 @@ def test_convert_verifies_before_it_commits(trained, tmp_path):
     failed = run("convert", trained.path, tmp_path / "c.pt", "--with-state", *swap, *flags, status=2)
     assert "failed --verify" in failed.err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_config_that_is_spelled_differently_is_no_fault(tmp_path):
+    source = models.saved(tmp_path / "gpt2", "gpt2", n_layer=1, n_inner=40)
+    ckpttool.convert(source, tmp_path / "megatron", to="megatron", allow_loss=True)
+    flags = ["--to", "hf", "--assume", "vocab_size=50", "--verify"]
+    assert "verified" in run("convert", tmp_path / "megatron", tmp_path / "back", *flags).out

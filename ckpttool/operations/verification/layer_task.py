@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ...model.checkpoint import Checkpoint
 from ...report import Report
 from .task import Arrays, Batch, Task, foreign_code
 
-_OWN_LAYERS = {
+_OWN_LAYERS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape: x.reshape(len(x), *shape),
     "Select": lambda x, dim, index: x.select(dim, index),
 }

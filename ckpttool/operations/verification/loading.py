@@ -40,7 +40,8 @@ class Loaded(NamedTuple):
 def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
     request = terms.request
     chosen = naming.chosen(source, request, report)
-    task, translates = None, True
+    task: Task | None = None
+    translates = True
     if request.model is not None:
         from .user_task import UserTask
 

@@ -9,17 +9,20 @@ from ...model.checkpoint import Checkpoint
 from ...report import Report
 from .naming import softmax_rows
 
-_OF_ONE_CHECKPOINT = ("padded_vocab_size", "vpp", "tie_word_embeddings", "vocab_size")
+_OF_ONE_LAYOUT = ("padded_vocab_size", "vpp")
+_SHOWN_BY_TENSORS = ("tie_word_embeddings", "vocab_size")
 _OF_THE_SCRIPT = ("max_grad_norm", "schedule")
 
 
 def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Fill in what a checkpoint does not say about the model."""
     own = checkpoint.config
+    withheld = (*_OF_ONE_LAYOUT, *(_SHOWN_BY_TENSORS if recognise(checkpoint) else ()))
+    # Where it has a value under another spelling, the lender's spelling gets that value.
     lent = {
-        key: value
+        key: value if dimension(own, key) is None else dimension(own, key)
         for key, value in lender.config.items()
-        if key not in own and dimension(own, key) is None and key not in _OF_ONE_CHECKPOINT
+        if key not in withheld
     }
     if "rope_theta" in own:
         lent.pop("rope_parameters", None)

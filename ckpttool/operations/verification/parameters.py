@@ -48,7 +48,7 @@ class Trained:
         self.target = parameter if self.master is None else self.master
         # Among parameters with a history, one with none has never had a gradient.
         is_new = not state and any(entry.keys() - {"master"} for entry in optimizer.state.values())
-        step = slots.get("step", 0 if is_new else optimizer.step)
+        step = slots.get("step", 0 if is_new else optimizer.step or 0)
         self.step = int(item(step) if isinstance(step, Tensor) else step)
 
         build = getattr(torch.optim, KINDS[self.kind][0])

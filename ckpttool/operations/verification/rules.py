@@ -30,14 +30,10 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 """PyTorch's class for each kind of optimizer, and the settings that have to be assumed where they are not stored."""
 _DEFAULT_RATE = 1e-5
 _UNDERSTOOD = (
-    "loss_factor",
-    "eps_before_correction",
-    "momentum_scale",
-    "max_grad_norm",
-    "schedule",
-    "decay_assumed",
-    "extra_steps",
+    *("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "loss_factor"),
+    *("decay_assumed", "assumed_betas", "extra_steps", "saves_no_history"),
 )
+"""The keys of `Optimizer.rule` that are applied, and those that do not change an update."""
 _START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
 
 
@@ -84,13 +80,15 @@ def rules_of(
 def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report) -> Rule:
     given = request.settings
     kind = _kind(optimizer, other, given, report)
-    rule = {**{key: other.rule[key] for key in ("max_grad_norm", "schedule") if key in other.rule}, **optimizer.rule}
+    rule = {key: value for key, value in other.rule.items() if key in ("max_grad_norm", "schedule")} | optimizer.rule
     rule |= {key: given[key] for key in ("max_grad_norm", "eps_before_correction", "loss_factor") if key in given}
     if rule.get("max_grad_norm") is None:
         rule["max_grad_norm"] = 0.0
         report.add("assumed", "gradients are not clipped; --assume max_grad_norm=VALUE changes that")
     if rule.get("decay_assumed") and "optimizer" not in given:
         report.add("assumed", f"weight decay is decoupled ({kind}); --assume optimizer=adam adds it to the gradient")
+    if rule.get("assumed_betas") and "betas" not in given:
+        report.add("assumed", "the betas are the framework's usual ones; --assume betas=[A,B] changes them")
     if ignored := [key for key, value in rule.items() if value and key not in _UNDERSTOOD]:
         report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:

@@ -66,7 +66,7 @@ class _Session:
         self.first, self.other, rows = checkpoints[0], None, None
         if len(checkpoints) > 1:
             result.against = checkpoints[1].path
-            rows = pairing.common_rows(*checkpoints, report) if request.model is None else None
+            rows = pairing.common_rows(checkpoints[0], checkpoints[1], report) if request.model is None else None
             self.first, self.other = pairing.paired(checkpoints[0], checkpoints[1], report)
             models = [each for each in checkpoints if not each.optimizers and each.trainer.step is None]
             if len(models) == 1 and not request.weights_only:

@@ -27,7 +27,7 @@ _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "Lay
 
 def built(stored: Mapping[str, Any]) -> Any:
     """The model, in float32 and with its parameters not initialised."""
-    kind, classes = stored.get("model_type"), stored.get("architectures") or ()
+    kind, classes = stored.get("model_type"), list(stored.get("architectures") or ())
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         what = f"transformers {transformers.__version__} has no model of the type {kind}"
         raise UnsupportedError(f"{what}, and remote code is never run", remedy=OWN_MODEL)
