@@ -1,0 +1,46 @@
+"""Every framework to every other, with optimizer state. Each format's own tests judge it by its real loader."""
+
+import itertools
+
+import pytest
+import torch
+from support.models import tiny, trained
+
+import ckpttool
+
+FRAMEWORKS = ["hf-trainer", "dcp", "deepspeed", "megatron", "megatron-dist", "infinitrain", "llmc"]
+MODELS = {
+    "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
+    "llama": {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}, "rms_norm_eps": 1e-5},
+    "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
+}
+HOLDS = {"gpt2": FRAMEWORKS, "llama": FRAMEWORKS[:-1], "mixtral": ["hf-trainer", "megatron", "megatron-dist"]}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def start(request, tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp(request.param), tiny(request.param, **MODELS[request.param])
+    optimizer = trained(model, weight_decay=0)
+    model.save_pretrained(folder / "checkpoint-2")
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": 2}
+    torch.save(state, folder / "in.pt")
+    return request.param, folder
+
+
+@pytest.mark.oracle
+def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
+    model_type, folder = start
+    facts = {
+        "config": folder / "checkpoint-2" / "config.json",
+        "assume": {"global_batch_size": 2, "learning_rate": 0.01},
+    }
+    for first in HOLDS[model_type]:
+        ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, **facts)
+    for first, second in itertools.permutations(HOLDS[model_type], 2):
+        out = tmp_path / f"{first} to {second}"
+        ckpttool.convert(tmp_path / first, out, to=second, sync=False, **facts)
+        differences = ckpttool.diff(tmp_path / "hf-trainer", out, **facts).differences
+        assert [
+            d for d in differences if d.name.startswith(("model/", "optim/")) and not d.name.endswith("/master")
+        ] == [], out.name
+        assert ckpttool.validate(out, **facts).ok, out.name
