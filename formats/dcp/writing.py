@@ -25,6 +25,7 @@ from ckpttool.adapter import (
     unknown_choice,
     walk,
 )
+from ckpttool.architectures.live_names import in_live_names
 
 from ..flat import note_of
 from ..pickles.numpy_values import count
@@ -77,8 +78,6 @@ def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
 def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     """Another framework's optimizers, with the slots and settings that PyTorch's have."""
     if request.options.get("fuse_experts"):
-        from ..hf_trainer.live import in_live_names
-
         require_names(checkpoint, "to fuse experts")
         checkpoint = in_live_names(checkpoint, checkpoint.fact("model_type", "to fuse experts"))
     if STYLE in checkpoint.native.get(NATIVE, {}):

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
+from ckpttool.architectures.live_names import in_live_names
 from ckpttool.architectures.order import parameter_orders
 
 from ..hf import ADAPTER_FILES
@@ -21,7 +22,6 @@ from . import (
     STATE_FILE,
 )
 from .arguments import fields
-from .live import in_live_names
 from .models import adapter_file, is_adapter
 
 _EARLIER = "Use an earlier checkpoint."

@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     renamed,
     unwrapped_names,
 )
+from ckpttool.architectures.live_names import in_saved_names
 
 from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
 from ..hf.folder import read_weight_file, read_weights
@@ -27,7 +28,6 @@ from ..torch.container import save
 from ..torch.naming import saved_adapter_name
 from ..torch.state_dicts import add_weights, named_tensors
 from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
-from .live import in_saved_names
 
 ADAPTER_CONFIG = "adapter_config.json"
 _PER_RANK_FILE = r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|optimizer\.pt_.*"

@@ -19,6 +19,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import tie
 from ckpttool.architectures.config import config_ties
+from ckpttool.architectures.live_names import in_live_names, in_saved_names
 
 from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions
@@ -39,7 +40,6 @@ from . import (
     STEP_FOLDER,
 )
 from .arguments import fields, positive
-from .live import in_live_names, in_saved_names
 from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
 from .state import read_trainer_files
 

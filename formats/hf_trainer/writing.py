@@ -19,6 +19,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
+from ckpttool.architectures.live_names import as_saved, has_experts_of, in_live_names
 from ckpttool.architectures.order import decay_groups, parameter_orders, parameters
 
 from ..hf.writing import companion_files, model_config, wants_torch_files
@@ -27,7 +28,6 @@ from ..torch.optimizers import in_torch_terms, optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
 from .groups import completed_for_dcp, for_trainer, with_masters_as_weights
-from .live import has_experts_of, in_live_names
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
 from .rng import is_trainers
 from .state import trainer_files
@@ -51,6 +51,8 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     checkpoint, gaudi_files = _moved_for_gaudi(checkpoint, target, report)
     config = {} if is_adapter(checkpoint) else _config(checkpoint, target)
     saved = replace(checkpoint, config=config)
+    if target.version == 4 or not request.with_state:
+        saved = as_saved(saved, report)
     live = _as_in_memory(saved, target, request)
     if is_adapter(saved):
         files = [OutputFile(name, [data]) for name, data in saved.files.items()]

@@ -7,9 +7,9 @@ from support.ranks import ORACLES, Call, run_ranks
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import dtypes, zeros
+from ckpttool.architectures.live_names import in_live_names, in_saved_names
 from ckpttool.architectures.order import decay_groups, parameter_order
 from ckpttool.architectures.order_tables import TABLES
-from ckpttool.formats.hf_trainer.live import in_live_names, in_saved_names
 
 pytestmark = pytest.mark.oracle
 

@@ -1,7 +1,7 @@
 """The names that a model has in memory under transformers 5, where they are not those that it saves.
 
 Version 5 fuses the experts of a layer and renames some modules, then undoes that in the weight file but not in the
-optimizer. A checkpoint always has the saved names, which are also those of version 4.
+optimizer. The saved names are also those of version 4; a script's own `state_dict()` has the live ones.
 """
 
 from __future__ import annotations
@@ -12,7 +12,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from ckpttool.adapter import Checkpoint, Move, Tensor, concat, faults, limits, rearrange, some, stack
+from .. import faults, limits
+from ..model.checkpoint import Checkpoint
+from ..model.rearrange import Move, rearrange, require_names
+from ..model.tensor import Tensor, concat, stack
+from ..report import Report
+from ..text import some
 
 
 class _Differences(NamedTuple):
@@ -65,6 +70,18 @@ def in_saved_names(checkpoint: Checkpoint, model_type: object) -> Checkpoint:
             targets = [f"{rename(match[1])}.{expert}.{part}.weight" for expert in range(count) for part in parts]
             moves.append(Move([name], targets, partial(_separate, len(parts))))
     return _applied(checkpoint, moves, rename)
+
+
+def as_saved(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """What `save_pretrained` makes of a model's `state_dict()`. Quantized experts stay fused, as their scales are."""
+    if any(_FUSED.fullmatch(name) and tensor.dtype.itemsize == 1 for name, tensor in checkpoint.weights.items()):
+        return checkpoint
+    saved = in_saved_names(checkpoint, checkpoint.config.get("model_type"))
+    if saved is not checkpoint:
+        require_names(checkpoint, "to give the weights the names that transformers saves")
+        changed = some((name for name in checkpoint.with_aliases() if name not in saved.weights), 2)
+        report.add("note", f"{changed} get the names that transformers saves, not those that it has in memory")
+    return saved
 
 
 def has_experts_of(checkpoint: Checkpoint, version: int) -> bool:
