@@ -30,7 +30,7 @@ from ckpttool.architectures.live_names import in_live_names
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, state_dict
-from ..torch.optimizers import in_torch_terms, is_scheduler, optimizer_tree
+from ..torch.optimizers import in_torch_terms, is_scheduler, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -82,6 +82,7 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         checkpoint = in_live_names(checkpoint, checkpoint.fact("model_type", "to fuse experts"))
     if STYLE in checkpoint.native.get(NATIVE, {}):
         return checkpoint
+    checkpoint = with_masters_as_weights(checkpoint, request.report)
     optimizers = [_completed(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers]
     if len(optimizers) > 1 and not _nesting(checkpoint) and not any(o.unnamed for o in optimizers):
         state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
@@ -115,14 +116,10 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
         report.add(
             "note", f"the optimizer has groups of {sizes} parameters; the one that loads it needs the same groups"
         )
-    for name, slots in optimizer.state.items():
-        step, master, weight = slots.get("step"), slots.get("master"), checkpoint.weights.get(name)
+    for slots in optimizer.state.values():
+        step = slots.get("step")
         if step is not None and getattr(step, "shape", None) != () and (updates := count(step)) is not None:
             slots["step"] = full(dtypes.FLOAT32, (), updates)
-        if isinstance(master, Tensor) and weight is not None and master.dtype != weight.dtype:
-            report.add(
-                "note", f"PyTorch's optimizers ignore master weights; --dtype {master.dtype} makes them the weights"
-            )
     return replace(optimizer, groups=groups)
 
 

@@ -12,9 +12,7 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     WriteRequest,
-    counted,
     dtypes,
-    follows,
     full,
     missing_fact,
     require_names,
@@ -37,28 +35,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "rmsprop": {"weight_decay": 0.0, "momentum": 0.0, "alpha": 0.99, "eps": 1e-8, "centered": False},
 }
 """The optimizers that Trainer's `optim` can name, and the settings that their updates read."""
-
-
-def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """Trainer's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
-    weights, optimizers, taken = dict(checkpoint.weights), [], set()
-    for optimizer in checkpoint.optimizers:
-        state = {name: dict(slots) for name, slots in optimizer.state.items()}
-        for name, slots in state.items():
-            if name in weights and follows(slots.get("master"), weights[name]):
-                weights[name] = slots.pop("master")
-                taken.add(name)
-        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
-    if not taken:
-        return checkpoint
-    dtype = weights[next(iter(taken))].dtype
-    report.add(
-        "cast",
-        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
-        f"the model in {dtype} and pass bf16 or fp16 to Trainer",
-    )
-    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    return replace(checkpoint, weights=weights, optimizers=optimizers, config=config)
 
 
 def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest, *, gaudi: bool) -> Optimizer:

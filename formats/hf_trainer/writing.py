@@ -24,10 +24,10 @@ from ckpttool.architectures.order import decay_groups, parameter_orders, paramet
 
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save
-from ..torch.optimizers import in_torch_terms, optimizer_tree
+from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
-from .groups import completed_for_dcp, for_trainer, with_masters_as_weights
+from .groups import completed_for_dcp, for_trainer
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
 from .rng import is_trainers
 from .state import trainer_files

@@ -4,9 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, Report, Tensor, dtypes, faults, full, weighted_sum
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    Report,
+    Tensor,
+    counted,
+    dtypes,
+    faults,
+    follows,
+    full,
+    weighted_sum,
+)
 
 from ..pickles.numpy_values import count, number
 from .tensors import unwrapped
@@ -108,6 +121,28 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
             "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
         )
     return Optimizer(optimizer.kind, optimizer.groups, state, optimizer.step, rule, optimizer.named_by)
+
+
+def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
+    weights, optimizers, taken = dict(checkpoint.weights), [], set()
+    for optimizer in checkpoint.optimizers:
+        state = {name: dict(slots) for name, slots in optimizer.state.items()}
+        for name, slots in state.items():
+            if name in weights and follows(slots.get("master"), weights[name]):
+                weights[name] = slots.pop("master")
+                taken.add(name)
+        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
+    if not taken:
+        return checkpoint
+    dtype = weights[next(iter(taken))].dtype
+    report.add(
+        "cast",
+        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
+        f"the model in {dtype} and train under mixed precision",
+    )
+    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(checkpoint, weights=weights, optimizers=optimizers, config=config)
 
 
 def optimizer_tree(

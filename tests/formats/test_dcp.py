@@ -10,7 +10,20 @@ from hypothesis import strategies as st
 from support import FIXTURES, contents, corpus, run, writable_copy
 
 import ckpttool
-from ckpttool.adapter import Instance, Layout, MemorySource, Report, WriteRequest, dtypes, from_numpy, full, stream
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Instance,
+    Layout,
+    MemorySource,
+    Optimizer,
+    Report,
+    WriteRequest,
+    dtypes,
+    from_numpy,
+    full,
+    stream,
+)
 from ckpttool.engine.local import LocalFile
 from ckpttool.engine.location import locate
 from ckpttool.formats.dcp import Dcp, blobs
@@ -231,6 +244,16 @@ def test_experts_are_fused_on_request(tmp_path):
     run("convert", source, tmp_path / "out", "--to", "dcp", "--fuse-experts", "--assume", "model_type=olmoe")
     fused = read_folder(locate(tmp_path / "out")).entries["model.layers.0.mlp.experts.gate_up_proj"]
     assert fused.numpy()[:, ::3, 0].tolist() == [[0, 1], [3, 4]]
+
+
+def test_master_weights_become_the_weights(tmp_path):
+    master = full(dtypes.FLOAT32, (2, 3), 1.001)
+    optimizer = Optimizer("sgd", [Group(["w"], {"lr": 0.1})], {"w": {"master": master, "momentum_buffer": master}})
+    source = Checkpoint({"w": full(dtypes.BFLOAT16, (2, 3), 1)}, optimizers=[optimizer])
+    ckpttool.convert(source, tmp_path / "out", to="dcp")
+    written = ckpttool.open(tmp_path / "out")
+    assert written["w"].tobytes() == master.tobytes()
+    assert list(written.optimizers[0].state["w"]) == ["momentum_buffer"]
 
 
 def test_a_run_folder_means_its_newest_complete_save(tmp_path):
