@@ -24,7 +24,6 @@ from ckpttool.adapter import (
     walk,
 )
 
-from ..pickles.numpy_values import count
 from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder
@@ -36,8 +35,6 @@ NOTE = "ckpttool"
 STYLE = "dcp"
 """The key in a torch file's native data that says that the tree came from DCP, and how."""
 _RNG_KEY = re.compile(r"(?i)(^|[._])(rng|random)")
-_STEP_KEY = re.compile(r"(^|\.)((global_|train_)?steps?|iter(_num|ation)?|num_updates)$")
-_NOT_PROGRESS = re.compile("config|cfg|args|param|opt|load")
 _EMBEDDING = re.compile(r"(embed\w*|wte|shared|tok_emb\w*)\.weight$")
 _HEAD = re.compile(r"(head|output|output_layer|decoder|embed_out|embed_tokens)\.weight$")
 
@@ -99,13 +96,7 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
             Replicas(f"model/{owner}", [(owner, stored[owner]), (alias, stored[alias])])
             for alias, owner in checkpoint.ties.items()
         ]
-    step = checkpoint.trainer.step
-    counters = [
-        key
-        for key, value in contents.entries.items()
-        if _STEP_KEY.search(key) and not _NOT_PROGRESS.search(key) and step is not None and count(value) == step
-    ]
-    checkpoint.native[NATIVE][STYLE] = {"flat": is_flat, "step keys": counters}
+    checkpoint.native[NATIVE][STYLE] = {"flat": is_flat}
     return checkpoint
 
 

@@ -23,14 +23,13 @@ from ckpttool.adapter import (
     require_names,
     some,
     unknown_choice,
-    walk,
 )
 from ckpttool.architectures.live_names import in_live_names
 
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, state_dict
-from ..torch.optimizers import in_torch_terms, is_scheduler, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -146,10 +145,6 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         return unwrapped(node)
 
     entries, paths = flatten(rebuilt(tree, placed))
-    for key in native.get(STYLE, {}).get("step keys", ()) if native else ():
-        if key in entries and (step := checkpoint.trainer.step) not in (None, count(entries[key])):
-            stored = entries[key]
-            entries[key] = full(stored.dtype, stored.shape, step or 0) if isinstance(stored, Tensor) else step
     entries = {
         key: mesh.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
@@ -189,12 +184,7 @@ def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
 
 
 def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
-    schedulers = [(len(path), id(node)) for path, node in walk(native["tree"]) if is_scheduler(node)]
-    first = min(schedulers, key=lambda item: item[0])[1] if schedulers else None
-
     def kept_open(node: Any) -> Any:
-        if id(node) == first and checkpoint.trainer.scheduler:
-            return checkpoint.trainer.scheduler
         return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
 
     if not _keeps_wrappers(native, request):
