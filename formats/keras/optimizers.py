@@ -62,6 +62,12 @@ _SETTINGS = {
 }
 
 
+class Reading(NamedTuple):
+    switches: int
+    """How many optional settings it needs."""
+    entries: list[dict[str, Tensor]]
+
+
 class Described(NamedTuple):
     """An optimizer's class in lower case, and its settings where the file has them."""
 
@@ -85,21 +91,24 @@ class Described(NamedTuple):
     def slot_names(self) -> dict[str, str]:
         return _SLOTS.get(self.name, {}) | _ANY_SLOTS
 
+    def readings(self, variables: Sequence[Tensor]) -> list[Reading]:
+        """Each way to divide variables that have only numbers among parameters."""
+        shared: dict[str, Tensor] = {}
+        if self.name == "nadam" and variables:
+            *variables, shared["mu_product"] = variables
+        return [
+            Reading(sum(block.switch is not None for block in blocks), [entry | shared for entry in found])
+            for blocks in self._arrangements()
+            if (found := self._cut(variables, blocks))
+        ]
+
     def entries(self, variables: Sequence[Tensor], most: int) -> list[dict[str, Tensor]] | None:
-        """Each parameter's slots, from variables that have only numbers. None if no single arrangement fits."""
+        """Each parameter's slots. None if no single reading fits."""
         if not variables:
             return []
-        if self.name == "nadam":
-            *variables, scalar = variables
-        fits = [
-            (sum(block.switch is not None for block in blocks), found)
-            for blocks in self._arrangements()
-            if (found := self._cut(variables, blocks)) and (self.config is not None or len(found) <= most)
-        ]
-        simplest = [found for options, found in fits if options == min(options for options, _ in fits)]
-        if not simplest or (len(simplest) > 1 and self.config is None):
-            return None
-        return [entry | {"mu_product": scalar} for entry in simplest[0]] if self.name == "nadam" else simplest[0]
+        fits = [fit for fit in self.readings(variables) if self.config is not None or len(fit.entries) <= most]
+        simplest = [fit.entries for fit in fits if fit.switches == min(other.switches for other in fits)]
+        return simplest[0] if len(simplest) == 1 or (simplest and self.config is not None) else None
 
     def _arrangements(self) -> Iterator[list[_Block]]:
         blocks = [*_FIRST, *_BLOCKS[self.name]] if self.is_known else []

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Finding,
     Layout,
     Location,
     ReadRequest,
@@ -122,6 +123,27 @@ def _is_count(tensor: Tensor) -> bool:
     return not tensor.ndim and not tensor.dtype.is_float
 
 
+def _missing_variables(
+    described: Described, slots: Sequence[Tensor], weights: Mapping[str, Tensor], model: Layer, file: object
+) -> Iterator[Finding]:
+    """The last variable of a group leaves no gap in the numbers, but the slots then fit the weights in no way."""
+    readings = described.readings(slots)
+    if not readings:
+        message = f"the optimizer's {len(slots)} slots are not what {described.name} makes for any list of parameters"
+        finding = VARIABLE_MISSING.finding(message, file=file)
+        # Without a config, it may be a subclass that has kept its parent's name.
+        yield finding if described.config is not None else finding._replace(severity="warning")
+        return
+    trained = set(model.names())
+    held = Counter(t.shape for name, t in weights.items() if name in trained or "batch_normalization" not in name)
+    wanted = (Counter(next(iter(entry.values())).shape for entry in reading.entries) for reading in readings)
+    absent = min((shapes - held for shapes in wanted), key=Counter.total)
+    # LoRA's factors have slots too, but are merged into their kernel when it is saved.
+    if vectors := [list(shape) for shape in absent if len(shape) == 1]:
+        message = f"the optimizer has slots for more variables of shape {some(vectors)} than the file holds"
+        yield VARIABLE_MISSING.finding(message, file=file)
+
+
 def _add_optimizer(
     checkpoint: Checkpoint,
     described: Described,
@@ -137,9 +159,6 @@ def _add_optimizer(
     entries = described.entries(slots, len(list(model.names())))
     names: Sequence[str] | None = None
     if entries is None:
-        if described.is_known and described.config is not None:
-            message = f"the optimizer's {len(slots)} slots are not what its settings make for any list of parameters"
-            checkpoint.findings.append(VARIABLE_MISSING.finding(message, file=file))
         entries, how = [{"value": slot} for slot in slots], "the file does not say what the optimizer's variables are"
         how += "" if described.is_known or described.config else "; try --assume optimizer=Adam, or its class"
     elif not entries:
@@ -149,6 +168,8 @@ def _add_optimizer(
         names, how = only_order(model, checkpoint.weights, wanted, frozen)
     else:
         how = ""
+    if names is None and described.is_known:
+        checkpoint.findings += _missing_variables(described, slots, checkpoint.weights, model, file)
     if described.name == "sgd" and described.config is None and entries and "value" not in entries[0]:
         message = "the file lacks SGD's settings, so its slots are taken to be momentum"
         checkpoint.findings.append(faults.ASSUMED.finding(message, file=file))

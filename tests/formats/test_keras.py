@@ -139,6 +139,18 @@ def test_a_missing_variable_is_named(tmp_path, name, dataset):
     assert (finding["code"], finding["tensor"]) == ("keras-variable-missing", dataset)
 
 
+@pytest.mark.parametrize(
+    ("dataset", "said"),
+    [("layers/dense/vars/1", "shape [6]"), ("layers/dense_2/vars/1", "shape [3]"), ("optimizer/vars/17", "15 slots")],
+)
+def test_a_missing_last_variable_is_found_by_the_slots(tmp_path, dataset, said):
+    with h5py.File(writable_copy(SAMPLES / "adam.weights.h5", tmp_path / "a.weights.h5"), "a") as file:
+        del file[dataset]
+    (finding,) = run("validate", tmp_path / "a.weights.h5", "--json", "--strict", status=1).json["findings"]
+    assert finding["code"] == "keras-variable-missing"
+    assert said in finding["message"]
+
+
 def test_a_flipped_bit_in_a_keras_archive_is_found(tmp_path):
     data = bytearray((SAMPLES / "sgd.keras").read_bytes())
     data[data.index(ckpttool.open(SAMPLES / "sgd.keras")["layers/dense/vars/0"].tobytes())] ^= 1
