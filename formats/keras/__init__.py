@@ -10,6 +10,9 @@ from ..hdf5 import is_hdf5_file
 from ..torch import FROZEN, PARAM_ORDER
 
 WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
+_SAVE_NAME = (
+    r"(?P<stem>.*?)(?<!\d)(?<!\d\.)(?P<epoch>\d{1,9})([-_]\D*\d+\.\d+)*(?P<ending>\.keras|\.weights\.h5|\.h5|\.hdf5)"
+)
 
 VARIABLE_MISSING = Rule(
     "keras-variable-missing",
@@ -70,15 +73,24 @@ class Keras(Format):
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .reading import read_checkpoint
 
-        return read_checkpoint(path, request)
+        checkpoint = read_checkpoint(path, request)
+        if re.fullmatch(_SAVE_NAME, path.name):
+            checkpoint.details["numbered by"] = "epoch"
+        return checkpoint
 
     def saves(self, folder: Location) -> list[Save]:
         """ModelCheckpoint's files, such as `model-07.keras`. Their numbers count epochs."""
         series: dict[str, list[Save]] = {}
-        for match, file in folder.matches(r"(\D*)(\d{1,9})([-_]\D*[\d.]+)?(\.keras|\.weights\.h5)"):
+        for match, file in folder.matches(_SAVE_NAME):
             if not (re.fullmatch(r".*_\d{5}\.weights\.h5", match[0]) and folder.glob("*.weights.json")):
-                series.setdefault(match[1] + match[4], []).append(Save(int(match[2]), file))
-        return sorted(series.popitem()[1], key=lambda save: save.step) if len(series) == 1 else []
+                series.setdefault(match["stem"] + match["ending"], []).append(Save(int(match["epoch"]), file))
+        if len(series) != 1:
+            return []
+        name, saves = series.popitem()
+        is_ours = name.endswith((".keras", ".weights.h5")) or any(
+            is_hdf5_file(save.path) and _has_keras_groups(save.path) for save in saves[:3]
+        )
+        return sorted(saves, key=lambda save: save.step) if is_ours else []
 
     def rules(self) -> list[Rule]:
         return [VARIABLE_MISSING, LEGACY_OPTIMIZER, OTHER_UPDATE]

@@ -168,7 +168,16 @@ def test_a_compressed_archive_reads_the_same(tmp_path):
     assert contents(ckpttool.open(tmp_path / "z")) == contents(ckpttool.open(SAMPLES / "sgd.keras"))
 
 
-def test_a_folder_of_model_checkpoints_is_a_run(tmp_path):
-    for name in ("model-9-0.51.keras", "model-10-0.42.keras"):
-        writable_copy(SAMPLES / "sgd.keras", tmp_path / name)
-    assert ckpttool.open(tmp_path).path.endswith("model-10-0.42.keras")
+@pytest.mark.parametrize(
+    ("sample", "older", "newer"),
+    [
+        ("sgd.keras", "model-9-0.51.keras", "model-10-0.42.keras"),
+        ("adam.weights.h5", "resnet50_9.weights.h5", "resnet50_10.weights.h5"),
+        ("keras2.h5", "weights.09-0.51.hdf5", "weights.10-0.42.hdf5"),
+    ],
+)
+def test_a_folder_of_model_checkpoints_is_a_run_that_counts_epochs(tmp_path, sample, older, newer):
+    for name in (older, newer):
+        writable_copy(SAMPLES / sample, tmp_path / name)
+    assert [entry.step for entry in ckpttool.list_run(tmp_path).checkpoints] == [9, 10]
+    assert ckpttool.latest(tmp_path) == str(tmp_path / newer)
