@@ -22,6 +22,7 @@ from .runs import Entry, Run, members
 _QUIET_SECONDS = 3600
 """An incomplete save that was touched more recently may still have a writer."""
 _POINTER = r"(?i).*(latest|last|best|current|resume).*|checkpoint"
+_SCORE = re.compile(r"([A-Za-z]*)[-_=]?([0-9]+\.[0-9]+)")
 _POINTER_BYTES = 512
 _UNFINISHED = (".tmp", ".partial", ".incomplete", ".lock", STAGING_SUFFIX)
 _NEWEST, _RECENT = "it is the newest valid checkpoint", "it is among the newest"
@@ -75,9 +76,9 @@ def prune(
     before = [_stamps(save) for save in run.saves]
     entries = [run.entry(save) for save in run.saves]
     reasons = _newest(run, entries, keep, Resources(jobs, memory, progress), quick)
-    best = _best(entries)
+    best = _best(entries) | _best_by_name(run.saves)
     for number, (save, entry) in enumerate(zip(run.saves, entries, strict=True)):
-        protected = save.pinned or (entry is best and "it has the best loss") or _doubt(run, save, entry)
+        protected = save.pinned or best.get(number) or _doubt(run, save, entry)
         reasons[number] = reasons[number] or protected or None
     _keep_what_is_referred_to(run.folder, run.saves, reasons)
     result = Pruning(str(run.folder), list(map(Decision, entries, reasons)))
@@ -109,12 +110,26 @@ def _newest(run: Run, entries: list[Entry], keep: int, resources: Resources, qui
     return reasons
 
 
-def _best(entries: list[Entry]) -> Entry | None:
+def _best(entries: list[Entry]) -> dict[int, str]:
     """Each save records the best loss so far, so the first with the lowest is the one that reached it."""
     if any("best" in (entry.pinned or "") for entry in entries):
-        return None
-    scored = [entry for entry in entries if entry.best_loss is not None and entry.best_loss < float("inf")]
-    return min(scored, key=lambda entry: entry.best_loss or 0, default=None)
+        return {}
+    losses = [(e.best_loss, n) for n, e in enumerate(entries) if e.best_loss is not None and e.best_loss < float("inf")]
+    return {min(losses)[1]: "it has the best loss"} if losses else {}
+
+
+def _best_by_name(saves: list[Save]) -> dict[int, str]:
+    """Callbacks put scores in names: `model-07-0.31.keras`. Unless one is called a loss, either end may be the best."""
+    series: dict[tuple[int, str], list[tuple[float, int]]] = {}
+    for number, save in enumerate(saves):
+        for place, (label, score) in enumerate(_SCORE.findall(save.path.name)):
+            series.setdefault((place, label.lower()), []).append((float(score), number))
+    return {
+        extreme(scores)[1]: "its name may hold the best score"
+        for (_, label), scores in series.items()
+        if min(scores)[0] < max(scores)[0]
+        for extreme in ((min,) if "loss" in label else (min, max))
+    }
 
 
 def _doubt(run: Run, save: Save, entry: Entry) -> str | None:

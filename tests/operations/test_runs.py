@@ -116,6 +116,13 @@ def test_the_best_save_stays(tmp_path):
     assert pruned(tmp_path / "script") == pruned(tmp_path / "script") == [20, 40]
 
 
+@pytest.mark.parametrize(("label", "kept"), [("", [2, 3, 5]), ("val_loss=", [2, 5])])
+def test_the_best_score_in_a_name_stays(tmp_path, label, kept):
+    for epoch, score in enumerate(("0.30", "0.10", "0.90", "0.50", "0.40"), 1):
+        writable_copy(FIXTURES / "keras/sgd.keras", tmp_path / f"model-{epoch:02}-{label}{score}.keras")
+    assert pruned(tmp_path) == kept
+
+
 def test_what_a_pointer_or_link_names_stays(tmp_path):
     folder = trainer_run(tmp_path, 1, 10, 20, 30, 40, 50)
     (folder / "best_checkpoint.txt").write_text("/elsewhere/checkpoint-10\n")
