@@ -16,6 +16,7 @@ from ..model.tensor import Tensor, zeros
 from ..report import Report
 from ..text import some
 from .arrangements import Sizes, Step
+from .computation import rope_scaling
 from .config import SYNONYMS, config_ties, dimension
 from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Scheme, pattern
 from .quantized import quantized_sets
@@ -193,6 +194,7 @@ def complete_config(checkpoint: Checkpoint) -> dict[str, Any]:
             config[SYNONYMS[key][0] if family is GPT2 else key] = sizes[key]
     if family is not GPT2:
         config["rms_norm_eps"] = dimension(config, "rms_norm_eps")
+        rope_scaling(config)  # Refuses a scaling that is announced but not described.
         config |= {
             key: True
             for key, ending in (("attention_bias", "o_proj.bias"), ("mlp_bias", "up_proj.bias"))

@@ -21,10 +21,11 @@ from ckpttool.adapter import (
     round_up,
 )
 from ckpttool.architectures import tie
+from ckpttool.architectures.computation import rope_scaling
 
 from ..llmc import model_file
 from ..llmc.moments import Moments, adam_moments, masters
-from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, count_fact, fitted, resized, rope_scaling
+from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, count_fact, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage
 from .sharding import Misaligned, causal_mask, split_of, stages, stored_names, zero_pieces

@@ -20,9 +20,10 @@ from ckpttool.adapter import (
     stored,
     zeros,
 )
+from ckpttool.architectures.computation import rope_scaling
 
 from .header import Header, mlp_widths
-from .transformer import SCALED_ROPE, Model, llama_setting, rope_scaling
+from .transformer import SCALED_ROPE, Model, llama_setting
 
 _GENERATION_BATCH = 4
 _RELEASES = {"float": (1, 0), "dual": (3, 1), "int": (3, 1)}

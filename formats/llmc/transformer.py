@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     without,
 )
 from ckpttool.architectures import dimension, dimensions, recognise, with_vocabulary
+from ckpttool.architectures.computation import LLAMA3_ROPE, unusual_settings
 
 Shape = tuple[int, ...]
 
@@ -26,24 +27,8 @@ MASK = "attn.bias"
 MOST_LAYERS = 10_000
 VOCABULARY_MULTIPLE = 128
 LLAMA_DEFAULTS = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
-SCALED_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
+SCALED_ROPE = {"rope_type": "llama3", "factor": 8.0, **LLAMA3_ROPE}
 """What llm.c's flag for scaled RoPE stands for."""
-
-_COMPUTED_AS: dict[str, dict[str, tuple[Any, ...]]] = {
-    "gpt2": {
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh"),
-        "layer_norm_epsilon": (1e-5,),
-        "scale_attn_weights": (True,),
-        "scale_attn_by_inverse_layer_idx": (False,),
-    },
-    "llama": {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1.0,)},
-}
 
 
 def in_layer(layer: int, name: str) -> str:
@@ -148,7 +133,7 @@ def resized(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> 
 
 def measured(checkpoint: Checkpoint, framework: str) -> Model:
     found = recognise(checkpoint)
-    if found is None or found.family.name not in _COMPUTED_AS:
+    if found is None or found.family.name not in ("gpt2", "llama"):
         raise UnsupportedError(
             f"{framework} holds only whole GPT-2 and Llama models, and {some(checkpoint.weights, 2)} are neither",
             remedy="Do not rename or exclude the model's own tensors.",
@@ -183,29 +168,9 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
     if strays := [name for name in weights if name not in known]:
         report.lose(f"{framework} has no place for {some(strays)}", "Leave them out with --exclude.")
         checkpoint = without(checkpoint, strays)
-    for difference in _differences(checkpoint.config, model):
-        report.lose(f"{framework} would compute another model: {difference}")
+    for key, value in unusual_settings(checkpoint.config, layer_norm_epsilon=(1e-5,)).items():
+        report.lose(f"{framework} would compute another model: it cannot have {key} {value}")
     return checkpoint
-
-
-def _differences(config: Mapping[str, Any], model: Model) -> list[str]:
-    settings = {**config, **(config.get("rope_parameters") or {})}
-    found = [
-        f"its {key} is {values[0]}, and this model's is {settings[key]}"
-        for key, values in _COMPUTED_AS[model.family].items()
-        if settings.get(key) not in (None, *values)
-    ]
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if window and not (model.positions and window >= model.positions):
-        found.append(f"it has no sliding_window, and this model's is {window}")
-    return found
-
-
-def rope_scaling(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The scaling of rotary frequencies, however the config spells it."""
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    return None if kind == "default" else {key: scaling.get(key) for key in SCALED_ROPE} | {"rope_type": kind}
 
 
 def llama_setting(config: Mapping[str, Any], key: str, report: Report) -> Any:

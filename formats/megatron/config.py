@@ -7,13 +7,13 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, faults
 from ckpttool.architectures import dimension
+from ckpttool.architectures.computation import LLAMA3_ROPE
 
 from .names import EMBEDDING, HEAD, POSITIONS, expert_count, is_gated
 
 OURS = "ckpttool_config"
 """In args that we wrote: what was known of the model that Megatron has no arg for, such as the true vocabulary."""
 DIFFERENCES = "computes_differently"
-LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
 _ORDINARY = {
     "layernorm_zero_centered_gamma": False,

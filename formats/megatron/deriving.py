@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, some
 from ckpttool.architectures import RUN_FACTS, dimension, dimensions, recognise
+from ckpttool.architectures.computation import LLAMA3_ROPE, TANH_GELU, rope_scaling, unusual_settings
 
-from .config import DIFFERENCES, LLAMA3_ROPE, OURS
+from .config import DIFFERENCES, OURS
 from .names import POSITIONS, QKV, expert_count, parse
 
 _RUN_ARGS = ("tokenizer_type", "lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
-_EXACT_GELU, _TANH_GELU = ("gelu", "gelu_python"), ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate")
 
 
 def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
@@ -20,11 +20,8 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if recognise(checkpoint) is None:
         raise UnsupportedError("args can be derived only for GPT-2, Llama and Mixtral models, and it has none")
     config, sizes = checkpoint.config, dimensions(checkpoint)
-    lost = dict(_beyond_megatron(config))
-    if differences := [
-        *(f"{key}={config.get(key, value)}" for key, value in lost.items()),
-        *config.get(DIFFERENCES, ()),
-    ]:
+    lost = _beyond_megatron(config)
+    if differences := [*(f"{key}={value}" for key, value in lost.items()), *config.get(DIFFERENCES, ())]:
         report.lose(f"the model uses {some(differences, 6)}, so Megatron would compute other results from its weights")
     if "rope_parameters" in lost:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
@@ -69,7 +66,7 @@ def _bias_args(checkpoint: Checkpoint) -> dict[str, bool]:
 
 
 def _gpt2_args(config: Mapping[str, Any], report: Report) -> dict[str, Any]:
-    approximate = config.get("activation_function", "gelu_new") in _TANH_GELU
+    approximate = config.get("activation_function", "gelu_new") in TANH_GELU
     if approximate:
         report.add("note", "GPT-2's approximate GELU needs Megatron's default bias-GELU fusion; do not turn it off")
     return {
@@ -87,7 +84,8 @@ def _llama_args(config: Mapping[str, Any]) -> dict[str, Any]:
     theta, epsilon = (dimension(config, key) for key in ("rope_theta", "rms_norm_eps"))
     if theta is None or epsilon is None:
         raise missing_fact("rope_theta" if theta is None else "rms_norm_eps", "for Megatron's args")
-    kind, rope = _rope(config)
+    rope = rope_scaling(config) or {}
+    kind = rope.get("rope_type")
     return {
         "position_embedding_type": "rope",
         "rotary_base": int(theta) if theta == int(theta) else theta,
@@ -105,25 +103,11 @@ def _llama_args(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _rope(config: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return rope.get("rope_type") or rope.get("type") or "default", rope
-
-
-def _beyond_megatron(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _beyond_megatron(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config entries that no args express."""
-    allowed = {
-        "hidden_act": ("silu", "swish"),
-        "activation_function": (*_EXACT_GELU, *_TANH_GELU),
-        "scale_attn_weights": (True,),
-        "scale_attn_by_inverse_layer_idx": (False,),
-        "partial_rotary_factor": (1,),
-    }
-    yield from ((key, config[key]) for key, values in allowed.items() if config.get(key) not in (None, *values))
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    if window and window < (dimension(config, "max_position_embeddings") or window + 1):
-        yield "sliding_window", window
-    kind, rope = _rope(config)
-    fixed = {"default": {}, "linear": {}, "llama3": LLAMA3_ROPE}.get(kind)
-    if fixed is None or not fixed.items() <= rope.items() or rope.get("partial_rotary_factor", 1) != 1:
-        yield from ((key, config[key]) for key in ("rope_scaling", "rope_parameters") if config.get(key))
+    found = unusual_settings(config, activation_function=("gelu", "gelu_python", *TANH_GELU))
+    rope = rope_scaling(config) or {}
+    fixed = {None: {}, "linear": {}, "llama3": LLAMA3_ROPE}.get(rope.get("rope_type"))
+    if fixed is None or not fixed.items() <= rope.items() or "partial_rotary_factor" in found:
+        found |= {key: config[key] for key in ("rope_scaling", "rope_parameters") if config.get(key)}
+    return found
