@@ -69,10 +69,15 @@ def flatten(checkpoint: Checkpoint, with_state: bool) -> tuple[dict[str, Tensor]
 def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | None, file: object) -> Checkpoint:
     """The checkpoint that `flatten` described; with no description, what the keys alone say."""
     if description is None:
-        is_flat = any(key.startswith("model/") for key in tensors) and all(
-            key.startswith(("model/", "extra/", "files/", "state/")) or _SLOT_KEY.fullmatch(key) for key in tensors
-        )
-        return _from_keys(tensors) if is_flat else Checkpoint(dict(tensors))
+        kinds = {
+            "optim" if _SLOT_KEY.fullmatch(key) else key.partition("/")[0] if "/" in key else "" for key in tensors
+        }
+        if not (kinds == {"model"} or ({"model", "optim"} <= kinds and "" not in kinds)):
+            return Checkpoint(dict(tensors))
+        checkpoint = _from_keys(tensors)
+        read = ("model/", "extra/", "files/")
+        checkpoint.extras |= {k: t for k, t in tensors.items() if not (k.startswith(read) or _SLOT_KEY.fullmatch(k))}
+        return checkpoint
     require_version(description, file)
 
     def tensor_of(key: str) -> Tensor:

@@ -106,6 +106,12 @@ class Raw(Format):
             raise faults.MALFORMED.error(
                 error.message, file=manifest, tensor=error.tensor, remedy=error.remedy or "Mend the manifest."
             ) from None
+        except DamagedError as error:
+            if error.code in (faults.MALFORMED.code, faults.TRUNCATED.code):
+                error.remedy = (
+                    "Check the manifest's shapes, dtypes and offsets; if they are right, copy the data again."
+                )
+            raise
         checkpoint = unflatten(tensors, top.get("checkpoint"), manifest)
         if (end := max((stop for _, stop, _ in ranges), default=0)) < data.source().size:
             checkpoint.findings.append(
@@ -146,7 +152,7 @@ def _fields(entry: object, known: tuple[str, ...] = ()) -> dict[str, Any]:
     """An unknown key is an error: ignoring a misspelt byte order would give wrong values that look right."""
     if not isinstance(entry, dict):
         raise UsageError(f"expected an object, found {entry!r:.40}")
-    fields = {_OTHER_SPELLINGS.get(key, key): _whole(value) for key, value in entry.items()}
+    fields = {_OTHER_SPELLINGS.get(key, str(key)): _whole(value) for key, value in entry.items()}
     for key in fields if known else ():
         if key not in known:
             raise unknown_choice("key", key, known)

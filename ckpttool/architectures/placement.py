@@ -71,7 +71,11 @@ def place(
         message = f"quantized weights cannot be split apart from their scales: {some(bound)}"
         raise RefusedError(message, remedy="--tp 1 would work, with any --pp or --dp.")
     chosen = {name: rules.rule_for(name) for name in tensors}
-    _require_covered([name for name, rule in chosen.items() if rule is None], rules, "--tp 1 would work")
+    _require_covered(
+        [name for name, rule in chosen.items() if rule is None],
+        rules,
+        "--tp 1 would work" if rules.tensors else "Only --tp 1 --pp 1 would work",
+    )
     sizes, divisors = dimensions(checkpoint), {}
     for name, rule in chosen.items():
         split = split_of(rule, name, tensors[name], checkpoint, sizes) if rule else None
@@ -92,7 +96,10 @@ def place(
             raise RefusedError(str(error), tensor=name, remedy="Check `parts` in its rule.") from None
         if rule.units is not None:
             units = count_of(rule.units, checkpoint, sizes)
-            divisors = {f"{rule.units} = {units}": units, **divisors}
+            divisors = {
+                f"{rule.units} = {units}" if isinstance(rule.units, str) else f"the {units} units of {name}": units,
+                **divisors,
+            }
         homes[name] = homes[name]._replace(split=split)
     if culprit := next((what for what, count in divisors.items() if count % tp), None):
         common = gcd(*divisors.values())
@@ -108,7 +115,11 @@ def _stages(
 ) -> dict[str, Placement]:
     layer_of = {name: int(match[1]) for name in names if (match := rules.layer_in(name))}
     ends = {name: rule.stage if (rule := rules.rule_for(name)) else None for name in names if name not in layer_of}
-    _require_covered([name for name, stage in ends.items() if stage is None], rules, "--pp 1 would work")
+    _require_covered(
+        [name for name, stage in ends.items() if stage is None],
+        rules,
+        "--pp 1 would work" if rules.tensors else "Only --tp 1 --pp 1 would work",
+    )
     layers = sorted(set(layer_of.values()))
     if sizes is None and len(layers) < pp * vpp:
         remedy = f"These degrees would work: --pp times --vpp from 1 to {max(len(layers), 1)}."
@@ -133,4 +144,9 @@ def _require_covered(uncovered: list[str], rules: SplitRules, otherwise: str) ->
     if uncovered:
         shipped = ", ".join(shipped_names())
         remedy = f"{otherwise}. Otherwise pass --rules with a TOML file that covers it, or one of: {shipped}."
-        raise RefusedError(f"no rule in {rules.name} covers {some(uncovered)}", remedy=remedy)
+        raise RefusedError(
+            f"no rule in {rules.name} covers {some(uncovered)}"
+            if rules.tensors
+            else f"no rules are shipped for this model, with tensors like {some(uncovered, 2)}",
+            remedy=remedy,
+        )

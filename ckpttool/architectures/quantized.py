@@ -6,26 +6,25 @@ import re
 
 from ..model.checkpoint import Checkpoint
 
-_COMPANION = re.compile(
-    r"(?P<module>.+)\.(qweight|qzeros|scales|g_idx|SCB|weight_(scale(_inv|_2)?|packed|zero_point|shape|g_idx|format)"
-    r"|(input|activation)_scale|scale_(weight|input)|weight\.(absmax|quant_map|nested_\w+|quant_state\.\w+))"
-)
+_COMPANION = re.compile(r"scale|^(qzeros|g_idx|SCB)$|zero_point|absmax|quant_(map|state)|^weight_(shape|format|g_idx)$")
+_PACKED = ("qweight", "weight_packed")
 
 
 def quantized_sets(checkpoint: Checkpoint) -> list[list[str]]:
-    """For each quantized module, the names of its weight and of everything needed to interpret it."""
-    sets: dict[str, list[str]] = {}
-    for match in filter(None, map(_COMPANION.fullmatch, checkpoint.weights)):
-        sets.setdefault(match["module"], []).append(match[0])
+    """For each quantized module, the names of its weights, and then of everything needed to interpret them."""
+    modules: dict[str, tuple[list[str], list[str]]] = {}
     for name, tensor in checkpoint.weights.items():
-        module = name.removesuffix(".weight")
-        narrow = tensor.dtype.itemsize == 1 and name != module
-        if narrow and f"{module}.scale" in checkpoint.weights:
-            sets.setdefault(module, []).append(f"{module}.scale")
-        if name != module and module in sets:
-            sets[module].insert(0, name)
-    return [
-        names
-        for names in sets.values()
-        if any(checkpoint.weights[n].dtype.itemsize == 1 or not checkpoint.weights[n].dtype.is_float for n in names)
-    ]
+        # bitsandbytes and quanto put a weight's parts below its own name.
+        module, nested, rest = name.rpartition(".weight.")
+        module, _, part = (module, "", rest) if nested else name.rpartition(".")
+        if _COMPANION.search(part):
+            modules.setdefault(module, ([], []))[1].append(name)
+        elif part in _PACKED or (tensor.dtype.itemsize == 1 and tensor.dtype.kind != "bool"):
+            modules.setdefault(module, ([], []))[0].append(name)
+    return [[*weights, *companions] for weights, companions in modules.values() if weights and companions]
+
+
+def scale_names(checkpoint: Checkpoint) -> list[str]:
+    """In a quantized model, every scale, including those of activations and caches."""
+    names = checkpoint.weights if quantized_sets(checkpoint) else ()
+    return [name for name in names if name.endswith(("_scale", "_scale_inv"))]

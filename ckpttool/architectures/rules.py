@@ -39,6 +39,13 @@ class SplitRules(NamedTuple):
     files: str = "*"
     pp: int = 1
 
+    def to_tree(self) -> dict[str, Any]:
+        return {**self._asdict(), "name": Path(self.name).name, "tensors": [rule._asdict() for rule in self.tensors]}
+
+    @classmethod
+    def from_tree(cls, tree: Mapping[str, Any]) -> SplitRules:
+        return cls(**{**tree, "tensors": [TensorRule(**rule) for rule in tree["tensors"]]})
+
     def rule_for(self, name: str) -> TensorRule | None:
         return next((rule for rule in self.tensors if any(fnmatchcase(name, glob) for glob in rule.match)), None)
 

@@ -54,23 +54,26 @@ def mapped(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tens
 
 
 class _Cast(Operation):
-    def __init__(self, target: DType, name: str) -> None:
-        self.target, self.name = target, name
+    def __init__(self, target: DType, name: str, keep_nonzero: bool) -> None:
+        self.target, self.name, self.keep_nonzero = target, name, keep_nonzero
 
     def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
         from .values import cast_into
 
-        if cast_into(out, self.target, inputs[0].bits(reader), inputs[0].dtype):
+        bits = inputs[0].bits(reader)
+        if cast_into(out, self.target, bits, inputs[0].dtype):
             reader.losses.add(f"{self.name} has values that overflow {self.target}")
+        if self.keep_nonzero and ((out == 0) & (bits != 0)).any():
+            reader.losses.add(f"{self.name} has values that {self.target} rounds to zero")
 
 
-def cast(tensor: Tensor, dtype: DType, name: str) -> Tensor:
+def cast(tensor: Tensor, dtype: DType, name: str, keep_nonzero: bool = False) -> Tensor:
     """Round floats as torch does. An overflow is reported, under `name`, as a loss when the tensor is written."""
     if tensor.dtype == dtype:
         return tensor
     if not (tensor.dtype.is_float and dtype.is_float):
         raise ValueError(f"{name}: only floats can be cast, not {tensor.dtype} to {dtype}")
-    return mapped(_Cast(dtype, name), [tensor], dtype)
+    return mapped(_Cast(dtype, name, keep_nonzero), [tensor], dtype)
 
 
 class _WeightedSum(Operation):

@@ -57,6 +57,11 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             return False
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
+        if target.name == "float8_e4m3fn":
+            # It has no infinity, and torch saturates.
+            beyond = np.isnan(decode(out, target)) & ~np.isnan(single)
+            out[beyond] = np.where(np.signbit(single), 0xFE, 0x7E)[beyond]
+            return bool(beyond.any())
         return _overflowed(values, out, target)
 
 

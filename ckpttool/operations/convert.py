@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
@@ -12,6 +13,7 @@ from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
 from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
+from ..text import some
 from . import transforms
 from .facts import given_facts
 from .integrity import replica_checks
@@ -101,8 +103,11 @@ def convert(
         checkpoint = transforms.weights_only(checkpoint, report)
     elif state_dtype:
         checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
+    for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
+        if optimizer.named_by and "order" in optimizer.named_by and not optimizer.unnamed:
+            report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
     checkpoint = transforms.fitted_to(checkpoint, target, state, report)
-    checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {})
+    checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
 
     template_path = None if template is None else locate(template)
     request = WriteRequest(target_path.name, target_layout, state, report, options, template_path, layout is not None)
@@ -170,9 +175,10 @@ def _default_target(opened: Opened, destination: Location, layout: Layout | None
         )
     own = set(opened.adapter.axes)
     beyond_data_parallel = any(degree > 1 for axis, degree in layout.known().items() if axis != "dp")
-    if own and not (own == {"dp"} and beyond_data_parallel):
+    general = next(adapter for adapter in registry.formats().values() if adapter.shards_any_model)
+    if own and opened.adapter is not general and not (own == {"dp"} and beyond_data_parallel):
         return opened.adapter
-    return next(adapter for adapter in registry.formats().values() if adapter.shards_any_model)
+    return _by_extension(destination) or general
 
 
 def _require_supported(target: Format, with_state: bool | None, options: Mapping[str, Any]) -> None:
@@ -211,9 +217,17 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
 def _report_reading(opened: Opened, report: Report) -> None:
     for remark in opened.remarks():
         report.add("note", remark)
+    if opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns:
+        others = opened.adapter.strangers(opened.path)
+        read = {view.source.name for tensor in opened.checkpoint.weights.values() for view in islice(tensor.views(), 1)}
+        if others and not any(str(opened.path / name) in read for name in others):
+            report.add("dropped", f"{some(others, 6)}, in the source's folder but no part of its checkpoint")
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
-        report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
+        if finding.code == faults.LEFT_OUT.code:
+            report.lose(message)
+        else:
+            report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
 
 
 def _pending(checkpoint: Checkpoint, plan: Plan, casts: bool) -> list[str]:

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..architectures import recognise
+from ..architectures import dimension, recognise
 from ..architectures.translation import in_own_names
+from ..engine.crc import crc32
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare
+from ..engine.output import stream
 from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, UsageError
 from ..model import tree_json
@@ -24,6 +26,10 @@ from ..text import counted, some
 from .naming import with_naming
 from .opening import open_sound
 
+_COMPUTATION = (
+    *("model_type", "num_attention_heads", "num_experts_per_tok", "hidden_act", "activation_function"),
+    *("rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "rms_norm_eps", "layer_norm_epsilon"),
+)
 _SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha")
 
 
@@ -89,6 +95,8 @@ def compare(
     remarks: list[str] = []
     if weights_only:
         a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
+    if settings := _config_differences(a.config, b.config):
+        remarks.append(f"the configs differ, so equal weights may compute differently: {some(settings, 5)}")
     a, b = _in_common_names(a, b, remarks)
     ours, theirs = _tensors(a, b), _tensors(b, a)
     structure = [Difference("only in A", key, "only in A") for key in ours if key not in theirs]
@@ -119,7 +127,20 @@ def compare(
     ]
     values.sort(key=lambda difference: -(difference.max_abs or 0))
     state = [] if weights_only else list(_state_differences(a, b, remarks))
+    if not (weights_only or structure or state) and a.layout == b.layout:
+        shared = [name for name in a.native if name in b.native]
+        if differing := [name for name in shared if _comparable(a.native[name]) != _comparable(b.native[name])]:
+            remarks.append(f"fields that only {some(differing)} has a place for differ; they do not count")
     return Comparison(a.path, b.path, len(pairs), [*structure, *values, *state], remarks)
+
+
+def _config_differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    values = {key: (dimension(a, key), dimension(b, key)) for key in _COMPUTATION}
+    return [
+        f"{key} {x} against {y}"
+        for key, (x, y) in values.items()
+        if x is not None and y is not None and not _same(x, y)
+    ]
 
 
 def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[Checkpoint, Checkpoint]:
@@ -217,7 +238,7 @@ def _comparable(value: Any) -> Any:
         return item(value)
     if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
         return list(value)
-    return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
+    return tree_json.encode(value, lambda tensor: str([crc32(block) for block in stream([tensor])]))
 
 
 def _same(x: Any, y: Any) -> bool:

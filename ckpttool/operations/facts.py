@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..model.checkpoint import Checkpoint
 
 
 def given_facts(config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None) -> dict[str, Any]:
+    _warn_of_typos(assume or {})
     if config is None or isinstance(config, Mapping):
         return {**(config or {}), **(assume or {})}
     path = locate(config)
@@ -18,6 +20,18 @@ def given_facts(config: PathLike | Mapping[str, Any] | None, assume: Mapping[str
         return {**(path / "config.json" if path.is_dir() else path).read_json(), **(assume or {})}
     except DamagedError as error:
         raise UsageError(error.message, file=error.file, remedy="--config takes a model's config.json.") from error
+
+
+def _warn_of_typos(assume: Mapping[str, Any]) -> None:
+    """Any config key is allowed, so a near miss of a common one can only be pointed out."""
+    for key in assume:
+        from difflib import get_close_matches
+
+        from ..architectures.config import COUNTS, RUN_FACTS, SYNONYMS
+
+        known = [*COUNTS, *RUN_FACTS, *SYNONYMS, *(name for names in SYNONYMS.values() for name in names), "rope_theta"]
+        if key not in known and (close := get_close_matches(key, known, n=1, cutoff=0.88)):
+            warnings.warn(f"--assume {key} is no key that ckpttool knows. Did you mean {close[0]}?", stacklevel=2)
 
 
 def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:

@@ -20,6 +20,12 @@ from .facts import apply_facts, given_facts
 _STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
 
 
+_OTHER_KINDS = {
+    b"GGUF": "GGUF, which is not supported",
+    b"\x93NUMPY": "one numpy array, which a raw manifest can describe",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"PK": "a zip archive; unpack it first",
+}
 _NUMBERED = r"(?i)(?:.*[^a-z])?(step|iter|iteration|epoch|ckpt|checkpoint)[-_=.]?([0-9]{1,18})(?![0-9]).*"
 
 
@@ -104,6 +110,8 @@ def open_path(
         raise UsageError("there is no such file or folder", file=location)
     detected = forced if forced and forced.detect(location, request) else detect(location, request)
     saves = saves_in(location) if location.is_dir() and not (forced and detected is forced) else []
+    if forced:
+        saves = [save for save in saves if forced.detect(save.path, request)] or saves
     # Trainers leave a final model beside their checkpoints; the folder is then still a run.
     if not saves or (detected and (not forced and detected.detect(location, request) > Match.MODEL)):
         return _read(location, forced or detected, request)
@@ -136,7 +144,8 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
                 f"no checkpoint is in this folder; {holds}", file=path, remedy=faults.UNRECOGNISED.remedy
             )
         path.open()
-        raise faults.UNRECOGNISED.error(f"unknown format: the file starts with {path.head()[:16]!r}", file=path)
+        kind = next((f"it is {name}" for magic, name in _OTHER_KINDS.items() if path.head().startswith(magic)), None)
+        raise faults.UNRECOGNISED.error(f"unknown format: {kind or f'it starts with {path.head()[:16]!r}'}", file=path)
     if not adapter.can_read:
         raise UnsupportedError(f"{adapter.name} can only be written", file=path)
     with unexpected_structure(path):

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
-from ..architectures.quantized import quantized_sets
+from ..architectures.quantized import quantized_sets, scale_names
 from ..errors import RefusedError, UsageError
 from ..format import Format
 from ..model import dtypes
@@ -18,6 +19,9 @@ from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
 
+_DIVISORS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
+"""An update divides by these slots, so rounding one to zero would blow it up."""
+
 
 def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str], report: Report) -> Checkpoint:
     """Keep the tensors whose names match `include`, if given, and not `exclude`."""
@@ -25,11 +29,16 @@ def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[s
         return checkpoint
     keys = {name: f"model/{name}" for name in checkpoint.with_aliases()} | {n: f"extra/{n}" for n in checkpoint.extras}
 
+    wrapper = checkpoint.details.get("wrapper prefix", "")
+
     def matching(pattern: str) -> set[str]:
         names = {
             name
             for name, key in keys.items()
-            if name == pattern or fnmatchcase(name, pattern) or fnmatchcase(key, pattern)
+            if name == pattern
+            or fnmatchcase(name, pattern)
+            or fnmatchcase(key, pattern)
+            or fnmatchcase(wrapper + name, pattern)
         }
         if not names:
             report.add("note", f"the pattern {pattern} matches no tensor")
@@ -46,11 +55,13 @@ def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[s
     if gone:
         require_names(checkpoint, "to leave out the state of excluded weights")
         report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone)}")
+        if "model_type" in checkpoint.config:
+            report.add("note", "the config is unchanged, so a loader that builds the model from it may miss those")
     extras = {name: tensor for name, tensor in checkpoint.extras.items() if name not in gone}
     return replace(without(checkpoint, gone), extras=extras)
 
 
-def with_new_names(checkpoint: Checkpoint, rename: Mapping[str, str]) -> Checkpoint:
+def with_new_names(checkpoint: Checkpoint, rename: Mapping[str, str], report: Report | None = None) -> Checkpoint:
     """Replace each regular expression, in order, in every name."""
 
     def new_name(name: str) -> str:
@@ -61,7 +72,10 @@ def with_new_names(checkpoint: Checkpoint, rename: Mapping[str, str]) -> Checkpo
                 raise UsageError(f"--rename {pattern}={replacement} is not a valid substitution: {error}") from None
         return name
 
-    return renamed(checkpoint, new_name) if rename else checkpoint
+    result = renamed(checkpoint, new_name) if rename else checkpoint
+    if rename and report and list(result.with_aliases()) == list(checkpoint.with_aliases()):
+        report.add("note", f"--rename changed nothing; the names are like {some(checkpoint.weights, 2)}")
+    return result
 
 
 def _float_type(name: str) -> dtypes.DType:
@@ -76,7 +90,7 @@ def _float_type(name: str) -> dtypes.DType:
 def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
     """Cast float weights. Where a wider type is asked for, master weights replace their rounded copies."""
     dtype = _float_type(name)
-    quantized = {member for members in quantized_sets(checkpoint) for member in members}
+    quantized = {member for members in quantized_sets(checkpoint) for member in members} | set(scale_names(checkpoint))
     quantized |= {name for name, form in checkpoint.packed.items() if form.kind == "quantized"}
     masters = {
         name: slots.get("master") for optimizer in checkpoint.optimizers for name, slots in optimizer.state.items()
@@ -102,11 +116,21 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
     elif changed and any(name.startswith("#") and master for name, master in masters.items()):
         report.add("note", "the master weights were not used, because they have no parameter names")
+    if changed and dtype.itemsize == 1:
+        report.add("note", "every float weight is rounded with no scales, which is not quantization")
+    if changed and checkpoint.extras:
+        report.add("note", f"tensors beside the model are not cast: {some(checkpoint.extras)}")
     if quantized:
         report.add("note", f"quantized weights and their scales are not cast: {some(sorted(quantized))}")
-    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    config = _with_dtype_fields(checkpoint.config, dtype.name)
     packed = {name: form for name, form in checkpoint.packed.items() if name not in sparse}
     return replace(checkpoint, weights=weights, config=config, packed=packed)
+
+
+def _with_dtype_fields(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    result = {key: name if key in ("dtype", "torch_dtype") else value for key, value in config.items()}
+    parts = (key for key, value in config.items() if key.endswith("_config") and isinstance(value, dict))
+    return result | {key: _with_dtype_fields(config[key], name) for key in parts if key != "quantization_config"}
 
 
 def with_state_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
@@ -119,7 +143,7 @@ def with_state_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Check
     for key, optimizer, parameter, slot in list(result.slots()):
         tensor = optimizer.state[parameter][slot]
         if tensor.ndim and tensor.dtype.is_float and tensor.dtype != dtype and slot not in ("master", "step"):
-            optimizer.state[parameter][slot] = cast(tensor, dtype, key)
+            optimizer.state[parameter][slot] = cast(tensor, dtype, key, keep_nonzero=slot in _DIVISORS)
             count += 1
     if count:
         report.add("cast", f"{counted(count, 'optimizer tensor')} to {dtype}")
@@ -127,6 +151,9 @@ def with_state_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Check
 
 
 def weights_only(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    if not checkpoint.weights:
+        remedy = "Pass --with-state to keep what it does hold."
+        raise RefusedError("it holds no weights, so the output would be empty", file=checkpoint.path, remedy=remedy)
     state = {
         "optimizer state": checkpoint.optimizers,
         "the scheduler": checkpoint.trainer.scheduler,
@@ -157,6 +184,8 @@ def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: 
             report.add("dropped", f"the scheduler's state, which {cannot}")
         if checkpoint.trainer.rng and "rng" not in target.keeps:
             report.add("dropped", f"RNG state, which {cannot}")
+    if checkpoint.ties and not with_state and target.state == "on request":
+        report.add("note", f"tied tensors are stored once, and recorded in the metadata: {some(checkpoint.ties)}")
     if checkpoint.files and not ("files" in target.keeps and (with_state or not target.is_container)):
         report.add("dropped", f"the files {some(checkpoint.files, 6)}")
         checkpoint = replace(checkpoint, files={})

@@ -14,7 +14,8 @@ from ..engine.location import SEAL_PATTERN, Location, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
-from ..errors import CkptError
+from ..errors import CkptError, RefusedError
+from ..findings import Finding
 from ..model.checkpoint import Checkpoint
 from ..model.source import MemorySource
 from ..model.tensor import Tensor
@@ -44,6 +45,8 @@ class Plan(NamedTuple):
 
     def require_replaceable(self, force: bool) -> bool:
         """Say whether the write replaces anything."""
+        if self.destination.is_dir() and any(not file.path for file in self.files):
+            raise RefusedError("it is a folder, but the output is a file", file=self.destination, remedy="Name a file.")
         replaced = [require_replaceable(target, force) for target in entries(self.destination, self.files)]
         return any(replaced)
 
@@ -52,7 +55,7 @@ class Plan(NamedTuple):
             raise finding.error()
         for finding in judged(self.checks, results.values):
             if finding.code in (faults.REPLICAS_DIFFER.code, faults.REPLICAS_DRIFTED.code):
-                report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept")
+                report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept", _way_out(finding))
             elif finding.code == faults.TRAINED_PADDING.code:
                 report.lose(
                     f"{finding.tensor}: {finding.message}", "Keep them with --assume vocab_size=<the padded size>."
@@ -107,3 +110,7 @@ def execute(
         for seal in seals_of(locate(plan.destination.path)):
             seal.storage.remove(seal.path)
             report.add("dropped", "the seal of the replaced checkpoint")
+
+
+def _way_out(finding: Finding) -> str:
+    return "" if not finding.remedy or "--allow-loss" in finding.remedy else finding.remedy

@@ -72,8 +72,9 @@ def load(source: Source, start: int = 0, stop: int | None = None) -> Contents:
             if isinstance(node, h5py.Dataset):
                 dtype = _dtype_of(node, attributes)
                 if dtype is None:
+                    rule = NOT_A_TENSOR if node.dtype.kind in "OSU" or node.shape is None else faults.LEFT_OUT
                     contents.findings.append(
-                        NOT_A_TENSOR.finding(f"this {node.dtype} dataset is left out", file=source, tensor=name)
+                        rule.finding(f"this {node.dtype} dataset is left out", file=source, tensor=name)
                     )
                 else:
                     contents.tensors[name] = _tensor(node, dtype, name, source, start, stop)

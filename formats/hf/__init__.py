@@ -12,6 +12,7 @@ WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or ra
 WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 COMPANION_PATTERNS = (
+    *("*.spm", "tekken.json", "bpe.codes", "additional_chat_templates", "[0-9]_[A-Z]*"),
     *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
     *("*.model", "*.tiktoken", "chat_template*", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*", ".gitattributes"),
     *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", "modules.json", "config_*.json"),
@@ -36,6 +37,11 @@ class HuggingFace(Format):
         from .folder import read_folder
 
         return read_folder(path, request)
+
+    def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
+        from ckpttool.architectures.live_names import as_saved
+
+        return as_saved(checkpoint, request.report)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import model_files

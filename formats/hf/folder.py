@@ -28,8 +28,9 @@ def read_companions(folder: Location, checkpoint: Checkpoint) -> None:
     for path in dict.fromkeys(path for pattern in COMPANION_PATTERNS for path in folder.glob(pattern)):
         if path.name == "config.json":
             checkpoint.config = path.read_json()
-        elif path.is_file():
-            checkpoint.files[path.name] = bytes_of(path.source())
+        else:
+            for file in path.files():
+                checkpoint.files[path.name + str(file).removeprefix(str(path))] = bytes_of(file.source())
 
 
 def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
@@ -51,7 +52,11 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
         raise faults.FILE_MISSING.error(
             "the shards' index is missing", file=folder / f"{match[1]}.{match[2]}.index.json"
         )
-    raise faults.FILE_MISSING.error(f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder)
+    others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".h5"))]
+    remedy = f"If {some(others)} holds them, give that file as the path." if others else None
+    raise faults.FILE_MISSING.error(
+        f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder, remedy=remedy
+    )
 
 
 def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
@@ -60,7 +65,8 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
 
     named: dict[str, Any]
     if path.name.endswith(".safetensors") and not is_torch_file(path):
-        named = safetensors.load(path.open())[0]
+        named, metadata = safetensors.load(path.open())
+        checkpoint.findings += safetensors.shard_findings(metadata, path)
         checkpoint.weights.update(named)
     else:
         from ..torch.container import load_file

@@ -8,6 +8,8 @@ from ..hf import COMPANION_PATTERNS, WEIGHT_FILES
 
 MANIFEST = "ranks.json"
 SHARED_STATE = "state.safetensors"
+KEPT_RULES = "ranks"
+"""The key in `Checkpoint.native` of the rules that the user gave."""
 RULES = Option("rules", "Split rules for rank files: a TOML file, or the name of shipped ones.", "FILE", "read")
 STAGE_LAYERS = Option("stage_layers", "The layer count of each pipeline chunk, such as 7,9,9,7.", "N,N,...")
 

@@ -31,6 +31,7 @@ from ckpttool.architectures.rules import SplitRules, load_rules, shipped_names
 from ..hf.folder import read_companions
 from ..safetensors import Safetensors, is_safetensors_file
 from ..torch import Torch, is_torch_file
+from . import KEPT_RULES
 from .reading import joined
 
 _TENSOR_FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
@@ -54,12 +55,13 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     whole.optimizers = [
         replace(o, state={}, groups=[Group([], g.settings) for g in o.groups]) for o in ranks[0].optimizers
     ]
+    whole.native[KEPT_RULES] = rules.to_tree()
     read_companions(folder, whole)
     whole.config |= request.facts
     for rank in ranks:
         require_names(rank, "to join the ranks' optimizer state")
         whole.checksums += rank.checksums
-        whole.findings += rank.findings
+        whole.findings += [finding for finding in rank.findings if finding.code != faults.ONE_RANK.code]
         if rank.extras or rank.packed:
             raise RefusedError(f"no rule can join {some([*rank.extras, *rank.packed])}", file=rank.path or folder)
     layers_before = 0

@@ -16,6 +16,7 @@ from ckpttool.adapter import (
     faults,
     file_of,
     require_ranks,
+    some,
 )
 
 from ..flat import require_version, unflatten
@@ -23,7 +24,6 @@ from ..safetensors import container as safetensors
 from . import MANIFEST, SHARED_STATE
 
 VERSION = 1
-STAMP_KEY = "ckpttool_rank"
 
 Copy = tuple[str, Tensor]
 
@@ -77,6 +77,13 @@ def read_ranks(folder: Location) -> Checkpoint:
             copies.append((f"rank {first}" + (f" (as {name})" if name in description["ties"] else ""), tensor))
         return copies
 
+    for rank, held in enumerate(ranks):
+        placed = {f"model/{e['name']}" for e in manifest["placements"].values() if e["stage"] == rank // (dp * tp)}
+        if unlisted := [key for key in held if key.startswith("model/") and key not in placed]:
+            message = f"it holds {some(unlisted)}, which the manifest does not place"
+            remedy = f"Remove {MANIFEST}, and read the files with --rules."
+            raise faults.INDEX_CONFLICT.error(message, file=folder / f"rank_{rank:06d}", remedy=remedy)
+
     aliases: dict[str, list[str]] = {}
     for alias, owner in description["ties"].items():
         aliases.setdefault(owner, []).append(alias)
@@ -111,7 +118,7 @@ def _weight(entry: dict[str, Any], rank: dict[str, Tensor]) -> Tensor:
 
 def _read_rank(folder: Location, rank: int, manifest: dict[str, Any], found: Checkpoint) -> dict[str, Tensor]:
     """A rank's tensors, as `model/<name>` and `optim/<name>/<slot>`."""
-    description, tensors = manifest["checkpoint"], {}
+    description, tensors = manifest["checkpoint"], dict[str, Tensor]()
     expected = stamp(rank, description["trainer"].get("step"))
     for part in ("model", "optimizer") if description["optimizers"] else ("model",):
         path = folder / f"{part}.{manifest['rank_files']}"
@@ -119,7 +126,7 @@ def _read_rank(folder: Location, rank: int, manifest: dict[str, Any], found: Che
             named, mark = _read_torch(path, part, found)
         else:
             named, metadata = safetensors.load(path.open())
-            mark = json.loads(metadata.get(STAMP_KEY, "null"))
+            mark = json.loads(metadata.get(safetensors.RANK_KEY, "null"))
         # A trainer that saves these files again leaves no stamp.
         if mark and mark["rank"] != rank:
             raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {mark['rank']}, not {rank}", file=path)
@@ -136,7 +143,7 @@ def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str,
     from ..torch.optimizers import read_optimizer
 
     loaded = load_file(path)
-    tree, mark = loaded.into(found), json.loads(loaded.note or "{}").get(STAMP_KEY)
+    tree, mark = loaded.into(found), json.loads(loaded.note or "{}").get(safetensors.RANK_KEY)
     if part == "model":
         return {name: value for name, value in tree.items() if isinstance(value, Tensor)}, mark
     return {

@@ -23,13 +23,13 @@ from ckpttool.adapter import (
     require_scalar,
 )
 from ckpttool.architectures.placement import Placement, place
-from ckpttool.architectures.rules import rules_for
+from ckpttool.architectures.rules import SplitRules, rules_for
 
 from ..flat import flatten
 from ..hf.writing import wants_torch_files
 from ..safetensors import container as safetensors
-from . import MANIFEST, SHARED_STATE
-from .reading import STAMP_KEY, VERSION, stamp
+from . import KEPT_RULES, MANIFEST, SHARED_STATE
+from .reading import VERSION, stamp
 
 
 def stage_sizes(request: WriteRequest) -> list[int] | None:
@@ -47,7 +47,11 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     if tp * pp > 1:
         require_names(checkpoint, "to give each rank its share of the optimizer")
     layout = Layout(dp, tp, pp, vpp)
-    placements = place(checkpoint, rules_for(checkpoint, request.options.get("rules")), layout, stage_sizes(request))
+    given, kept = request.options.get("rules"), checkpoint.native.get(KEPT_RULES)
+    rules = SplitRules.from_tree(kept) if kept and not given else rules_for(checkpoint, given)
+    if given:
+        checkpoint = replace(checkpoint, native={**checkpoint.native, KEPT_RULES: rules.to_tree()})
+    placements = place(checkpoint, rules, layout, stage_sizes(request))
     placements |= {name: Placement(name, 0) for optimizer in checkpoint.optimizers for name in optimizer.unnamed}
     for name, placement in placements.items():
         if placement.split and placement.padded:
@@ -133,7 +137,7 @@ def _groups(optimizer: Optimizer, names: dict[str, str]) -> list[Group]:
 
 
 def _safetensors_files(shard: Checkpoint, mark: dict[str, Any]) -> dict[str, list[Segment]]:
-    metadata = {STAMP_KEY: json.dumps(mark)}
+    metadata = {safetensors.RANK_KEY: json.dumps(mark)}
     slots = {
         f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
         for number, optimizer in enumerate(shard.optimizers)
@@ -149,7 +153,7 @@ def _torch_files(shard: Checkpoint, mark: dict[str, Any], request: WriteRequest)
     from ..torch.container import save
     from ..torch.optimizers import optimizer_tree
 
-    note = json.dumps({STAMP_KEY: mark}).encode()
+    note = json.dumps({safetensors.RANK_KEY: mark}).encode()
     files = {"model.pt": save(Ordered(shard.weights), request, note)}
     trees = [optimizer_tree(optimizer, with_names=True) for optimizer in shard.optimizers]
     return {**files, "optimizer.pt": save(trees[0] if len(trees) == 1 else trees, request, note)} if trees else files

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest, faults
 
 
 def is_safetensors_file(path: Location) -> bool:
@@ -25,11 +26,15 @@ class Safetensors(Format):
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from ..flat import METADATA_KEY, unflatten
-        from .container import load
+        from .container import load, shard_findings
 
         tensors, metadata = load(path.open())
         description = metadata.pop(METADATA_KEY, None)
         checkpoint = unflatten(tensors, None if description is None else json.loads(description), path)
+        checkpoint.findings += shard_findings(metadata, path)
+        if re.search(r"-[0-9]+-of-0*([2-9]|[1-9][0-9]+)\.", path.name):
+            remedy = "Open the folder with its index."
+            checkpoint.findings.append(faults.ONE_RANK.finding("it is one shard of a model", file=path, remedy=remedy))
         if metadata not in ({}, {"format": "pt"}):
             checkpoint.native[self.name] = metadata
         return checkpoint

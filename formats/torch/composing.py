@@ -6,11 +6,25 @@ from functools import reduce
 from operator import getitem
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Ordered, Ref, Segment, Tensor, TrainerState, WriteRequest, full, rebuilt, walk
+from ckpttool.adapter import (
+    Checkpoint,
+    Ordered,
+    Ref,
+    RefusedError,
+    Segment,
+    Tensor,
+    TrainerState,
+    WriteRequest,
+    full,
+    rebuilt,
+    some,
+    walk,
+)
 
 from ..flat import note_of
 from ..pickles.numpy_values import numpy_tensor
 from .container import save
+from .finding import dotted
 from .optimizers import in_torch_terms, optimizer_tree
 from .training import NATIVE, ORDER_LOST
 
@@ -30,7 +44,9 @@ def state_dict(checkpoint: Checkpoint) -> Ordered:
 
 
 def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
-    native = checkpoint.native.get(NATIVE) if request.with_state else None
+    native = checkpoint.native.get(NATIVE)
+    if native and not request.with_state:
+        return _model_alone(native, checkpoint, request)
     if native and len(native["optimizers"]) == len(checkpoint.optimizers):
         return _refilled(native, checkpoint, request)
     trainer = checkpoint.trainer
@@ -48,6 +64,15 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
     }
     known = {key: value for key, value in state.items() if value is not None}
     return {"model": state_dict(checkpoint), **known} if known else state_dict(checkpoint)
+
+
+def _model_alone(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
+    """A state dict's versions and its entries that are no tensors are part of the model."""
+    path, prefix = native["models"][0] if len(native["models"]) == 1 else ((), None)
+    node = reduce(getitem, path, native["tree"])
+    if prefix != "" or not isinstance(node, Ordered) or node.state is None or native["wrapped"]:
+        return state_dict(checkpoint)
+    return _refilled({**native, "tree": node, "models": [((), "")], "progress": {}}, checkpoint, request)
 
 
 def _array_as_list(node: Any) -> Any:
@@ -72,7 +97,7 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
     def fill(node: Any) -> Any:
         if not isinstance(node, Ref):
             return node
-        if node.kind == "optimizer":
+        if node.kind == "optimizer" and request.with_state:
             style, optimizer = native["optimizers"][node.key], checkpoint.optimizers[node.key]
             # Names that the user had to supply are stored, so that the next reader need not ask.
             supplied = bool(request.options.keys() & {"frozen", "param_order"})
@@ -81,22 +106,32 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
                 optimizer, by_name=style["by_name"], with_names=with_names, spell=lambda n: wrapped.get(n, n)
             )
             return {**tree, **style["other"]}
-        if node.kind == "weight" and same_model:
-            return weights[node.key]
-        return checkpoint.extras.get(node.key, _GONE) if node.kind == "extra" else _GONE
+        return (checkpoint.extras if node.kind == "extra" else weights).get(node.key, _GONE)
 
     tree = _without_gone(rebuilt(native["tree"], fill))
     _bring_up_to_date(tree, native.get("progress", {}), checkpoint.trainer)
     if same_model:
         return tree
-    models = native["models"]
-    if not models or not all(name.startswith(tuple(prefix for _, prefix in models)) for name in weights):
-        models = [(models[0][0] if models else (), "")]
+    models = native["models"] or [((), "")]
+    shares: dict[str, dict[str, Any]] = {prefix: {} for _, prefix in models}
+    for name, tensor in weights.items():
+        prefix = max((prefix for prefix in shares if name.startswith(prefix)), key=len, default=None)
+        if prefix is None:
+            message = f"its new name belongs to none of the file's networks ({some(shares)})"
+            raise RefusedError(
+                message, tensor=name, remedy="Keep that prefix, or pass --weights-only for one state dict."
+            )
+        shares[prefix][wrapped.get(name, name.removeprefix(prefix))] = tensor
     for path, prefix in models:
-        own = {
-            wrapped.get(name, name.removeprefix(prefix)): t for name, t in weights.items() if name.startswith(prefix)
-        }
-        tree = _with_model(tree, path, own, request)
+        tree = _with_model(tree, path, shares[prefix], {id(tensor) for tensor in weights.values()}, request)
+    elsewhere = [
+        dotted(where)
+        for where, node in walk(native["tree"])
+        if isinstance(node, Ref) and node.kind == "weight" and node.key not in weights
+        if not any(where[: len(path)] == path for path, _ in models)
+    ]
+    if elsewhere:
+        request.report.add("dropped", f"{some(elsewhere)}, which shared storage with renamed or excluded weights")
     return tree
 
 
@@ -120,12 +155,18 @@ def _without_gone(tree: Any) -> Any:
     return rebuilt(tree, lambda node: None if node is _GONE else node)
 
 
-def _with_model(node: Any, path: tuple[Any, ...], weights: dict[str, Any], request: WriteRequest) -> Any:
+def _with_model(
+    node: Any, path: tuple[Any, ...], weights: dict[str, Any], placed: set[int], request: WriteRequest
+) -> Any:
+    """`placed` are the ids of all weights, which the node may still hold under their old names."""
     if path:
         changed = type(node)(node) if isinstance(node, dict) else list(node)
-        changed[path[0]] = _with_model(node[path[0]], path[1:], weights, request)
+        changed[path[0]] = _with_model(node[path[0]], path[1:], weights, placed, request)
         return changed if isinstance(node, dict) else type(node)(changed)
     if isinstance(node, dict):
-        return type(node)({**weights, **{key: value for key, value in node.items() if key not in weights}})
+        model = type(node)({**weights, **{k: v for k, v in node.items() if k not in weights and id(v) not in placed}})
+        if isinstance(node, Ordered) and isinstance(model, Ordered):
+            model.state = node.state
+        return model
     request.report.add("dropped", "the object around the weights, whose names changed: a state dict takes its place")
     return Ordered(weights)

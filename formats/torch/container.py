@@ -129,10 +129,10 @@ def _load_legacy(source: Source, start: int, stop: int, keep_parameters: bool) -
 
     def parse(data: bytes) -> tuple[Unpickler, Any, list[str]]:
         storages.clear()
-        unpickler = Unpickler(data, Rebuilder(keep_parameters).makers, external)
-        if unpickler.load() != _LEGACY_MAGIC:
+        if Unpickler(data).load() != _LEGACY_MAGIC:
             raise faults.UNRECOGNISED.error("unknown format: it is a pickle, but torch.save did not write it")
-        _version, _system, tree, keys = (unpickler.load() for _ in range(4))
+        unpickler = Unpickler(data, Rebuilder(keep_parameters).makers, external)
+        _magic, _version, _system, tree, keys = (unpickler.load() for _ in range(5))
         return unpickler, tree, keys
 
     length = 1 << 18

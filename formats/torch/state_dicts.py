@@ -7,6 +7,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedError, faults, limits
 
+from ..pickles.numpy_values import numpy_tensor
 from ..pickles.safety import FROM_TYPE
 from .packed import unpacked
 from .tensors import unwrapped, utility
@@ -34,10 +35,10 @@ def named_tensors(node: Any) -> dict[str, Any]:
     if is_module(node):
         visited = iter(range(limits.TREE_NODES // 50))
         return dict(_module_tensors(node, "", (), visited))
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in node.items():
-        if is_tensor(value):
-            found[str(key)] = unwrapped(value)
+        if is_tensor(value) or ((array := numpy_tensor(value)) is not None and array.ndim):
+            found[f"{key}#{len(found)}" if str(key) in found else str(key)] = unwrapped(value)
         elif isinstance(value, tuple) and str(key).endswith("_packed_params"):
             found |= {f"{key}.{index}": unwrapped(part) for index, part in enumerate(value) if is_tensor(part)}
     return found
@@ -69,8 +70,8 @@ def add_weights(checkpoint: Checkpoint, named: Mapping[str, Any], file: object) 
             checkpoint.ties[name] = owners[id(node)]
             continue
         owners[id(node)] = name
-        if isinstance(node, Tensor):
-            checkpoint.weights[name] = node
+        if isinstance(plain := numpy_tensor(node) or node, Tensor):
+            checkpoint.weights[name] = plain
         elif dense := unpacked(node):
             checkpoint.packed[name] = Packed(dense[0], node)
             checkpoint.weights[name] = dense[1]

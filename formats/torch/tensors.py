@@ -96,14 +96,15 @@ class Rebuilder:
         self._views: dict[tuple[Any, ...], Tensor] = {}
         self.makers: dict[Global, Callable[..., Any]] = {
             utility("_rebuild_tensor"): self.view,
-            utility("_rebuild_tensor_v2"): lambda *args: self.view(*[*args[:4], None, *args[6:7]]),
+            utility("_rebuild_tensor_v2"): self._view_v2,
             utility("_rebuild_tensor_v3"): lambda *args: self.view(*args[:4], *args[6:8]),
             utility("_rebuild_device_tensor_from_cpu_tensor"): lambda tensor, *_: tensor,
             utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
             FROM_TYPE: self._from_type,
         }
         if not keep_parameters:
-            self.makers |= {utility(name): lambda tensor, *_: tensor for name in _PARAMETERS}
+            for name in _PARAMETERS:
+                self.makers[utility(name)] = lambda tensor, *_: tensor
 
     def view(
         self, storage: Instance, offset: int, size: Any, stride: Any, kind: Any = None, metadata: Any = None
@@ -130,6 +131,9 @@ class Rebuilder:
             limits.check_expansion(view.nbytes, view.extent, f"a tensor of shape {list(shape)}", whole.source)
             self._views[key] = mapped(_FlipSigns(*flips), [view], dtype) if any(flips) else view
         return self._views[key]
+
+    def _view_v2(self, storage: Instance, offset: int, size: Any, stride: Any, *rest: Any) -> Tensor:
+        return self.view(storage, offset, size, stride, None, *rest[2:3])
 
     def _from_numpy(self, array: Any, kind: Global, *_: Any) -> Tensor:
         tensor = numpy_tensor(array)

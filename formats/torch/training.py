@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
     Location,
-    Ordered,
     ReadRequest,
     Ref,
     Tensor,
     rebuilt,
-    unknown_choice,
+    some,
     unwrapped_names,
     walk,
 )
@@ -22,17 +20,15 @@ from ckpttool.adapter import (
 from ..flat import apply_note
 from ..pickles.numpy_values import count, number
 from .container import load_file
+from .finding import Path, containers, dotted, find_model, is_bookkeeping
 from .naming import name_entries
 from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
-from .state_dicts import add_weights, is_module, is_tensor, named_tensors
+from .state_dicts import add_weights, is_tensor
 from .tensors import unwrapped
 
 NATIVE = "torch"
 ORDER_LOST = "state_dict_is_unordered"
 """Marks an optimizer without names beside weights from another format, whose order says nothing about its indices."""
-_SEARCH_DEPTH = 6
-_MODEL_KEY = re.compile(r"(model|module|net|network|student)?_?(state_?dict|state|weights|params)?")
-_COPY_KEY = re.compile(r"(^|[^a-z])(ema|swa|shadow|teacher|avg|averaged?|best|target)([^a-z]|$)")
 _STEP_KEYS = (
     "global_step",
     "global_steps",
@@ -45,22 +41,6 @@ _STEP_KEYS = (
     "iter",
 )
 _LOSS_KEYS = ("best_loss", "best_val_loss")
-
-Path = tuple[Any, ...]
-
-
-class _Candidate(NamedTuple):
-    path: Path
-    tensors: dict[str, Any]
-    is_state_dict: bool
-
-    @property
-    def key(self) -> str:
-        return ".".join(map(str, self.path))
-
-    @property
-    def size(self) -> int:
-        return sum(t.numel if isinstance(t, Tensor) and t.dtype.is_float else 1 for t in self.tensors.values())
 
 
 def read_file(path: Location, request: ReadRequest) -> Checkpoint:
@@ -77,9 +57,9 @@ def read_file(path: Location, request: ReadRequest) -> Checkpoint:
 def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | None = None) -> Checkpoint:
     """The checkpoint in a tree. `native` keeps the tree, with holes for what the checkpoint now holds."""
     checkpoint = Checkpoint()
-    nodes = list(_containers(tree, (), set()))
-    models = _choose_models(nodes, request.options.get("model_key"))
-    prefixes = {model.path: f"{model.key}." if len(models) > 1 and model.path else "" for model in models}
+    nodes = list(containers(tree))
+    root, models = find_model(nodes, request.options.get("model_key"))
+    prefixes = {model.path: f"{dotted(model.path[len(root) :])}." * (model.path != root) for model in models}
     named, spelled = {}, {}
     for model in models:
         for name, plain in unwrapped_names(model.tensors).items():
@@ -94,14 +74,12 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
             holes[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
             checkpoint.optimizers.append(read_optimizer(node, spelled))
             styles.append(_style_of(node))
+    others = checkpoint.extras if models else checkpoint.weights
     for where, node in walk(rebuilt(tree, lambda node: holes.get(id(node), node))):
-        if (
-            isinstance(node, Tensor)
-            and id(node) not in holes
-            and (not models or (node.dtype.is_float and node.numel > 1))
-        ):
-            name = ".".join(map(str, where)) or "tensor"
-            (checkpoint.extras if models else checkpoint.weights)[name] = node
+        if isinstance(node, Tensor) and id(node) not in holes and not (models and is_bookkeeping(where, node)):
+            name = dotted(where).removesuffix(".args.0") or "tensor"
+            name += f"#{len(others)}" * (name in others)
+            others[name] = node
             holes[id(node)] = Ref("extra" if models else "weight", name)
     if note:
         apply_note(checkpoint, note)
@@ -112,8 +90,8 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     if wrapped:
         plain, name = next(iter(wrapped.items()))
         checkpoint.details["wrapper prefix"] = name.removesuffix(plain) if name.endswith(plain) else name
-    if any(model.path for model in models):
-        checkpoint.details["model key"] = ", ".join(model.key for model in models)
+    if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
+        checkpoint.details["model key"] = some(keys)
     checkpoint.native[NATIVE] = {
         "tree": rebuilt(tree, lambda node: holes.get(id(node), node)),
         "models": list(prefixes.items()),
@@ -124,44 +102,6 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         "progress": progress,
     }
     return checkpoint
-
-
-def _containers(node: Any, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
-    """The dicts and modules near the top of the tree, outside optimizers and schedulers."""
-    if id(node) in seen or len(path) > _SEARCH_DEPTH or not (isinstance(node, dict | list | tuple) or is_module(node)):
-        return
-    seen.add(id(node))
-    if not isinstance(node, list | tuple):
-        yield path, node
-    if not (is_optimizer(node) or is_scheduler(node) or is_module(node)):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _containers(child, (*path, key), seen)
-
-
-def _choose_models(nodes: list[tuple[Path, Any]], wanted: str | None) -> list[_Candidate]:
-    """The largest set of tensors; or several, if there are unrelated networks and none is called the model."""
-    candidates = []
-    for path, node in nodes:
-        if not (is_optimizer(node) or is_scheduler(node)) and (tensors := named_tensors(node)):
-            looks_right = not isinstance(node, dict) or (isinstance(node, Ordered) and node.state is not None)
-            candidates.append(
-                _Candidate(path, tensors, looks_right or any(name.endswith("weight") for name in tensors))
-            )
-    if wanted is not None:
-        if not (chosen := [candidate for candidate in candidates if candidate.key == wanted]):
-            raise unknown_choice("model key", wanted, [candidate.key for candidate in candidates])
-        return chosen[:1]
-    if not candidates:
-        return []
-    largest = max(candidate.size for candidate in candidates)
-    serious = [c for c in candidates if c.is_state_dict or c.size * 2 >= largest]
-    originals = [c for c in serious if not _COPY_KEY.search(c.key.lower())] or serious
-    best = max(originals, key=lambda c: (c.is_state_dict, c.size))
-    equals = [c for c in originals if c.size * 2 >= best.size and c.is_state_dict == best.is_state_dict]
-    called_model = [c for c in equals if c.path and _MODEL_KEY.fullmatch(str(c.path[-1]).lower())]
-    if len(called_model) == 1:
-        return called_model
-    return [c for c in originals if c.is_state_dict] or [best]
 
 
 def _style_of(node: dict[str, Any]) -> dict[str, Any]:
@@ -198,6 +138,8 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
     trainer.epoch, trainer.loss, trainer.best_loss = (
         find(keys, number) for keys in (("epoch",), ("loss",), _LOSS_KEYS)
     )
+    scalers = (node for _, node in shallow_first if "growth_factor" in node)
+    trainer.loss_scale = next((number(node.get("scale")) for node in scalers), None)
     trainer.rng = find(("rng",), lambda node: node if isinstance(node, list) else None) or []
     trainer.learning_rate = learning_rate(checkpoint)
     counters = ((path, key) for path, node in places.items() for key in _STEP_KEYS if key in node)

@@ -23,7 +23,6 @@ def test_casts_round_exactly_as_torch_does(source, target):
     bits = np.concatenate([*ties, rng.integers(0, 1 << 32, 100_000, np.uint32)])
     values = torch.from_numpy(bits.view(np.float32)).double()
     values = torch.cat([values, values * (1 + 2**-40)]).to(getattr(torch, source))
-    values = values[~(values.double().abs() > torch.finfo(getattr(torch, target)).max)]
     expected = values.to(getattr(torch, target))
     found = cast(from_bytes(raw_bytes(values), dtypes.parse(source)), dtypes.parse(target), "w").torch()
     is_nan = expected.double().isnan()
@@ -162,3 +161,37 @@ def test_usage_errors_suggest_what_was_meant(tmp_path):
     assert "Did you mean inspect" in run("inpsect", status=2).err
     assert "--to" in run("convert", LLAMA, tmp_path / "x", status=2).err
     assert "not for torch" in run("convert", LLAMA, tmp_path / "x.pt", "--max-shard-size", "1GB", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("weight", "scale"),
+    [
+        ("experts.gate_up_proj", "experts.gate_up_proj_scale_inv"),
+        ("fc.weight_packed", "fc.input_global_scale"),
+        ("fc.weight._data", "fc.weight._scale"),
+        ("fc.weight", "fc.weight.absmax"),
+    ],
+)
+def test_no_kind_of_quantized_weight_or_scale_is_cast(tmp_path, weight, scale):
+    tensors = {weight: torch.ones(4).to(torch.float8_e4m3fn), scale: torch.rand(1), "attn.k_scale": torch.rand(1)}
+    save_file({**tensors, "norm.weight": torch.ones(4)}, tmp_path / "in.safetensors")
+    run("convert", tmp_path / "in.safetensors", tmp_path / "out.safetensors", "--dtype", "bf16")
+    found = {name: tensor.dtype for name, tensor in load_file(tmp_path / "out.safetensors").items()}
+    assert found == {**{name: tensor.dtype for name, tensor in tensors.items()}, "norm.weight": torch.bfloat16}
+
+
+def test_a_second_moment_is_not_silently_rounded_to_zero(tmp_path):
+    tensors = {
+        "model/w": torch.ones(2),
+        "optim/w/exp_avg": torch.full((2,), 1e-5),
+        "optim/w/exp_avg_sq": torch.full((2,), 1e-11),
+    }
+    save_file(tensors, tmp_path / "in.safetensors")
+    command = ("convert", tmp_path / "in.safetensors", tmp_path / "out.pt", "--state-dtype")
+    assert "exp_avg_sq has values that float16 rounds to zero" in run(*command, "fp16", status=2).err
+    run(*command, "bf16")
+
+
+def test_a_folder_is_not_replaced_by_a_file(tmp_path):
+    run("convert", LLAMA, tmp_path / "out", "--to", "raw")
+    assert "Name a file" in run("convert", LLAMA, tmp_path / "out", "--to", "torch", "--force", status=2).err

@@ -115,3 +115,11 @@ def test_numpy_reads_raw_output_by_its_manifest(tmp_path):
         found = np.fromfile(tmp_path / "out.bin", entry["dtype"], np.prod(entry["shape"]), offset=entry["offset"])
         assert np.array_equal(found.reshape(entry["shape"]), expected.pop(entry["name"]).numpy())
     assert not expected
+
+
+def test_numbers_that_are_no_tensor_are_a_loss(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["model/w"], file["state/mean"], file["table"] = ARRAY, ARRAY, np.zeros(3, [("a", "f4"), ("b", "i2")])
+    assert "table" in run("convert", tmp_path / "in.h5", tmp_path / "out.pt", status=2).err
+    run("convert", tmp_path / "in.h5", tmp_path / "out.pt", "--allow-loss")
+    assert list(ckpttool.open(tmp_path / "out.pt").weights) == ["model/w", "state/mean"]

@@ -84,3 +84,25 @@ def test_an_index_cannot_lead_outside_the_folder(sharded, tmp_path):
     for name in ("../outside.safetensors", str(tmp_path / "outside.safetensors")):
         (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": name}}))
         assert "outside the checkpoint" in run("inspect", sharded, status=2).err
+
+
+def test_other_files_are_carried_or_reported(tmp_path):
+    source = saved(tmp_path / "in")
+    (source / "1_Pooling").mkdir()
+    for name in ("1_Pooling/config.json", "source.spm", "v_head.pt"):
+        (source / name).write_text(name)
+    assert "dropped: v_head.pt" in run("convert", source, tmp_path / "out", "--to", "hf").out
+    assert [(tmp_path / "out" / name).read_text() for name in ("1_Pooling/config.json", "source.spm")] == [
+        "1_Pooling/config.json",
+        "source.spm",
+    ]
+
+
+def test_diff_notes_configs_that_compute_differently(tmp_path):
+    first, second = (saved(tmp_path / str(eps), rms_norm_eps=eps) for eps in (1e-5, 1e-6))
+    assert "rms_norm_eps 1e-05 against 1e-06" in run("diff", first, second).out
+
+
+def test_a_mistyped_fact_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="Did you mean vocab_size"):
+        ckpttool.open(saved(tmp_path / "in"), assume={"vocab_sise": 4})

@@ -190,6 +190,8 @@ def test_a_users_rules_split_and_join_fused_halves(tmp_path):
     )
     whole = weights["blocks.3.gate_up"]
     assert torch.equal(rank(tmp_path / "out", 7)["blocks.1.gate_up"], torch.cat([whole[4:8], whole[28:32]]))
+    run("reshard", tmp_path / "out", tmp_path / "again", "--tp", "3")
+    assert "one rank's file" in run("inspect", tmp_path / "again" / "rank_000001").err
     (tmp_path / "bare").mkdir()
     for number in range(12):
         torch.save(rank(tmp_path / "out", number), tmp_path / "bare" / f"part{number}.pt")

@@ -251,3 +251,78 @@ trees = st.recursive(
 def test_our_pickles_agree_with_the_standard_library(tree, protocol):
     assert loads(pickle.dumps(tree, protocol), MemorySource(b"")) == tree
     assert pickle.loads(dumps(tree)) == tree
+
+
+def layer():
+    return {"w": torch.randn(3, 2), "b": torch.randn(3)}
+
+
+def network(width=5):
+    return torch.nn.Linear(3, width).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("tree", "weights", "extras"),
+    [
+        (
+            {"model": {"enc": {"l0": layer()}, "head": {"w": torch.ones(2)}}, "loss": torch.ones(())},
+            "enc.l0.w enc.l0.b head.w",
+            "",
+        ),
+        ({"w": torch.ones(9), "sub": {"scale": torch.tensor(2.0)}}, "w sub.scale", ""),
+        ({"model": {"fc.weight": np.ones((2, 2)), "fc.bias": np.ones(2)}}, "fc.weight fc.bias", ""),
+        ({"model": network(), "lpips": network(50)}, "weight bias", "lpips.weight lpips.bias"),
+        ({"source": network(), "target": network(7)}, "source.weight source.bias target.weight target.bias", ""),
+        (
+            {"model": network(), "log_alpha": torch.nn.Parameter(torch.ones(1)), "ids": torch.arange(4)},
+            "weight bias",
+            "log_alpha ids",
+        ),
+        ({"any": network(), "rng": torch.get_rng_state(), "best_score": torch.tensor(torch.inf)}, "weight bias", ""),
+        ({"state": {"model": network(), "ema": network()}}, "weight bias", "state.ema.weight state.ema.bias"),
+        ([torch.ones(2), torch.ones(3)], "0 1", ""),
+    ],
+)
+def test_no_learned_tensor_goes_unseen(tmp_path, tree, weights, extras):
+    torch.save(tree, tmp_path / "in.pt")
+    checkpoint = ckpttool.open(tmp_path / "in.pt")
+    assert (list(checkpoint.weights), list(checkpoint.extras)) == (weights.split(), extras.split())
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt")
+    assert contents(ckpttool.open(tmp_path / "out.pt")) == contents(checkpoint)
+
+
+def test_a_pickled_optimizer_keeps_each_moment(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.randn(3, 2)).square().sum().backward()
+    optimizer.step()
+    torch.save({"model": model, "optimizer": optimizer}, tmp_path / "in.pt")
+    assert len(ckpttool.open(tmp_path / "in.pt").extras) == 8
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt")
+    back = torch.load(tmp_path / "out.pt", weights_only=False)
+    for old, new in zip(model.parameters(), back["model"].parameters(), strict=True):
+        assert torch.equal(optimizer.state[old]["exp_avg"], back["optimizer"].state[new]["exp_avg"])
+
+
+def test_renaming_and_excluding_respect_the_other_networks(tmp_path):
+    torch.save({"G": network(), "D": network(1)}, tmp_path / "gan.pt")
+    assert (
+        "none of the file's networks"
+        in run("convert", tmp_path / "gan.pt", tmp_path / "x.pt", "--rename", "^G=g", status=2).err
+    )
+    shared = network()
+    torch.save({"model": shared, "best_model": dict(shared)}, tmp_path / "in.pt")
+    assert "best_model.bias" in run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--exclude", "bias").out
+    assert [list(part) for part in torch.load(tmp_path / "out.pt").values()] == [["weight"], ["weight"]]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_weights_only_rewrite_keeps_what_a_state_dict_needs_to_load(tmp_path):
+    def quantized():
+        return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 3)))
+
+    model, fresh, inputs = quantized(), quantized(), torch.randn(2, 4)
+    torch.save({"model": model.state_dict(), "step": 1}, tmp_path / "in.pt")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--weights-only")
+    fresh.load_state_dict(torch.load(tmp_path / "out.pt"))
+    assert torch.equal(fresh(inputs), model(inputs))

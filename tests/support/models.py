@@ -50,8 +50,8 @@ def logits(folder):
         return model.eval()(TOKENS).logits
 
 
-def trained(model, steps=2):
-    optimizer = torch.optim.AdamW(model.named_parameters(), lr=1e-2)
+def trained(model, steps=2, **settings):
+    optimizer = torch.optim.AdamW(model.named_parameters(), lr=1e-2, **settings)
     train(model, optimizer, steps)
     return optimizer
 
