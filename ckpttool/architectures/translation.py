@@ -19,6 +19,7 @@ from .arrangements import Sizes, Step
 from .computation import rope_scaling
 from .config import SYNONYMS, config_ties, dimension
 from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Scheme, pattern
+from .live_names import as_saved, has_experts_of
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
 
@@ -33,6 +34,11 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         return checkpoint
     if naming not in NAMINGS:
         raise unknown_choice("naming", naming, [*NAMINGS, *SAME_NAMING])
+    # A format with the family's own names knows whether its loader wants them as saved or as in memory.
+    if checkpoint.naming is None and (strict or naming != OWN):
+        if has_experts_of(checkpoint, 5):
+            checkpoint.fact("model_type", "to separate the fused experts")
+        checkpoint = as_saved(checkpoint, report)
     found = recognise(checkpoint)
     if found is None and naming == OWN and checkpoint.naming is None and not strict:
         return _with_config_ties(checkpoint)

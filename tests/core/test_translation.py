@@ -30,3 +30,15 @@ def test_metas_scaling_is_taken_when_given(tmp_path):
     facts = {**LLAMA_FACTS, "use_scaled_rope": True, "rope_scaling": scaling}
     ckpttool.convert(source, tmp_path / "out", to="hf", config=facts)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["rope_scaling"] == scaling
+
+
+@pytest.mark.oracle
+def test_fused_experts_reach_megatron(tmp_path):
+    import torch
+    from support.models import tiny
+
+    model = tiny("mixtral", num_local_experts=3, num_hidden_layers=2)
+    model.save_pretrained(tmp_path / "hf")
+    torch.save(model.state_dict(), tmp_path / "live.pt")
+    ckpttool.convert(tmp_path / "live.pt", tmp_path / "out", to="megatron", config=tmp_path / "hf", sync=False)
+    assert ckpttool.diff(tmp_path / "hf", tmp_path / "out").differences == []
