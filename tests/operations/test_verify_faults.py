@@ -237,3 +237,10 @@ def test_a_config_that_is_spelled_differently_is_no_fault(tmp_path):
     ckpttool.convert(source, tmp_path / "megatron", to="megatron", allow_loss=True)
     flags = ["--to", "hf", "--assume", "vocab_size=50", "--verify"]
     assert "verified" in run("convert", tmp_path / "megatron", tmp_path / "back", *flags).out
+
+
+def test_a_key_that_a_config_json_has_lost_is_not_borrowed(tmp_path):
+    sound = models.saved(tmp_path / "sound", "llama", hidden_act="relu")
+    path = shutil.copytree(sound, tmp_path / "bad") / "config.json"
+    path.write_text(path.read_text().replace('"hidden_act": "relu",', ""))
+    assert not ckpttool.verify(sound, against=path.parent, reload=False).ok

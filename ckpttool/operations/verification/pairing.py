@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...architectures import dimension, recognise, tie
+from ...architectures import RUN_FACTS, dimension, recognise, tie
 from ...model.checkpoint import Checkpoint
 from ...report import Report
 from .naming import softmax_rows
@@ -17,6 +17,12 @@ _OF_THE_SCRIPT = ("max_grad_norm", "schedule")
 def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Fill in what a checkpoint does not say about the model."""
     own = checkpoint.config
+    if "architectures" in own and "model_type" in own:
+        # A config.json is whole: where it is silent, its loader takes a default, whatever the lender says.
+        return replace(
+            checkpoint,
+            config={**{k: v for k, v in lender.config.items() if k in RUN_FACTS and k not in _OF_ONE_LAYOUT}, **own},
+        )
     withheld = (*_OF_ONE_LAYOUT, *(_SHOWN_BY_TENSORS if recognise(checkpoint) else ()))
     # Where it has a value under another spelling, the lender's spelling gets that value.
     lent = {
