@@ -244,3 +244,13 @@ def test_a_key_that_a_config_json_has_lost_is_not_borrowed(tmp_path):
     path = shutil.copytree(sound, tmp_path / "bad") / "config.json"
     path.write_text(path.read_text().replace('"hidden_act": "relu",', ""))
     assert not ckpttool.verify(sound, against=path.parent, reload=False).ok
+
+
+def test_a_factory_that_returns_one_model_twice_hides_nothing(tmp_path):
+    model = torch.nn.Embedding(11, 7)
+    torch.save(model.state_dict(), tmp_path / "sound.pt")
+    model.weight.data[10].neg_()
+    torch.save(model.state_dict(), tmp_path / "bad.pt")
+    setup = model, lambda _, rows: torch.arange(rows), lambda model, batch: model(batch).square().mean()
+    result = ckpttool.verify(tmp_path / "sound.pt", against=tmp_path / "bad.pt", model=lambda: setup)
+    assert (result.ok, result.failed_tensor) == (False, "weight")

@@ -172,6 +172,9 @@ class _Session:
             updates.append({name: update.norm for name, update in trainee.updates.items()})
         verdicts.require_finite_state(trainee)
         floats = {name: value.detach() for name, value in trainee.tensors.items() if value.is_floating_point()}
+        if self.request.model is not None:
+            # A factory may return the same model each time, which the next run then overwrites.
+            floats = {name: value.clone() for name, value in floats.items()}
         values: dict[str, dict[str, Any]] = {WEIGHT: floats}
         for each in trainee.parameters:
             for slot, value in each.values().items():
