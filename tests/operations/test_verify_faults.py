@@ -254,3 +254,21 @@ def test_a_factory_that_returns_one_model_twice_hides_nothing(tmp_path):
     setup = model, lambda _, rows: torch.arange(rows), lambda model, batch: model(batch).square().mean()
     result = ckpttool.verify(tmp_path / "sound.pt", against=tmp_path / "bad.pt", model=lambda: setup)
     assert (result.ok, result.failed_tensor) == (False, "weight")
+
+
+@pytest.mark.parametrize(
+    ("edit", "text"),
+    [
+        (lambda state, _: state["optimizer"]["param_groups"][0].update(eps=1.001e-8), "eps of model.embed_tokens"),
+        (lambda state, _: state["optimizer"]["param_groups"][0].update(weight_decay=1e-12), "weight_decay of"),
+    ],
+)
+def test_settings_that_three_steps_do_not_show(trained, tmp_path, edit, text):
+    reason = trained.verify(against=trained.edited(tmp_path / "bad.pt", edit)).reason
+    assert f"would part in a longer run: {text}" in reason
+
+
+def test_a_scheduler_that_parts_only_later(trained, tmp_path):
+    sound = trained.edited(tmp_path / "sound.pt", lambda state, _: state["scheduler"].update(patience=100))
+    bad = trained.edited(tmp_path / "bad.pt", lambda state, _: state["scheduler"].update(patience=200))
+    assert "the scheduler's patience is 100 against 200" in trained.verify(sound, against=bad).reason

@@ -17,6 +17,7 @@ from .rules import Rule
 WEIGHT = "weight"
 _RATE_TOLERANCE = 1e-4
 """Some frameworks store a rate as a float32, or with six digits."""
+_SETTING_TOLERANCE = 1e-5
 _QUIET_TENSOR = 0.1
 """A slot is measured against at least this part of the whole model's, since some gradients are only rounding noise."""
 
@@ -32,6 +33,7 @@ class Outcome(NamedTuple):
     counts: dict[str, int]
     updates: list[dict[str, float]]
     """For each step, the norm of each parameter's update."""
+    settings: dict[str, dict[str, Any]]
 
 
 class Tolerance(NamedTuple):
@@ -62,9 +64,13 @@ def require_same(first: Outcome, second: Outcome, tolerance: Tolerance, what: st
     end = first.steps[-1].step
     step, symptom = next(_step_differences(first, second, tolerance), (end, None))
     tensor, afterwards = next(_state_differences(first, second, tolerance), (None, None))
+    culprit, cause = next(_setting_differences(first, second), (None, None))
     if symptom is None and afterwards is None:
+        if cause:
+            raise ResumeFailedError(f"{what} would part in a longer run: {cause}", tensor=culprit)
         return
-    culprit, cause = next(_stored_differences(first, second, tolerance), (None, None)) if same_start else (None, None)
+    if same_start:
+        culprit, cause = next(_stored_differences(first, second, tolerance), (culprit, cause))
     parts = (symptom, f"at the start, {cause}" if cause else afterwards and f"after step {end}, {afterwards}")
     reason = f"{what} part at step {step}: {'; '.join(filter(None, parts))}"
     raise ResumeFailedError(reason, step=step, tensor=culprit or tensor)
@@ -141,14 +147,31 @@ def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -
                     yield name, f"{slot} of {name} {found}"
         if ours.step != theirs.step:
             yield None, f"the optimizer's step count is {ours.step} against {theirs.step}"
-        settings = theirs.settings_of()
-        for name, own in ours.settings_of().items():
-            for key, value in own.items():
-                if key != "initial_lr" and settings.get(name, {}).get(key, value) != value:
-                    yield name, f"{key} of {name} is {value} against {settings[name][key]}"
-        for key in ("max_grad_norm", "schedule"):
-            if ours.rule.get(key) != theirs.rule.get(key):
-                yield None, f"{key} is {ours.rule.get(key)} against {theirs.rule.get(key)}"
+
+
+def _setting_differences(first: Outcome, second: Outcome) -> Iterator[tuple[str | None, str]]:
+    """A few steps need not show another decay, eps, clipping or end of the schedule, but a long run does."""
+    for name, settings in first.settings.items():
+        for key, values in _unequal(settings, second.settings.get(name, {})):
+            yield name, f"{key} of {name} is {values}"
+    for a, b in zip(first.rules, second.rules, strict=False):
+        ours, theirs = a.optimizer.rule, b.optimizer.rule
+        if _differ(ours["max_grad_norm"], theirs["max_grad_norm"], _RATE_TOLERANCE):
+            yield None, f"max_grad_norm is {ours['max_grad_norm']} against {theirs['max_grad_norm']}"
+        for key, values in _unequal(ours.get("schedule", {}), theirs.get("schedule", {})):
+            yield None, f"the schedule's {key} is {values}"
+
+
+def _unequal(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The numbers and words that both have, and that differ by more than their storage explains."""
+    for key, a in ours.items():
+        b = theirs.get(key)
+        if isinstance(a, float) and isinstance(b, int | float):
+            differs = a != b and _differ(a, b, _SETTING_TOLERANCE)
+        else:
+            differs = isinstance(a, int | str) and isinstance(b, int | float | str) and a != b
+        if differs:
+            yield key, f"{a} against {b}"
 
 
 def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None:
@@ -166,6 +189,10 @@ def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None
     if a.learning_rate and b.learning_rate is not None and _differ(a.learning_rate, b.learning_rate, _RATE_TOLERANCE):
         rates = f"{a.learning_rate:.7g} against {b.learning_rate:.7g}"
         raise ResumeFailedError(f"{what} store different learning rates: {rates}")
-    if first.format == second.format and bool(a.scheduler) != bool(b.scheduler):
+    if first.format != second.format:
+        return
+    for key, values in _unequal(a.scheduler or {}, b.scheduler or {}):
+        raise ResumeFailedError(f"{what} would part in a longer run: the scheduler's {key} is {values}")
+    if bool(a.scheduler) != bool(b.scheduler):
         lacking = second if a.scheduler else first
         raise ResumeFailedError(f"{lacking.path} has no scheduler state, so its learning rate would start over")

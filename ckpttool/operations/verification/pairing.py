@@ -37,7 +37,8 @@ def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
 
 def paired(first: Checkpoint, second: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint]:
     first, second = with_facts_of(second, first), with_facts_of(first, second)
-    if first.format != second.format:
+    one_framework = first.format == second.format or (first.native and first.native.keys() == second.native.keys())
+    if not one_framework:
         optimizers = list(second.optimizers)
         for number, (ours, theirs) in enumerate(zip(first.optimizers, second.optimizers, strict=False)):
             if script := [k for k in _OF_THE_SCRIPT if k in ours.rule and theirs.rule.get(k) != ours.rule[k]]:

@@ -97,6 +97,17 @@ class Trained:
             slots["momentum_buffer"] = slots["momentum_buffer"] * self.scale
         return slots if self.master is None else {**slots, "master": self.master}
 
+    def quiet_settings(self) -> dict[str, Any]:
+        """Those that can be wrong without changing the first updates much, in terms that all frameworks share."""
+        decay = self.settings["weight_decay"]
+        decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
+        return {
+            **dict(zip(("beta1", "beta2"), self.settings.get("betas", ()), strict=False)),
+            "eps_before_correction" if self.rule.get("eps_before_correction") else "eps": self.eps,
+            "weight_decay": decay,
+            "the decay": ("decoupled" if decoupled else "added to the gradient") if decay else None,
+        }
+
     def _round(self) -> None:
         if self.master is not None:
             self.parameter.copy_(self.master)

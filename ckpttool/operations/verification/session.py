@@ -180,7 +180,8 @@ class _Session:
             for slot, value in each.values().items():
                 values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value
         counts = {each.name: each.step for each in trainee.parameters if each.kind != "sgd"}
-        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates)
+        settings = {each.name: each.quiet_settings() for each in trainee.parameters}
+        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates, settings)
 
     def _compare_with(self, other: Checkpoint, outcome: Outcome) -> None:
         report = Report()
