@@ -287,3 +287,14 @@ def test_a_factory_may_keep_the_checkpoints_own_names(case, tmp_path):
     assert result.ok, result.reason
     saved = ckpttool.open(tmp_path / "saved")
     assert (saved.format, saved.trainer.step) == (source.format, source.trainer.step + 2)
+
+
+def test_a_first_group_with_no_rate_does_not_stop_the_others(tmp_path):
+    def make(parameters):
+        first, *others = parameters
+        return torch.optim.Adam([{"params": [first], "lr": 0.0}, {"params": others}], lr=0.01)
+
+    losses = trained_perceptron(tmp_path / "run.pt", make)
+    groups = [["0.weight"], ["0.bias", "2.weight", "2.bias"]]
+    result = ckpttool.verify(tmp_path / "run.pt", model=lambda: (*perceptron(), groups))
+    assert result.losses == pytest.approx(losses, abs=1e-6)

@@ -148,7 +148,8 @@ def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _rates(optimizer: Optimizer, finished: int, request: Request, report: Report) -> list[list[float]]:
     settings, schedule = [group.settings for group in optimizer.groups], optimizer.rule.get("schedule")
-    stored, count = settings[0].get("lr"), request.steps + 1
+    first = next((group for group in settings if group.get("lr") or group.get("initial_lr")), settings[0])
+    stored, count = first.get("lr"), request.steps + 1
     if request.rates:
         leading = [request.rates[min(step, len(request.rates) - 1)] for step in range(count)]
     elif schedule and "lr" not in request.settings:
@@ -160,6 +161,6 @@ def _rates(optimizer: Optimizer, finished: int, request: Request, report: Report
         lacking = "no learning rate is stored" if stored is None else "the schedule's shape is not stored"
         if "lr" not in request.settings:
             report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; --lr A,B,C gives the next rates")
-    key = next((key for key in ("lr", "initial_lr") if settings[0].get(key) and all(key in s for s in settings)), None)
-    ratios = [group[key] / settings[0][key] if key else 1.0 for group in settings]
+    key = next((key for key in ("lr", "initial_lr") if first.get(key) and all(key in s for s in settings)), None)
+    ratios = [group[key] / first[key] if key else 1.0 for group in settings]
     return [[rate * ratio for ratio in ratios] for rate in leading]
