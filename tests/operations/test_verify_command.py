@@ -298,3 +298,23 @@ def test_a_first_group_with_no_rate_does_not_stop_the_others(tmp_path):
     groups = [["0.weight"], ["0.bias", "2.weight", "2.bias"]]
     result = ckpttool.verify(tmp_path / "run.pt", model=lambda: (*perceptron(), groups))
     assert result.losses == pytest.approx(losses, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("StepLR", (2, 0.5)), ("ExponentialLR", (0.7,)), ("CosineAnnealingLR", (11, 1e-3))]
+)
+def test_a_pytorch_scheduler_goes_on(name, arguments, tmp_path):
+    model, batches, loss = perceptron()
+    optimizer, rates = torch.optim.Adam(model.parameters(), lr=0.01), []
+    scheduler = getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments)
+    for step in range(7):
+        if step == 4:
+            parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+            torch.save({key: part.state_dict() for key, part in parts.items()}, tmp_path / "run.pt")
+        rates += scheduler.get_last_lr()
+        loss(model, batches(step, 4)).backward()
+        optimizer.step()
+        scheduler.step()
+    result = ckpttool.verify(tmp_path / "run.pt", model=perceptron)
+    assert result.ok, result.reason
+    assert [step.learning_rate for step in result.steps] == pytest.approx(rates[4:])

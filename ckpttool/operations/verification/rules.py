@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -114,6 +115,15 @@ def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, reque
         step = (source.trainer.step or 0) if has_history else 0
         if has_history:
             report.add("assumed", f"the optimizer has taken {step} steps")
+    own = schedules.of_scheduler(source.trainer.scheduler or {}, step, request.steps)
+    # A rate that it does not explain was set by something else, such as a second scheduler.
+    if (
+        own
+        and "schedule" not in optimizer.rule
+        and math.isclose(schedules.rate(own, step), groups[0].settings.get("lr", 0), rel_tol=1e-6)
+        and own["peak"]
+    ):
+        rule["schedule"] = own
     completed = replace(optimizer, kind=kind, groups=groups, step=step, rule=rule)
     return Rule(completed, _rates(completed, source.trainer.step or 0, request, report))
 

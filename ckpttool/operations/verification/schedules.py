@@ -35,3 +35,18 @@ def rate(schedule: Schedule, updates: float) -> float:
     logarithmic = schedule.get("warmup_shape") == "log" and warmup > 1
     progress = math.log(updates + 1) / math.log(warmup) if logarithmic else updates / warmup
     return float(start + (schedule["peak"] - start) * progress)
+
+
+def of_scheduler(state: Mapping[str, Any], updates: int, steps: int) -> Schedule | None:
+    """The schedule of a PyTorch scheduler whose state gives its shape, if it is stepped with each update."""
+    peaks = state.get("base_lrs")
+    if not (isinstance(peaks, list) and peaks and isinstance(peaks[0], float) and state.get("last_epoch") == updates):
+        return None
+    origin = {"peak": peaks[0], "position": updates}
+    own = {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
+    if own in ({"gamma"}, {"gamma", "step_size"}):
+        return {"shape": "step", "gamma": state["gamma"], "every": state.get("step_size", 1), **origin}
+    # Past its end the cosine rises again, and above a floor the groups do not keep their ratio.
+    if own == {"T_max", "eta_min"} and updates + steps <= state["T_max"] and not (state["eta_min"] and peaks[1:]):
+        return {"shape": "cosine", "end": state["T_max"], "floor": state["eta_min"], **origin}
+    return None
