@@ -318,3 +318,8 @@ def test_a_pytorch_scheduler_goes_on(name, arguments, tmp_path):
     result = ckpttool.verify(tmp_path / "run.pt", model=perceptron)
     assert result.ok, result.reason
     assert [step.learning_rate for step in result.steps] == pytest.approx(rates[4:])
+
+
+def test_a_factory_keeps_its_default_arguments(tmp_path):
+    losses = trained_perceptron(tmp_path / "run.pt", torch.optim.Adam)
+    assert ckpttool.verify(tmp_path / "run.pt", model=lambda make=perceptron: make(), expect_loss=losses).ok

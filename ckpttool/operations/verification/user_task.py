@@ -23,7 +23,7 @@ class UserTask(Task):
         self.description = factory if isinstance(factory, str) else getattr(factory, "__name__", "a factory")
         function = _imported(factory) if isinstance(factory, str) else factory
         with foreign_code(f"the factory {self.description}"):
-            made = function(checkpoint) if inspect.signature(function).parameters else function()
+            made = function(checkpoint) if _takes_checkpoint(function) else function()
         if not (isinstance(made, tuple) and len(made) in (3, 4, 5) and isinstance(made[0], torch.nn.Module)):
             raise UsageError(
                 f"{self.description} returned {type(made).__name__}",
@@ -50,6 +50,13 @@ class UserTask(Task):
 
     def groups(self) -> Sequence[Sequence[str]] | None:
         return self.setup.groups or [[name for name, value in self.model.named_parameters() if value.requires_grad]]
+
+
+def _takes_checkpoint(function: Callable[..., Any]) -> bool:
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.kind not in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD):
+        return False
+    return first.default is first.empty or first.name == "checkpoint"
 
 
 def _imported(spec: str) -> Callable[..., Any]:
