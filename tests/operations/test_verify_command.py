@@ -323,3 +323,9 @@ def test_a_pytorch_scheduler_goes_on(name, arguments, tmp_path):
 def test_a_factory_keeps_its_default_arguments(tmp_path):
     losses = trained_perceptron(tmp_path / "run.pt", torch.optim.Adam)
     assert ckpttool.verify(tmp_path / "run.pt", model=lambda make=perceptron: make(), expect_loss=losses).ok
+
+
+def test_a_wrong_tokenizer_folder_is_named(llama, tmp_path):
+    (tmp_path / "text.txt").write_text("some words")
+    with pytest.raises(ckpttool.UsageError, match="absent: --tokenizer must be a folder"):
+        ckpttool.verify(llama, data=tmp_path / "text.txt", tokenizer=tmp_path / "absent")

@@ -51,7 +51,7 @@ class DataFile:
         if not self.is_stream:
             return self.length
         if seq_len is None or self.length <= seq_len:
-            why = f"a row needs {seq_len + 1}" if seq_len else "the model does not take tokens"
+            why = f"a row needs {seq_len + 1}" if seq_len else "the length of a row is not known; pass --seq-len"
             raise UsageError(f"it is a stream of {self.length} tokens, but {why}", file=self.path)
         return (self.length - 1) // seq_len
 
@@ -108,6 +108,8 @@ def _tokenized(path: Location, files: Mapping[str, Tensor], tokenizer: PathLike 
         wanted = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "config.json")
         files = {file.name: bytes_of(file.source()) for glob in wanted for file in folder.glob(glob) if file.is_file()}
     if not any(name.startswith(("tokenizer.", "vocab")) or name.endswith(".model") for name in files):
+        if tokenizer is not None:
+            raise UsageError("--tokenizer must be a folder with a tokenizer's files", file=locate(tokenizer))
         remedy = "Pass --tokenizer with a folder that holds one, or give tokens."
         raise UsageError("it is text, but there is no tokenizer to read it with", file=path, remedy=remedy)
     require_extra("transformers")
