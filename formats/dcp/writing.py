@@ -29,7 +29,7 @@ from ckpttool.architectures.live_names import in_live_names
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, state_dict
-from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -39,18 +39,6 @@ from .reading import NOTE, STYLE
 from .state import COUNTER
 
 _STYLES = ("names", "flat", "indices")
-_COMMON = {"maximize": False, "foreach": None, "differentiable": False}
-_ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": None}
-_SWITCHES: dict[str | None, dict[str, Any]] = {
-    "adam": {**_ADAM, "decoupled_weight_decay": False},
-    "adamw": {**_ADAM, "decoupled_weight_decay": True},
-    "sgd": {**_COMMON, "dampening": 0, "nesterov": False, "fused": None},
-    "rmsprop": {**_COMMON, "centered": False, "capturable": False},
-    "adagrad": {**_COMMON, "fused": None},
-    "adamax": {**_COMMON, "capturable": False},
-    "adadelta": {**_COMMON, "capturable": False},
-}
-"""What each group of PyTorch's optimizers has besides numbers. `dcp.load` fails if any is absent."""
 _NUMBERS: dict[str | None, tuple[str, ...]] = {
     **dict.fromkeys(("adam", "adamw", "adamax"), ("betas", "eps")),
     "sgd": ("momentum",),
@@ -97,8 +85,8 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
     given = {key: checkpoint.config[key] for key in numbers if key in checkpoint.config}
     base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
     for number, (params, stored) in enumerate(optimizer.groups or [Group(list(optimizer.state), {})]):
-        settings = {**_SWITCHES.get(optimizer.kind, {}), **given, **stored}
-        if added := [key for key in _SWITCHES.get(optimizer.kind, {}) if key not in stored]:
+        settings = {**SWITCHES.get(optimizer.kind, {}), **given, **stored}
+        if added := [key for key in SWITCHES.get(optimizer.kind, {}) if key not in stored]:
             report.add("assumed", f"PyTorch's defaults for the optimizer's {some(added, 8)}")
         if isinstance(settings.get("betas"), list):
             settings["betas"] = tuple(settings["betas"])

@@ -23,11 +23,10 @@ from ckpttool.architectures.order import decay_groups, parameter_order, paramete
 
 from ..pickles.numpy_values import number
 from ..torch.naming import given_order
+from ..torch.optimizers import SWITCHES
 from . import EXTRA_STEPS, NATIVE
 from .arguments import given_number
 
-_SWITCHES = {"maximize": False, "foreach": None, "differentiable": False}
-_ADAM_SWITCHES = {**_SWITCHES, "amsgrad": False, "capturable": False, "fused": None, "decoupled_weight_decay": True}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "adamw": {"weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8},
     "sgd": {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
@@ -143,8 +142,8 @@ def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimiz
             flag = {"betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}.get(key, key)
             report.add("assumed", f"{key} = {default}, Trainer's default; --assume changes it as {flag}")
         settings[key] = default if value is None else tuple(value) if key == "betas" else value
-    switches = _ADAM_SWITCHES if kind == "adamw" else _SWITCHES if kind in _DEFAULTS else {}
-    settings |= {key: source.get(key, v) if key in ("amsgrad", "maximize") else v for key, v in switches.items()}
+    for key, default in SWITCHES[kind].items() if kind in _DEFAULTS else ():
+        settings.setdefault(key, source.get(key, default) if key in ("amsgrad", "maximize") else default)
     if optimizer.kind == "adam" and settings["weight_decay"]:
         report.lose("the source adds weight decay to the gradient, and Trainer's AdamW decouples it")
     if kind == "adamw" and False in (source.get("bias_correction"), source.get("correct_bias")):
@@ -180,7 +179,8 @@ def completed_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: 
     if optimizer.kind not in ("adam", "adamw"):
         return optimizer
     groups = [
-        Group(g.params, {**_ADAM_SWITCHES, "initial_lr": g.settings.get("lr"), **g.settings}) for g in optimizer.groups
+        Group(g.params, {**SWITCHES["adamw"], "initial_lr": g.settings.get("lr"), **g.settings})
+        for g in optimizer.groups
     ]
     state = {}
     for name in (name for group in groups for name in group.params):

@@ -31,6 +31,18 @@ _KIND_BY_SLOT = {
     "sum": "adagrad",
     "square_avg": "rmsprop",
 }
+_COMMON = {"maximize": False, "foreach": None, "differentiable": False}
+_ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": None}
+SWITCHES: dict[str | None, dict[str, Any]] = {
+    "adam": {**_ADAM, "decoupled_weight_decay": False},
+    "adamw": {**_ADAM, "decoupled_weight_decay": True},
+    "sgd": {**_COMMON, "dampening": 0, "nesterov": False, "fused": None},
+    "rmsprop": {**_COMMON, "centered": False, "capturable": False},
+    "adagrad": {**_COMMON, "fused": None},
+    "adamax": {**_COMMON, "capturable": False},
+    "adadelta": {**_COMMON, "capturable": False},
+}
+"""What each group of PyTorch's optimizers has besides numbers. `dcp.load` fails if any is absent."""
 _COUNTS_STEPS = ("adam", "adamw", "adagrad", "rmsprop", "adamax", "adadelta", "nadam", "radam")
 
 
