@@ -28,11 +28,21 @@ class _Differences(NamedTuple):
 
 
 _EXPERTS = _Differences(experts=("gate_proj", "up_proj", "down_proj"))
-_BY_MODEL_TYPE = {
-    "mixtral": _Differences({"block_sparse_moe": "mlp"}, ("w1", "w3", "w2")),
-    "olmoe": _EXPERTS,
-    "qwen2_moe": _EXPERTS,
-    "qwen3_moe": _EXPERTS,
+_MIXTRAL = _Differences({"block_sparse_moe": "mlp"}, ("w1", "w3", "w2"))
+_GRANITE = _Differences(
+    {
+        "block_sparse_moe.input_linear.weight": "block_sparse_moe.experts.gate_up_proj",
+        "block_sparse_moe.output_linear.weight": "block_sparse_moe.experts.down_proj",
+        "block_sparse_moe.router.layer.weight": "block_sparse_moe.router.weight",
+    }
+)
+BY_MODEL_TYPE = {
+    **dict.fromkeys(("mixtral", "minimax", "minimax_m2"), _MIXTRAL),
+    **dict.fromkeys(
+        ("olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v2", "deepseek_v3", "glm4_moe"), _EXPERTS
+    ),
+    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _GRANITE),
+    "phimoe": _MIXTRAL._replace(renames={"block_sparse_moe.gate": "mlp.router", **_MIXTRAL.renames}),
     "gpt_neox": _Differences({"embed_out": "lm_head"}),
     "vit": _Differences(
         {
@@ -91,7 +101,7 @@ def has_experts_of(checkpoint: Checkpoint, version: int) -> bool:
 
 def _differences(checkpoint: Checkpoint, model_type: object) -> _Differences:
     wrapped_by_peft = any(name.startswith("base_model.") for name in checkpoint.weights)
-    return _Differences() if wrapped_by_peft else _BY_MODEL_TYPE.get(str(model_type), _Differences())
+    return _Differences() if wrapped_by_peft else BY_MODEL_TYPE.get(str(model_type), _Differences())
 
 
 def _renamed(renames: Mapping[str, str], name: str) -> str:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
-from ckpttool.architectures.live_names import in_live_names
+from ckpttool.architectures.live_names import BY_MODEL_TYPE, has_experts_of, in_live_names
 from ckpttool.architectures.order import parameter_orders
 
 from ..hf import ADAPTER_FILES
@@ -109,6 +109,17 @@ def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
             "model comes from from_pretrained on this folder",
             file=folder,
         )
+    elif _has_unknown_fusion(checkpoint):
+        message = "the optimizer's experts are fused and the saved ones are not, so a resume skips them"
+        yield NOT_LOADED.finding(message, file=folder, remedy="Build the model with from_pretrained on this folder.")
+
+
+def _has_unknown_fusion(checkpoint: Checkpoint) -> bool:
+    if not has_experts_of(checkpoint, 4) or checkpoint.config.get("model_type") in BY_MODEL_TYPE:
+        return False
+    shapes = {tensor.shape for tensor in checkpoint.weights.values()}
+    moments = (slots.get("exp_avg") for optimizer in checkpoint.optimizers for slots in optimizer.state.values())
+    return any(isinstance(m, Tensor) and m.ndim == 3 and m.shape not in shapes for m in moments)
 
 
 def _optimizer_files(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:

@@ -318,6 +318,12 @@ def test_what_a_resume_would_miss_is_found(llama, damage):
     assert code in problems(llama)
 
 
+def test_fused_moments_show_that_a_resume_skips_an_unknown_models_experts(tmp_path):
+    folder = writable_copy(OLMOE, tmp_path / "checkpoint-5")
+    edit_json(folder / "config.json", model_type="some_new_moe")
+    assert "from_pretrained" in problems(folder)["trainer-not-loaded"].remedy
+
+
 def test_a_rewrite_mends_what_a_resume_would_skip(llama, tmp_path, out):
     assert list(problems(OLMOE)) == ["trainer-not-loaded"]
     _prefixed(llama)

@@ -7,7 +7,7 @@ from support.ranks import ORACLES, Call, run_ranks
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import dtypes, zeros
-from ckpttool.architectures.live_names import in_live_names, in_saved_names
+from ckpttool.architectures.live_names import BY_MODEL_TYPE, in_live_names, in_saved_names
 from ckpttool.architectures.order import decay_groups, parameter_order
 from ckpttool.architectures.order_tables import TABLES
 
@@ -26,6 +26,7 @@ MODELS = [
     for model_type in dict.fromkeys(model_type for table in TABLES for model_type in table.model_types)
     for head in HEADS.get(model_type, ("CausalLM",))
 ]
+UNORDERED = [(kind, "AutoModelForCausalLM") for kind in BY_MODEL_TYPE if kind not in dict(MODELS)]
 FROZEN = ["model.layers.0."]
 RUNS = {
     "sharded": (2, "llama", {"fsdp": "sharded"}),
@@ -109,7 +110,7 @@ def results(root):
             "convert", 0, saved(root, "sharded"), root / "hf", to="hf", config=saved(root, "full") / "config.json"
         ),
         "export loads": Call("loads_alike", 0, saved(root, "full"), root / "hf"),
-        "parameters": Call("parameters", 0, MODELS),
+        "parameters": Call("parameters", 0, MODELS + UNORDERED),
         "lightning": Call("lightning_losses", 0, root / "lightning"),
         "rewrite": Call("convert", 0, root / "lightning/step=3.ckpt", root / "rewritten.ckpt"),
         "lightning resumed": Call("lightning_losses", 0, root / "resumed", root / "rewritten.ckpt"),
@@ -163,4 +164,13 @@ def test_the_tables_give_the_live_order_and_groups(results, model_type, auto_cla
     live = in_live_names(Checkpoint(weights, config=truth["config"]), model_type)
     assert parameter_order(live) == truth["live"]
     assert set(decay_groups(truth["live"])[0]) == set(truth["decay"])
+    assert in_saved_names(live, model_type).weights.keys() == weights.keys()
+
+
+@pytest.mark.parametrize(("model_type", "auto_class"), UNORDERED)
+def test_live_names_are_known_without_an_order_table(results, model_type, auto_class):
+    truth = results["parameters"][f"{model_type} {auto_class}"]
+    weights = {name: zeros(dtypes.FLOAT32, shape) for name, shape in truth["saved"].items()}
+    live = in_live_names(Checkpoint(weights), model_type)
+    assert live.weights.keys() == set(truth["live"]) != weights.keys()
     assert in_saved_names(live, model_type).weights.keys() == weights.keys()

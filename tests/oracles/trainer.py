@@ -129,8 +129,8 @@ def parameters(models):
     for model_type, auto_class in models:
         config = AutoConfig.for_model(model_type)
         small = {"num_hidden_layers": 11, "num_layers": 2, "num_decoder_layers": 2, "num_experts": 2}
-        for key, value in small.items():
-            if hasattr(config, key):
+        for key, value in (small | {"n_routed_experts": 2, "num_local_experts": 2}).items():
+            if getattr(config, key, None):
                 setattr(config, key, min(getattr(config, key), value))
         with torch.device("meta"):
             model = getattr(transformers, auto_class).from_config(config)
