@@ -46,6 +46,8 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         able = ", ".join(family.name for family in FAMILIES if naming == OWN or naming in family.schemes)
         what = f"a {found.family.name} model" if found else f"a model with names like {some(checkpoint.weights, 2)}"
         raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=f"The families that can are: {able}.")
+    if found.family is GPT2 and not strict and (found.naming, naming) != (OWN, OWN):
+        checkpoint = _with_biases(checkpoint, found, report)
     if found.naming == naming:
         return _with_config_ties(checkpoint) if naming == OWN else replace(checkpoint, naming=naming)
     require_names(checkpoint, "to move to another framework")
@@ -62,6 +64,27 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
             remedy=f"Only {known} can be moved.",
         )
     return replace(_rearranged(own, found.family.schemes[naming], report, to_native=True), naming=naming)
+
+
+def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:
+    """nanoGPT and Megatron can leave GPT-2's biases out. Zeros compute the same, and every loader takes them."""
+    modules = (match[0].removesuffix("weight") for match, _ in found.weights("mlp output", checkpoint))
+    if any(f"{module}bias" in checkpoint.weights for module in modules):
+        return checkpoint
+    unbiased = {f"{link.native}.weight" for link in map(found.link, ("embedding", "positions", "head")) if link}
+    weights = {}
+    for name, weight in checkpoint.weights.items():
+        weights[name] = weight
+        if name.endswith(".weight") and name not in unbiased:
+            bias, length = name.removesuffix("weight") + "bias", weight.shape[-1 if found.naming == OWN else 0]
+            weights[bias] = checkpoint.weights.get(bias, zeros(weight.dtype, (length,)))
+    added = some(name for name in weights if name not in checkpoint.weights)
+    if checkpoint.optimizers:
+        report.lose(
+            f"the target would train {added}, which the source lacks", "Pass --weights-only for the model alone."
+        )
+    report.add("made up", f"zeros for {added}, because the source has no biases")
+    return replace(checkpoint, weights=weights)
 
 
 def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.llmc import hf_llama
+from support.llmc import hf_gpt2, hf_llama
 
 import ckpttool
 
@@ -42,3 +42,14 @@ def test_fused_experts_reach_megatron(tmp_path):
     torch.save(model.state_dict(), tmp_path / "live.pt")
     ckpttool.convert(tmp_path / "live.pt", tmp_path / "out", to="megatron", config=tmp_path / "hf", sync=False)
     assert ckpttool.diff(tmp_path / "hf", tmp_path / "out").differences == []
+
+
+@pytest.mark.parametrize("target", ["hf", "megatron", "infinitrain", "llmc"])
+def test_a_nanogpt_without_biases_gets_zeros(tmp_path, target):
+    whole = ckpttool.open(hf_gpt2(tmp_path / "hf"))
+    source = bare(tmp_path / "hf", tmp_path / "nano.pt", names="nanogpt", exclude=["*.bias"])
+    ckpttool.convert(source, tmp_path / "out", to=target, assume={"n_head": 4}, sync=False)
+    ckpttool.convert(tmp_path / "out", tmp_path / "back", to="hf", sync=False)
+    back = ckpttool.open(tmp_path / "back")
+    for name, weight in whole.weights.items():
+        assert back[name].tobytes() == (weight.tobytes() if name.endswith(".weight") else bytes(weight.nbytes)), name
