@@ -215,7 +215,9 @@ GPT2 = Family(
                     _FLAT_LAYER,
                     *((n, n, _T) for n in ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")),
                 ),
-            ]
+            ],
+            # nanoGPT has the same names, and the exact GELU since 2023.
+            defaults={"activation_function": "gelu_new"},
         ),
     },
     ("num_attention_heads",),

@@ -101,7 +101,7 @@ def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) ->
     for key, value in scheme.defaults.items():
         if dimension(config, key) is None:
             config[key] = value
-            report.add("assumed", f"{key} = {value:g}, the framework's default; --assume {key}=VALUE changes it")
+            report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
     if "vocab_size" in config or "padded_vocab_size" in config or scheme.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report

@@ -53,3 +53,9 @@ def test_a_nanogpt_without_biases_gets_zeros(tmp_path, target):
     back = ckpttool.open(tmp_path / "back")
     for name, weight in whole.weights.items():
         assert back[name].tobytes() == (weight.tobytes() if name.endswith(".weight") else bytes(weight.nbytes)), name
+
+
+def test_the_gelu_of_a_bare_nanogpt_is_reported_as_assumed(tmp_path):
+    source = bare(hf_gpt2(tmp_path / "hf"), tmp_path / "nano.pt", names="nanogpt")
+    result = ckpttool.convert(source, tmp_path / "out", to="hf", assume={"n_head": 4}, sync=False)
+    assert any(kind == "assumed" and "activation_function = gelu_new" in message for kind, message in result.report)
