@@ -210,6 +210,16 @@ def complete_config(checkpoint: Checkpoint) -> dict[str, Any]:
         return any(name.endswith(ending) for name in names)
 
     qwen = "qwen3" if has("q_norm.weight") else "qwen2" if has("q_proj.bias") and not has("o_proj.bias") else None
+    if (
+        qwen == "qwen3"
+        and "model_type" not in config
+        and (has("q_proj.bias") != has("o_proj.bias") or has("up_proj.bias"))
+    ):
+        raise UnsupportedError(
+            "transformers would ignore this model's biases: its Qwen3, which has the query and key norms, "
+            "has a bias on all four attention projections or on none, and none in the MLP",
+            remedy="Pass --to safetensors --names hf for the tensors alone.",
+        )
     config.setdefault("model_type", qwen if qwen in family.model_types else family.name)
     if config["model_type"] not in family.model_types:
         return config

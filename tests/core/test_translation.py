@@ -59,3 +59,12 @@ def test_the_gelu_of_a_bare_nanogpt_is_reported_as_assumed(tmp_path):
     source = bare(hf_gpt2(tmp_path / "hf"), tmp_path / "nano.pt", names="nanogpt")
     result = ckpttool.convert(source, tmp_path / "out", to="hf", assume={"n_head": 4}, sync=False)
     assert any(kind == "assumed" and "activation_function = gelu_new" in message for kind, message in result.report)
+
+
+def test_biases_that_qwen3_would_ignore_are_refused(tmp_path):
+    model = ckpttool.open(hf_llama(tmp_path / "hf", layers=1))
+    for name, length in {"q_norm.weight": 4, "k_norm.weight": 4, "q_proj.bias": 32}.items():
+        model.weights[f"model.layers.0.self_attn.{name}"] = model["model.norm.weight"].narrow(0, 0, length)
+    model.config = dict(LLAMA_FACTS)
+    with pytest.raises(ckpttool.UnsupportedError, match="would ignore this model's biases"):
+        ckpttool.convert(model, tmp_path / "out", to="hf")
