@@ -22,6 +22,7 @@ from ckpttool.adapter import (
     without,
 )
 from ckpttool.architectures import tie
+from ckpttool.architectures.computation import rope_scaling
 
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
@@ -112,7 +113,9 @@ def _header(checkpoint: Checkpoint, request: WriteRequest) -> Header:
         if version not in (3, 5):
             request.report.add("note", f"this is version {version}; current llm.c reads only --llmc-version 3 and 5")
         return model_file.gpt2_header(model, version, checkpoint.config["vocab_size"])
-    dialect = asked or old.get("dialect") or ("float" if version == 3 else "dual")
+    dialect = (
+        asked or old.get("dialect") or ("float" if version == 3 and not rope_scaling(checkpoint.config) else "dual")
+    )
     if dialect not in DIALECTS:
         raise unknown_choice("dialect", dialect, DIALECTS)
     if (dialect, version) != ("float", 3):

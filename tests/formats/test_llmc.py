@@ -114,8 +114,9 @@ def test_infinitrains_formula_gives_the_width_from_a_float_header(tmp_path):
 
 def test_scaled_rope_goes_only_where_it_is_honoured(tmp_path):
     source = hf_llama(tmp_path / "hf", rope_scaling=LLAMA3_SCALING)
-    assert "dual" in run("convert", source, tmp_path / "out.bin", "--to", "llmc", status=2).err
-    run("convert", source, tmp_path / "out.bin", "--to", "llmc", "--llmc-dialect", "dual")
+    convert = ("convert", source, tmp_path / "out.bin", "--to", "llmc")
+    assert "dual" in run(*convert, "--llmc-dialect", "float", status=2).err
+    run(*convert)
     assert words(tmp_path / "out.bin")[9] == 1
     assert ckpttool.open(tmp_path / "out.bin").config["rope_scaling"] == LLAMA3_SCALING
 
