@@ -12,7 +12,7 @@ from ckpttool.architectures.computation import LLAMA3_ROPE, TANH_GELU, rope_scal
 from .config import DIFFERENCES, OURS
 from .names import POSITIONS, QKV, expert_count, parse
 
-_RUN_ARGS = ("tokenizer_type", "lr", "weight_decay", "adam_beta1", "adam_beta2", "adam_eps", "sgd_momentum")
+_RUN_ARGS = ("tokenizer_type", "sgd_momentum")
 
 
 def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:

@@ -32,6 +32,7 @@ from .names import ENGINE, Dialect, parse
 from .schedule import RULE_ARGS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_FACT_OF_ARG = {"lr": "learning_rate", "adam_eps": "adam_epsilon"}
 _WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
 
 
@@ -134,9 +135,10 @@ def _shared_settings(
     checkpoint: Checkpoint, source: Optimizer, given: Mapping[str, Any], args: dict[str, Any], report: Report
 ) -> dict[str, Any]:
     def setting(arg: str, stored: Any, default: float) -> float:
-        value = checkpoint.config.get(arg, number(stored))
+        fact = _FACT_OF_ARG.get(arg, arg)
+        value = checkpoint.config.get(fact, number(stored))
         if value is None:
-            report.add("assumed", f"{arg} = {default:g}; --assume {arg}=VALUE changes it")
+            report.add("assumed", f"{fact} = {default:g}; --assume {fact}=VALUE changes it")
         args[arg] = default if value is None else float(value)
         return float(args[arg])
 

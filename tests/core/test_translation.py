@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.llmc import hf_gpt2, hf_llama
+from support.llmc import LLMC_RUN, hf_gpt2, hf_llama
 
 import ckpttool
 
@@ -68,3 +68,10 @@ def test_biases_that_qwen3_would_ignore_are_refused(tmp_path):
     model.config = dict(LLAMA_FACTS)
     with pytest.raises(ckpttool.UnsupportedError, match="would ignore this model's biases"):
         ckpttool.convert(model, tmp_path / "out", to="hf")
+
+
+def test_megatron_takes_the_facts_that_trainer_does(tmp_path):
+    facts = {"learning_rate": 0.25, "adam_epsilon": 0.5}
+    ckpttool.convert(LLMC_RUN, tmp_path / "out", to="megatron", assume=facts, sync=False)
+    settings = ckpttool.open(tmp_path / "out").optimizers[0].groups[0].settings
+    assert (settings["lr"], settings["eps"]) == (0.25, 0.5)
