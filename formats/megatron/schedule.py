@@ -43,7 +43,7 @@ def with_counters(checkpoint: Checkpoint, args: dict[str, Any], report: Report) 
     if not batch and samples and step and not samples % step:
         batch = samples // step
     if samples is None:
-        samples = (step or 0) * (batch or 0)
+        samples = round(((step or 0) if trainer.batches is None else trainer.batches) * (batch or 0))
         remedy = "" if batch else "; --assume global_batch_size=N puts it right"
         report.add("made up", f"the data position, consumed_train_samples = {samples}{remedy}")
     scheduler = trainer.scheduler

@@ -75,3 +75,10 @@ def test_megatron_takes_the_facts_that_trainer_does(tmp_path):
     ckpttool.convert(LLMC_RUN, tmp_path / "out", to="megatron", assume=facts, sync=False)
     settings = ckpttool.open(tmp_path / "out").optimizers[0].groups[0].settings
     assert (settings["lr"], settings["eps"]) == (0.25, 0.5)
+
+
+def test_megatron_goes_on_from_the_batches_read_rather_than_the_step(tmp_path):
+    source = ckpttool.open(LLMC_RUN)
+    source.trainer.batches = source.trainer.step + 2
+    ckpttool.convert(source, tmp_path / "out", to="megatron", assume={"global_batch_size": 4}, sync=False)
+    assert ckpttool.open(tmp_path / "out").trainer.samples == 4 * source.trainer.batches
