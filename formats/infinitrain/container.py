@@ -19,45 +19,33 @@ from ckpttool.adapter import (
     stored,
 )
 
+from ..cursor import Cursor
 from ..llmc.header import shortest
 from . import MAGIC
 
 _TYPE_NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 bfloat16 float16 float32 float64"
 _TYPES = [dtypes.BY_NAME[name] for name in _TYPE_NAMES.split()]
 """By code. The earliest generation has no bool, so its codes are one less, under the same version number."""
-_LONGEST_NAME = 1 << 12
-_WINDOW = 1 << 12
+_LONGEST_FIELD = 1 << 12
 _SCHEDULER_MAGIC = b"SLRS"
 _INT, _FLOAT, _DOUBLE, _TEXT, _FLOATS = range(1, 6)
 _SCALARS = {_INT: "<q", _FLOAT: "<f", _DOUBLE: "<d"}
 
 
-class _Cursor:
-    """Reads a window at a time, since there is no index and every record has its own header."""
+def _start(source: Source, magic: bytes) -> tuple[Cursor, int]:
+    """A cursor at the first record, and the number of records."""
+    cursor = Cursor(source)
+    found, version, count = cursor.numbers("<4sII")
+    if found != magic:
+        raise faults.MALFORMED.error(f"expected it to start with {magic!r}, found {found!r}", file=source)
+    if version != 1:
+        raise UnsupportedError(f"it has version {version}, and only 1 is known", file=source)
+    return cursor, count
 
-    def __init__(self, source: Source, magic: bytes) -> None:
-        self.source, self.offset = source, 0
-        self._start, self._window = 0, b""
-        found, version, self.count = self.unpack("<4sII", "the header")
-        if found != magic:
-            raise faults.MALFORMED.error(f"expected it to start with {magic!r}, found {found!r}", file=source)
-        if version != 1:
-            raise UnsupportedError(f"it has version {version}, and only 1 is known", file=source)
 
-    def take(self, count: int, what: str) -> bytes:
-        self.source.require(self.offset, count, what)
-        if self.offset + count > self._start + len(self._window):
-            length = max(count, min(_WINDOW, self.source.size - self.offset))
-            self._start, self._window = self.offset, self.source.read(self.offset, length)
-        self.offset += count
-        return self._window[self.offset - count - self._start : self.offset - self._start]
-
-    def unpack(self, layout: str, what: str) -> tuple[Any, ...]:
-        return struct.unpack(layout, self.take(struct.calcsize(layout), what))
-
-    def text(self, what: str) -> str:
-        length = limits.check(self.unpack("<I", what)[0], _LONGEST_NAME, f"the length of {what}", self.source)
-        return self.take(length, what).decode(errors="replace")
+def _read_text(cursor: Cursor, what: str) -> str:
+    length = limits.check(cursor.integer("<I"), _LONGEST_FIELD, f"the length of {what}", cursor.source)
+    return cursor.take(length, what).decode(errors="replace")
 
 
 class Container(NamedTuple):
@@ -68,23 +56,20 @@ class Container(NamedTuple):
 
 
 def load(source: Source) -> Container:
-    cursor = _Cursor(source, MAGIC)
+    cursor, count = _start(source, MAGIC)
     records: dict[str, tuple[int, tuple[int, ...], int, int]] = {}
-    for number in range(cursor.count):
-        name = cursor.text(f"the name of record {number + 1} of {cursor.count}")
-        code, axes = cursor.unpack("<bI", name)
-        *lengths, size = cursor.unpack(
-            f"<{limits.check(axes, limits.DIMENSIONS, f'the rank of {name}', source)}qQ", name
-        )
+    for number in range(count):
+        name = _read_text(cursor, f"the name of record {number + 1} of {count}")
+        code, axes = cursor.numbers("<bI")
+        *lengths, size = cursor.numbers(f"<{limits.check(axes, limits.DIMENSIONS, f'the rank of {name}', source)}qQ")
         if name in records:
             raise faults.MALFORMED.error("it is stored twice", file=source, tensor=name)
-        if cursor.offset + size > source.size:
+        if cursor.position + size > source.size:
             message = (
-                f"the file is cut short: {source.size - cursor.offset:,} of this tensor's {size:,} bytes are there"
+                f"the file is cut short: {source.size - cursor.position:,} of this tensor's {size:,} bytes are there"
             )
             raise faults.TRUNCATED.error(message, file=source, tensor=name)
-        records[name] = code, checked_shape(lengths, name, source), cursor.offset, size
-        cursor.offset += size
+        records[name] = code, checked_shape(lengths, name, source), cursor.skip(size), size
 
     def misfits(shift: int) -> list[str]:
         return [
@@ -102,7 +87,7 @@ def load(source: Source) -> Container:
         name: stored(source, offset, _TYPES[code + shift], shape, name=name)
         for name, (code, shape, offset, _) in records.items()
     }
-    return Container(tensors, bool(shift), source.size - cursor.offset)
+    return Container(tensors, bool(shift), source.size - cursor.position)
 
 
 def _text(text: str) -> bytes:
@@ -121,19 +106,19 @@ def save(tensors: Mapping[str, Tensor], is_early: bool) -> list[Segment]:
 
 def load_scheduler(source: Source) -> dict[str, list[Any]]:
     """The type code and value of each entry."""
-    cursor = _Cursor(source, _SCHEDULER_MAGIC)
+    cursor, count = _start(source, _SCHEDULER_MAGIC)
     entries: dict[str, list[Any]] = {}
-    for _ in range(cursor.count):
-        name = cursor.text("an entry's name")
-        (code,) = cursor.unpack("<B", name)
+    for _ in range(count):
+        name = _read_text(cursor, "an entry's name")
+        code = cursor.integer("<B")
         value: Any
         if code in _SCALARS:
-            (value,) = cursor.unpack(_SCALARS[code], name)
+            (value,) = cursor.numbers(_SCALARS[code])
         elif code == _TEXT:
-            value = cursor.text(name)
+            value = _read_text(cursor, name)
         elif code == _FLOATS:
-            count = limits.check(cursor.unpack("<Q", name)[0], _WINDOW, f"the length of {name}", source)
-            value = list(cursor.unpack(f"<{count}f", name))
+            length = limits.check(cursor.integer("<Q"), _LONGEST_FIELD, f"the length of {name}", source)
+            value = list(cursor.numbers(f"<{length}f"))
         else:
             raise faults.MALFORMED.error(f"{name} has the unknown type {code}", file=source)
         entries[name] = [code, shortest(value) if code == _FLOAT else value]
