@@ -18,6 +18,7 @@ NOTE = "ckpttool"
 """Facts that the format has no place for, as one string. InfiniTrain skips the key, and leaves it out of its saves."""
 NOTED_FACTS = {
     "vpp": int,
+    "grad_accum": int,
     "vocab_size": int,
     "num_attention_heads": int,
     "max_position_embeddings": int,

@@ -147,6 +147,12 @@ def test_leaving_a_pipeline_asks_for_the_accumulation(tmp_path):
     assert "--assume grad_accum=" in reshard(LLAMA_RUN, tmp_path / "out", "--pp", 1, status=2).err
 
 
+def test_a_pipeline_that_we_wrote_remembers_the_accumulation(tmp_path, single):
+    reshard(single, tmp_path / "pp2", "--dp", 2, "--pp", 2)
+    reshard(tmp_path / "pp2", tmp_path / "back", *SINGLE)
+    assert counters(tmp_path / "back")["consumed_batches"] == counters(single)["consumed_batches"]
+
+
 def test_a_known_global_batch_gives_samples_and_must_divide(tmp_path):
     assert ckpttool.open(LLAMA_RUN).trainer.samples is None
     assert ckpttool.open(LLAMA_RUN).trainer.batches == 3
