@@ -132,7 +132,8 @@ def _rearranged(checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_na
             )
             placed.update(sources)
     if strays := [name for name in names if name not in placed]:
-        report.lose(f"the target has no place for {some(strays)}", "Leave them out with --exclude.")
+        remedy = "If the model's results do not depend on them, leave them out with --exclude."
+        report.lose(f"the target has no place for {some(strays)}", remedy)
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in strays)])
 
 

@@ -166,7 +166,10 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
             raise RefusedError(f"{framework} needs floats of shape {list(shape)}, not {found}", tensor=name)
     known = {*shapes, *model.masks()}
     if strays := [name for name in weights if name not in known]:
-        report.lose(f"{framework} has no place for {some(strays)}", "Leave them out with --exclude.")
+        if all(name.endswith(".bias") for name in strays):
+            report.lose(f"{framework} would compute another model: it has no place for the biases {some(strays)}")
+        else:
+            report.lose(f"{framework} has no place for {some(strays)}", "Leave them out with --exclude.")
         checkpoint = without(checkpoint, strays)
     for key, value in unusual_settings(checkpoint.config, layer_norm_epsilon=(1e-5,)).items():
         report.lose(f"{framework} would compute another model: it cannot have {key} {value}")

@@ -82,3 +82,11 @@ def test_megatron_goes_on_from_the_batches_read_rather_than_the_step(tmp_path):
     source.trainer.batches = source.trainer.step + 2
     ckpttool.convert(source, tmp_path / "out", to="megatron", assume={"global_batch_size": 4}, sync=False)
     assert ckpttool.open(tmp_path / "out").trainer.samples == 4 * source.trainer.batches
+
+
+def test_excluding_a_llamas_biases_is_not_advised(tmp_path):
+    model = ckpttool.open(hf_llama(tmp_path / "hf", layers=1))
+    model.weights["model.layers.0.self_attn.o_proj.bias"] = model["model.norm.weight"]
+    with pytest.raises(ckpttool.RefusedError, match="would compute another model") as refusal:
+        ckpttool.convert(model, tmp_path / "out", to="llmc")
+    assert "--exclude" not in str(refusal.value)
