@@ -19,6 +19,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import dimension, dimensions, recognise, with_vocabulary
 from ckpttool.architectures.computation import LLAMA3_ROPE, unusual_settings
+from ckpttool.architectures.families import LLAMA
 
 Shape = tuple[int, ...]
 
@@ -26,7 +27,7 @@ EMBEDDING, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight",
 MASK = "attn.bias"
 MOST_LAYERS = 10_000
 VOCABULARY_MULTIPLE = 128
-LLAMA_DEFAULTS = {"rope_theta": 500000.0, "rms_norm_eps": 1e-5, "max_position_embeddings": 8192}
+LLAMA_DEFAULTS = {**LLAMA.schemes["llmc"].defaults, "max_position_embeddings": 8192}
 SCALED_ROPE = {"rope_type": "llama3", "factor": 8.0, **LLAMA3_ROPE}
 """What llm.c's flag for scaled RoPE stands for."""
 
