@@ -90,3 +90,10 @@ def test_excluding_a_llamas_biases_is_not_advised(tmp_path):
     with pytest.raises(ckpttool.RefusedError, match="would compute another model") as refusal:
         ckpttool.convert(model, tmp_path / "out", to="llmc")
     assert "--exclude" not in str(refusal.value)
+
+
+def test_a_window_that_megatron_lost_does_not_come_back_as_a_default(tmp_path):
+    source = hf_llama(tmp_path / "hf", model_type="mistral", architectures=["MistralForCausalLM"], sliding_window=2)
+    ckpttool.convert(source, tmp_path / "out", to="megatron", allow_loss=True, sync=False)
+    ckpttool.convert(tmp_path / "out", tmp_path / "back", to="hf", sync=False)
+    assert json.loads((tmp_path / "back" / "config.json").read_text())["sliding_window"] is None
