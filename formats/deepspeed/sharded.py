@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from ckpttool.adapter import (
 from ..pickles.numpy_values import number
 from ..torch.container import save
 from . import rules
+from .folders import OPTIMIZER_FILE
 from .models import ModelFiles, checked_partitions, load_dict, unsupported
 from .partitions import EndToEnd, Shape, SideBySide, alignment_gaps, before_round_robin, round_robin, sub_groups
 from .settings import SUB_GROUP_SIZE, arranges, scaler_entries, uses_bf16_optimizer, zero_setting
@@ -34,6 +36,8 @@ from .target import Target
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 _STAGE = Global("deepspeed.runtime.zero.config", "ZeroStageEnum")
 _ALIGNMENT_BYTES = 16
+_FIRST_MEMBER = 128
+"""The bytes of a zip file within which its first name lies."""
 
 Buffer = EndToEnd | SideBySide
 
@@ -86,6 +90,7 @@ def read_ranks(models: ModelFiles, pipeline_stage: int, paths: Sequence[Location
         sums.append(tuple(checksum.crc32 for checksum in checkpoint.checksums[before:]))
     state = read_partitions(models, pipeline_stage, paths, wrappers)
     _refuse_copies(models.flat_groups(pipeline_stage), state.optimizer, paths, sums)
+    _refuse_renamed(paths)
     return state
 
 
@@ -178,6 +183,16 @@ def _refuse_copies(
     for path, crcs in zip(paths, sums, strict=True):
         if crcs and seen.setdefault(crcs, path) != path:
             raise faults.RANK_DUPLICATE.error(f"it holds the same data as {seen[crcs].name}", file=path)
+
+
+def _refuse_renamed(paths: Sequence[Location]) -> None:
+    """torch.save names the archive's folder after the file. At stage 3 nothing else says whose partition it is."""
+    for path in paths:
+        saved = re.search(OPTIMIZER_FILE.replace(r"\.pt", "/"), path.head()[:_FIRST_MEMBER].decode("latin-1"))
+        named = re.fullmatch(OPTIMIZER_FILE, path.name)
+        if saved and named and saved.groups() != named.groups():
+            message = f"it was saved as {saved[0][:-1]}.pt, so it holds another rank's partition"
+            raise faults.RANK_DUPLICATE.error(message, file=path)
 
 
 def _slots(

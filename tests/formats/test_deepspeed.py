@@ -179,6 +179,11 @@ def leftover(tree):
     tree["param_shapes"][1]["transformer.ln_f.bias"] = (12,)
 
 
+def swap_ranks(folder):
+    for old, new in ((0, "aside"), (1, 0), ("aside", 1)):
+        (folder / RANK.format(old)).rename(folder / RANK.format(new))
+
+
 def placeholder(tree):
     tree["module"]["transformer.wpe.weight"] = zeros(dtypes.FLOAT32, [0])
 
@@ -196,6 +201,7 @@ def unsaved(tree):
         (ZERO3, lambda f: edit(f / MODEL3.format(1), lambda t: t.update(global_steps=2)), "step-mismatch", "is 2"),
         (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "of rank 0"),
         (ZERO3, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "same data"),
+        (ZERO3, swap_ranks, "rank-duplicate", "saved as zero_pp_rank_1_"),
         (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(4)), "layout-mismatch", "only 4"),
         (ZERO2, lambda f: edit(f / MODEL, leftover), "shard-tiling", "elements"),
         (ZERO2, lambda f: edit(f / MODEL, placeholder), "zero-ungathered", "never gathered"),
