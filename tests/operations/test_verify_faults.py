@@ -272,3 +272,9 @@ def test_a_scheduler_that_parts_only_later(trained, tmp_path):
     sound = trained.edited(tmp_path / "sound.pt", lambda state, _: state["scheduler"].update(patience=100))
     bad = trained.edited(tmp_path / "bad.pt", lambda state, _: state["scheduler"].update(patience=200))
     assert "the scheduler's patience is 100 against 200" in trained.verify(sound, against=bad).reason
+
+
+def test_convert_does_not_blame_the_output_for_the_source(trained, tmp_path):
+    source = trained.edited(tmp_path / "run.pt", lambda state, _: state["model"].update(seen=torch.ones(1)))
+    with pytest.raises(ckpttool.CkptError, match=r"the source cannot be resumed.*does not use seen"):
+        ckpttool.convert(source, tmp_path / "out.pt", config=trained.folder, verify=True)

@@ -39,6 +39,11 @@ class ResumeCheck:
 
         written = replace(reopened(output, self.target.name, self.source, self.request.layout.vpp), path="the output")
         result = run_session([self.source, written], self.resume)
+        if not (result.ok or result.steps):
+            raise CkptError(
+                f"the source cannot be resumed, so the output could not be verified and was discarded: {result.reason}",
+                remedy="Write it without --verify, and then run verify SOURCE --against OUTPUT with the flags it needs.",
+            )
         if not result.ok:
             raise CkptError(f"the output failed --verify and was discarded: {result.reason}")
         for entry in result.report:
