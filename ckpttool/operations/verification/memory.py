@@ -9,10 +9,10 @@ import torch
 
 from ...architectures import dimensions
 from ...errors import RefusedError
-from ...model import dtypes
 from ...model.checkpoint import Checkpoint
 from ...text import format_size, parse_size
 from .ranks import Ranks
+from .trainee import arithmetic_type
 
 _NEW_SLOTS = 2
 _CGROUP = Path("/sys/fs/cgroup")
@@ -31,7 +31,7 @@ def estimate(checkpoint: Checkpoint, rows: int, seq_len: int, *, compares: bool,
     vocabulary = sizes.get("vocabulary_rows", sizes.get("vocab_size", 0))
     activations = rows * seq_len * (sizes.get("num_hidden_layers", 0) * per_layer + 4 * vocabulary)
     elements = state * (2 if compares else 1) + gradients + activations + 3 * max(counts, default=0)
-    return elements * (8 if any(weight.dtype == dtypes.FLOAT64 for weight in checkpoint.weights.values()) else 4)
+    return elements * int(arithmetic_type(checkpoint).itemsize)
 
 
 def require_memory(needed: int, limit: int | str | None, ranks: Ranks) -> None:

@@ -46,7 +46,7 @@ class Rule(NamedTuple):
 
     def __str__(self) -> str:
         optimizer = self.optimizer
-        slots = sorted({slot for entry in optimizer.state.values() for slot in entry} - {"step"})
+        slots = sorted(_slots(optimizer))
         clipping, schedule = optimizer.rule["max_grad_norm"], optimizer.rule.get("schedule")
         parts = (
             f"{optimizer.kind} at step {optimizer.step}",
@@ -134,7 +134,7 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
             raise unknown_choice("optimizer", given["optimizer"], KINDS)
         return str(given["optimizer"].lower())
     kind = optimizer.kind or other.kind
-    slots = sorted({slot for entry in optimizer.state.values() for slot in entry} - {"master", "step"})
+    slots = sorted(_slots(optimizer) - {"master"})
     if kind is None and slots in ([], ["exp_avg", "exp_avg_sq"], ["momentum_buffer"]):
         kind = "sgd" if slots == ["momentum_buffer"] else "adamw"
         report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
@@ -142,6 +142,10 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
         what = kind or f"an optimizer with the slots {some(slots)}"
         raise UnsupportedError(f"the update rule of {what} is not known", remedy=_START_ANEW)
     return kind
+
+
+def _slots(optimizer: Optimizer) -> set[str]:
+    return {slot for entry in optimizer.state.values() for slot in entry} - {"step"}
 
 
 def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:

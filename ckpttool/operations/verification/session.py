@@ -75,6 +75,7 @@ class _Session:
         self.request, self.feed = request, Feed(self.first, request, report)
         self.terms = Terms(request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints))
         self.parts = request.replicas or ranks.size
+        self.is_narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
         self.dropout = False
         self.saved: Location | None = None
         self.saved_state = Checkpoint()
@@ -93,8 +94,7 @@ class _Session:
         outcome = self._resume_first()
         proofs = [f"{counted(request.steps, 'step')} ran soundly"]
         if request.expected:
-            narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
-            tolerance = (2e-2 if narrow else 1e-4) if request.tolerance is None else request.tolerance
+            tolerance = (2e-2 if self.is_narrow else 1e-4) if request.tolerance is None else request.tolerance
             verdicts.require_expected(result.steps, request.expected, tolerance)
             proofs.append("the loss is as expected")
         if self.other is not None:
@@ -123,7 +123,7 @@ class _Session:
         result.optimizer = " and ".join(map(str, trainee.rules))
         result.data = feed.fill(trainee.task)
         self._choose_dropout(trainee)
-        if any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values()):
+        if self.is_narrow:
             self.report.add("note", "arithmetic is in float32; values are rounded to their stored type after each step")
         if feed.eval_batches:
             result.eval_before = trainee.evaluate(feed.eval_batches)

@@ -43,7 +43,7 @@ class Trainee:
     def __init__(self, loaded: Loaded, rules: Sequence[Rule], ranks: Ranks, report: Report) -> None:
         self.loaded, self.task, self.rules, self.ranks = loaded, loaded.task, rules, ranks
         weights = loaded.view.weights
-        self.dtype = torch.float64 if any(w.dtype == dtypes.FLOAT64 for w in weights.values()) else torch.float32
+        self.dtype = arithmetic_type(loaded.view)
         self.task.model.to(ranks.device, self.dtype)
         self.tensors = {name: tensor for name, tensor in self.task.tensors().items() if name in weights}
         with torch.no_grad():
@@ -167,6 +167,10 @@ class Trainee:
         self.ranks.share(list(buffers.values()))
         for name, buffer in buffers.items():
             buffer.copy_(buffer.to(getattr(torch, self.loaded.view.weights[name].dtype.name)))
+
+
+def arithmetic_type(checkpoint: Checkpoint) -> Any:
+    return torch.float64 if any(w.dtype == dtypes.FLOAT64 for w in checkpoint.weights.values()) else torch.float32
 
 
 def stored_generators(checkpoint: Checkpoint) -> list[Any]:
