@@ -219,7 +219,8 @@ class _Session:
         kept = locate(request.save) if request.save is not None and self.ranks.rank == 0 else None
 
         def write(path: Location, **arguments: Any) -> None:
-            done = convert(state, path, to=target.name, force=request.force, sync=path is kept, **arguments)
+            # By name, since a Location remembers that nothing was there.
+            done = convert(state, str(path), to=target.name, force=request.force, sync=path is kept, **arguments)
             if path is kept:
                 self.result.saved = str(kept)
                 for entry in done.report:
