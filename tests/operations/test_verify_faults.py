@@ -144,7 +144,9 @@ def test_a_cast_passes_and_still_shows_a_fault(trained, tmp_path):
 
 def test_an_export_is_compared_by_its_weights_but_a_lost_optimizer_fails(trained, tmp_path):
     ckpttool.convert(trained.path, tmp_path / "model", to="hf", config=trained.folder)
-    assert trained.verify(against=tmp_path / "model").ok
+    result = trained.verify(against=tmp_path / "model")
+    assert result.ok
+    assert "only the weights are compared" in result.reason
     assert not trained.verify(against=trained.edited(tmp_path / "bad.pt", lambda state, _: state.pop("optimizer"))).ok
 
 

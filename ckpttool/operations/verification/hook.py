@@ -42,7 +42,7 @@ class ResumeCheck:
         if not (result.ok or result.steps):
             raise CkptError(
                 f"the source cannot be resumed, so the output could not be verified and was discarded: {result.reason}",
-                remedy="Write it without --verify, and then run verify SOURCE --against OUTPUT with the flags it needs.",
+                remedy="Write it without --verify, then run verify SOURCE --against OUTPUT with the flags it needs.",
             )
         if not result.ok:
             raise CkptError(f"the output failed --verify and was discarded: {result.reason}")

@@ -99,7 +99,8 @@ class _Session:
             proofs.append("the loss is as expected")
         if self.other is not None:
             self._compare_with(self.other, outcome)
-            proofs.append(f"{self.other.path} trains the same")
+            limit = " with a new optimizer, so only the weights are compared" if request.weights_only else ""
+            proofs.append(f"{self.other.path} trains the same{limit}")
         if self.saved is not None:
             self._reload(self.saved, outcome)
             proofs.append(f"a save at step {result.saved_step} continues the same")
