@@ -26,8 +26,8 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if "rope_parameters" in lost:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
     config = {key: value for key, value in config.items() if key not in (*lost, *RUN_FACTS, *_RUN_ARGS)}
-    if "sliding_window" in lost:
-        # Left out, it would be Mistral's default.
+    if "sliding_window" in lost and config.get("model_type") != "llama":
+        # Left out, it would be Mistral's or Qwen's default.
         config["sliding_window"] = None
         config.pop("layer_types", None)
     heads, groups = sizes["num_attention_heads"], sizes["num_key_value_heads"]
