@@ -61,6 +61,9 @@ def recognise(checkpoint: Checkpoint) -> Architecture | None:
 
 
 def _fits(architecture: Architecture, checkpoint: Checkpoint) -> bool:
+    # A model that is dense only in its first layers has a dense family's names there.
+    if "{expert}" not in architecture.family.roles["mlp output"] and any(".experts." in n for n in checkpoint.weights):
+        return False
     if architecture.family is GPT2:
         rows, columns = _matrix(architecture, "fused attention", checkpoint)
         return columns == 3 * rows

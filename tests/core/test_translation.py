@@ -6,6 +6,7 @@ import pytest
 from support.llmc import LLMC_RUN, hf_gpt2, hf_llama
 
 import ckpttool
+from ckpttool.architectures import recognise
 
 LLAMA_FACTS = {"n_heads": 8, "norm_eps": 1e-5, "rope_theta": 500000.0}
 
@@ -97,3 +98,10 @@ def test_a_window_that_megatron_lost_does_not_come_back_as_a_default(tmp_path):
     ckpttool.convert(source, tmp_path / "out", to="megatron", allow_loss=True, sync=False)
     ckpttool.convert(tmp_path / "out", tmp_path / "back", to="hf", sync=False)
     assert json.loads((tmp_path / "back" / "config.json").read_text())["sliding_window"] is None
+
+
+def test_a_model_with_dense_and_sparse_layers_is_no_llama(tmp_path):
+    rename = {"layers.1.mlp.": "layers.1.mlp.experts.0."}
+    ckpttool.convert(hf_llama(tmp_path / "hf"), tmp_path / "mixed", to="hf", rename=rename, sync=False)
+    assert recognise(ckpttool.open(tmp_path / "hf"))
+    assert recognise(ckpttool.open(tmp_path / "mixed")) is None
