@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import faults
 from ..errors import RefusedError, UnsupportedError, missing_fact, unknown_choice
+from ..findings import Rule
 from ..model.checkpoint import Checkpoint, Replicas
 from ..model.rearrange import Move, follows, rearrange, renamed, require_names, without
 from ..model.tensor import Tensor, zeros
@@ -25,6 +26,7 @@ from .recognition import Architecture, dimensions, recognise
 
 _GPT2_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings")
 _LLAMA_KEYS = (*_GPT2_KEYS, "num_key_value_heads", "head_dim", "num_local_experts")
+_TIED_COPIES_DIFFER = faults.REPLICAS_DIFFER._replace(remedy="To keep both, pass --assume tie_word_embeddings=false.")
 
 
 def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, strict: bool = True) -> Checkpoint:
@@ -177,13 +179,13 @@ def with_vocabulary(
     return replace(resized, replicas=[*resized.replicas, *cut])
 
 
-def tie(checkpoint: Checkpoint, alias: str, owner: str) -> Checkpoint:
+def tie(checkpoint: Checkpoint, alias: str, owner: str, rule: Rule = faults.REPLICAS_DIFFER) -> Checkpoint:
     """Make two stored weights one. That they are equal is checked when they are written, and a difference is a loss."""
-    copies = [Replicas(f"model/{owner}", [(owner, checkpoint.weights[owner]), (alias, checkpoint.weights[alias])])]
+    copies = [Replicas(f"model/{owner}", [(name, checkpoint.weights[name]) for name in (owner, alias)], rule)]
     for optimizer in checkpoint.optimizers:
         kept = optimizer.state.get(owner, {})
         copies += [
-            Replicas(f"optim/{owner}/{slot}", [(owner, kept[slot]), (alias, value)])
+            Replicas(f"optim/{owner}/{slot}", [(owner, kept[slot]), (alias, value)], rule)
             for slot, value in optimizer.state.get(alias, {}).items()
             if slot in kept and follows(value, checkpoint.weights[alias])
         ]
@@ -196,7 +198,7 @@ def _with_config_ties(checkpoint: Checkpoint) -> Checkpoint:
     for alias, owner in config_ties(checkpoint.config, checkpoint.weights).items() if checkpoint.config else ():
         if checkpoint.ties.get(owner) == alias or alias not in checkpoint.weights:
             continue
-        checkpoint = tie(checkpoint, alias, owner)
+        checkpoint = tie(checkpoint, alias, owner, _TIED_COPIES_DIFFER)
     return checkpoint
 
 

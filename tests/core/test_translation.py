@@ -105,3 +105,9 @@ def test_a_model_with_dense_and_sparse_layers_is_no_llama(tmp_path):
     ckpttool.convert(hf_llama(tmp_path / "hf"), tmp_path / "mixed", to="hf", rename=rename, sync=False)
     assert recognise(ckpttool.open(tmp_path / "hf"))
     assert recognise(ckpttool.open(tmp_path / "mixed")) is None
+
+
+def test_a_tie_that_the_weights_contradict_names_the_way_out(tmp_path):
+    model = ckpttool.open(hf_llama(tmp_path / "hf"))
+    with pytest.raises(ckpttool.RefusedError, match="--assume tie_word_embeddings=false"):
+        ckpttool.convert(model, tmp_path / "out", to="megatron", assume={"tie_word_embeddings": True})
