@@ -15,6 +15,7 @@ from ..engine.resources import Progress, Resources
 from ..errors import CkptError, RefusedError, UsageError
 from ..format import Save
 from ..model.build import file_of
+from ..model.inert import walk
 from ..text import some
 from . import seals
 from .runs import Entry, Run, members
@@ -76,7 +77,7 @@ def prune(
     before = [_stamps(save) for save in run.saves]
     entries = [run.entry(save) for save in run.saves]
     reasons = _newest(run, entries, keep, Resources(jobs, memory, progress), quick)
-    best = _best(entries) | _best_by_name(run.saves)
+    best = _best(entries) | _best_by_name(run.saves) | _best_by_record(run, reasons)
     for number, (save, entry) in enumerate(zip(run.saves, entries, strict=True)):
         protected = save.pinned or best.get(number) or _doubt(run, save, entry)
         reasons[number] = reasons[number] or protected or None
@@ -130,6 +131,20 @@ def _best_by_name(saves: list[Save]) -> dict[int, str]:
         if min(scores)[0] < max(scores)[0]
         for extreme in ((min,) if "loss" in label else (min, max))
     }
+
+
+def _best_by_record(run: Run, reasons: list[str | None]) -> dict[int, str]:
+    """A callback's state in the newest save may name the best one, as `best_model_path` does."""
+    if _NEWEST not in reasons:
+        return {}
+    newest = run.saves[reasons.index(_NEWEST)]
+    named = {
+        re.split(r"[/\\]", value.rstrip("/"))[-1]
+        for where, value in walk(run.open(newest).checkpoint.native)
+        if isinstance(value, str) and where and str(where[-1]).startswith("best")
+    }
+    why = f"{newest.path.name} records it as the best"
+    return {number: why for number, save in enumerate(run.saves) if save.path.name in named}
 
 
 def _doubt(run: Run, save: Save, entry: Entry) -> str | None:

@@ -9,6 +9,7 @@ import fsspec
 import pytest
 from support import FIXTURES, run, writable_copy
 from support.faulty import poison, sound, trainer_run, written
+from support.torch_files import save_tree
 
 import ckpttool
 from ckpttool.engine.location import LocalStorage
@@ -121,6 +122,14 @@ def test_the_best_score_in_a_name_stays(tmp_path, label, kept):
     for epoch, score in enumerate(("0.30", "0.10", "0.90", "0.50", "0.40"), 1):
         writable_copy(FIXTURES / "keras/sgd.keras", tmp_path / f"model-{epoch:02}-{label}{score}.keras")
     assert pruned(tmp_path) == kept
+
+
+def test_the_save_that_a_callback_records_as_best_stays(tmp_path):
+    for step in (3, 6, 9):
+        callbacks = {"ModelCheckpoint": {"best_model_path": "/moved/epoch=0-step=3.ckpt"}}
+        tree = {"state_dict": sound(step).weights, "global_step": step, "callbacks": callbacks}
+        save_tree(tree, tmp_path / f"epoch=0-step={step}.ckpt")
+    assert pruned(tmp_path) == [3, 9]
 
 
 def test_what_a_pointer_or_link_names_stays(tmp_path):
