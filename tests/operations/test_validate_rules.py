@@ -21,7 +21,9 @@ from support.faulty import (
     moments,
     sound,
 )
+from support.torch_files import save_tree
 
+import ckpttool
 from ckpttool.adapter import (
     Checkpoint,
     Group,
@@ -469,3 +471,12 @@ def test_the_data_position(checkpoint, samples, fires):
 def test_a_diverged_run(checkpoint):
     checkpoint.trainer.loss = math.nan
     assert codes(checkpoint) == {"diverged"}
+
+
+@pytest.mark.parametrize(("last", "codes"), [(0.09, []), (0.08, ["lr-mismatch"])])
+def test_the_last_of_chained_schedulers_sets_the_rate(tmp_path, last, codes):
+    chain = [{"last_epoch": 1, "_last_lr": [rate]} for rate in (0.1, last)]
+    optimizer = {"state": {}, "param_groups": [{"params": [0], "lr": 0.09}]}
+    scheduler = {"_schedulers": chain, "_last_lr": [last]}
+    save_tree({"model": sound(1).weights, "optimizer": optimizer, "scheduler": scheduler}, tmp_path / "a.pt")
+    assert [finding.code for finding in ckpttool.validate(tmp_path / "a.pt").findings] == codes

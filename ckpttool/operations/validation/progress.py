@@ -11,6 +11,7 @@ from ... import faults, registry
 from ...errors import CkptError
 from ...findings import Finding
 from ...model.checkpoint import Checkpoint
+from ...model.inert import walk
 from ..opening import Opened, unexpected_structure
 from . import rules
 
@@ -116,10 +117,20 @@ def _schedule(checkpoint: Checkpoint) -> Iterator[Finding]:
             yield rules.OPTIMIZER_MISSING.finding("the scheduler was saved, but no optimizer", file=file)
     elif last := _floats(scheduler.get("_last_lr")):
         comparable = [found for found in map(_floats, rates) if len(found) == len(last)]
-        if comparable and not any(all(map(_close, found, last)) for found in comparable):
+        if comparable and not any(
+            all(map(_close, found, other)) for other in _last_rates(checkpoint, last) for found in comparable
+        ):
             ours, theirs = next(pair for pair in zip(comparable[0], last, strict=True) if not _close(*pair))
             message = f"the optimizer's learning rate is {ours:g}, but the scheduler last set {theirs:g}"
             yield rules.LR_MISMATCH.finding(message, file=file)
+
+
+def _last_rates(checkpoint: Checkpoint, first: list[float]) -> Iterator[list[float]]:
+    """Of schedulers that are chained, only the last leaves its rate in the optimizer."""
+    yield first
+    for where, value in walk(checkpoint.native):
+        if where[-1:] == ("_last_lr",) and "_schedulers" in where and len(rates := _floats(value)) == len(first):
+            yield rates
 
 
 def _floats(values: object) -> list[float]:
