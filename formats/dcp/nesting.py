@@ -26,10 +26,15 @@ class Sharded(NamedTuple):
     pieces: Sequence[Piece]
 
 
-def flatten(tree: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Path]]:
-    """The entries and their paths. As in `dcp.save`, dicts are entered, and lists that hold tensors or dicts."""
+def flatten(tree: Mapping[Any, Any], *, with_empty: bool = False) -> tuple[dict[str, Any], dict[str, Path]]:
+    """The entries and their paths. As in `dcp.save`, dicts are entered, and lists that hold tensors or dicts.
+
+    An empty dict therefore leaves no entry, unless `with_empty`.
+    """
     entries, paths = dict[str, Any](), dict[str, Path]()
     for path, value in _leaves(tree, ()):
+        if isinstance(value, Mapping) and not (with_empty and path):
+            continue
         key = ".".join(map(str, path))
         if key in entries:
             raise RefusedError(f"{paths[key]} and {path} would both be stored as {key}", remedy="Rename one of them.")
@@ -48,7 +53,7 @@ def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     if _is_entered(node, len(path)):
         for index, child in enumerate(node):
             yield from _leaves(child, (*path, index))
-    elif isinstance(node, Mapping):
+    elif isinstance(node, Mapping) and node:
         for key, child in node.items():
             yield from _leaves(child, (*path, str(key)))
     else:

@@ -82,6 +82,9 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
     is_ordered = bool(contents.paths)
     if all(len(path) == 1 for path in contents.paths.values()):
         contents.paths = implied_paths(contents.entries)
+    for path in note.get("empty", ()):
+        key = ".".join(map(str, path))
+        contents.entries[key], contents.paths[key] = {}, tuple(path)
     tree, is_flat = restored(contents)
     for _, node in () if is_ordered else walk(tree):
         if is_optimizer(node) and not any(isinstance(key, str) for key in node["state"]):

@@ -132,7 +132,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
             return dict(node.args[0])
         return unwrapped(node)
 
-    entries, paths = flatten(rebuilt(tree, placed))
+    entries, paths = flatten(rebuilt(tree, placed), with_empty=True)
     entries = {
         key: mesh.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
@@ -142,7 +142,10 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if len(set(keys.values())) != len(keys):
         raise UsageError("--nest would store two entries under one key")
     _report(checkpoint, native, request)
+    # As entries, empty dicts would make `dcp.load` take the folder for one of PyTorch 2.3.
+    empty = {key for key, value in entries.items() if isinstance(value, Mapping)}
     note = {
+        "empty": [path for key, path in paths.items() if key in empty],
         "about": (note_of(checkpoint) or b"").decode(),
         "ties": checkpoint.ties,
         "layout": {"dp": mesh.dp, "tp": mesh.tp, "pp": mesh.pp},
@@ -150,9 +153,9 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         "rng": keys.get("rng") if isinstance(entries.get("rng"), tuple) and checkpoint.trainer.rng else None,
     }
     return write_folder(
-        {keys[old]: value for old, value in entries.items()},
+        {keys[old]: value for old, value in entries.items() if old not in empty},
         request,
-        paths={keys[old]: path for old, path in paths.items()},
+        paths={keys[old]: path for old, path in paths.items() if old not in empty},
         ranks=mesh.dp * mesh.tp * mesh.pp,
         attributes={NOTE: json.dumps(note)},
     )

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import FIXTURES, contents, corpus, run, writable_copy
+from support.torch_files import load_tree, save_tree
 
 import ckpttool
 from ckpttool.adapter import (
@@ -244,6 +245,15 @@ def test_experts_are_fused_on_request(tmp_path):
     run("convert", source, tmp_path / "out", "--to", "dcp", "--fuse-experts", "--assume", "model_type=olmoe")
     fused = read_folder(locate(tmp_path / "out")).entries["model.layers.0.mlp.experts.gate_up_proj"]
     assert fused.numpy()[:, ::3, 0].tolist() == [[0, 1], [3, 4]]
+
+
+def test_empty_dicts_come_back_though_dcp_has_no_key_for_them(tmp_path):
+    loops = {"fit_loop": {"state_dict": {}, "done": 3}, "test_loop": {"state_dict": {}}}
+    save_tree({"state_dict": {"weight": MATRIX}, "loops": loops}, tmp_path / "in.ckpt")
+    ckpttool.convert(tmp_path / "in.ckpt", tmp_path / "dcp", to="dcp")
+    ckpttool.convert(tmp_path / "dcp", tmp_path / "out.ckpt")
+    assert list(read_folder(locate(tmp_path / "dcp")).entries) == ["state_dict.weight", "loops.fit_loop.done"]
+    assert load_tree(tmp_path / "out.ckpt")["loops"] == loops
 
 
 def test_master_weights_become_the_weights(tmp_path):
