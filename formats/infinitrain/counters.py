@@ -132,6 +132,7 @@ def _unstored_facts(checkpoint: Checkpoint, target: Target, values: Mapping[str,
     accumulation, rest = divmod(target.native.get("micro_batches") or 0, target.grid.dp)
     facts = {
         "grad_accum": accumulation if accumulation and not rest and target.grid.pp > 1 else None,
+        "global_batch_size": checkpoint.trainer.batch_size or None,
         "vpp": target.vpp if target.vpp > 1 else None,
         "num_attention_heads": None if is_stated else model.heads,
         "vocab_size": config.get("vocab_size") if model.is_gpt2 and target.grid.tp > 1 else None,

@@ -19,6 +19,7 @@ NOTE = "ckpttool"
 NOTED_FACTS = {
     "vpp": int,
     "grad_accum": int,
+    "global_batch_size": int,
     "vocab_size": int,
     "num_attention_heads": int,
     "max_position_embeddings": int,

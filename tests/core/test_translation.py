@@ -111,3 +111,9 @@ def test_a_tie_that_the_weights_contradict_names_the_way_out(tmp_path):
     model = ckpttool.open(hf_llama(tmp_path / "hf"))
     with pytest.raises(ckpttool.RefusedError, match="--assume tie_word_embeddings=false"):
         ckpttool.convert(model, tmp_path / "out", to="megatron", assume={"tie_word_embeddings": True})
+
+
+def test_the_data_position_survives_infinitrain(tmp_path):
+    ckpttool.convert(LLMC_RUN, tmp_path / "step", to="infinitrain", assume={"global_batch_size": 4}, sync=False)
+    ckpttool.convert(tmp_path / "step", tmp_path / "out", to="megatron", sync=False)
+    assert ckpttool.open(tmp_path / "out").trainer.samples == 12
