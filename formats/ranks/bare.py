@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     require_scalar,
     some,
 )
-from ckpttool.architectures import dimensions, recognise
+from ckpttool.architectures import dimensions, recognise, with_facts
 from ckpttool.architectures.placement import split_of
 from ckpttool.architectures.rules import SplitRules, load_rules, shipped_names
 
@@ -57,7 +57,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     ]
     whole.native[KEPT_RULES] = rules.to_tree()
     read_companions(folder, whole)
-    whole.config |= request.facts
+    whole.config = with_facts(whole.config, request.facts)
     for rank in ranks:
         require_names(rank, "to join the ranks' optimizer state")
         whole.checksums += rank.checksums
@@ -101,16 +101,9 @@ def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
 
 
 def _params_json(folder: Location) -> dict[str, Any]:
-    """Meta's `params.json`. It does not say how scaled RoPE is scaled, so such a model still needs --config."""
+    """Meta's `params.json`."""
     params = (folder / "params.json").read_json() if "params.json" in folder.names() else {}
-    keys = (
-        "dim",
-        "n_layers",
-        "n_heads",
-        "n_kv_heads",
-        "norm_eps",
-        *(() if params.get("use_scaled_rope") else ("rope_theta",)),
-    )
+    keys = ("dim", "n_layers", "n_heads", "n_kv_heads", "norm_eps", "rope_theta", "use_scaled_rope")
     return {key: params[key] for key in keys if params.get(key) is not None}
 
 

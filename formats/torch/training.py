@@ -81,6 +81,8 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
             name += f"#{len(others)}" * (name in others)
             others[name] = node
             holes[id(node)] = Ref("extra" if models else "weight", name)
+    if isinstance(tree, dict) and isinstance(sizes := tree.get("model_args"), dict):
+        checkpoint.config = {key: sizes[key] for key in ("n_head", "n_layer", "n_embd") if type(sizes.get(key)) is int}
     if note:
         apply_note(checkpoint, note)
     name_entries(checkpoint, request, stored_order=not any(ORDER_LOST in style["other"] for style in styles))
