@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 import torch
+import transformers
+from support import FIXTURES
 from support.models import tiny, trained
 
 import ckpttool
@@ -32,7 +34,7 @@ def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
     model_type, folder = start
     facts = {
         "config": folder / "checkpoint-2" / "config.json",
-        "assume": {"global_batch_size": 2, "learning_rate": 0.01},
+        "assume": {"global_batch_size": 2, "learning_rate": 0.01, "adam_beta2": 0.999},
     }
     for first in HOLDS[model_type]:
         ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, **facts)
@@ -44,3 +46,17 @@ def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
             d for d in differences if d.name.startswith(("model/", "optim/")) and not d.name.endswith("/master")
         ] == [], out.name
         assert ckpttool.validate(out, **facts).ok, out.name
+
+
+def test_deepspeed_gets_the_fused_experts_that_transformers_5_trains(tmp_path):
+    source = FIXTURES / "hf-trainer" / "olmoe-fused-experts"
+    ckpttool.reshard(source, tmp_path / "out", to="deepspeed", dp=2, zero=2)
+    path = next((tmp_path / "out").glob("*/mp_rank_00_model_states.pt"))
+    with torch.device("meta"):
+        live = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(source / "checkpoint-5")
+        )
+    written = {
+        name: shape for group in torch.load(path, weights_only=False)["param_shapes"] for name, shape in group.items()
+    }
+    assert written == {name: parameter.shape for name, parameter in live.named_parameters()}

@@ -20,7 +20,10 @@ class Sum(NamedTuple):
     length: int = 0
 
     @classmethod
-    def of(cls, buffers: Iterable[memoryview]) -> Sum:
+    def of(cls, block: Block, buffers: Iterable[memoryview]) -> Sum:
+        """Of a block, whose bytes are `buffers`."""
+        if (known := block.known_crc()) is not None:
+            return cls(known, block.tensor.nbytes)
         crc = length = 0
         for buffer in buffers:
             crc, length = crc32(buffer, crc), length + len(buffer)
@@ -32,7 +35,7 @@ class Sum(NamedTuple):
 
 class Crc32(Action[Sum]):
     def run(self, blocks: Sequence[Block], start: int) -> Sum:
-        return Sum.of(blocks[0].buffers())
+        return Sum.of(blocks[0], blocks[0].buffers())
 
     def merge(self, first: Sum, second: Sum) -> Sum:
         return first.then(second)

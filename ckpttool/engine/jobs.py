@@ -43,6 +43,11 @@ class Block:
 
         return decode(self.bits(), self.dtype)
 
+    def known_crc(self) -> int | None:
+        """The CRC-32 of the bytes, if checking the source has given it already."""
+        spans = self.tensor.spans() if self._reader.crcs else None
+        return self._reader.crcs.get(spans[0]) if spans and len(spans) == 1 else None
+
     def _windows(self) -> list[memoryview]:
         spans = self.tensor.spans()
         if spans is None:

@@ -65,7 +65,7 @@ class _Render(Action[Sum]):
         for buffer in buffers:
             _rendering.part[position : position + len(buffer)] = buffer
             position += len(buffer)
-        return Sum.of(buffers)
+        return Sum.of(blocks[0], buffers)
 
     def merge(self, first: Sum, second: Sum) -> Sum:
         return first.then(second)

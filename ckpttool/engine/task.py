@@ -56,6 +56,7 @@ class _Prefetched(Reader):
         if len(getattr(_local, "buffer", b"")) < size:
             _local.buffer = _allocated(size)
         self._held = defaultdict(lambda: ([], []))
+        self.crcs.clear()
         position = 0
         for source, start, stop in requests:
             window = _local.buffer[position : position + stop - start]
@@ -102,7 +103,7 @@ class Task(NamedTuple):
             reader.load(spans := group.spans())
             for source, start, stop in spans:
                 if source in self.summed and (window := reader.window(source, start, stop)):
-                    crc = crc32(window)
+                    crc = reader.crcs[Span(source, start, stop)] = crc32(window)
                     if before := read.pop((source, start), None):
                         start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
                     read[source, stop] = Checksum(source, start, stop, crc)

@@ -35,7 +35,7 @@ class Write(Action[Sum]):
 
     def run(self, blocks: Sequence[Block], start: int) -> Sum:
         buffers = blocks[0].buffers()
-        total = Sum.of(buffers)
+        total = Sum.of(blocks[0], buffers)
         local.write_at(self.path, self.offset + start * self.itemsize, buffers, self.durable)
         return total
 

@@ -81,6 +81,8 @@ class Reader:
     def __init__(self) -> None:
         self.losses: set[str] = set()
         """What computing the values lost, such as a cast that overflowed."""
+        self.crcs: dict[Span, int] = {}
+        """The CRC-32s that are already known of ranges in memory."""
 
     def scratch(self, size: int) -> memoryview:
         """Room for a result that is needed only briefly."""

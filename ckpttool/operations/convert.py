@@ -84,7 +84,7 @@ def convert(
     With a `layout` this is `reshard`.
     """
     resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
-    target_path, options = locate(destination), registry.given_options(options)
+    target_path, options = locate(str(destination)), registry.given_options(options)
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
     if isinstance(source, Checkpoint):
         opened = adopt(source, given_facts(config, assume))

@@ -23,6 +23,7 @@ from ckpttool.adapter import (
     require_names,
     some,
 )
+from ckpttool.architectures.live_names import in_live_names
 from ckpttool.architectures.order import parameter_orders, parameters
 
 from ..torch.naming import given_order
@@ -33,7 +34,13 @@ from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
 _VERSION = "0.20.3"
 """The release whose files are imitated when the source is not DeepSpeed's."""
 _KEEP_PYTORCH_ORDER = ("torch", TRAINER, "dcp")
-_ADAM_SETTINGS = ("lr", "betas", "eps", "weight_decay")
+_ADAM_SETTINGS = {
+    "lr": ("learning_rate",),
+    "betas": ("adam_beta1", "adam_beta2"),
+    "eps": ("adam_epsilon",),
+    "weight_decay": ("weight_decay",),
+}
+"""Each with the facts that give it."""
 _PRECISIONS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 
 
@@ -47,6 +54,8 @@ class Target:
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
             checkpoint = renamed(checkpoint, _live_adapter_name)
+        elif not self.native and checkpoint.native.get(TRAINER, {}).get("version") == 5:
+            checkpoint = in_live_names(checkpoint, checkpoint.config.get("model_type"))
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
         self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
         given = _given_config(request)
@@ -141,13 +150,15 @@ class Target:
     def _complete(self, stored: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
         """Saved settings replace the script's, so none may be absent."""
         is_adam = optimizer.kind in ("adam", "adamw") or any("exp_avg_sq" in s for s in optimizer.state.values())
-        facts = {"lr": self.checkpoint.trainer.learning_rate, **self.checkpoint.config}
+        facts = {"learning_rate": self.checkpoint.trainer.learning_rate, **self.checkpoint.config}
         complete = dict(stored)
         for key in _ADAM_SETTINGS if is_adam and "relative_step" not in stored else ("lr",):
             if key not in complete:
-                if facts.get(key) is None:
-                    raise missing_fact(key, "because DeepSpeed takes the optimizer's settings from the checkpoint")
-                complete[key] = tuple(facts[key]) if key == "betas" else facts[key]
+                names = _ADAM_SETTINGS[key]
+                for name in names:
+                    if facts.get(name) is None:
+                        raise missing_fact(name, "because DeepSpeed takes the optimizer's settings from the checkpoint")
+                complete[key] = tuple(facts[name] for name in names) if key == "betas" else facts[names[0]]
         return complete
 
     def _in_order(self, groups: list[Group]) -> list[Group]:

@@ -83,9 +83,7 @@ def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: i
     checkpoint.details |= {"master weights": bool(first.state.has_masters), "shuffled": bool(first.state.shuffles)}
     if not first.state.has_byte_offset:
         checkpoint.details |= {"data shard": first.state.shard, "loader sample": first.state.sample}
-    checkpoint.findings.append(
-        faults.ASSUMED.finding("AdamW has llm.c's built-in betas (0.9, 0.95), epsilon and clipping")
-    )
+    _apply_betas(checkpoint, facts)
     if not done.exists():
         checkpoint.findings.append(faults.UNFINISHED.finding("the mark of a finished save is missing", file=done))
     if not first.state.has_masters and header.version != 3:
@@ -116,6 +114,15 @@ def _require_one_save(files: Sequence[StateFile], named: Sequence[int], step: in
                 message = f"its {what} is {value}, but rank {named[0]}'s is {expected.get(what)}"
                 raise faults.LAYOUT_MISMATCH.error(message, file=file.source)
     require_ranks(named, files[0].state.ranks, folder)
+
+
+def _apply_betas(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
+    """The files hold no settings. The betas are the program's own, unless the user knows that the run had others."""
+    optimizer, given = checkpoint.optimizers[0], [facts.get(f"adam_beta{number}") for number in (1, 2)]
+    settings = optimizer.groups[0].settings
+    settings["betas"] = tuple(own if beta is None else beta for beta, own in zip(given, settings["betas"], strict=True))
+    message = f"AdamW has the betas {settings['betas']}, and llm.c's built-in epsilon and clipping"
+    checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
 
 
 def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequence[Entry]) -> Optimizer:

@@ -89,6 +89,10 @@ class _FlipSigns(Operation):
         out[...] = bits
 
 
+def _first(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
 class Rebuilder:
     """Equal views of one storage become one `Tensor` object, which is how ties show."""
 
@@ -98,13 +102,12 @@ class Rebuilder:
             utility("_rebuild_tensor"): self.view,
             utility("_rebuild_tensor_v2"): self._view_v2,
             utility("_rebuild_tensor_v3"): lambda *args: self.view(*args[:4], *args[6:8]),
-            utility("_rebuild_device_tensor_from_cpu_tensor"): lambda tensor, *_: tensor,
+            utility("_rebuild_device_tensor_from_cpu_tensor"): _first,
             utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
             FROM_TYPE: self._from_type,
         }
         if not keep_parameters:
-            for name in _PARAMETERS:
-                self.makers[utility(name)] = lambda tensor, *_: tensor
+            self.makers.update(dict.fromkeys(map(utility, _PARAMETERS), _first))
 
     def view(
         self, storage: Instance, offset: int, size: Any, stride: Any, kind: Any = None, metadata: Any = None
