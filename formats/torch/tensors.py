@@ -105,9 +105,8 @@ class Rebuilder:
             utility("_rebuild_device_tensor_from_cpu_tensor"): _first,
             utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
             FROM_TYPE: self._from_type,
+            **({} if keep_parameters else dict.fromkeys(map(utility, _PARAMETERS), _first)),
         }
-        if not keep_parameters:
-            self.makers.update(dict.fromkeys(map(utility, _PARAMETERS), _first))
 
     def view(
         self, storage: Instance, offset: int, size: Any, stride: Any, kind: Any = None, metadata: Any = None
