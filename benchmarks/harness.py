@@ -22,7 +22,9 @@ _LAUNCHER = """
 import os, sys, time
 start = time.perf_counter()
 _, status, usage = os.wait4(os.spawnvp(os.P_NOWAIT, sys.argv[2], sys.argv[2:]), 0)
-open(sys.argv[1], "w").write(f"{time.perf_counter() - start} {usage.ru_maxrss}")
+seconds = time.perf_counter() - start
+read = open("/proc/self/io").read().split()[1] if os.path.exists("/proc/self/io") else 0
+open(sys.argv[1], "w").write(f"{seconds} {usage.ru_maxrss} {read}")
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -59,6 +61,7 @@ class Case(NamedTuple):
 class Measure(NamedTuple):
     seconds: float
     mib: float
+    bytes_read: float
 
 
 def remove(path: Path) -> None:
@@ -74,8 +77,8 @@ def measure(command: Command) -> Measure:
         done = subprocess.run(launch, capture_output=True, text=True, check=False)
         if done.returncode:
             raise SystemExit(f"{list(map(str, command))} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-        seconds, peak = map(float, result.read().split())
-    return Measure(seconds, peak / (1 << (20 if sys.platform == "darwin" else 10)))
+        seconds, peak, read = map(float, result.read().split())
+    return Measure(seconds, peak / (1 << (20 if sys.platform == "darwin" else 10)), read)
 
 
 def compare(case: Case, rounds: int) -> dict[str, Measure]:
@@ -91,7 +94,8 @@ def compare(case: Case, rounds: int) -> dict[str, Measure]:
             if case.output:
                 remove(case.output)
     return {
-        name: Measure(min(run.seconds for run in found), max(run.mib for run in found)) for name, found in runs.items()
+        name: Measure(min(run.seconds for run in found), max(run.mib for run in found), found[-1].bytes_read)
+        for name, found in runs.items()
     }
 
 
@@ -109,5 +113,5 @@ def rows(case: Case, results: Mapping[str, Measure]) -> list[list[str]]:
         target = f"{peer.faster:g}x faster" if peer.faster else f"{peer.at_most:g}x or less" if peer.at_most else ""
         missed = ratio > (1 / peer.faster if peer.faster else peer.at_most or ratio)
         table.append([name, f"{theirs.seconds:.2f} s, {theirs.mib:.0f} MiB", found, target + " (**missed**)" * missed])
-    first = [case.title, f"{ours.seconds:.2f} s, {memory}"]
-    return [[*(first if index == 0 else ["", ""]), *row] for index, row in enumerate(table or [[""] * 4])]
+    first = [case.title, f"{ours.seconds:.2f} s, {memory}", f"{ours.bytes_read / 1e9:.2f}"]
+    return [[*(first if index == 0 else [""] * 3), *row] for index, row in enumerate(table or [[""] * 4])]

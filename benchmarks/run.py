@@ -34,7 +34,7 @@ def main() -> None:
                     rows = harness.rows(case, harness.compare(case, options.rounds))
                     print(*(" | ".join(row) for row in rows), sep="\n", file=sys.stderr)
                     table += rows
-    print(tabulate(table, ["Job", "ckpttool", "Peer", "The peer", "Result", "Target"], "github"))
+    print(tabulate(table, ["Job", "ckpttool", "GB read", "Peer", "The peer", "Result", "Target"], "github"))
 
 
 if __name__ == "__main__":

@@ -68,30 +68,6 @@ class Compare(Action[list[Gap]]):
         return total
 
 
-class NonFinite(NamedTuple):
-    nan: int = 0
-    positive_infinity: int = 0
-    negative_infinity: int = 0
-
-
-class CountNonFinite(Action[NonFinite]):
-    def run(self, blocks: Sequence[Block], start: int) -> NonFinite:
-        import numpy as np
-
-        from ..model.values import all_finite, decode
-
-        bits = blocks[0].bits()
-        if all_finite(bits, blocks[0].dtype):
-            return NonFinite()
-        values = decode(bits, blocks[0].dtype)
-        if values.dtype.kind == "c":
-            values = np.concatenate([values.real, values.imag])
-        return NonFinite(*(int(test(values).sum()) for test in (np.isnan, np.isposinf, np.isneginf)))
-
-    def merge(self, first: NonFinite, second: NonFinite) -> NonFinite:
-        return NonFinite(*(a + b for a, b in zip(first, second, strict=True)))
-
-
 class Statistics(NamedTuple):
     """Of the finite elements; complex numbers count by their magnitude."""
 

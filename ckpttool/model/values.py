@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy.typing import NDArray
 
 from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 
+Bits = NDArray[Any]
+
 _CACHE_ELEMENTS = 1 << 16
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _INFINITY = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 _FLOAT32_BITS_THAT_OVERFLOW = {BFLOAT16: 0x7F7F8000, FLOAT16: 0x477FF000}
 _BFLOAT16_NAN = 0x7FC0
@@ -49,11 +53,12 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             return dtype.itemsize > target.itemsize and _overflowed(values, out, target)
         # torch narrows a double in two steps, through float32.
         single = np.asarray(values, np.float32, order="C")
-        if target == BFLOAT16:
-            _round_to_bfloat16(out, single.view(np.uint32))
+        ordinary = largest_magnitude(single.view(np.uint32)) < _FLOAT32_BITS_THAT_OVERFLOW.get(target, 0)
+        if target == BFLOAT16 or ordinary:
+            _in_blocks(_bfloat16_bits if target == BFLOAT16 else _float16_bits, single.view(np.uint32), out)
         else:
             out.view(target.numpy())[...] = single
-        if largest_magnitude(single.view(np.uint32)) < _FLOAT32_BITS_THAT_OVERFLOW.get(target, 0):
+        if ordinary:
             return False
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
@@ -69,18 +74,38 @@ def _overflowed(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
     return not all_finite(out, target) and bool((np.isfinite(values) & ~np.isfinite(decode(out, target))).any())
 
 
-def _round_to_bfloat16(out: NDArray[Any], bits: NDArray[Any]) -> None:
+def _in_blocks(rounding: Callable[[Bits, Bits, Bits], None], bits: Bits, out: Bits) -> None:
+    """Integer arithmetic on blocks that stay in the cache is several times faster than numpy's own conversion."""
     flat = bits.reshape(-1)
     result = out.reshape(-1) if out.flags.c_contiguous else np.empty(flat.size, np.uint16)
-    scratch = np.empty(min(flat.size, _CACHE_ELEMENTS), np.uint32)
+    scratch = np.empty((2, min(flat.size, _CACHE_ELEMENTS)), np.uint32)
     for start in range(0, flat.size, _CACHE_ELEMENTS):
         block = flat[start : start + _CACHE_ELEMENTS]
-        rounded = scratch[: block.size]
-        np.right_shift(block, 16, out=rounded)
-        rounded &= 1
-        rounded += block
-        rounded += 0x7FFF
-        rounded >>= 16
-        result[start : start + block.size] = rounded
+        rounding(block, scratch[0, : block.size], scratch[1, : block.size])
+        result[start : start + block.size] = scratch[0, : block.size]
     if not out.flags.c_contiguous:
         out[...] = result.reshape(out.shape)
+
+
+def _bfloat16_bits(bits: Bits, rounded: Bits, _spare: Bits) -> None:
+    np.right_shift(bits, 16, out=rounded)
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
+
+
+def _float16_bits(bits: Bits, rounded: Bits, spare: Bits) -> None:
+    """For finite results. Adding 2**13 times a value's own power of two rounds its significand into the low bits."""
+    power = spare.view(np.float32)
+    np.bitwise_and(bits, 0xFF << 23, out=spare)
+    np.clip(power, _SMALLEST_NORMAL_FLOAT16, np.inf, out=power)
+    spare += 13 << 23
+    np.bitwise_and(bits, 0x7FFFFFFF, out=rounded)
+    np.add(rounded.view(np.float32), power, out=rounded.view(np.float32))
+    spare >>= 13
+    rounded += spare
+    rounded -= 126 << 10
+    np.right_shift(bits, 16, out=spare)
+    spare &= 0x8000
+    rounded |= spare

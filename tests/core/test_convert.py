@@ -16,13 +16,16 @@ FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_
 
 @pytest.mark.parametrize("target", FLOATS)
 @pytest.mark.parametrize("source", FLOATS)
-def test_casts_round_exactly_as_torch_does(source, target):
+@pytest.mark.parametrize("in_range", [False, True])
+def test_casts_round_exactly_as_torch_does(source, target, in_range):
     rng = np.random.default_rng(0)
     every_half = np.arange(1 << 16, dtype=np.uint32) << 16
     ties = [every_half | low for low in (0, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001)]
     bits = np.concatenate([*ties, rng.integers(0, 1 << 32, 100_000, np.uint32)])
     values = torch.from_numpy(bits.view(np.float32)).double()
     values = torch.cat([values, values * (1 + 2**-40)]).to(getattr(torch, source))
+    if in_range:
+        values = values[values.double().abs() <= torch.finfo(getattr(torch, target)).max]
     expected = values.to(getattr(torch, target))
     found = cast(from_bytes(raw_bytes(values), dtypes.parse(source)), dtypes.parse(target), "w").torch()
     is_nan = expected.double().isnan()
