@@ -77,11 +77,10 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=126)
     options = parser.parse_args()
     gc.set_threshold(100_000)
-    start = time.perf_counter()
 
     def lap(what: str) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-        print(f"{what}: {time.perf_counter() - start:.1f} s so far, peak {peak:,} MiB", flush=True)
+        print(f"{what}: {time.process_time():.1f} CPU seconds so far, peak {peak:,} MiB", flush=True)
 
     checkpoint = described(options.ranks, options.layers)
     lap(f"opened {len(checkpoint.tensors()):,} tensors in {len(checkpoint.tensors()) * options.ranks:,} pieces")

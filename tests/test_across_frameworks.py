@@ -34,7 +34,7 @@ def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
     model_type, folder = start
     facts = {
         "config": folder / "checkpoint-2" / "config.json",
-        "assume": {"global_batch_size": 2, "learning_rate": 0.01, "adam_beta2": 0.999},
+        "assume": {"global_batch_size": 2, "learning_rate": 0.01, "adam_beta2": 0.999, "weight_decay": 0},
     }
     for first in HOLDS[model_type]:
         ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, **facts)

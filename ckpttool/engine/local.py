@@ -94,7 +94,7 @@ class LocalFile(Source):
             descriptor = os.open(self.path, os.O_RDONLY | _BINARY)
         try:
             for start in range(0, len(buffer), length):
-                done = 0
+                done = _read_at(descriptor, buffer[start : start + length], offset)
                 while done < length:
                     count = _read_at(descriptor, buffer[start + done : start + length], offset + done)
                     if not count:

@@ -289,7 +289,7 @@ def rank_files(
             own["param_slice_mappings"] = [_slice_mapping(by_rank[rank]) for by_rank in fragments]
         tree = {"optimizer_state_dict": {**shared, **own}, "ds_config": target.config, "ds_version": target.version}
         name = f"{prefix}zero_pp_rank_{rank}_mp_rank_{pipeline_stage:02d}_optim_states.pt"
-        yield OutputFile(name, save(tree, target.request))
+        yield OutputFile(name, save(tree, target.request, root=name.removesuffix(".pt")))
 
 
 def _partition_entries(inner: dict[str, Any], masters: list[Tensor], held: list[int], target: Target) -> dict[str, Any]:

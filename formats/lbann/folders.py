@@ -84,7 +84,9 @@ def step_at(path: Location) -> Step | None:
         model = path.parent
     else:
         return None
-    if model.name != RNG_FOLDER and (step := _as_step(model.parent)):
+    # Any folder comes by here, and its parent may not be ours to list.
+    may_be_inside = MODEL_FILE in model.names() or re.fullmatch(_STEP, model.parent.name)
+    if may_be_inside and model.name != RNG_FOLDER and (step := _as_step(model.parent)):
         return step._replace(model=model)
     is_model = MODEL_FILE in model.names() and _FIRST_LAYER.search((model / MODEL_FILE).head())
     return Step(None, None, model) if is_model or (model is path and path.matches(SAVED_WEIGHTS)) else None
@@ -111,11 +113,16 @@ def _trainers_below(folder: Location) -> list[Location]:
     return []
 
 
+def _holds_only_folders(folder: Location) -> bool:
+    """By their names, and apart from a job's logs."""
+    return all("." not in name or name.endswith((".log", ".out", ".err", ".txt")) for name in folder.names())
+
+
 def saved_models(folder: Location) -> list[Location]:
     """The model folders of save_model in a trainer's folder or above it."""
     level = [folder]
     for _ in range(2):
-        level = [inner for outer in level if all("." not in n for n in outer.names()) for inner in _subfolders(outer)]
+        level = [inner for outer in level if _holds_only_folders(outer) for inner in _subfolders(outer)]
         if found := [inner for inner in level if inner.matches(SAVED_WEIGHTS)]:
             return found
     return []

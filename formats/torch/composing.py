@@ -22,7 +22,7 @@ from ckpttool.adapter import (
 )
 
 from ..flat import note_of
-from ..pickles.numpy_values import numpy_tensor
+from ..pickles.numpy_values import number, numpy_tensor
 from .container import save
 from .finding import dotted
 from .optimizers import in_torch_terms, optimizer_tree
@@ -144,7 +144,7 @@ def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState
             node[key] = full(stored.dtype, stored.shape, trainer.step) if isinstance(stored, Tensor) else trainer.step
     if trainer.scheduler and progress.get("scheduler") is not None:
         node = reduce(getitem, progress["scheduler"], tree)
-        if node["last_epoch"] != trainer.scheduler.get("last_epoch"):
+        if number(node["last_epoch"]) != number(trainer.scheduler.get("last_epoch")):
             node.update(trainer.scheduler)
 
 

@@ -161,8 +161,11 @@ def _load_legacy(source: Source, start: int, stop: int, keep_parameters: bool) -
     return Loaded(tree, [], call_findings(unpickler.objects, source))
 
 
-def save(tree: Any, request: WriteRequest, note: bytes | None = None) -> list[Segment]:
-    """What `torch.save` would write. A `Tensor` object that occurs twice is stored once, and loads as tied."""
+def save(tree: Any, request: WriteRequest, note: bytes | None = None, root: str = "archive") -> list[Segment]:
+    """What `torch.save` would write. A `Tensor` object that occurs twice is stored once, and loads as tied.
+
+    `root` is the archive's folder, which torch names after the file.
+    """
     contents: list[Tensor] = []
 
     def external(storage: Instance) -> tuple[Any, ...]:
@@ -184,4 +187,4 @@ def save(tree: Any, request: WriteRequest, note: bytes | None = None) -> list[Se
         "version": b"3\n",
         **({_NOTE_MEMBER: note} if note else {}),
     }
-    return zips.archive((f"archive/{name}", content) for name, content in members.items())
+    return zips.archive((f"{root}/{name}", content) for name, content in members.items())

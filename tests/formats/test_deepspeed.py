@@ -297,3 +297,12 @@ def test_stage_boundaries_cover_the_layers(sizes, count):
         bounds = method(sizes, min(count, len(sizes)))
         assert bounds == sorted(set(bounds))
         assert (bounds[0], bounds[-1], len(bounds)) == (0, len(sizes), min(count, len(sizes)) + 1)
+
+
+def test_swapped_stage_3_files_of_our_own_are_caught(tmp_path):
+    run("reshard", ZERO3, tmp_path / "out", "--dp", "3")
+    first, second, _ = sorted((tmp_path / "out").glob("*/*_optim_states.pt"))
+    contents_of = first.read_bytes(), second.read_bytes()
+    second.write_bytes(contents_of[0])
+    first.write_bytes(contents_of[1])
+    assert "another rank's partition" in run("validate", tmp_path / "out", status=1).out
