@@ -57,6 +57,7 @@ class _Descriptors:
 
 
 _POOL = _Descriptors()
+_SHORT_READS = threading.Lock()
 
 
 def close_idle_files(flush: bool = False) -> None:
@@ -83,9 +84,14 @@ class LocalFile(Source):
         return self.path, self.size, self.modified
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self.read_runs(offset, 0, max(len(buffer), 1), buffer)
+        self._read(offset, 0, max(len(buffer), 1), buffer)
 
     def read_runs(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
+        # Two threads that both make short reads spend their time handing each other the interpreter's lock.
+        with _SHORT_READS:
+            self._read(offset, pitch, length, buffer)
+
+    def _read(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
         # The key is this object, not its path: a file that is opened again may be a new one with the same times.
         key = (id(self), self)
         descriptor = _POOL.borrow(key)

@@ -80,7 +80,8 @@ def _cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[_Measured]
     axis = next(axis for axis, length in enumerate(first.shape) if length > 1)
     length = first.shape[axis]
     # Powers of two make the cuts of different jobs over one source coincide.
-    step = 1 << max((length * allowed // weight).bit_length() - 1, 0)
+    fitting = max(length * allowed // weight, 1)
+    step = fitting if transposed else 1 << fitting.bit_length() - 1
     for start in range(0, length, step):
         tensors = [tensor.narrow(axis, start, min(start + step, length)) for tensor in piece.tensors]
         part = Piece(piece.job, piece.start + start * (first.numel // length), piece.action, tensors)
