@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 Command = Sequence[object]
 OURS = "ckpttool"
+_QUICK_SECONDS = 5
 
 # A child's peak memory starts at its parent's, so a bare interpreter forks each command and reports its usage.
 _LAUNCHER = """
@@ -88,11 +89,16 @@ def compare(case: Case, rounds: int) -> dict[str, Measure]:
     os.sync()
     for _ in range(min(rounds, case.rounds or rounds)):
         for name, command in commands.items():
-            if case.before:
-                case.before()
-            runs[name].append(measure(command))
-            if case.output:
-                remove(case.output)
+            # On a virtual machine, memory that has been free for a few seconds is slow to touch again. A quick
+            # command therefore runs twice in a row, so that its place after a slow one does not decide its time.
+            for _ in range(2):
+                if case.before:
+                    case.before()
+                runs[name].append(measure(command))
+                if case.output:
+                    remove(case.output)
+                if runs[name][-1].seconds > _QUICK_SECONDS:
+                    break
     return {
         name: Measure(min(run.seconds for run in found), max(run.mib for run in found), found[-1].bytes_read)
         for name, found in runs.items()

@@ -102,4 +102,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
-    cli(prog_name="ckpttool")
+    try:
+        cli(prog_name="ckpttool")
+    finally:
+        # Collecting every module at exit would take a tenth of a small job's time.
+        gc.freeze()
