@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from . import lazy as _lazy
 
 __version__ = "0.1.0"
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from .operations.verification import verify as verify
     from .registry import list_formats as list_formats
 
-# Imported on first use, because start-up is most of what a small job costs.
 _HOMES = {
     "errors": ("CkptError", "DamagedError", "RefusedError", "UnsupportedError", "UsageError"),
     "model.checkpoint": ("Checkpoint", "Layout"),
@@ -47,13 +47,5 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    __all__ = [name for names in _HOMES.values() for name in names]
-
-    def __getattr__(name: str) -> Any:
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(import_module(f".{module}", __name__), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return __all__
+    __all__, __getattr__ = _lazy.exports(__name__, _HOMES)
+    __dir__ = __all__.copy

@@ -29,14 +29,13 @@ from .model.rearrange import (
     renamed,
     require_names,
     require_scalar,
-    untied,
     unwrapped_names,
     without,
 )
 from .model.shapes import round_up, row_major
 from .model.sharding import Split, even_sizes, require_ranks, stage_layers
 from .model.source import MemorySource, Reader, Source
-from .model.tensor import Tensor, View, concat, stack, zeros
+from .model.tensor import Tensor, View, concat, zeros
 from .report import Report
 from .text import counted, natural_order, parse_size, some
 
@@ -121,13 +120,11 @@ __all__ = [
     "row_major",
     "size_of",
     "some",
-    "stack",
     "stage_layers",
     "stored",
     "stream",
     "tree_json",
     "unknown_choice",
-    "untied",
     "unwrapped_names",
     "walk",
     "weighted_sum",

@@ -1,13 +1,19 @@
 """The rules that any format can break while it is read. A format's own rules live with the format."""
 
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .errors import DamagedError
 from .findings import Rule
 
-_COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
-_EARLIER = "Use an earlier checkpoint."
+_STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
+COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
+USE_EARLIER = "Use an earlier checkpoint."
 
-FILE_MISSING = Rule("file-missing", "error", "A file that the checkpoint needs is absent.", _COPY_AGAIN)
-FILE_EMPTY = Rule("file-empty", "error", "A file has no bytes.", _COPY_AGAIN)
-TRUNCATED = Rule("truncated", "error", "A file is shorter than its own structure says.", _COPY_AGAIN)
+FILE_MISSING = Rule("file-missing", "error", "A file that the checkpoint needs is absent.", COPY_AGAIN)
+FILE_EMPTY = Rule("file-empty", "error", "A file has no bytes.", COPY_AGAIN)
+TRUNCATED = Rule("truncated", "error", "A file is shorter than its own structure says.", COPY_AGAIN)
 LFS_POINTER = Rule(
     "lfs-pointer", "error", "A file is a Git LFS pointer.", "Run `git lfs pull` in the repository to get the data."
 )
@@ -23,7 +29,7 @@ UNRECOGNISED = Rule(
     "A file is in no known format.",
     "`ckpttool formats` lists what can be read; --from forces one.",
 )
-MALFORMED = Rule("malformed", "error", "A file breaks the rules of its format.", _COPY_AGAIN)
+MALFORMED = Rule("malformed", "error", "A file breaks the rules of its format.", COPY_AGAIN)
 OVER_LIMIT = Rule(
     "over-limit", "error", "A size, count or depth is far beyond any real checkpoint.", "Do not trust this file."
 )
@@ -42,25 +48,25 @@ UNKNOWN_CALL = Rule(
     "A pickle calls something that is not known to be safe.",
     "Load it only if you trust its author. A rewrite drops the call unless you pass --keep-calls.",
 )
-CHECKSUM = Rule("checksum", "error", "Stored bytes do not match their checksum.", _COPY_AGAIN)
+CHECKSUM = Rule("checksum", "error", "Stored bytes do not match their checksum.", COPY_AGAIN)
 UNCHECKED = Rule("unchecked", "note", "The file was saved with its checksums turned off.")
 INDEX_CONFLICT = Rule(
     "index-conflict", "error", "An index contradicts the files beside it.", "Remove the files left by the other save."
 )
-UNFINISHED = Rule("unfinished-save", "error", "A save was interrupted, or is still being written.", _EARLIER)
+UNFINISHED = Rule("unfinished-save", "error", "A save was interrupted, or is still being written.", USE_EARLIER)
 RANK_MISSING = Rule(
     "rank-missing", "error", "The files of a rank are absent.", "Gather the files of every rank into one folder."
 )
 RANK_DUPLICATE = Rule(
-    "rank-duplicate", "error", "Two files claim the same rank, or hold another rank's data.", _COPY_AGAIN
+    "rank-duplicate", "error", "Two files claim the same rank, or hold another rank's data.", COPY_AGAIN
 )
 SHARDS_DO_NOT_TILE = Rule(
-    "shard-tiling", "error", "The shards of a tensor leave a gap, overlap or do not fit.", _COPY_AGAIN
+    "shard-tiling", "error", "The shards of a tensor leave a gap, overlap or do not fit.", COPY_AGAIN
 )
 LAYOUT_MISMATCH = Rule(
-    "layout-mismatch", "error", "The recorded degrees of parallelism do not match the files.", _COPY_AGAIN
+    "layout-mismatch", "error", "The recorded degrees of parallelism do not match the files.", COPY_AGAIN
 )
-STEP_MISMATCH = Rule("step-mismatch", "error", "Parts of the checkpoint come from different steps.", _EARLIER)
+STEP_MISMATCH = Rule("step-mismatch", "error", "Parts of the checkpoint come from different steps.", USE_EARLIER)
 REPLICAS_DIFFER = Rule(
     "replicas-differ", "error", "Copies of a tensor that must be equal are not.", "--allow-loss keeps the first copy."
 )
@@ -83,3 +89,16 @@ SOURCE_CHANGED = Rule(
     "A file changed while it was being read.",
     "Wait until its writer has finished, and run again.",
 )
+
+
+@contextmanager
+def blamed_on(file: object) -> Iterator[None]:
+    """A file can break a parser's expectations in endless ways; each is damage to that file, not a crash."""
+    try:
+        yield
+    except _STRUCTURE_ERRORS as error:
+        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
+        raise MALFORMED.error(message, file=file) from error
+    except DamagedError as error:
+        error.file = error.file or str(file)
+        raise

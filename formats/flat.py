@@ -43,6 +43,7 @@ def flatten(checkpoint: Checkpoint, with_state: bool) -> tuple[dict[str, Tensor]
     optimizers = [
         {
             **{field: getattr(optimizer, field) for field in ("kind", "step", "rule", "named_by")},
+            **({"names_assumed": True} if optimizer.names_assumed else {}),
             "groups": [group._asdict() for group in optimizer.groups],
             "slots": {
                 name: {
@@ -101,6 +102,7 @@ def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | No
                 step=entry["step"],
                 rule=dict(entry["rule"]),
                 named_by=entry["named_by"],
+                names_assumed=entry.get("names_assumed") is True,
             )
             for entry in whole["optimizers"]
         ]

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
-    DamagedError,
     DType,
     RefusedError,
     Report,
@@ -78,19 +75,6 @@ def refilled(hollow: Mapping[str, Any], name: str) -> Original:
         used, position = used + start - position, stop
     data = concat([*parts, kept.narrow(0, used, kept.numel)])
     return Original(_TensorSource(data, name), data)
-
-
-@contextmanager
-def blamed_on(file: object) -> Iterator[None]:
-    """Name the file in errors. The core would name the source, even where a template is at fault."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, struct.error) as error:
-        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
-        raise faults.MALFORMED.error(message, file=file) from error
-    except DamagedError as error:
-        error.file = error.file or str(file)
-        raise
 
 
 def in_template_type(tensor: Tensor, dtype: DType, name: str, report: Report) -> Tensor:

@@ -1,20 +1,58 @@
-"""What is known about model families, as data: their tensors, their sizes, and each framework's names for them."""
+"""What is known about model families, as data: their tensors, their sizes, and each framework's names for them.
 
-from .config import RUN_FACTS, dimension, implied_ties, with_facts
-from .recognition import Architecture, contradictions, dimensions, recognise
-from .translation import complete_config, tie, translate, with_vocabulary
+These are the names that adapters may use.
+"""
 
-__all__ = [
-    "RUN_FACTS",
-    "Architecture",
-    "complete_config",
-    "contradictions",
-    "dimension",
-    "dimensions",
-    "implied_ties",
-    "recognise",
-    "tie",
-    "translate",
-    "with_facts",
-    "with_vocabulary",
-]
+from typing import TYPE_CHECKING
+
+from .. import lazy as _lazy
+
+if TYPE_CHECKING:
+    from .computation import LLAMA3_ROPE as LLAMA3_ROPE
+    from .computation import TANH_GELU as TANH_GELU
+    from .computation import rope_scaling as rope_scaling
+    from .computation import unusual_settings as unusual_settings
+    from .config import RUN_FACTS as RUN_FACTS
+    from .config import config_ties as config_ties
+    from .config import dimension as dimension
+    from .config import implied_ties as implied_ties
+    from .config import with_facts as with_facts
+    from .families import LLAMA as LLAMA
+    from .live_names import as_saved as as_saved
+    from .live_names import has_experts_of as has_experts_of
+    from .live_names import has_live_names as has_live_names
+    from .live_names import in_live_names as in_live_names
+    from .live_names import in_saved_names as in_saved_names
+    from .order import Order as Order
+    from .order import decay_groups as decay_groups
+    from .order import parameter_order as parameter_order
+    from .order import parameter_orders as parameter_orders
+    from .order import parameters as parameters
+    from .order import why_unknown as why_unknown
+    from .placement import Placement as Placement
+    from .placement import place as place
+    from .placement import split_of as split_of
+    from .recognition import dimensions as dimensions
+    from .recognition import recognise as recognise
+    from .rules import SplitRules as SplitRules
+    from .rules import load_rules as load_rules
+    from .rules import rules_for as rules_for
+    from .rules import shipped_names as shipped_names
+    from .translation import complete_config as complete_config
+    from .translation import tie as tie
+    from .translation import with_vocabulary as with_vocabulary
+
+_HOMES = {
+    "computation": ("LLAMA3_ROPE", "TANH_GELU", "rope_scaling", "unusual_settings"),
+    "config": ("RUN_FACTS", "config_ties", "dimension", "implied_ties", "with_facts"),
+    "families": ("LLAMA",),
+    "live_names": ("as_saved", "has_experts_of", "has_live_names", "in_live_names", "in_saved_names"),
+    "order": ("Order", "decay_groups", "parameter_order", "parameter_orders", "parameters", "why_unknown"),
+    "placement": ("Placement", "place", "split_of"),
+    "recognition": ("dimensions", "recognise"),
+    "rules": ("SplitRules", "load_rules", "rules_for", "shipped_names"),
+    "translation": ("complete_config", "tie", "with_vocabulary"),
+}
+
+if not TYPE_CHECKING:
+    __all__, __getattr__ = _lazy.exports(__name__, _HOMES)

@@ -60,6 +60,11 @@ _SEPARATE = re.compile(r"(.*\.experts)\.([0-9]{1,9})\.(\w+)\.weight")
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 
 
+def has_live_names(model_type: object) -> bool:
+    """Whether it is known how this type's names differ in memory."""
+    return str(model_type) in BY_MODEL_TYPE
+
+
 def in_live_names(checkpoint: Checkpoint, model_type: object) -> Checkpoint:
     """The same object if no name differs."""
     differences = _differences(checkpoint, model_type)

@@ -53,6 +53,8 @@ class Optimizer:
     """What PyTorch's settings cannot say about the update; docs/adapters.md lists the keys."""
     named_by: str | None = None
     """How entries got their names, or why they have none."""
+    names_assumed: bool = False
+    """The names rest on an order of parameters that the files cannot confirm."""
 
     @property
     def unnamed(self) -> list[str]:

@@ -162,11 +162,6 @@ def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
     return rearrange(checkpoint, [*gone, *(Move([owner], [heir]) for owner, heir in heirs.items())])
 
 
-def untied(checkpoint: Checkpoint) -> Checkpoint:
-    """Each alias as a weight of its own, with no optimizer state."""
-    return replace(checkpoint, weights=checkpoint.with_aliases(), ties={})
-
-
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:
     """Each name without what DDP, FSDP and torch.compile put in it; unchanged if two names would then collide."""
     parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]

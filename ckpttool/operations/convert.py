@@ -18,7 +18,7 @@ from . import transforms
 from .facts import given_facts
 from .integrity import replica_checks
 from .naming import translated
-from .opening import Opened, adopt, open_sound, unexpected_structure
+from .opening import Opened, adopt, open_sound
 from .writing import Plan, execute
 
 
@@ -104,14 +104,14 @@ def convert(
     elif state_dtype:
         checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
     for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
-        if optimizer.named_by and "order" in optimizer.named_by and not optimizer.unnamed:
+        if optimizer.names_assumed and not optimizer.unnamed:
             report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
     checkpoint = transforms.fitted_to(checkpoint, target, state, report)
     checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
 
     template_path = None if template is None else locate(template)
     request = WriteRequest(target_path.name, target_layout, state, report, options, template_path, layout is not None)
-    with unexpected_structure(opened.path):
+    with faults.blamed_on(opened.path):
         checkpoint = target.prepare(checkpoint, request)
         files = target.lay_out(checkpoint, request)
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]

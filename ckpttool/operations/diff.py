@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..architectures import dimension, recognise
+from ..architectures.config import dimension
+from ..architectures.recognition import recognise
 from ..architectures.translation import in_own_names
 from ..engine.crc import crc32
 from ..engine.jobs import Job

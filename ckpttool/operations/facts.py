@@ -38,7 +38,8 @@ def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     """Add the facts to the checkpoint's config. One that the tensors contradict is an error."""
     if not facts:
         return
-    from ..architectures import contradictions, with_facts
+    from ..architectures.config import with_facts
+    from ..architectures.recognition import contradictions
 
     checkpoint.config = with_facts(checkpoint.config, facts)
     for key, message in contradictions(checkpoint):

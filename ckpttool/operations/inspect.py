@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..architectures import dimensions, recognise
+from ..architectures.recognition import dimensions, recognise
 from ..engine.location import PathLike
 from ..model.checkpoint import Checkpoint, Optimizer
 from ..model.tensor import Tensor

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import registry
-from ..architectures import translate
+from ..architectures.translation import translate
 from ..errors import UsageError
 from ..format import Format
 from ..model.checkpoint import Checkpoint

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import struct
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +14,6 @@ from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import Checkpoint
 from ..text import some
 from .facts import apply_facts, given_facts
-
-_STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
-
 
 _OTHER_KINDS = {
     b"GGUF": "GGUF, which is not supported",
@@ -46,21 +41,8 @@ class Opened(NamedTuple):
         return [*broken, f"using {self.path}, the newest complete checkpoint of the run"]
 
 
-@contextmanager
-def unexpected_structure(path: object) -> Iterator[None]:
-    """A file can break an adapter's expectations in endless ways; each is damage, not a crash."""
-    try:
-        yield
-    except _STRUCTURE_ERRORS as error:
-        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
-        raise faults.MALFORMED.error(message, file=path) from error
-    except DamagedError as error:
-        error.file = error.file or str(path)
-        raise
-
-
 def detect(path: Location, request: ReadRequest) -> Format | None:
-    with unexpected_structure(path):
+    with faults.blamed_on(path):
         scores = {adapter: adapter.detect(path, request) for adapter in registry.formats().values()}
     best = max(scores.values(), default=Match.NO)
     winners = [adapter for adapter, score in scores.items() if score == best > Match.NO]
@@ -72,7 +54,7 @@ def detect(path: Location, request: ReadRequest) -> Format | None:
 
 def saves_in(folder: Location) -> list[Save]:
     """The checkpoints of a run folder, oldest first."""
-    with unexpected_structure(folder):
+    with faults.blamed_on(folder):
         found = {save.path: save for adapter in registry.formats().values() for save in adapter.saves(folder)}
     return sorted(found.values() or _numbered_saves(folder), key=lambda save: save.step)
 
@@ -148,7 +130,7 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
         raise faults.UNRECOGNISED.error(f"unknown format: {kind or f'it starts with {path.head()[:16]!r}'}", file=path)
     if not adapter.can_read:
         raise UnsupportedError(f"{adapter.name} can only be written", file=path)
-    with unexpected_structure(path):
+    with faults.blamed_on(path):
         checkpoint = adapter.read(path, request)
         checkpoint.format, checkpoint.path = adapter.name, str(path)
         apply_facts(checkpoint, request.facts)

@@ -15,7 +15,6 @@ from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
-from ..findings import Finding
 from ..model.checkpoint import Checkpoint
 from ..model.source import MemorySource
 from ..model.tensor import Tensor
@@ -55,7 +54,8 @@ class Plan(NamedTuple):
             raise finding.error()
         for finding in judged(self.checks, results.values):
             if finding.code in (faults.REPLICAS_DIFFER.code, faults.REPLICAS_DRIFTED.code):
-                report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept", _way_out(finding))
+                own_remedy = finding.remedy if finding.remedy != faults.REPLICAS_DIFFER.remedy else None
+                report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept", own_remedy or "")
             elif finding.code == faults.TRAINED_PADDING.code:
                 report.lose(
                     f"{finding.tensor}: {finding.message}", "Keep them with --assume vocab_size=<the padded size>."
@@ -110,7 +110,3 @@ def execute(
         for seal in seals_of(locate(plan.destination.path)):
             seal.storage.remove(seal.path)
             report.add("dropped", "the seal of the replaced checkpoint")
-
-
-def _way_out(finding: Finding) -> str:
-    return "" if not finding.remedy or "--allow-loss" in finding.remedy else finding.remedy

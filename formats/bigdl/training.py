@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, TrainerState, faults, some
 
-from ..patching import blamed_on
 from . import rules, scala
 from .java import JavaObject
 from .modules import Module, Stored
@@ -97,7 +96,7 @@ def _tables_of_counters(snapshot: Snapshot) -> Iterator[tuple[str, JavaObject]]:
 def add_training(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
     checkpoint.trainer = trainer_state(snapshot)
     for name, method in snapshot.methods.items():
-        with blamed_on(snapshot.files[name].source):
+        with faults.blamed_on(snapshot.files[name].source):
             checkpoint.optimizers.append(_optimizer(checkpoint, name, method, flat_order(snapshot.root, name)))
     if checkpoint.optimizers:
         checkpoint.trainer.learning_rate = checkpoint.optimizers[0].groups[0].settings.get("lr")

@@ -18,12 +18,13 @@ from ckpttool.adapter import (
     WriteRequest,
     concat,
     dtypes,
+    faults,
     some,
     zeros,
 )
 
 from ..links import unlinked
-from ..patching import Original, Patch, blamed_on, in_template_type, original_of, refilled
+from ..patching import Original, Patch, in_template_type, original_of, refilled
 from . import checksums, scala, torch_names, training
 from .files import EXTENSION, encoding_of, sidecar_name
 from .java import JavaObject
@@ -131,7 +132,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
     files: Files = {template.model_file if step is None else f"model.{step + 1}": data}
     kept: set[str] = set()
     for name, method in template.methods.items():
-        with blamed_on(template.files[name].source):
+        with faults.blamed_on(template.files[name].source):
             values = _with_history(checkpoint, template, name, kept, report)
         if (step, epoch) != (old.step, old.epoch):
             restarted = {"evalCounter": step, "recordsProcessedThisEpoch": 0}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, some
-from ckpttool.architectures.placement import place
-from ckpttool.architectures.rules import rules_for
+from ckpttool.architectures import place, rules_for
 
 from .container import Piece, Sharded, row_sizes
 

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures.live_names import in_live_names
+from ckpttool.architectures import in_live_names
 
 from ..flat import note_of
 from ..pickles.numpy_values import count

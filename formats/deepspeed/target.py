@@ -23,8 +23,7 @@ from ckpttool.adapter import (
     require_names,
     some,
 )
-from ckpttool.architectures.live_names import in_live_names
-from ckpttool.architectures.order import parameter_orders, parameters
+from ckpttool.architectures import in_live_names, parameter_orders, parameters
 
 from ..torch.naming import given_order
 from ..torch.optimizers import in_torch_terms

@@ -39,7 +39,7 @@ class HuggingFace(Format):
         return read_folder(path, request)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
-        from ckpttool.architectures.live_names import as_saved
+        from ckpttool.architectures import as_saved
 
         return as_saved(checkpoint, request.report)
 

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
-from ckpttool.architectures.live_names import BY_MODEL_TYPE, has_experts_of, in_live_names
-from ckpttool.architectures.order import parameter_orders
+from ckpttool.architectures import has_experts_of, has_live_names, in_live_names, parameter_orders
 
 from ..hf import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
@@ -24,7 +23,6 @@ from . import (
 from .arguments import fields
 from .models import adapter_file, is_adapter
 
-_EARLIER = "Use an earlier checkpoint."
 _REWRITE = "`ckpttool convert --to hf-trainer` writes a copy that resumes."
 
 MODEL_ONLY = Rule(
@@ -38,14 +36,18 @@ NOT_LOADED = Rule(
 )
 PREFIXED = Rule("trainer-prefixed", "error", "The weights have a wrapper's prefix, so a resume loads none.", _REWRITE)
 WRONG_FORM = Rule("trainer-wrong-form", "error", "The model and the optimizer are not in the same FSDP form.", _REWRITE)
-OTHER_MODEL = Rule("trainer-other-model", "error", "The optimizer or the scheduler is another model's.", _EARLIER)
+OTHER_MODEL = Rule(
+    "trainer-other-model", "error", "The optimizer or the scheduler is another model's.", faults.USE_EARLIER
+)
 OTHER_ORDER = Rule(
     "trainer-other-order",
     "warning",
     "The optimizer's entries are not in Trainer's order.",
     "That is normal for an optimizer that the script built itself; --param-order names its entries.",
 )
-ADAPTER_INCOMPLETE = Rule("adapter-incomplete", "error", "A LoRA module lacks one of its two matrices.", _EARLIER)
+ADAPTER_INCOMPLETE = Rule(
+    "adapter-incomplete", "error", "A LoRA module lacks one of its two matrices.", faults.USE_EARLIER
+)
 ADAPTER_HIDDEN = Rule(
     "adapter-hidden", "warning", "A model's weights lie beside the adapter's, and load instead.", "Remove one of them."
 )
@@ -65,7 +67,7 @@ BAD_GRADIENT = Rule(
     "trainer-gradient",
     "warning",
     "The last logged gradient norm is NaN or Inf; Trainer logs such a loss as 0.",
-    _EARLIER,
+    faults.USE_EARLIER,
 )
 RULES = tuple(rule for rule in globals().copy().values() if isinstance(rule, Rule))
 
@@ -115,7 +117,7 @@ def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
 
 
 def _has_unknown_fusion(checkpoint: Checkpoint) -> bool:
-    if not has_experts_of(checkpoint, 4) or checkpoint.config.get("model_type") in BY_MODEL_TYPE:
+    if not has_experts_of(checkpoint, 4) or has_live_names(checkpoint.config.get("model_type")):
         return False
     shapes = {tensor.shape for tensor in checkpoint.weights.values()}
     moments = (slots.get("exp_avg") for optimizer in checkpoint.optimizers for slots in optimizer.state.values())

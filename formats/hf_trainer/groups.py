@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     some,
     zeros,
 )
-from ckpttool.architectures.order import decay_groups, parameter_order, parameter_orders
+from ckpttool.architectures import decay_groups, parameter_order, parameter_orders
 
 from ..pickles.numpy_values import number
 from ..torch.naming import given_order

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     renamed,
     unwrapped_names,
 )
-from ckpttool.architectures.live_names import in_saved_names
+from ckpttool.architectures import in_saved_names
 
 from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
 from ..hf.folder import read_weight_file, read_weights

@@ -17,9 +17,7 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import tie
-from ckpttool.architectures.config import config_ties
-from ckpttool.architectures.live_names import in_live_names, in_saved_names
+from ckpttool.architectures import config_ties, in_live_names, in_saved_names, tie
 
 from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions

@@ -19,8 +19,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures.live_names import as_saved, has_experts_of, in_live_names
-from ckpttool.architectures.order import decay_groups, parameter_orders, parameters
+from ckpttool.architectures import as_saved, decay_groups, has_experts_of, in_live_names, parameter_orders, parameters
 
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save

@@ -166,9 +166,8 @@ def _adam(checkpoint: Checkpoint, merger: Merger) -> Optimizer:
     try:
         if not any(map(is_adapter, checkpoint.weights)):
             how = "their keys" if files[0].is_named else "InfiniTrain's parameter order, confirmed by their shapes"
-            return Optimizer(
-                "adam", state=_moments(checkpoint, merger, files, is_zero), step=files[0].step, named_by=how
-            )
+            state = _moments(checkpoint, merger, files, is_zero)
+            return Optimizer("adam", state=state, step=files[0].step, named_by=how, names_assumed=not files[0].is_named)
         why = "the order of InfiniTrain's LoRA parameters is not known"
     except Misaligned as error:
         why = f"{error}, so ZeRO's pieces do not line up with parameters, and the run itself trained wrongly"

@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from ckpttool.adapter import Check, Checkpoint, Compare, Finding, Gap, Job, Location, Rule, dtypes, file_of, some
+from ckpttool.adapter import (
+    Check,
+    Checkpoint,
+    Compare,
+    Finding,
+    Gap,
+    Job,
+    Location,
+    Rule,
+    dtypes,
+    faults,
+    file_of,
+    some,
+)
 
 from ..llmc.transformer import measured
 from .sharding import Grid, causal_mask
@@ -73,7 +86,7 @@ def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding 
     if not checkpoint.optimizers:
         rule = WILL_NOT_LOAD if checkpoint.trainer.step else WEIGHTS_ONLY
         message = f"optimizer.{native['mode']} is missing, so Adam's moments are lost"
-        yield rule.finding(message, file=path, remedy="Use an earlier checkpoint." if checkpoint.trainer.step else None)
+        yield rule.finding(message, file=path, remedy=faults.USE_EARLIER if checkpoint.trainer.step else None)
     if native["generation"] == "lr-scheduler" and checkpoint.trainer.scheduler is None and checkpoint.trainer.step:
         yield NO_SCHEDULER.finding("lr_scheduler.ckpt is missing", file=path)
     if "header" in native:

@@ -20,8 +20,7 @@ from ckpttool.adapter import (
     full,
     round_up,
 )
-from ckpttool.architectures import tie
-from ckpttool.architectures.computation import rope_scaling
+from ckpttool.architectures import rope_scaling, tie
 
 from ..llmc import model_file
 from ..llmc.moments import Moments, adam_moments, masters

@@ -176,3 +176,4 @@ def _add_optimizer(
     params = [f"#{index}" for index in range(len(entries))] if names is None else names
     state: dict[str, dict[str, Any]] = dict(zip(params, entries, strict=False))
     add_optimizer(checkpoint, described, state, params=params, iterations=iterations, rate=rate, named_by=how)
+    checkpoint.optimizers[-1].names_assumed = bool(entries and names)

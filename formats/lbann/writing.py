@@ -19,13 +19,14 @@ from ckpttool.adapter import (
     WriteRequest,
     cast,
     dtypes,
+    faults,
     missing_fact,
     require_names,
     some,
 )
 
 from ..links import unlinked
-from ..patching import Patch, blamed_on, in_template_type, refilled
+from ..patching import Patch, in_template_type, refilled
 from . import model_file, rng, small_files, torch_names
 from .dumps import HEADER
 from .folders import MODEL_FILE, RNG_FOLDER, Moment
@@ -43,7 +44,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
-        with blamed_on(request.template):
+        with faults.blamed_on(request.template):
             template = read_checkpoint(request.template, checkpoint.config)
         if "lbann" not in template.native:
             raise UsageError("a template needs a model.bin, and this has only weights", file=request.template)

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     stored,
     zeros,
 )
-from ckpttool.architectures.computation import rope_scaling
+from ckpttool.architectures import rope_scaling
 
 from .header import Header, mlp_widths
 from .transformer import SCALED_ROPE, Model, llama_setting

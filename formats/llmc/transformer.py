@@ -17,9 +17,15 @@ from ckpttool.adapter import (
     some,
     without,
 )
-from ckpttool.architectures import dimension, dimensions, recognise, with_vocabulary
-from ckpttool.architectures.computation import LLAMA3_ROPE, unusual_settings
-from ckpttool.architectures.families import LLAMA
+from ckpttool.architectures import (
+    LLAMA,
+    LLAMA3_ROPE,
+    dimension,
+    dimensions,
+    recognise,
+    unusual_settings,
+    with_vocabulary,
+)
 
 Shape = tuple[int, ...]
 

@@ -21,8 +21,7 @@ from ckpttool.adapter import (
     unknown_choice,
     without,
 )
-from ckpttool.architectures import tie
-from ckpttool.architectures.computation import rope_scaling
+from ckpttool.architectures import rope_scaling, tie
 
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ckpttool.adapter import Checkpoint, faults
-from ckpttool.architectures import dimension
-from ckpttool.architectures.computation import LLAMA3_ROPE
+from ckpttool.architectures import LLAMA3_ROPE, dimension
 
 from .names import EMBEDDING, HEAD, POSITIONS, expert_count, is_gated
 

@@ -6,8 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, some
-from ckpttool.architectures import RUN_FACTS, dimension, dimensions, recognise
-from ckpttool.architectures.computation import LLAMA3_ROPE, TANH_GELU, rope_scaling, unusual_settings
+from ckpttool.architectures import (
+    LLAMA3_ROPE,
+    RUN_FACTS,
+    TANH_GELU,
+    dimension,
+    dimensions,
+    recognise,
+    rope_scaling,
+    unusual_settings,
+)
 
 from .config import DIFFERENCES, OURS
 from .names import POSITIONS, QKV, expert_count, parse

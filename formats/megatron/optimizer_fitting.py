@@ -76,7 +76,7 @@ def with_megatron_optimizer(
         for group in groups:
             group.settings.pop("step", None)
             group.settings.update({"step": step} if zero or not is_torch else {})
-    return replace(checkpoint, optimizers=[Optimizer(source.kind, groups, state, step, source.rule, source.named_by)])
+    return replace(checkpoint, optimizers=[replace(source, groups=groups, state=state, step=step)])
 
 
 def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
@@ -97,7 +97,7 @@ def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
     groups = [group for optimizer in optimizers for group in optimizer.groups]
     if kind == "adam" and any(group.settings.get("weight_decay") for group in groups):
         report.lose("the source adds weight decay to the gradient, but Megatron's Adam decouples it")
-    merged = Optimizer(kind, groups, state, first.step, first.rule, first.named_by)
+    merged = replace(first, kind=kind, groups=groups, state=state)
     return in_torch_terms(merged, report) if first.rule.keys() & {"momentum_scale", "eps_before_correction"} else merged
 
 

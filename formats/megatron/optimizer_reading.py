@@ -132,7 +132,9 @@ def add_optimizer(
         if (name in state if state else parse(name).is_parameter)
     }
     optimizer = Optimizer(
-        state={name: state[name] for name in weights if name in state}, named_by="Megatron's order of parameters"
+        state={name: state[name] for name in weights if name in state},
+        named_by="Megatron's order of parameters",
+        names_assumed=True,
     )
     for position, stored in enumerate(chain):
         own = {name: tensor for name, tensor in weights.items() if grid.chain_of(name) == position}

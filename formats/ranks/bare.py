@@ -24,9 +24,7 @@ from ckpttool.adapter import (
     require_scalar,
     some,
 )
-from ckpttool.architectures import dimensions, recognise, with_facts
-from ckpttool.architectures.placement import split_of
-from ckpttool.architectures.rules import SplitRules, load_rules, shipped_names
+from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise, shipped_names, split_of, with_facts
 
 from ..hf.folder import read_companions
 from ..safetensors import Safetensors, is_safetensors_file

@@ -22,8 +22,7 @@ from ckpttool.adapter import (
     require_names,
     require_scalar,
 )
-from ckpttool.architectures.placement import Placement, place
-from ckpttool.architectures.rules import SplitRules, rules_for
+from ckpttool.architectures import Placement, SplitRules, place, rules_for
 
 from ..flat import flatten
 from ..hf.writing import wants_torch_files

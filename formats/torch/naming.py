@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     some,
     unwrapped_names,
 )
-from ckpttool.architectures.order import Order, decay_groups, parameter_orders, parameters, why_unknown
+from ckpttool.architectures import Order, decay_groups, parameter_orders, parameters, why_unknown
 
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
@@ -70,6 +70,7 @@ def name_entries(checkpoint: Checkpoint, request: ReadRequest, *, stored_order: 
         contested = any(claims[name] > 1 for name in names or ())
         optimizer.named_by = "several optimizers fit the same parameters" if contested else how
         if names and not contested:
+            optimizer.names_assumed = True
             _rename(optimizer, names, checkpoint)
 
 

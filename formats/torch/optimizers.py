@@ -132,7 +132,7 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
             "note",
             "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
         )
-    return Optimizer(optimizer.kind, optimizer.groups, state, optimizer.step, rule, optimizer.named_by)
+    return replace(optimizer, state=state, rule=rule)
 
 
 def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:

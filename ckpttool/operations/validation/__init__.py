@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ... import registry
+from ... import faults, registry
 from ...engine.jobs import Check, judged
 from ...engine.location import Location, PathLike, locate
 from ...engine.resources import Progress, Resources
@@ -14,7 +14,7 @@ from ...errors import CkptError, DamagedError, UsageError, unknown_choice
 from ...findings import Finding
 from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
-from ..opening import Opened, open_path, unexpected_structure
+from ..opening import Opened, open_path
 from . import expectations, rules
 from .files import files_with_the_same_fate, seal_findings
 from .progress import progress_findings
@@ -120,7 +120,7 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
         yield Finding.of(error)._replace(message=message, remedy=f"Resume from {opened.path}, or mend the newer one.")
     yield from (finding._replace(file=finding.file or checkpoint.path) for finding in checkpoint.findings)
     checks = []
-    with unexpected_structure(opened.path):
+    with faults.blamed_on(opened.path):
         yield from structure_findings(checkpoint, adapter)
         yield from slot_findings(checkpoint)
         yield from progress_findings(opened)
@@ -139,7 +139,7 @@ def _value_findings(opened: Opened, checks: list[Check], resources: Resources) -
     from .values import ValueScan
 
     checkpoint = opened.checkpoint
-    with unexpected_structure(opened.path):
+    with faults.blamed_on(opened.path):
         checks = [*checks, *opened.adapter.integrity(checkpoint)]
         scan = ValueScan(checkpoint)
         results = run([*scan.jobs, *(check.job for check in checks)], resources, checkpoint.checksums)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from ... import faults, registry
+from ...faults import COPY_AGAIN, USE_EARLIER
 from ...findings import Rule
 
-_EARLIER = "Use an earlier checkpoint."
 _MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
-_COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
 
-NON_FINITE = Rule("non-finite", "error", "A tensor or a learning rate is NaN or Inf. A mask may hold -inf.", _EARLIER)
+NON_FINITE = Rule(
+    "non-finite", "error", "A tensor or a learning rate is NaN or Inf. A mask may hold -inf.", USE_EARLIER
+)
 NEGATIVE_MOMENT = Rule(
-    "negative-moment", "error", "A running sum of squares is negative, so the next update gives NaN.", _EARLIER
+    "negative-moment", "error", "A running sum of squares is negative, so the next update gives NaN.", USE_EARLIER
 )
 ADAM_BOUND = Rule("adam-bound", "error", "A first moment is larger than its second moment and the betas allow.", _MIXED)
 ADAM_BOUND_LIKELY = Rule(
@@ -24,7 +25,7 @@ MASTER_MISMATCH = Rule(
     "Resuming replaces the weights by the masters. Use an earlier checkpoint, or keep the weights alone with "
     "`ckpttool convert --weights-only`.",
 )
-ZERO_WEIGHT = Rule("zero-weight", "error", "A weight matrix that must have been trained is all zeros.", _COPY_AGAIN)
+ZERO_WEIGHT = Rule("zero-weight", "error", "A weight matrix that must have been trained is all zeros.", COPY_AGAIN)
 ZERO_TENSOR = Rule(
     "zero-tensor", "warning", "A weight is all zeros.", "Unless the model starts it at zero, copy the checkpoint again."
 )
@@ -32,7 +33,7 @@ ZEROED_RANGE = Rule(
     "zeroed-range",
     "warning",
     "A dense weight has a run of zeros that ignores its rows, as a lost write does.",
-    _COPY_AGAIN,
+    COPY_AGAIN,
 )
 ZERO_MOMENTS = Rule(
     "zero-moments",
@@ -96,7 +97,7 @@ SCHEDULER_MISSING = Rule(
     "A scheduler drove the optimizer, but its state was not saved.",
     "The schedule starts again, warm-up included, unless the script sets its step.",
 )
-SLOT_MISSING = Rule("slot-missing", "error", "Optimizer state that must exist is absent.", _EARLIER)
+SLOT_MISSING = Rule("slot-missing", "error", "Optimizer state that must exist is absent.", USE_EARLIER)
 SLOT_SHAPE = Rule("slot-shape", "error", "An optimizer slot does not have its parameter's shape.", _MIXED)
 NO_HISTORY = Rule(
     "no-history",
@@ -122,7 +123,7 @@ SAMPLES_MISMATCH = Rule(
     "The data position does not fit the step and the batch size.",
     "Unless the batch size changed during the run, data will be skipped or repeated.",
 )
-DIVERGED = Rule("diverged", "warning", "The last recorded loss is NaN or Inf.", _EARLIER)
+DIVERGED = Rule("diverged", "warning", "The last recorded loss is NaN or Inf.", USE_EARLIER)
 
 EXPECT_FAILED = Rule("expect-failed", "error", "The step, dtype, format or optimizer is not what --expect says.")
 RESUME_ABORTS = Rule("resume-aborts", "error", "The framework stops when it is resumed with the expected degrees.")
@@ -131,7 +132,7 @@ RESUME_CHANGES = Rule(
 )
 EXPECT_UNKNOWN = Rule("expect-unknown", "warning", "The files do not record what --expect asks about.")
 
-SEAL_BROKEN = Rule("seal-broken", "error", "A file is absent or has changed since it was sealed.", _COPY_AGAIN)
+SEAL_BROKEN = Rule("seal-broken", "error", "A file is absent or has changed since it was sealed.", COPY_AGAIN)
 UNSEALED_FILE = Rule(
     "unsealed-file",
     "warning",

@@ -6,9 +6,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from ...architectures import Architecture, contradictions, recognise
 from ...architectures.config import config_ties
 from ...architectures.families import FAMILIES, OWN
+from ...architectures.recognition import Architecture, contradictions, recognise
 from ...engine.jobs import Check, Job
 from ...engine.measures import Compare, Gap
 from ...errors import UsageError

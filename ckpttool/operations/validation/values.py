@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...architectures import recognise
+from ...architectures.recognition import recognise
 from ...engine.jobs import Job
 from ...findings import Finding, Rule
 from ...model.build import file_of

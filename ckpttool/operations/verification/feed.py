@@ -6,7 +6,7 @@ import json
 
 import torch
 
-from ...architectures import dimensions
+from ...architectures.recognition import dimensions
 from ...errors import UsageError
 from ...model.build import from_bytes
 from ...model.checkpoint import Checkpoint

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...architectures import RUN_FACTS
+from ...architectures.config import RUN_FACTS
 from ...engine.location import Location
 from ...errors import CkptError, MissingFactError
 from ...format import Format, WriteRequest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...architectures import contradictions, recognise
+from ...architectures.recognition import contradictions, recognise
 from ...errors import UnsupportedError
 from ...model.checkpoint import Checkpoint
 from ...report import Report

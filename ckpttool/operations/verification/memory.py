@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from ...architectures import dimensions
+from ...architectures.recognition import dimensions
 from ...errors import RefusedError
 from ...model.checkpoint import Checkpoint
 from ...text import format_size, parse_size

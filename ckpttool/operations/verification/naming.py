@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...architectures import dimension, dimensions, recognise, tie, translate, with_vocabulary
+from ...architectures.config import dimension
 from ...architectures.families import OWN
+from ...architectures.recognition import dimensions, recognise
+from ...architectures.translation import tie, translate, with_vocabulary
 from ...errors import RefusedError, UnsupportedError
 from ...faults import TRAINED_PADDING
 from ...model.checkpoint import Checkpoint, Group

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...architectures import RUN_FACTS, dimension, recognise, tie
+from ...architectures.config import RUN_FACTS, dimension
+from ...architectures.recognition import recognise
+from ...architectures.translation import tie
 from ...model.checkpoint import Checkpoint
 from ...report import Report
 from .naming import softmax_rows

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...architectures import RUN_FACTS
+from ...architectures.config import RUN_FACTS
 from ...errors import UnsupportedError
 from ...model.checkpoint import Checkpoint
 from ...model.rearrange import Move

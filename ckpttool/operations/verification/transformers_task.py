@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...architectures import complete_config
+from ...architectures.translation import complete_config
 from ...errors import UnsupportedError, UsageError
 from ...model.checkpoint import Checkpoint
 from ...model.rearrange import Move
