@@ -130,7 +130,15 @@ def convert(
             from .verification.hook import ResumeCheck
 
             hooks.append(
-                ResumeCheck(opened.checkpoint, target, request, model=model, exclude=_listed(exclude), rename=rename)
+                ResumeCheck(
+                    opened.checkpoint,
+                    target,
+                    request,
+                    model=model,
+                    exclude=_listed(exclude),
+                    names=names,
+                    rename=rename,
+                )
             )
         execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
     sizes = {file.path or target_path.name: file.size for file in files}

@@ -6,7 +6,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -116,8 +116,7 @@ class _Session:
     def _resume_first(self) -> Outcome:
         request, result, feed = self.request, self.result, self.feed
         began = time.perf_counter()
-        lender = loaded(self.other, self.terms, Report()).view if self.other and self._lacks_settings() else None
-        trainee = self._restored(self.first, self.terms, self.report, lender)
+        trainee = self._restored(self.first, self.terms, self.report, self._lender())
         result.load_seconds = time.perf_counter() - began
         count = sum(trainee.tensors[each.name].numel() for each in trainee.parameters)
         result.model = f"{trainee.task.description}, {count:,} trained values"
@@ -141,13 +140,18 @@ class _Session:
             result.eval_after = trainee.evaluate(feed.eval_batches)
         return outcome
 
-    def _lacks_settings(self) -> bool:
-        """Whether the other checkpoint, which is then the one with more to say, must supply part of the update rule."""
-        return not self.first.optimizers or any(
+    def _lender(self) -> Checkpoint | None:
+        """The other checkpoint, if it must supply part of the first one's update rule."""
+        lacks_settings = not self.first.optimizers or any(
             not {"max_grad_norm", "schedule"} <= optimizer.rule.keys()
             or any(not {"lr", "weight_decay"} <= group.settings.keys() for group in optimizer.groups)
             for optimizer in self.first.optimizers
         )
+        if self.other is not None and lacks_settings:
+            # One that does not fit the model fails in its own turn, under its own name.
+            with suppress(ResumeFailedError):
+                return loaded(self.other, self.terms, Report()).view
+        return None
 
     def _choose_dropout(self, trainee: Trainee) -> None:
         if not (trainee.task.has_dropout and self.request.dropout):
