@@ -2,7 +2,7 @@
 
 from . import faults, limits
 from .engine.jobs import Action, Block, Check, Job
-from .engine.location import Location, locate
+from .engine.location import Location, locate, read_ahead
 from .engine.measures import Compare, Gap
 from .engine.output import Crc32Of, Digest, OutputFile, Segment, json_file, size_of, stream
 from .errors import (
@@ -110,6 +110,7 @@ __all__ = [
     "missing_fact",
     "natural_order",
     "parse_size",
+    "read_ahead",
     "rearrange",
     "rebuilt",
     "renamed",

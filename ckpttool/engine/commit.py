@@ -17,6 +17,7 @@ from contextlib import contextmanager, suppress
 from ..errors import RefusedError, StaleJournalError
 from ..text import format_size
 from . import local
+from .crc import crc32
 from .location import STAGING_SUFFIX, locate, safe_parts
 from .output import OutputFile
 from .runner import Resources, Results
@@ -31,7 +32,9 @@ class Staging:
     def __init__(self, destination: str, sync: bool) -> None:
         self.sync, self.reused = sync, 0
         self.parent, self.name = os.path.split(os.path.realpath(destination))
-        self.folder = os.path.join(self.parent, f".{self.name[:50]}{STAGING_SUFFIX}")
+        # The name must stay within the file system's limit, and differ for destinations that start alike.
+        short = self.name if len(self.name) <= 50 else f"{self.name[:41]}-{crc32(os.fsencode(self.name)):08x}"
+        self.folder = os.path.join(self.parent, f".{short}{STAGING_SUFFIX}")
         self.new, self.old = os.path.join(self.folder, "new"), os.path.join(self.folder, "old")
         self.output = locate(os.path.join(self.new, self.name))
         self.journal = os.path.join(self.folder, "journal")

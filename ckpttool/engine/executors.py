@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import islice
 from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+REQUESTS_AT_ONCE = 16
 
 
 class Executor(Protocol):
@@ -16,6 +19,18 @@ class Executor(Protocol):
         self, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> Generator[tuple[int, Result], None, None]:
         """Yield each item's index and result as it finishes. Once the iterator ends or is closed, nothing runs."""
+
+
+def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, for requests that wait for a network: the next few are made while one result is used."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        futures = (pool.submit(function, item) for item in items)
+        ahead = deque(islice(futures, REQUESTS_AT_ONCE))
+        while ahead:
+            yield ahead.popleft().result()
+            ahead.extend(islice(futures, 1))
 
 
 class Threads:

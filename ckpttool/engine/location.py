@@ -6,11 +6,13 @@ import os
 import re
 import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from .. import faults, limits
+from ..errors import CkptError
 from ..model.source import Source
 from ..text import natural_order
 from .local import LocalFile
@@ -224,6 +226,22 @@ class Location:
                 f"expected a JSON object, found a {type(document).__name__}", file=self, remedy=remedy
             )
         return document
+
+
+def read_ahead(files: Sequence[Location], *, tails: bool = False) -> Iterator[Location]:
+    """The files, to be parsed in turn. Of remote ones the first bytes, and `tails`, are fetched several at a time."""
+    if all(file.is_local for file in files):
+        return iter(files)
+    from .executors import in_order
+
+    def fetched(file: Location) -> Location:
+        # The parser will meet the same error, and knows what to call it.
+        with suppress(CkptError):
+            if file.head() and tails:
+                file.source().read(file.source().size - 1, 1)
+        return file
+
+    return in_order(fetched, files)
 
 
 def safe_parts(relative: str, inside: object) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cache
 from typing import Any, TypeVar
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from .. import faults
 from ..errors import CkptError, UsageError
 from ..model.source import Source
+from .executors import in_order
 from .location import Status, Storage
 
 Result = TypeVar("Result")
@@ -177,6 +178,9 @@ class RemoteFile(Source):
             first, last = offset // _PAGE_BYTES, (offset + len(buffer) - 1) // _PAGE_BYTES
             data = b"".join(map(self._page, range(first, last + 1)))
             buffer[:] = memoryview(data)[offset - first * _PAGE_BYTES :][: len(buffer)]
+
+    def read_each(self, ranges: Iterable[Sequence[int]]) -> Iterator[bytes]:
+        return in_order(lambda ends: self.read(ends[0], ends[1] - ends[0]), ranges)
 
     def _page(self, number: int) -> bytes:
         with _pages_lock:

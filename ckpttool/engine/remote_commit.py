@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from ..errors import CkptError, RefusedError, UnsupportedError
-from .executors import Threads
+from .executors import REQUESTS_AT_ONCE, Threads
 from .location import STAGING_SUFFIX, Location, locate, safe_parts
 from .output import OutputFile
 from .parts import write_parts
@@ -23,7 +23,6 @@ from .uploads import S3_PROTOCOLS, Multipart, Stream, part_size, unfinished
 from .writer import Work
 
 _READ_ONLY = ("http", "https", "hf")
-_REQUESTS_AT_ONCE = 8
 
 
 class RemoteStaging:
@@ -64,7 +63,7 @@ class RemoteStaging:
                 Multipart(url, earlier.get(url)) if self.is_s3 else Stream(url, work.files[index].size)
             )
 
-        list(Threads(_REQUESTS_AT_ONCE).map(begin, range(len(names))))
+        list(Threads(REQUESTS_AT_ONCE).map(begin, range(len(names))))
         senders = [self.uploads[name] for name in names]
         results, receipts = write_parts(work, senders, sizes, resources.for_remote(), in_order=not self.is_s3)
         self.receipts = dict(zip(names, receipts, strict=True))
@@ -140,7 +139,7 @@ class RemoteStaging:
 
     @staticmethod
     def _each(action: Callable[[str], object], names: Sequence[str]) -> None:
-        list(Threads(_REQUESTS_AT_ONCE).map(action, names))
+        list(Threads(REQUESTS_AT_ONCE).map(action, names))
 
 
 @contextmanager

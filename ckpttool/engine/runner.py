@@ -13,7 +13,7 @@ from ..model.build import bytes_of
 from ..model.checkpoint import Checksum
 from ..model.source import Source
 from .crc import Crc32, Sum
-from .executors import Threads
+from .executors import REQUESTS_AT_ONCE, Threads
 from .jobs import Job
 from .local import close_idle_files
 from .resources import Progress as Progress
@@ -92,7 +92,7 @@ def run_tasks(
 
 def require_unchanged(jobs: Iterable[Job]) -> None:
     sources = list({view.source for job in jobs for tensor in job.tensors for view in tensor.views()})
-    threads = 8 if any(source.is_remote for source in sources) else 1
+    threads = REQUESTS_AT_ONCE if any(source.is_remote for source in sources) else 1
     list(Threads(threads).map(methodcaller("require_unchanged"), sources))
 
 

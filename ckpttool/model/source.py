@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .. import faults
@@ -31,6 +32,10 @@ class Source(ABC):
         buffer = bytearray(count)
         self.read_into(offset, memoryview(buffer))
         return bytes(buffer)
+
+    def read_each(self, ranges: Iterable[Sequence[int]]) -> Iterator[bytes]:
+        """The bytes of each start and stop, in order. Remote storage is asked for several at once."""
+        return (self.read(start, stop - start) for start, stop in ranges)
 
     def head(self, count: int) -> bytes:
         return self.read(0, min(count, self.size))

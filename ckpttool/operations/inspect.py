@@ -152,7 +152,7 @@ def inspect(
     **options: Any,
 ) -> Inspection:
     """Describe a checkpoint. Only metadata is read, unless `stats` asks for statistics of the values."""
-    opened = open_sound(path, source_format, config, assume, options)
+    opened = open_sound(path, source_format, config, assume, options, metadata_only=not stats)
     checkpoint = opened.checkpoint
 
     def wanted(*names: str) -> bool:

@@ -83,10 +83,11 @@ def open_path(
     config: PathLike | Mapping[str, Any] | None = None,
     assume: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
+    metadata_only: bool = False,
 ) -> Opened:
     """Open a file, checkpoint folder or run folder. Damage that did not stop the read is in the findings."""
     location = locate(path)
-    request = ReadRequest(given_facts(config, assume), registry.given_options(options or {}))
+    request = ReadRequest(given_facts(config, assume), registry.given_options(options or {}), metadata_only)
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
         raise UsageError("there is no such file or folder", file=location)

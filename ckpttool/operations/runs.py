@@ -68,8 +68,8 @@ class Run:
             remedy = "Give the folder that the trainer saves its checkpoints into."
             raise UsageError(f"no numbered checkpoints are in this folder; {holds}", file=self.folder, remedy=remedy)
 
-    def open(self, save: Save) -> Opened:
-        opened = open_save(save, self.request, self._forced)
+    def open(self, save: Save, metadata_only: bool = True) -> Opened:
+        opened = open_save(save, self.request._replace(metadata_only=metadata_only), self._forced)
         require_sound(opened.checkpoint)
         return opened
 
@@ -107,7 +107,7 @@ class Run:
         from .validation import findings_of
 
         try:
-            errors = (f.error() for f in findings_of(self.open(save), resources, quick) if f.severity == "error")
+            errors = (f.error() for f in findings_of(self.open(save, quick), resources, quick) if f.severity == "error")
             error = next(errors, None)
         except DamagedError as stopped:
             error = stopped

@@ -6,7 +6,8 @@ differ only in their data, checksums and serial number. So the first is parsed, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -19,6 +20,7 @@ from ckpttool.adapter import (
     UnsupportedError,
     View,
     faults,
+    stored,
     zeros,
 )
 
@@ -29,7 +31,6 @@ from .index import Blob
 _END_BYTES = 1280
 """torch puts less than this before a chunk's data, and after it."""
 _BATCH_BYTES = 4 << 20
-_PARALLEL_REQUESTS = 16
 
 
 class Wanted(NamedTuple):
@@ -69,21 +70,43 @@ class _Pattern(NamedTuple):
     has_checksum: bool
 
 
+class _Unopened(Source):
+    """A chunk's row-major bytes. Its blob is looked at only if they are asked for."""
+
+    def __init__(self, file: Source, item: Wanted, dtype: DType) -> None:
+        self.file, self.item, self.name, self.max_gap = file, item, file.name, file.max_gap
+        self.size = prod(item.blob.sizes) * dtype.itemsize
+
+    def require_unchanged(self) -> None:
+        self.file.require_unchanged()
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        _, tensor = next(BlobReader().read(self.file, [self.item]))
+        first, skipped = divmod(offset, tensor.dtype.itemsize)
+        stop = -(-(offset + len(buffer)) // tensor.dtype.itemsize)
+        buffer[:] = tensor.flatten().narrow(0, first, stop).tobytes()[skipped : skipped + len(buffer)]
+
+
 class BlobReader:
-    def __init__(self) -> None:
+    """`can_wait` says of a key whether its chunks may be left unopened, which spares a request for each."""
+
+    def __init__(self, can_wait: Callable[[str], bool] | None = None) -> None:
+        self._can_wait = can_wait
         self.checksums: list[Checksum] = []
         self.findings: dict[Finding, None] = {}
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
         self._scalars: dict[bytes, Any] = {}
 
     def read(self, file: Source, wanted: Sequence[Wanted]) -> Iterator[tuple[Wanted, Any]]:
-        """The tensor or value of each of one file's blobs, in the file's order."""
+        """The tensor or value of each of one file's blobs."""
         filled = []
         for item in sorted(wanted, key=lambda item: item.blob.start):
             key, dtype, blob = item
             file.require(blob.start, blob.length, key)
             if dtype is not None and 0 in blob.sizes:
                 yield item, zeros(dtype, blob.sizes)
+            elif blob.length and dtype is not None and self._can_wait and self._can_wait(key):
+                yield item, stored(_Unopened(file, item, dtype), 0, dtype, blob.sizes, name=key)
             elif blob.length:
                 filled.append(item)
             else:
@@ -187,7 +210,7 @@ def _ends(file: Source, wanted: Sequence[Wanted]) -> Iterator[tuple[Wanted, byte
             pieces.append((len(requests) - 1, start - requests[-1][0], length))
 
     def cut() -> Iterator[bytes]:
-        answers, current, data = _fetched(file, requests), -1, b""
+        answers, current, data = file.read_each(requests), -1, b""
         for number, start, length in pieces:
             if number != current:
                 current, data = number, next(answers)
@@ -195,17 +218,3 @@ def _ends(file: Source, wanted: Sequence[Wanted]) -> Iterator[tuple[Wanted, byte
 
     ends = cut()
     return zip(wanted, ends, ends, strict=False)
-
-
-def _fetched(file: Source, requests: Sequence[list[int]]) -> Iterator[bytes]:
-    def fetch(request: list[int]) -> bytes:
-        return file.read(request[0], request[1] - request[0])
-
-    if not file.is_remote:
-        yield from map(fetch, requests)
-        return
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        for first in range(0, len(requests), _PARALLEL_REQUESTS):
-            yield from pool.map(fetch, requests[first : first + _PARALLEL_REQUESTS])

@@ -28,6 +28,7 @@ from ckpttool.adapter import (
     WriteRequest,
     assemble,
     faults,
+    read_ahead,
     require_ranks,
     size_of,
     some,
@@ -53,6 +54,9 @@ __all__ = [
     "row_sizes",
     "write_folder",
 ]
+
+EMBEDDING = re.compile(r"(embed\w*|wte|shared|tok_emb\w*)\.weight$")
+HEAD = re.compile(r"(head|output|output_layer|decoder|embed_out|embed_tokens)\.weight$")
 
 
 @dataclass(eq=False, repr=False)
@@ -125,7 +129,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def read_folder(folder: Location) -> Contents:
+def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
     """Everything in a folder. A missing file, a gap or an overlap is an error."""
     contents, entries = Contents(), dict[str, Entry]()
     for file in _index_files(folder):
@@ -145,10 +149,11 @@ def read_folder(folder: Location) -> Contents:
         message = f"the index does not use {some(file.name for file in stray)}"
         contents.findings.append(STRAY_FILE.finding(message, file=stray[0]))
 
-    reader = BlobReader()
+    reader = BlobReader(_shows_no_tie if metadata_only and not folder.is_local else None)
     found: dict[str, list[Any]] = defaultdict(list)
-    for name in sorted(by_file, key=ranks.__getitem__):
-        for (key, dtype, blob), value in reader.read((folder / name).open(), by_file.pop(name)):
+    names = sorted(by_file, key=ranks.__getitem__)
+    for name, file in zip(names, read_ahead([folder / name for name in names]), strict=True):
+        for (key, dtype, blob), value in reader.read(file.open(), by_file.pop(name)):
             found[key].append((ranks[name], value) if dtype is None else Piece(ranks[name], blob.offsets or (), value))
     # Only the planner's order is that of the state dict: the index lists a replicated tensor under its writer.
     for key, entry in ({key: entries[key] for key in contents.paths} | entries).items():
@@ -159,6 +164,11 @@ def read_folder(folder: Location) -> Contents:
     contents.checksums = reader.checksums
     contents.findings += reader.findings
     return contents
+
+
+def _shows_no_tie(key: str) -> bool:
+    """Only the checksums in their blobs reveal that a head is the embedding."""
+    return not (EMBEDDING.search(key) or HEAD.search(key))
 
 
 def _rank_of(file_name: str) -> int:

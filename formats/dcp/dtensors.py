@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     dtypes,
     faults,
     limits,
+    read_ahead,
     rebuilt,
     require_ranks,
 )
@@ -42,7 +43,7 @@ def read_rank_files(folder: Location) -> Contents:
     for name, files in series.items():
         top = re.sub(r"(?i)[-_.]*(world_size_\d+_)?(rank)?[-_=]?\*.*", "", name) or "state"
         mesh_sizes = [contents.ranks]
-        for rank, file in files:
+        for (rank, _), file in zip(files, read_ahead([file for _, file in files], tails=True), strict=True):
             loaded = load_file(file)
             contents.checksums += loaded.checksums
             contents.findings += loaded.findings if rank == files[0][0] else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, some
 from ckpttool.architectures import place, rules_for
 
+from ..ranks import stage_sizes
 from .container import Piece, Sharded, row_sizes
 
 
@@ -21,7 +22,7 @@ class Mesh:
         if self.tp == self.pp == 1:
             return
         rules = rules_for(checkpoint, request.options.get("rules"))
-        homes = place(checkpoint, rules, Layout(pp=self.pp), _stage_sizes(request))
+        homes = place(checkpoint, rules, Layout(pp=self.pp), stage_sizes(request))
         self._stages = {name: home.stage for name, home in homes.items()}
         chosen = {name: rules.rule_for(name) for name in checkpoint.weights} if self.tp > 1 else {}
         for name, rule in chosen.items():
@@ -56,11 +57,3 @@ def _parts(piece: Piece, axis: int, count: int, rank_stride: int) -> list[Piece]
         )
         for index, part in enumerate(piece.tensor.split(sizes, axis))
     ]
-
-
-def _stage_sizes(request: WriteRequest) -> list[int] | None:
-    given = request.options.get("stage_layers")
-    try:
-        return None if given is None else [int(n) for n in (given.split(",") if isinstance(given, str) else given)]
-    except ValueError:
-        raise UsageError(f"--stage-layers takes numbers with commas between them, not {given}") from None

@@ -27,7 +27,7 @@ from ckpttool.adapter import (
 from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder
-from .container import Contents, Piece, read_folder, row_sizes
+from .container import EMBEDDING, HEAD, Contents, Piece, read_folder, row_sizes
 from .state import implied_paths, restored
 
 NOTE = "ckpttool"
@@ -35,13 +35,11 @@ NOTE = "ckpttool"
 STYLE = "dcp"
 """The key in a torch file's native data that says that the tree came from DCP, and how."""
 _RNG_KEY = re.compile(r"(?i)(^|[._])(rng|random)")
-_EMBEDDING = re.compile(r"(embed\w*|wte|shared|tok_emb\w*)\.weight$")
-_HEAD = re.compile(r"(head|output|output_layer|decoder|embed_out|embed_tokens)\.weight$")
 
 
 def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     if is_dcp_folder(folder):
-        contents = read_folder(folder)
+        contents = read_folder(folder, request.metadata_only)
     else:
         from .dtensors import read_rank_files
 
@@ -109,7 +107,7 @@ def _ties(checkpoint: Checkpoint, contents: Contents, recorded: dict[str, str]) 
     trained = {name for optimizer in checkpoint.optimizers for name in (*optimizer.settings_of(), *optimizer.state)}
     ties = {alias: owner for alias, owner in recorded.items() if alias in weights and owner in weights}
     matrices = [name for name, tensor in weights.items() if tensor.ndim > 1 and tensor.numel and name not in ties]
-    shapes = {weights[name].shape for name in matrices if name not in trained and (trained or _HEAD.search(name))}
+    shapes = {weights[name].shape for name in matrices if name not in trained and (trained or HEAD.search(name))}
     if not shapes:
         return ties
     pieces = {id(contents.entries[key]): found for key, found in contents.pieces.items()}
@@ -126,7 +124,7 @@ def _ties(checkpoint: Checkpoint, contents: Contents, recorded: dict[str, str]) 
         if (
             owner != name
             and name not in trained
-            and (owner in trained or (_EMBEDDING.search(owner) and _HEAD.search(name)))
+            and (owner in trained or (EMBEDDING.search(owner) and HEAD.search(name)))
         ):
             ties[name] = owner
     return ties

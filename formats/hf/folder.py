@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, bytes_of, faults, some
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, bytes_of, faults, read_ahead, some
 from ckpttool.architectures import implied_ties
 
 from ..safetensors import container as safetensors
@@ -93,8 +93,10 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
             f"{index.name} names the shard {some(absent)}, which is missing", file=folder / absent[0]
         )
     homes: dict[str, str] = {}
-    for file in sorted(wanted):
-        found = read_weight_file(folder / file, checkpoint)
+    files = sorted(wanted)
+    paths = read_ahead([folder / file for file in files], tails=files[0].endswith(".bin"))
+    for file, path in zip(files, paths, strict=True):
+        found = read_weight_file(path, checkpoint)
         remedy = "The shard is from another save; copy the folder again."
         if lacking := sorted(set(wanted[file]).difference(found)):
             message = f"{index.name} puts {some(lacking)} in this shard, which lacks it"

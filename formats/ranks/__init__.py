@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+from ckpttool.adapter import (
+    Checkpoint,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    UsageError,
+    WriteRequest,
+)
 
 from ..hf import COMPANION_PATTERNS, WEIGHT_FILES
 
@@ -12,6 +22,14 @@ KEPT_RULES = "ranks"
 """The key in `Checkpoint.native` of the rules that the user gave."""
 RULES = Option("rules", "Split rules for rank files: a TOML file, or the name of shipped ones.", "FILE", "read")
 STAGE_LAYERS = Option("stage_layers", "The layer count of each pipeline chunk, such as 7,9,9,7.", "N,N,...")
+
+
+def stage_sizes(request: WriteRequest) -> list[int] | None:
+    given = request.options.get("stage_layers")
+    parts = given.split(",") if isinstance(given, str) else given
+    if parts is not None and not all(str(part).strip().isdecimal() for part in parts):
+        raise UsageError(f"--stage-layers takes counts such as 7,9,9,7, not {given!r}")
+    return None if parts is None else [int(part) for part in parts]
 
 
 class Ranks(Format):

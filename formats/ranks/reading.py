@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from ckpttool.adapter import (
@@ -15,6 +16,7 @@ from ckpttool.adapter import (
     bytes_of,
     faults,
     file_of,
+    read_ahead,
     require_ranks,
     some,
 )
@@ -53,7 +55,7 @@ def read_ranks(folder: Location) -> Checkpoint:
     dp, tp, pp = (int(manifest["layout"][axis]) for axis in ("dp", "tp", "pp"))
     require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), dp * tp * pp, folder)
     description, found = manifest["checkpoint"], Checkpoint()
-    ranks = [_read_rank(folder / f"rank_{rank:06d}", rank, manifest, found) for rank in range(dp * tp * pp)]
+    ranks = _read_rank_files(folder, dp * tp * pp, manifest, found)
 
     def whole(key: str, name: str, local_key: str) -> list[Copy]:
         """Each data-parallel copy of the tensor that belongs to placement `name`."""
@@ -77,9 +79,9 @@ def read_ranks(folder: Location) -> Checkpoint:
             copies.append((f"rank {first}" + (f" (as {name})" if name in description["ties"] else ""), tensor))
         return copies
 
+    placed = {(entry["stage"], f"model/{entry['name']}") for entry in manifest["placements"].values()}
     for rank, held in enumerate(ranks):
-        placed = {f"model/{e['name']}" for e in manifest["placements"].values() if e["stage"] == rank // (dp * tp)}
-        if unlisted := [key for key in held if key.startswith("model/") and key not in placed]:
+        if unlisted := [key for key in held if key.startswith("model/") and (rank // (dp * tp), key) not in placed]:
             message = f"it holds {some(unlisted)}, which the manifest does not place"
             remedy = f"Remove {MANIFEST}, and read the files with --rules."
             raise faults.INDEX_CONFLICT.error(message, file=folder / f"rank_{rank:06d}", remedy=remedy)
@@ -116,12 +118,15 @@ def _weight(entry: dict[str, Any], rank: dict[str, Tensor]) -> Tensor:
     return rank[f"model/{entry['name']}"]
 
 
-def _read_rank(folder: Location, rank: int, manifest: dict[str, Any], found: Checkpoint) -> dict[str, Tensor]:
-    """A rank's tensors, as `model/<name>` and `optim/<name>/<slot>`."""
-    description, tensors = manifest["checkpoint"], dict[str, Tensor]()
-    expected = stamp(rank, description["trainer"].get("step"))
-    for part in ("model", "optimizer") if description["optimizers"] else ("model",):
-        path = folder / f"{part}.{manifest['rank_files']}"
+def _read_rank_files(
+    folder: Location, count: int, manifest: dict[str, Any], found: Checkpoint
+) -> list[dict[str, Tensor]]:
+    """Each rank's tensors, as `model/<name>` and `optim/<name>/<slot>`."""
+    description, ranks = manifest["checkpoint"], [dict[str, Tensor]() for _ in range(count)]
+    places = list(product(range(count), ("model", "optimizer") if description["optimizers"] else ("model",)))
+    paths = [folder / f"rank_{rank:06d}/{part}.{manifest['rank_files']}" for rank, part in places]
+    for (rank, part), path in zip(places, read_ahead(paths, tails=manifest["rank_files"] == "pt"), strict=True):
+        expected = stamp(rank, description["trainer"].get("step"))
         if manifest["rank_files"] == "pt":
             named, mark = _read_torch(path, part, found)
         else:
@@ -134,8 +139,8 @@ def _read_rank(folder: Location, rank: int, manifest: dict[str, Any], found: Che
             raise faults.STEP_MISMATCH.error(
                 f"it is from step {mark['step']}, but the manifest from {expected['step']}", file=path
             )
-        tensors |= {f"model/{name}": tensor for name, tensor in named.items()} if part == "model" else named
-    return tensors
+        ranks[rank] |= {f"model/{name}": tensor for name, tensor in named.items()} if part == "model" else named
+    return ranks
 
 
 def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str, Tensor], Any]:

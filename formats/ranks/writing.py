@@ -27,16 +27,8 @@ from ckpttool.architectures import Placement, SplitRules, place, rules_for
 from ..flat import flatten
 from ..hf.writing import wants_torch_files
 from ..safetensors import container as safetensors
-from . import KEPT_RULES, MANIFEST, SHARED_STATE
+from . import KEPT_RULES, MANIFEST, SHARED_STATE, stage_sizes
 from .reading import VERSION, stamp
-
-
-def stage_sizes(request: WriteRequest) -> list[int] | None:
-    given = request.options.get("stage_layers")
-    parts = given.split(",") if isinstance(given, str) else given
-    if parts is not None and not all(str(part).strip().isdecimal() for part in parts):
-        raise UsageError(f"--stage-layers takes counts such as 7,9,9,7, not {given!r}")
-    return None if parts is None else [int(part) for part in parts]
 
 
 def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:

@@ -93,7 +93,7 @@ def _known_codes(codes: list[str]) -> list[str]:
 def _verdict(path: Location, request: _Request) -> Verdict:
     """What stops the checks cannot be ignored, since a pass would then mean nothing."""
     try:
-        opened = open_path(path, request.source_format, None, request.facts, request.options)
+        opened = open_path(path, request.source_format, None, request.facts, request.options, request.quick)
     except DamagedError as error:
         fatal = Finding.of(error)
         more = [*files_with_the_same_fate(path, fatal), *seal_findings(path, request.resources, request.quick)]
