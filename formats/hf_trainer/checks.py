@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
-from ckpttool.architectures import has_experts_of, has_live_names, in_live_names, parameter_orders
+from ckpttool.architectures import in_live_names, parameter_orders
 
 from ..hf import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
@@ -21,6 +21,7 @@ from . import (
     STATE_FILE,
 )
 from .arguments import fields
+from .experts import FROM_PRETRAINED, GIVE_TYPE, has_unknown_fusion
 from .models import adapter_file, is_adapter
 
 _REWRITE = "`ckpttool convert --to hf-trainer` writes a copy that resumes."
@@ -111,17 +112,10 @@ def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
             "model comes from from_pretrained on this folder",
             file=folder,
         )
-    elif _has_unknown_fusion(checkpoint):
+    elif has_unknown_fusion(checkpoint, checkpoint.optimizers, model_type := checkpoint.config.get("model_type")):
         message = "the optimizer's experts are fused and the saved ones are not, so a resume skips them"
-        yield NOT_LOADED.finding(message, file=folder, remedy="Build the model with from_pretrained on this folder.")
-
-
-def _has_unknown_fusion(checkpoint: Checkpoint) -> bool:
-    if not has_experts_of(checkpoint, 4) or has_live_names(checkpoint.config.get("model_type")):
-        return False
-    shapes = {tensor.shape for tensor in checkpoint.weights.values()}
-    moments = (slots.get("exp_avg") for optimizer in checkpoint.optimizers for slots in optimizer.state.values())
-    return any(isinstance(m, Tensor) and m.ndim == 3 and m.shape not in shapes for m in moments)
+        rewrite = f" Or give `ckpttool convert --to hf-trainer` {GIVE_TYPE}." if model_type is None else ""
+        yield NOT_LOADED.finding(message, file=folder, remedy=FROM_PRETRAINED + rewrite)
 
 
 def _optimizer_files(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:

@@ -9,6 +9,7 @@ from ckpttool.adapter import (
     Checkpoint,
     Group,
     Optimizer,
+    RefusedError,
     Report,
     Tensor,
     WriteRequest,
@@ -42,6 +43,7 @@ def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequ
     groups = _own_groups(optimizer, native.get("groups"))
     if groups is None:
         groups = _regrouped(checkpoint, optimizer, request)
+        optimizer = _with_step_counts(optimizer, checkpoint.trainer.step, request.report)
     elif native["gaudi"] and not gaudi:
         groups = _from_gaudi(groups, checkpoint, optimizer, request.report)
     if gaudi and not all(group.params for group in groups):
@@ -98,6 +100,21 @@ def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteReque
             )
         groups.append(Group(names, dict(first)))
     return groups
+
+
+def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report) -> Optimizer:
+    """torch's Adam does not load moments that have no count beside them."""
+    uncounted = [name for name, slots in optimizer.state.items() if "exp_avg_sq" in slots and "step" not in slots]
+    if not uncounted or optimizer.kind not in ("adam", "adamw", None):
+        return optimizer
+    step = run_step if optimizer.step is None else optimizer.step
+    if step is None:
+        remedy = "Pass --weights-only if only the weights are wanted."
+        raise RefusedError("Trainer needs Adam's step count, and the source has none", remedy=remedy)
+    if optimizer.step is None:
+        report.add("assumed", f"that Adam has taken {step} steps, as the run has")
+    counted = {name: {"step": full(dtypes.FLOAT32, (), step), **optimizer.state[name]} for name in uncounted}
+    return replace(optimizer, state=optimizer.state | counted, step=step)
 
 
 def _order(checkpoint: Checkpoint, groups: list[Group], report: Report) -> list[str]:

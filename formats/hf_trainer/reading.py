@@ -17,7 +17,7 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import config_ties, in_live_names, in_saved_names, tie
+from ckpttool.architectures import config_ties, has_experts_of, in_live_names, in_saved_names, tie
 
 from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions
@@ -38,6 +38,7 @@ from . import (
     STEP_FOLDER,
 )
 from .arguments import fields, positive
+from .experts import has_unknown_fusion, why_unnamed
 from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
 from .state import read_trainer_files
 
@@ -64,20 +65,8 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     views = _views(checkpoint, stored, model_type, is_gaudi=GAUDI_CONFIG in names)
     view, groups = views[0], None
     if (tree := _optimizer_tree(folder, checkpoint)) is not None:
-        # One torch file keeps the order of the state dict, which serves for any model.
-        torch_file = {"pytorch_model.bin", ADAPTER_FILES[1]} & set(names) and not folder.glob("*model.safetensors*")
-        in_order = bool(torch_file) and fsdp == "none" and ORDER_LOST not in tree
-        view, optimizer = _matched(tree, views, request, list(stored.weights) if in_order else None)
-        try:
-            checkpoint.optimizers = in_saved_names(replace(view.model, optimizers=[optimizer]), model_type).optimizers
-        except RefusedError:
-            optimizer = replace(
-                read_optimizer(tree), named_by="the state of fused experts cannot be divided among them"
-            )
-            checkpoint.optimizers = [optimizer]
-        groups = [list(group.params) for group in optimizer.groups]
-        if optimizer.groups and (extra := positive(optimizer.groups[0].settings.get(EXTRA_STEPS))):
-            checkpoint.optimizers[0].rule[EXTRA_STEPS] = extra
+        stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
+        view, groups = _add_optimizer(checkpoint, tree, views, request, stored_order)
     read_trainer_files(folder, checkpoint, request.facts)
     _require_finished(folder, checkpoint)
 
@@ -136,6 +125,37 @@ def _optimizer_tree(folder: Location, checkpoint: Checkpoint) -> Any:
     if not is_optimizer(tree):
         raise faults.MALFORMED.error("expected an optimizer's `state` and `param_groups`", file=folder / name)
     return tree
+
+
+def _keeps_order(folder: Location) -> bool:
+    """One torch file keeps the order of the state dict, which serves for any model."""
+    has_torch_file = not {"pytorch_model.bin", ADAPTER_FILES[1]}.isdisjoint(folder.names())
+    return has_torch_file and not folder.glob("*model.safetensors*") and fsdp_form(folder) == "none"
+
+
+def _add_optimizer(
+    checkpoint: Checkpoint, tree: Any, views: list[_View], request: ReadRequest, stored_order: list[str] | None
+) -> tuple[_View, list[list[str]]]:
+    """Add it under the saved names. The result is the view that it fits, and its groups in that view's names."""
+    model_type = {**checkpoint.config, **request.facts}.get("model_type")
+    optimizer = read_optimizer(tree)
+    if optimizer.unnamed and has_unknown_fusion(checkpoint, [optimizer], model_type):
+        view, optimizer.named_by = _View(5, checkpoint), why_unnamed(model_type)
+        checkpoint.optimizers = [optimizer]
+    else:
+        view, matched = _matched(tree, views, request, stored_order)
+        try:
+            checkpoint.optimizers = in_saved_names(replace(view.model, optimizers=[matched]), model_type).optimizers
+            optimizer = matched
+        except RefusedError:
+            optimizer.named_by = "the state of fused experts cannot be divided among them"
+            checkpoint.optimizers = [optimizer]
+    if model_type is None and has_experts_of(checkpoint, 4) and optimizer.groups and not optimizer.unnamed:
+        # With no config to give the version, an entry for each expert shows it.
+        view = view._replace(version=4)
+    if optimizer.groups and (extra := positive(optimizer.groups[0].settings.get(EXTRA_STEPS))):
+        checkpoint.optimizers[0].rule[EXTRA_STEPS] = extra
+    return view, [list(group.params) for group in optimizer.groups]
 
 
 def _matched(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -93,7 +94,8 @@ def _read_progress(state: dict[str, Any], checkpoint: Checkpoint, file: Location
     trainer.step, trainer.epoch = step, number(state.get("epoch"))
     history = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
     trainer.loss = next((number(entry["loss"]) for entry in reversed(history) if "loss" in entry), None)
-    trainer.best_loss = min((v for entry in history if (v := number(entry.get("eval_loss"))) is not None), default=None)
+    evaluations = (number(entry.get("eval_loss")) for entry in history)
+    trainer.best_loss = min((loss for loss in evaluations if loss is not None and math.isfinite(loss)), default=None)
 
 
 def _read_batch(checkpoint: Checkpoint, assumed_accumulation: object) -> None:

@@ -14,18 +14,18 @@ from ckpttool.adapter import (
     UsageError,
     WriteRequest,
     json_file,
-    missing_fact,
     require_names,
     some,
     unknown_choice,
 )
-from ckpttool.architectures import as_saved, decay_groups, has_experts_of, in_live_names, parameter_orders, parameters
+from ckpttool.architectures import as_saved, decay_groups, in_live_names, parameter_orders, parameters
 
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save
 from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
+from .experts import check_unmoved_experts
 from .groups import completed_for_dcp, for_trainer
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
 from .rng import is_trainers
@@ -129,20 +129,12 @@ def _config(checkpoint: Checkpoint, target: _Target) -> dict[str, Any]:
 def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
     if not request.with_state:
         return checkpoint
-    model_type = checkpoint.config.get("model_type")
-    live = in_live_names(checkpoint, model_type)
-    changes_version = target.version != checkpoint.native.get(NATIVE, {}).get("version")
+    live = in_live_names(checkpoint, checkpoint.config.get("model_type"))
+    source_version = checkpoint.native.get(NATIVE, {}).get("version")
     if live is checkpoint:
-        other = 4 if target.version == 5 else 5
-        if changes_version and has_experts_of(checkpoint, other):
-            if model_type is None:
-                raise missing_fact("model_type", f"to arrange the experts for transformers {target.version}")
-            request.report.lose(
-                f"how transformers {target.version} holds {model_type}'s experts is not known, so it may skip them",
-                f"--transformers {other} writes them as they are.",
-            )
+        check_unmoved_experts(checkpoint, source_version, target.version, request.report)
         return checkpoint
-    if changes_version:
+    if target.version != source_version:
         require_names(checkpoint, f"to arrange them for transformers {target.version}")
     if target.version == 4:
         return checkpoint

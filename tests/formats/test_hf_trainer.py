@@ -63,6 +63,11 @@ def test_a_schedule_that_the_arguments_do_not_explain_is_unknown(llama):
     assert "schedule" not in ckpttool.open(llama).optimizers[0].rule
 
 
+def test_an_evaluation_that_diverged_is_not_the_best_loss(llama):
+    edit_json(llama / "trainer_state.json", log_history=[{"eval_loss": loss} for loss in (float("nan"), 2.5, 3.0)])
+    assert ckpttool.open(llama).trainer.best_loss == 2.5
+
+
 def test_a_fused_entry_is_divided_among_the_experts():
     checkpoint, fused = ckpttool.open(OLMOE), load_tree(OLMOE / "optimizer.pt")["state"]
     gate_up, down = [slots["exp_avg"].numpy() for slots in fused.values() if slots["exp_avg"].ndim == 3][-2:]
@@ -123,6 +128,31 @@ def test_experts_of_an_unknown_model_are_not_moved_between_versions(tmp_path, ou
     (out / "config.json").unlink()
     assert "--assume model_type=" in write(out, tmp_path / "old", "--transformers", "4", status=2)
     assert "is not known" in write(out, tmp_path / "old", "--transformers", "4", "--assume", "model_type=x", status=2)
+
+
+def test_fused_moments_without_a_config_ask_for_the_models_type(tmp_path, out):
+    source = writable_copy(OLMOE, tmp_path / "checkpoint-5")
+    (source / "config.json").unlink()
+    assert list(problems(source)) == ["trainer-not-loaded"]
+    assert "--assume model_type=" in problems(source)["trainer-not-loaded"].remedy
+    for target in (["hf-trainer"], ["hf-trainer", "--transformers", "4"], ["deepspeed", "--frozen", "lm_head"]):
+        assert "--assume model_type=" in run("convert", source, out, "--to", *target, status=2).err
+    write(source, out, "--assume", "model_type=olmoe")
+    assert (contents(ckpttool.open(out)), problems(out)) == (contents(ckpttool.open(OLMOE)), {})
+
+
+def test_fused_moments_of_an_unknown_model_stay_with_version_5(tmp_path, out):
+    unknown = ("--assume", "model_type=some_new_moe")
+    assert "is not known" in write(OLMOE, out, *unknown, "--transformers", "4", status=2)
+    assert "from_pretrained" in write(OLMOE, out, *unknown)
+
+
+def test_moments_of_single_experts_show_version_4_without_a_config(tmp_path, out):
+    write(OLMOE, out, "--transformers", "4", "--fsdp", "sharded")
+    (out / "config.json").unlink()
+    assert "--assume model_type=" in write(out, tmp_path / "new", "--transformers", "5", status=2)
+    write(out, tmp_path / "old")
+    assert contents(ckpttool.open(tmp_path / "old")) == contents(ckpttool.open(OLMOE))
 
 
 def test_the_two_copies_of_full_fsdp_must_agree(out):
@@ -238,6 +268,16 @@ def test_what_trainer_would_train_differently_is_refused(foreign, tmp_path, out,
     change(foreign["optimizer"]["param_groups"])
     assert complaint in write(save_tree(foreign, tmp_path / "script.pt"), out, "--config", LLAMA, status=2)
     assert not out.exists()
+
+
+def test_moments_without_a_step_count_take_the_runs_or_are_refused(foreign, tmp_path, out):
+    for slots in foreign["optimizer"]["state"].values():
+        del slots["step"]
+    assert "taken 5 steps" in write(save_tree(foreign, tmp_path / "script.pt"), out, "--config", LLAMA)
+    assert contents(ckpttool.open(out)) == contents(ckpttool.open(LLAMA))
+    del foreign["step"]
+    bare = save_tree(foreign, tmp_path / "bare.pt")
+    assert "step count" in write(bare, tmp_path / "other", "--config", LLAMA, status=2)
 
 
 def test_a_wrong_form_is_a_usage_error(out):
