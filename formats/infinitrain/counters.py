@@ -24,7 +24,7 @@ def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, reques
     """The trainer state of the last stage's first DP rank, with the keys in the generation's order."""
     trainer, grid, report = checkpoint.trainer, target.grid, request.report
     old = dict(target.native.get("state", {}))
-    keys = list(old) if target.native.get("generation") == target.generation else list(KEYS[target.generation])
+    keys = list(old if target.keeps_variant else KEYS[target.generation])
     if old.get("cp_size", 1) > 1:
         report.add("note", f"the output is for no context parallelism, where the source's was {old['cp_size']}")
     values = {
@@ -99,7 +99,7 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
     if not batches:
         return 0
     if grid.pp > 1:
-        Batching.of(grid.dp, grid.dp, trainer)
+        Batching.of(grid.dp, grid.dp, trainer)  # Refuses a global batch that the ranks cannot share.
         if grid.dp != old.degree("ddp") or old.degree("pp") == 1:
             report.add("assumed", "the data position is for the same global batch (--total_batch_size)")
         return _whole(batches, report) * grid.dp

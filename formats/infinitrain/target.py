@@ -26,6 +26,8 @@ class Target(NamedTuple):
     build: Build
     native: dict[str, Any]
     """The source's own tree, if it is InfiniTrain's."""
+    keeps_variant: bool
+    """No generation was asked for, so the keys stay the source's, which may be a short-lived commit's or a branch's."""
 
     @property
     def is_seed(self) -> bool:
@@ -59,7 +61,9 @@ def target_of(checkpoint: Checkpoint, request: WriteRequest) -> Target:
     had_sp = native.get("state", {}).get("sp_size", 1) > 1
     has_sp = chosen("sp", ("on", "off"), "on" if had_sp else "off") == "on"
     build = Build(generation == "seed-early", can_tie and device == "cpu")
-    return Target(model, grid, vpp, bool(layout.zero) and grid.dp > 1, has_sp, generation, mode, build, native)
+    is_zero = bool(layout.zero) and grid.dp > 1
+    keeps_variant = bool(native) and "infinitrain_generation" not in request.options
+    return Target(model, grid, vpp, is_zero, has_sp, generation, mode, build, native, keeps_variant)
 
 
 def _require_possible(model: Model, grid: Grid, vpp: int, zero: int) -> None:

@@ -24,6 +24,7 @@ from ckpttool.architectures import rope_scaling, tie
 
 from ..llmc import model_file
 from ..llmc.moments import Moments, adam_moments, masters
+from ..llmc.position import with_step
 from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, count_fact, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage
@@ -36,7 +37,7 @@ Shards = dict[str, list[Tensor]]
 
 def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     report = request.report
-    checkpoint = fitted(checkpoint, NAME, report)
+    checkpoint = with_step(fitted(checkpoint, NAME, report), report)
     target = target_of(checkpoint, request)
     if not target.model.is_gpt2:
         if scaling := rope_scaling(checkpoint.config):
@@ -195,7 +196,7 @@ def _optimizer_files(
     }
 
     def file(entries: Mapping[str, Mapping[str, Tensor]]) -> list[Segment]:
-        keys = entries if target.native.get("named_moments") else range(len(entries))
+        keys = entries if target.keeps_variant and target.native.get("named_moments") else range(len(entries))
         tensors = {
             f"adam.{adam.SLOTS[slot]}.{key}": tensor
             for key, entry in zip(keys, entries.values(), strict=True)

@@ -40,14 +40,16 @@ def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loa
         if ranks != len(old):
             report.add("assumed", batching.advice("-b", trainer))
         return [Loader(0, int(batches_read(trainer) * batching.accumulation))] * ranks
-    if ranks == len(old):
-        return [Loader(state.shard, state.sample) for state, _ in old]
     if first.has_byte_offset:
+        if ranks == len(old):
+            return [Loader(state.shard, state.sample) for state, _ in old]
         report.lose("this older state file has a position in bytes, so the loader would start its shard again")
         return [Loader(first.shard % (1 << 32), 0)] * ranks
+    # Ranks that shuffled may stand in different shards, but in order they all share one position.
     consumed = first.sample * len(old)
     shrink = ranks // gcd(consumed, ranks)
-    report.add("assumed", "the data position is for the source's -b" + f" divided by {shrink}" * (shrink > 1))
+    if ranks != len(old):
+        report.add("assumed", "the data position is for the source's -b" + f" divided by {shrink}" * (shrink > 1))
     return [Loader(first.shard, consumed * shrink // ranks)] * ranks
 
 

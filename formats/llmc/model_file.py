@@ -20,10 +20,10 @@ from ckpttool.adapter import (
     stored,
     zeros,
 )
-from ckpttool.architectures import rope_scaling
+from ckpttool.architectures import dimension, rope_scaling
 
 from .header import Header, mlp_widths
-from .transformer import SCALED_ROPE, Model, llama_setting
+from .transformer import LLAMA_DEFAULTS, SCALED_ROPE, Model, llama_setting
 
 _GENERATION_BATCH = 4
 _RELEASES = {"float": (1, 0), "dual": (3, 1), "int": (3, 1)}
@@ -71,8 +71,8 @@ def llama_header(
     settings["rope_theta"] = llama_setting(config, "rope_theta", report)
     if dialect == "int":
         settings["rms_norm_eps"] = 0
-        if config.get("rms_norm_eps") not in (None, 1e-5):
-            report.lose(f"the int dialect cannot store rms_norm_eps {config['rms_norm_eps']}", "Choose another.")
+        if (epsilon := dimension(config, "rms_norm_eps")) not in (None, LLAMA_DEFAULTS["rms_norm_eps"]):
+            report.lose(f"the int dialect cannot store rms_norm_eps {epsilon}", "Choose another.")
         if not float(settings["rope_theta"]).is_integer() or settings["rope_theta"] >= 1 << 31:
             raise RefusedError(f"the int dialect cannot store rope_theta {settings['rope_theta']}")
     else:

@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 
 from .state_file import MOMENTS
 
-_WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
+WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
 
 
 class Moments(NamedTuple):
@@ -62,24 +62,28 @@ def adam_moments(
     steps = set()
     for _, optimizer, name, slot in checkpoint.slots():
         tensor = optimizer.state[name][slot]
-        if slot in MOMENTS and optimizer.kind in ("adam", "adamw", None) and follows(tensor, weights.get(name, tensor)):
+        if slot in found.get(name, ()):
+            lost["those of a second optimizer of the same parameter"] = None
+        elif (
+            slot in MOMENTS and optimizer.kind in ("adam", "adamw", None) and follows(tensor, weights.get(name, tensor))
+        ):
             found.setdefault(name, {})[slot] = tensor
             steps.add(checkpoint.trainer.step if optimizer.step is None else optimizer.step)
         elif slot != "master" and tensor.numel > 1:
             lost[f"{slot} of {optimizer.kind or 'the optimizer'}"] = None
     if lost:
-        report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", _WEIGHTS_ONLY)
+        report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", WEIGHTS_ONLY)
     if not found:
         return None
     known = [step for step in steps if step is not None]
     if not known:
-        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=_WEIGHTS_ONLY)
+        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=WEIGHTS_ONLY)
     if len(known) > 1:
         report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(known))}")
     chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}
     if bare := [name for name, slots in chosen.items() if len(slots) < len(MOMENTS)]:
         report.lose(
-            f"{framework} trains every parameter, and {some(bare)} would start with empty moments", _WEIGHTS_ONLY
+            f"{framework} trains every parameter, and {some(bare)} would start with empty moments", WEIGHTS_ONLY
         )
         chosen |= Moments.fresh({name: weights[name] for name in bare}).slots
     if count := sum(tensor.dtype != dtypes.FLOAT32 for slots in chosen.values() for tensor in slots.values()):

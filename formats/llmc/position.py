@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from fractions import Fraction
 from math import gcd
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, TrainerState
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, Report, TrainerState
 
 from . import DATA_POSITION
 from .transformer import count_fact
@@ -32,6 +33,15 @@ def position_findings(batches: Fraction | None, step: int, file: object) -> list
         return []
     where = "no whole number of micro-batches a step" if batches is None else f"{float(batches):g} global batches"
     return [DATA_POSITION.finding(f"after {step} steps the loader has read {where}", file=file)]
+
+
+def with_step(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """A source that records no step has the optimizer's count, from which its data position then follows."""
+    step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
+    if checkpoint.trainer.step is not None or step is None:
+        return checkpoint
+    report.add("assumed", f"the run is at step {step}, as its optimizer is")
+    return replace(checkpoint, trainer=replace(checkpoint.trainer, step=step))
 
 
 def batches_read(trainer: TrainerState) -> Fraction:

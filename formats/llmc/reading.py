@@ -27,10 +27,10 @@ from . import MEMBER, NO_MASTERS, OTHER_FILES, STATE_MAGIC, done_name, magic_of,
 from .header import Entry, Header, parse
 from .model_file import header_findings, tensors_of
 from .position import micro_batches, set_position
-from .state_file import StateFile
+from .state_file import ADAMW, StateFile
 from .transformer import EMBEDDING, HEAD, count_fact, resized
 
-ADAMW = {"betas": (0.9, 0.95), "eps": 1e-8}
+_BETAS = ("adam_beta1", "adam_beta2")
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
@@ -73,8 +73,8 @@ def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: i
     entries = header._replace(norms_last=False).entries()
     files = [state_file.parse(path, entries) for _, path in paths]
     _require_one_save(files, [rank for rank, _ in paths], step, folder)
-    first = files[0]
-    checkpoint.optimizers = [_optimizer(checkpoint, files, entries)]
+    first, settings = files[0], _settings(facts)
+    checkpoint.optimizers = [_optimizer(checkpoint, files, entries, settings)]
     checkpoint.layout = Layout(dp=len(files), tp=1, pp=1, zero=int(first.parts > 1))
     checkpoint.native["llmc"]["ranks"] = [file.tree() for file in files]
     checkpoint.trainer.step = step
@@ -83,7 +83,8 @@ def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: i
     checkpoint.details |= {"master weights": bool(first.state.has_masters), "shuffled": bool(first.state.shuffles)}
     if not first.state.has_byte_offset:
         checkpoint.details |= {"data shard": first.state.shard, "loader sample": first.state.sample}
-    _apply_betas(checkpoint, facts)
+    message = f"AdamW has the betas {settings['betas']}, and llm.c's built-in epsilon and clipping"
+    checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
     if not done.exists():
         checkpoint.findings.append(faults.UNFINISHED.finding("the mark of a finished save is missing", file=done))
     if not first.state.has_masters and header.version != 3:
@@ -116,16 +117,18 @@ def _require_one_save(files: Sequence[StateFile], named: Sequence[int], step: in
     require_ranks(named, files[0].state.ranks, folder)
 
 
-def _apply_betas(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
-    """The files hold no settings. The betas are the program's own, unless the user knows that the run had others."""
-    optimizer, given = checkpoint.optimizers[0], [facts.get(f"adam_beta{number}") for number in (1, 2)]
-    settings = optimizer.groups[0].settings
-    settings["betas"] = tuple(own if beta is None else beta for beta, own in zip(given, settings["betas"], strict=True))
-    message = f"AdamW has the betas {settings['betas']}, and llm.c's built-in epsilon and clipping"
-    checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
+def _settings(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The files hold none. The betas are the program's own, unless the user knows that the run had others."""
+    given = {key: facts[key] for key in _BETAS if facts.get(key) is not None}
+    for key, beta in given.items():
+        if type(beta) not in (int, float) or not 0 <= beta < 1:
+            raise UsageError(f"{key} must be a number from 0 to below 1, not {beta!r}", remedy="Check --assume.")
+    return {**ADAMW, "betas": tuple(map(given.get, _BETAS, ADAMW["betas"]))}
 
 
-def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequence[Entry]) -> Optimizer:
+def _optimizer(
+    checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequence[Entry], settings: dict[str, Any]
+) -> Optimizer:
     pieces: dict[tuple[str, str], list[Tensor]] = {}
     for file in files:
         for name, slot, piece in file.pieces(entries):
@@ -136,7 +139,7 @@ def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequ
             copies = [(f"rank {rank}", part) for rank, part in enumerate(parts)]
             checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies))
         state[name][slot] = concat(parts[: files[0].parts]).reshape(*checkpoint.weights[name].shape)
-    group, rule = Group(list(state), dict(ADAMW)), {"max_grad_norm": 1.0, "assumed_betas": True}
+    group, rule = Group(list(state), settings), {"max_grad_norm": 1.0, "assumed_betas": True}
     return Optimizer("adamw", [group], state, files[0].state.step, rule, named_by="llm.c's fixed order")
 
 

@@ -13,6 +13,8 @@ from . import STATE_MAGIC
 from .header import HEADER_BYTES, Entry
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+ADAMW: dict[str, Any] = {"betas": (0.9, 0.95), "eps": 1e-8}
+"""Built into the trainer, and stored nowhere."""
 _HEADER = struct.Struct("<6i16xi36x2Q24x2Q")
 _TWISTER_BYTES = 2520
 

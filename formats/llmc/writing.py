@@ -26,9 +26,9 @@ from ckpttool.architectures import rope_scaling, tie
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
-from .moments import Moments, adam_moments, has_trained_state, masters
-from .reading import ADAMW
-from .state_file import State
+from .moments import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state, masters
+from .position import with_step
+from .state_file import ADAMW, State
 from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, count_fact, fitted, measured, resized
 
 _NAME = "llm.c"
@@ -67,10 +67,9 @@ def _with_storable_state(checkpoint: Checkpoint, model: Model, request: WriteReq
     if request.name.endswith(".bin"):
         request.report.add("dropped", "optimizer state and the step: a DST that ends in .bin is one model file")
     elif model.is_gpt2 and (has_trained_state(checkpoint) or "ranks" in _native(checkpoint)):
-        return checkpoint
+        return with_step(checkpoint, request.report)
     elif has_trained_state(checkpoint):
-        remedy = "Pass --weights-only if only the weights are wanted."
-        request.report.lose("llm.c stores optimizer state only for GPT-2", remedy)
+        request.report.lose("llm.c stores optimizer state only for GPT-2", WEIGHTS_ONLY)
     else:
         request.report.add("dropped", "the step and the optimizer's settings: with no moments, llm.c has no state file")
     replicas = [copies for copies in checkpoint.replicas if copies.key.startswith("model/")]

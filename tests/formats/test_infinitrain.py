@@ -331,8 +331,8 @@ def test_the_scheduler_goes_to_every_rank(tmp_path, single):
     assert ckpttool.open(tmp_path / "later").trainer.learning_rate == 0.25
 
 
-def test_short_lived_spellings_are_read_and_kept(tmp_path, single):
-    expected = ckpttool.open(single)
+def test_short_lived_spellings_are_kept_unless_a_generation_is_asked_for(tmp_path, single):
+    expected, master = ckpttool.open(single), saved(single)
     edit(single / "trainer_state.json", '"consumed_batches"', '"consumed_batches "')
     named = {"adam.t": records(single / "optimizer.ckpt")["adam.t"]}
     for name, slots in expected.optimizers[0].state.items():
@@ -342,6 +342,10 @@ def test_short_lived_spellings_are_read_and_kept(tmp_path, single):
     assert moments.items() <= contents(ckpttool.open(single)).items()
     reshard(single, tmp_path / "out")
     assert saved(tmp_path / "out") == saved(single)
+    reshard(single, tmp_path / "master", "--infinitrain-generation", "master")
+    assert saved(tmp_path / "master") == master
+    reshard(single, tmp_path / "seed", "--infinitrain-generation", "seed")
+    assert records(tmp_path / "seed/optimizer.pth") == master["optimizer.ckpt"]
 
 
 def test_context_parallel_ranks_are_replicas_between_tp_and_dp(tmp_path):
@@ -432,3 +436,10 @@ def test_an_optimizer_that_is_ahead_by_design_stays_sound(tmp_path):
     assert records(tmp_path / "out/optimizer.ckpt")["adam.t"][2] == struct.pack("<q", 5)
     assert counters(tmp_path / "out")["global_step"] == 4
     run("validate", tmp_path / "out", "--strict")
+
+
+def test_adams_count_is_the_step_of_a_source_that_has_no_other(tmp_path):
+    checkpoint = ckpttool.open(with_adam(hf_llama(tmp_path / "hf"), step=5))
+    checkpoint.trainer.step = None
+    ckpttool.convert(checkpoint, tmp_path / "out", to="infinitrain")
+    assert [counters(tmp_path / "out")[key] for key in ("global_step", "consumed_batches")] == [5, 5]

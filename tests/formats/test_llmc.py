@@ -10,6 +10,7 @@ from support import FIXTURES, contents, corpus, run, writable_copy
 from support.llmc import GPT2_RUN, LLAMA_RUN, LLMC_RUN, findings, hf_gpt2, hf_llama, set_word, with_adam, words
 
 import ckpttool
+from ckpttool.adapter import RefusedError
 
 SAMPLES = FIXTURES / "llmc"
 MODEL, STATE = "model_00000003.bin", "state_00000003_{:05d}.bin"
@@ -112,6 +113,12 @@ def test_infinitrains_formula_gives_the_width_from_a_float_header(tmp_path):
     assert (epsilon, theta) == (np.float32(1e-6), 10000)
 
 
+@pytest.mark.parametrize("key", ["rms_norm_eps", "norm_eps"])
+def test_the_int_dialect_cannot_hold_another_epsilon(tmp_path, key):
+    convert = ("convert", SAMPLES / "llama_int.bin", tmp_path / "out.bin", "--to", "llmc")
+    assert "cannot store rms_norm_eps" in run(*convert, "--assume", f"{key}=0.001", status=2).err
+
+
 def test_scaled_rope_goes_only_where_it_is_honoured(tmp_path):
     source = hf_llama(tmp_path / "hf", rope_scaling=LLAMA3_SCALING)
     convert = ("convert", source, tmp_path / "out.bin", "--to", "llmc")
@@ -157,6 +164,20 @@ def test_an_ordered_loader_goes_on_at_the_same_token(tmp_path, ranks, sample):
     assert ("divided by 2" in result.text) == (ranks == 4)
 
 
+def test_ranks_that_stop_shuffling_share_one_position(save, tmp_path):
+    set_word(save / STATE.format(1), 30, 1)
+    set_word(save / STATE.format(1), 32, 0)
+    run("reshard", save, tmp_path / "out", "--llmc-unshuffled")
+    assert [words(tmp_path / "out" / STATE.format(rank))[30:34] for rank in range(2)] == [(0, 0, 3, 0)] * 2
+
+
+def test_adams_count_is_the_step_of_a_source_that_has_no_other(tmp_path):
+    checkpoint = ckpttool.open(with_adam(hf_gpt2(tmp_path / "hf"), step=5))
+    checkpoint.trainer.step = None
+    ckpttool.convert(checkpoint, tmp_path / "out", to="llmc")
+    assert words(tmp_path / "out/state_00000005_00000.bin")[32] == 5
+
+
 def test_an_older_position_in_bytes_is_kept_or_reported(tmp_path):
     run("reshard", LLMC_RUN, tmp_path / "old", "--llmc-unshuffled")
     for rank in range(2):
@@ -195,6 +216,19 @@ def test_another_frameworks_moments_are_transposed_with_their_weights(tmp_path):
     key = "optim/transformer.h.1.attn.c_proj.weight/exp_avg"
     assert np.array_equal(ckpttool.open(tmp_path / "out")[key].numpy(), ckpttool.open(source)[key].numpy().T)
     run("validate", tmp_path / "out", "--strict")
+
+
+def test_a_second_optimizer_of_the_same_parameters_is_a_loss(tmp_path):
+    checkpoint = ckpttool.open(with_adam(hf_gpt2(tmp_path / "hf")))
+    checkpoint.optimizers *= 2
+    with pytest.raises(RefusedError, match="a second optimizer"):
+        ckpttool.convert(checkpoint, tmp_path / "out", to="llmc")
+
+
+def test_given_betas_replace_the_built_in_ones_if_they_are_numbers():
+    (optimizer,) = ckpttool.open(LLMC_RUN, assume={"adam_beta2": 0.99}).optimizers
+    assert optimizer.groups[0].settings["betas"] == (0.9, 0.99)
+    assert "adam_beta2 must be" in run("inspect", LLMC_RUN, "--assume", "adam_beta2=high", status=2).err
 
 
 def test_what_the_format_cannot_hold_is_a_loss(tmp_path):
