@@ -42,6 +42,7 @@ SHAPES = {
     "lm_head.weight": (50, 12),
 }
 UP, GATE = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.gate_proj.weight"
+RANDOM = np.random.default_rng(0).normal(size=(300, 210)).astype(np.float32)
 
 
 class Framework(Format):
@@ -86,6 +87,10 @@ def sound(step=7):
         layout=Layout(dp=2),
         config=dict(CONFIG),
     )
+
+
+def weights_only(checkpoint):
+    return Checkpoint(checkpoint.weights, config=checkpoint.config)
 
 
 def altered(tensor, index, value):
