@@ -22,6 +22,7 @@ from ckpttool.adapter import (
 from .state_file import MOMENTS
 
 WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
+_PLAIN_ADAM = {"bias_correction": True, "correct_bias": True, "maximize": False}
 
 
 class Moments(NamedTuple):
@@ -96,7 +97,7 @@ def adam_moments(
 def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str, Any], report: Report) -> None:
     for optimizer in checkpoint.optimizers:
         for group in optimizer.groups:
-            for key, value in fixed.items():
+            for key, value in {**fixed, **_PLAIN_ADAM}.items():
                 theirs = group.settings.get(key)
                 if theirs is not None and (tuple(theirs) if isinstance(theirs, list) else theirs) != value:
                     report.add("dropped", f"the optimizer's {key} {theirs}: {framework} always trains with {value}")

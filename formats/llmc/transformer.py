@@ -171,6 +171,8 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
         if weights[name].shape != shape or not weights[name].dtype.is_float:
             found = f"{weights[name].dtype} {list(weights[name].shape)}"
             raise RefusedError(f"{framework} needs floats of shape {list(shape)}, not {found}", tensor=name)
+    if shared := [alias for alias in checkpoint.ties if alias in shapes and alias != HEAD]:
+        report.add("made up", f"copies for the tied {some(shared)}, which {framework} trains apart from here on")
     known = {*shapes, *model.masks()}
     if strays := [name for name in weights if name not in known]:
         if all(name.endswith(".bias") for name in strays):

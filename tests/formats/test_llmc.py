@@ -11,6 +11,7 @@ from support.llmc import GPT2_RUN, LLAMA_RUN, LLMC_RUN, findings, hf_gpt2, hf_ll
 
 import ckpttool
 from ckpttool.adapter import RefusedError
+from ckpttool.architectures import tie
 
 SAMPLES = FIXTURES / "llmc"
 MODEL, STATE = "model_00000003.bin", "state_00000003_{:05d}.bin"
@@ -223,6 +224,18 @@ def test_a_second_optimizer_of_the_same_parameters_is_a_loss(tmp_path):
     checkpoint.optimizers *= 2
     with pytest.raises(RefusedError, match="a second optimizer"):
         ckpttool.convert(checkpoint, tmp_path / "out", to="llmc")
+
+
+@pytest.mark.parametrize("target", ["llmc", "infinitrain"])
+def test_what_will_train_differently_is_reported(tmp_path, target):
+    checkpoint, shared = ckpttool.open(with_adam(hf_gpt2(tmp_path / "hf"))), "transformer.h.1.ln_1.weight"
+    checkpoint = tie(checkpoint, shared, "transformer.h.0.ln_1.weight")
+    checkpoint.replicas.clear()
+    checkpoint.optimizers[0].groups[0].settings["bias_correction"] = False
+    ckpttool.convert(checkpoint, tmp_path / "flat.safetensors", with_state=True)
+    text = " ".join(run("convert", tmp_path / "flat.safetensors", tmp_path / "out", "--to", target).text.split())
+    assert f"copies for the tied {shared}" in text
+    assert "bias_correction False" in text
 
 
 def test_given_betas_replace_the_built_in_ones_if_they_are_numbers():
