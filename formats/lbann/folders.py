@@ -10,6 +10,7 @@ from ckpttool.adapter import Location, Save, faults
 
 MODEL_FILE = "model.bin"
 RNG_FOLDER = "rng_state"
+DEFAULT_TRAINER = r"trainer\d+"
 SAVED_WEIGHTS = r"model_weights_(.+)_(\d+)x(\d+)\.bin"
 SMALL_FILE = r"(trainer|[a-z]+_(ctx|dc|dr))\.(bin|xml)"
 _STEP = r"(.+?)\.(?:shared|rank\.(\d{1,9})\.distributed)\.([a-z_]+)\.epoch\.(\d{1,20})\.step\.(\d{1,20})"
@@ -92,11 +93,14 @@ def step_at(path: Location) -> Step | None:
     return Step(None, None, model) if is_model or (model is path and path.matches(SAVED_WEIGHTS)) else None
 
 
+def _likely(names: list[str]) -> list[str]:
+    """Every command looks here, and on an object store each look is a request, so only likely folder names count."""
+    plain = [name for name in names if "." not in name]
+    return plain if len(plain) <= _FEW_FOLDERS else [name for name in plain if re.fullmatch(DEFAULT_TRAINER, name)]
+
+
 def _subfolders(folder: Location) -> list[Location]:
-    """Every command looks here, and on an object store each look is a request, so only likely names count."""
-    names = [name for name in folder.names() if "." not in name]
-    likely = names if len(names) <= _FEW_FOLDERS else [name for name in names if re.fullmatch(r"trainer\d+", name)]
-    return [folder / name for name in likely if (folder / name).is_dir()]
+    return [folder / name for name in _likely(folder.names()) if (folder / name).is_dir()]
 
 
 def _is_trainer(folder: Location) -> bool:
@@ -114,8 +118,9 @@ def _trainers_below(folder: Location) -> list[Location]:
 
 
 def _holds_only_folders(folder: Location) -> bool:
-    """By their names, and apart from a job's logs."""
-    return all("." not in name or name.endswith((".log", ".out", ".err", ".txt")) for name in folder.names())
+    """Apart from a job's logs."""
+    names = [name for name in folder.names() if not name.endswith((".log", ".out", ".err", ".txt"))]
+    return not any("." in name for name in names) and all((folder / name).is_dir() for name in _likely(names))
 
 
 def saved_models(folder: Location) -> list[Location]:

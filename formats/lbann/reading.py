@@ -178,7 +178,7 @@ def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step)
         message = f"{some(missing)} cannot be found; an exact resume needs every generator's state and the data order"
         checkpoint.findings.append(rules.STATE_MISSING.finding(message, file=ranks[0]))
     parent = ranks[0].parent
-    is_trainer = re.fullmatch(r"trainer\d+", parent.name) or folders.Trainer([parent]).pointers()
+    is_trainer = re.fullmatch(folders.DEFAULT_TRAINER, parent.name) or folders.Trainer([parent]).pointers()
     native |= {
         "files": {file.name: bytes_of(file.open()) for file in small.values()},
         "trainer": parent.name if is_trainer and step.moment else "trainer0",

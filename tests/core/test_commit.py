@@ -5,49 +5,84 @@ import os
 import random
 import shutil
 import signal
-import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
-from support import run
+from support import FIXTURES, run
 from support.synthetic import files_of, llama, written
 
 import ckpttool
+from ckpttool import registry
+from ckpttool.adapter import zeros
 from ckpttool.engine import commit, local
-
-TARGETS = {
-    "torch": "out.pt",
-    "safetensors": "out.safetensors",
-    "hdf5": "out.h5",
-    "raw": "out.json",
-    **dict.fromkeys(
-        ("hf", "hf-trainer", "ranks", "dcp", "deepspeed", "deepspeed-universal", "megatron", "megatron-dist"), "out"
-    ),
-    **dict.fromkeys(("infinitrain", "llmc", "lbann"), "out"),
-}
+from ckpttool.engine.location import STAGING_SUFFIX
 
 
-def visible(folder):
-    return {name: data for name, data in files_of(folder).items() if "ckpttool-partial" not in name}
+class Target(NamedTuple):
+    to: str
+    name: str = "out"
+    sample: str | None = None
+    """The source, for a writer that needs its framework's own records."""
+    has_files_beside: bool = False
 
 
-def killed_at(event, action):
-    """Run `action` in a child that gets SIGKILL at its `event`-th change to the disk. Say whether it got that far."""
+TARGETS = [
+    Target("torch", "out.pt"),
+    Target("safetensors", "out.safetensors"),
+    Target("hdf5", "out.h5"),
+    Target("raw", "out.json", has_files_beside=True),
+    *map(Target, ("hf", "hf-trainer", "ranks", "dcp", "deepspeed", "deepspeed-universal", "megatron", "megatron-dist")),
+    *map(Target, ("infinitrain", "llmc")),
+    Target("lbann", "for_load_model"),
+    Target("lbann", sample="lbann/shared_2r_sgd"),
+    Target("lbann-distributed", sample="lbann/shared_2r_sgd"),
+    Target("bigdl", sample="bigdl/local_mlp_sgd_v013"),
+    Target("bigdl", "out.bigdl", "bigdl/proto_graph_weightfile_v24", has_files_beside=True),
+]
+DISK_CHANGES = ("pwritev", "rename", "replace", "mkdir", "remove", "unlink", "rmdir")
+
+
+def test_every_writer_is_a_target():
+    assert {target.to for target in TARGETS} == {name for name, it in registry.formats().items() if it.can_write}
+
+
+@contextmanager
+def before_each_change(action):
+    """Call `action` before each change to the disk, with the number of earlier ones."""
+    numbers = count()
+
+    def watched(function):
+        def call(*args, **kwargs):
+            action(next(numbers))
+            return function(*args, **kwargs)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in DISK_CHANGES:
+            patch.setattr(os, name, watched(getattr(os, name)))
+        yield
+
+
+def change_count(action):
+    changes = []
+    with before_each_change(changes.append):
+        action()
+    return len(changes)
+
+
+def killed_at(change, action):
+    """Run `action` in a child that gets SIGKILL before that change to the disk. Say whether it got that far."""
     child = os.fork()
     if not child:
-        events = iter(range(event))
-
-        def counting(function):
-            def call(*args, **kwargs):
-                if next(events, None) is None:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return function(*args, **kwargs)
-
-            return call
-
-        for name in ("pwritev", "rename", "replace", "mkdir", "remove", "unlink", "rmdir"):
-            setattr(os, name, counting(getattr(os, name)))
         try:
-            action()
+            with before_each_change(lambda number: number == change and os.kill(os.getpid(), signal.SIGKILL)):
+                action()
             os._exit(0)
         finally:
             os._exit(1)
@@ -56,15 +91,72 @@ def killed_at(event, action):
     return status != 0
 
 
-def event_count(action):
-    high = 64
-    while killed_at(high, action):
-        high *= 2
-    low = 0
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if killed_at(middle, action) else (low, middle)
-    return high
+def interrupted_at(change, action):
+    """Run `action` with Ctrl-C before that change to the disk. Say whether it got that far."""
+
+    def press(number):
+        if number == change:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt), before_each_change(press):
+        action()
+        return False
+    return True
+
+
+def leftovers(folder):
+    return set(folder.glob(f".*{STAGING_SUFFIX}"))
+
+
+def visible(folder):
+    entries = set(folder.iterdir()) - leftovers(folder)
+    return {str(Path(entry.name, name)): data for entry in entries for name, data in files_of(entry).items()}
+
+
+class Write(NamedTuple):
+    """One writer's source, and a folder whose DST holds an older checkpoint."""
+
+    target: Target
+    source: Path
+    folder: Path
+    old: dict[str, bytes]
+    new: dict[str, bytes]
+
+    @property
+    def destination(self):
+        return self.folder / self.target.name
+
+    def __call__(self, source=None, destination=None, **arguments):
+        arguments = {"force": True, "allow_loss": True, "sync": False, "jobs": 1, **arguments}
+        ckpttool.convert(source or self.source, destination or self.destination, to=self.target.to, **arguments)
+
+    def restore(self, files):
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir()
+        for name, data in files.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_bytes(data)
+
+
+@pytest.fixture(scope="module", params=TARGETS, ids=lambda target: f"{target.to}-{target.name}")
+def prepared(request, tmp_path_factory):
+    target, root = request.param, tmp_path_factory.mktemp("commit")
+    model = ckpttool.open(FIXTURES / target.sample) if target.sample else llama(16, 1, with_optimizer=True)
+    older = replace(model, weights={name: zeros(it.dtype, it.shape) for name, it in model.weights.items()})
+    write = Write(target, root / "in.safetensors", root / "to", {}, {})
+    ckpttool.convert(model, write.source, with_state=True, sync=False)
+    write(older)
+    old = files_of(write.folder)
+    write()
+    assert files_of(write.folder) != old
+    return write._replace(old=old, new=files_of(write.folder))
+
+
+@pytest.fixture
+def write(prepared, tmp_path):
+    write = prepared._replace(source=Path(shutil.copy(prepared.source, tmp_path)), folder=tmp_path / "to")
+    write.restore(write.old)
+    return write
 
 
 @pytest.fixture
@@ -72,105 +164,129 @@ def source(tmp_path):
     return written(tmp_path / "in.pt", with_optimizer=True)
 
 
-@pytest.mark.parametrize("to", TARGETS)
-def test_kill_9_at_any_moment(tmp_path, to):
-    (folder := tmp_path / "to").mkdir()
-    old_source, source = (written(tmp_path / f"{seed}.pt", seed=seed, with_optimizer=True) for seed in (1, 2))
+@pytest.mark.parametrize("stopped_at", [killed_at, interrupted_at], ids=["kill-9", "ctrl-c"])
+@pytest.mark.parametrize("force", [False, True], ids=["first", "force"])
+def test_a_write_stopped_at_any_moment(write, stopped_at, force):
+    original, old = write.source.read_bytes(), write.old if force else {}
 
-    def write(path):
-        ckpttool.convert(
-            path, folder / TARGETS[to], to=to, force=True, allow_loss=True, sync=False, jobs=1, memory="400KiB"
-        )
+    def is_committed():
+        # Several names cannot be replaced in one step. DST itself is then absent until the next run.
+        found = visible(write.folder)
+        assert found in (old, write.new) or (write.target.has_files_beside and write.target.name not in found)
+        return found == write.new
 
-    write(source)
-    new, original = visible(folder), source.read_bytes()
-    events = event_count(lambda: write(source))
-    for event in {*random.Random(0).sample(range(events), 4), *range(max(events - 14, 0), events, 2)}:
-        write(old_source)
-        assert not list(folder.glob(".*"))
-        old = visible(folder)
-        killed_at(event, lambda: write(source))
-        # Two names cannot be replaced in one step. The manifest is then absent, and the next run restores the pair.
-        if to != "raw" or "out.json" in visible(folder):
-            assert visible(folder) in (old, new)
-        for leftover in folder.glob(".*"):
-            run("inspect", leftover, status=2)
-    assert source.read_bytes() == original
+    write.restore(old)
+    committed = []
+    with before_each_change(lambda _: committed.append(is_committed())):
+        write(force=force)
+    # That saw every state that a kill can leave. Real stops come just before the commit, and at random on each side.
+    commit_at, draw = committed.index(True), random.Random(str((write.target, stopped_at.__name__, force)))
+    for change in (draw.randrange(commit_at - 1), commit_at - 1, draw.randrange(commit_at, len(committed))):
+        write.restore(old)
+        assert stopped_at(change, lambda: write(force=force))
+        is_committed()
+        for leftover in leftovers(write.folder):
+            with pytest.raises(ckpttool.CkptError):
+                ckpttool.open(leftover)
+        write()
+        assert files_of(write.folder) == write.new
+        assert not leftovers(write.folder)
+    assert write.source.read_bytes() == original
 
 
 @pytest.mark.parametrize("name", ["out", "out.json"])
-def test_without_an_atomic_exchange_the_old_checkpoint_is_recovered(tmp_path, source, monkeypatch, name):
+def test_without_an_atomic_exchange_the_old_checkpoint_is_recovered(tmp_path, monkeypatch, name):
     monkeypatch.setattr(commit, "_swap_in", lambda *_: False)
-    other, folder = written(tmp_path / "other.pt", seed=5), tmp_path / "to"
+    source, other = (written(tmp_path / f"{seed}.pt", width=16, layers=1, seed=seed) for seed in (1, 2))
+    folder = tmp_path / "to"
 
     def write(path):
-        ckpttool.convert(path, folder / name, to="raw", force=True, sync=False)
+        ckpttool.convert(path, folder / name, to="raw", force=True, sync=False, jobs=1)
 
     write(source)
-    new, events = files_of(folder), event_count(lambda: write(source))
-    for event in range(max(events - 22, 0), events):
+    new, changes = files_of(folder), change_count(lambda: write(source))
+    for change in range(max(changes - 22, 0), changes):
         write(other)
         old = files_of(folder)
-        killed_at(event, lambda: write(source))
+        assert killed_at(change, lambda: write(source))
         run("convert", source, folder / name, "--to", "raw", status=2)
         assert files_of(folder) in (old, new)
 
 
-def interrupt(done, total):
-    if done > total // 2:
-        raise KeyboardInterrupt
+def failing(code):
+    def call(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return call
 
 
-def full_disk(*_):
-    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+@pytest.mark.parametrize(
+    ("call", "code"), [("pwritev", errno.ENOSPC), ("mkdir", errno.EROFS)], ids=["full", "read-only"]
+)
+def test_a_disk_that_cannot_be_written_keeps_the_old_checkpoint(write, monkeypatch, call, code):
+    monkeypatch.setattr(os, call, failing(code))
+    with pytest.raises(ckpttool.CkptError, match=os.strerror(code)):
+        write()
+    assert files_of(write.folder) == write.old
 
 
-@pytest.mark.parametrize("fault", ["ctrl-c", "full disk", "source shrinks", "source changes"])
-@pytest.mark.parametrize("to", TARGETS)
-def test_a_failed_write_leaves_the_old_checkpoint(tmp_path, source, monkeypatch, to, fault):
-    destination = tmp_path / "to" / TARGETS[to]
-    ckpttool.convert(llama(seed=1, with_optimizer=True), destination, to=to, allow_loss=True, sync=False)
-    old = files_of(tmp_path / "to")
-    progress, expected, message = {
-        "ctrl-c": (interrupt, KeyboardInterrupt, None),
-        "full disk": (lambda *_: monkeypatch.setattr(os, "pwritev", full_disk), ckpttool.CkptError, "No space left"),
-        "source shrinks": (lambda *_: os.truncate(source, 1000), ckpttool.DamagedError, "shrank|changed"),
-        "source changes": (lambda *_: os.utime(source, (1, 1)), ckpttool.DamagedError, "changed"),
-    }[fault]
-    with pytest.raises(expected, match=message):
-        ckpttool.convert(
-            source, destination, to=to, force=True, allow_loss=True, progress=progress, memory="48KiB", jobs=1
-        )
-    assert files_of(tmp_path / "to") == old
-
-
-def test_free_space_is_checked_before_writing(tmp_path, source, monkeypatch):
-    nearly_full = shutil.disk_usage(tmp_path)._replace(free=1024)
+def test_free_space_is_checked_before_writing(write, monkeypatch):
+    nearly_full = shutil.disk_usage(write.folder)._replace(free=1024)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
-    assert "only 1.0 KiB is free" in run("convert", source, tmp_path / "a" / "b" / "out.pt", status=2).err
-    assert os.listdir(tmp_path) == ["in.pt"]
+    with pytest.raises(ckpttool.RefusedError, match=r"only 1\.0 KiB is free"):
+        write(destination=write.folder / "a" / "b" / write.target.name)
+    assert not (write.folder / "a").exists()
 
 
-def test_a_folder_that_cannot_be_written(tmp_path, source, monkeypatch):
-    assert (
-        "could not be written"
-        in run("convert", written(tmp_path / "file.pt"), tmp_path / "in.pt" / "out.pt", status=2).err
-    )
-
-    def read_only(*_, **__):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS))
-
-    monkeypatch.setattr(os, "mkdir", read_only)
-    assert "Read-only" in run("convert", source, tmp_path / "out.pt", status=2).err
+def test_a_missing_folder_is_made_if_it_can_be(write):
+    with pytest.raises(ckpttool.CkptError, match="could not be written"):
+        write(write.source, Path(shutil.copy(write.source, write.folder / "file")) / write.target.name)
+    write(destination=write.folder / "a" / "b" / write.target.name)
+    assert files_of(write.folder / "a" / "b") == write.new
 
 
-def test_dst_may_not_be_or_hold_or_lie_inside_src(tmp_path):
-    folder = written(tmp_path / "run" / "model", to="hf")
-    (tmp_path / "link").symlink_to(folder)
-    before = files_of(tmp_path / "run")
-    for destination in (folder, tmp_path / "link", folder / "sub", folder / "model.safetensors", tmp_path / "run"):
-        assert "source" in run("convert", folder, destination, "--to", "hf", "--force", status=2).err
-    assert files_of(tmp_path / "run") == before
+def test_a_folder_that_vanishes_gets_no_checkpoint(write):
+    def vanish(done, total):
+        if done:
+            shutil.rmtree(write.folder, ignore_errors=True)
+
+    with pytest.raises(ckpttool.CkptError, match="could not be written"):
+        write(progress=vanish)
+    assert not files_of(write.folder)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda path: os.truncate(path, 1000), lambda path: os.utime(path, (1, 1))], ids=["shrinks", "changes"]
+)
+def test_a_source_that_changes_keeps_the_old_checkpoint(write, change):
+    with pytest.raises(ckpttool.DamagedError, match=r"shrank|changed"):
+        write(progress=lambda *_: change(write.source))
+    assert files_of(write.folder) == write.old
+
+
+def test_dst_may_not_be_or_hold_or_lie_inside_src(write):
+    own, link = write.destination, write.source.with_name(f"link-{write.target.name}")
+    link.symlink_to(own)
+    # Where DST is a run folder, the source is the checkpoint in it.
+    read = Path(ckpttool.open(own).path)
+    for destination in (own, link, write.folder, read, read / "sub", *sorted(read.glob("*"))[:1]):
+        with pytest.raises(ckpttool.RefusedError, match="a source is never modified"):
+            write(own, destination)
+    assert files_of(write.folder) == write.old
+
+
+def test_two_runs_with_one_dst(write):
+    second_runs = []
+
+    def meanwhile(*_):
+        if not second_runs:
+            with ThreadPoolExecutor() as pool:
+                second_runs.append(pool.submit(write))
+
+    write(progress=meanwhile)
+    with pytest.raises(ckpttool.RefusedError, match="another ckpttool run"):
+        second_runs[0].result()
+    assert files_of(write.folder) == write.new
 
 
 def test_force_replaces_only_one_checkpoint(tmp_path, source):
@@ -183,25 +299,6 @@ def test_force_replaces_only_one_checkpoint(tmp_path, source):
     for step in (1, 2):
         written(tmp_path / "run" / f"step_{step}.pt")
     assert "several checkpoints" in run("convert", source, tmp_path / "run", "--to", "hf", "--force", status=2).err
-
-
-def test_two_runs_with_one_dst(tmp_path, source):
-    refusals = []
-
-    def second_run(*_):
-        try:
-            ckpttool.convert(source, tmp_path / "out.pt", dtype="bf16", force=True)
-        except ckpttool.RefusedError as error:
-            refusals.append(str(error))
-
-    def meanwhile(*_):
-        thread = threading.Thread(target=second_run)
-        thread.start()
-        thread.join()
-
-    ckpttool.convert(source, tmp_path / "out.pt", progress=meanwhile)
-    assert "another ckpttool run" in refusals[0]
-    run("diff", source, tmp_path / "out.pt")
 
 
 def test_check_catches_a_bad_write(tmp_path, source, monkeypatch):
