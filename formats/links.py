@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from .patching import require_filled
+BATCH_COUNTER = "num_batches_tracked"
 
 
 class Link(NamedTuple):
@@ -107,6 +107,11 @@ def unlinked(
     """
     available, ties = checkpoint.with_aliases(), ties or {}
     found = {link.own: name for link in links if (name := _source_of(link, available))}
+    wanted: dict[str, Link] = {}
+    for link in links:
+        if link.own in found and link.own not in ties and (other := wanted.setdefault(found[link.own], link)) != link:
+            message = f"by its name it stands for both {other.own} and {link.own} of the template"
+            raise RefusedError(message, tensor=found[link.own], remedy="Give the template's own names with --rename.")
     missing = [" or ".join(dict.fromkeys(link[:2])) for link in links if link.own not in found and link.own not in ties]
     owner_of = {own: checkpoint.ties.get(name, name) for own, name in found.items()}
     addends = {
@@ -114,13 +119,12 @@ def unlinked(
     }
     used = {*owner_of.values(), *addends.values()}
     spare = [name for name in checkpoint.weights if name not in used]
-    if counters := [name for name in spare if name.endswith("num_batches_tracked")]:
+    if counters := [name for name in spare if name.endswith(BATCH_COUNTER)]:
         report.add("dropped", f"{some(counters)}, which only PyTorch's batch norm keeps")
-    require_filled(missing, [name for name in spare if not name.endswith("num_batches_tracked")], report)
+    _require_filled(missing, [name for name in spare if not name.endswith(BATCH_COUNTER)], report)
     for alias, owner in ties.items():
         if owner_of.get(alias, owner_of[owner]) != owner_of[owner]:
             report.lose(f"{alias} is {owner} in the template, so the source's own {found[alias]} cannot be kept")
-    wanted = {found[link.own]: link for link in links if link.own not in ties}
     if len({owner_of[link.own] for link in wanted.values()}) < len(wanted):
         report.add("note", "the source ties weights that the template keeps apart, so they will train apart")
     result = _untied(checkpoint)
@@ -132,6 +136,18 @@ def unlinked(
         for name, link in wanted.items()
     ]
     return rearrange(result, [*moves, *(Move([name], []) for name in available if name not in wanted)])
+
+
+def _require_filled(missing: list[str], spare: list[str], report: Report) -> None:
+    """A template's own values never stand in for the source's, and the source's are not dropped unasked."""
+    if missing:
+        others = f" The source has {some(spare)}, for which the template has no place." if spare else ""
+        raise RefusedError(
+            f"the source lacks {some(missing)}, which the template needs",
+            remedy=f"Use a template of the same model, or match the names with --names torch or --rename.{others}",
+        )
+    if spare:
+        report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")
 
 
 def _untied(checkpoint: Checkpoint) -> Checkpoint:

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
+    Checkpoint,
     DType,
+    Location,
     RefusedError,
     Report,
     Segment,
     Source,
     Tensor,
+    UsageError,
     bytes_of,
     cast,
     concat,
     dtypes,
     faults,
-    some,
+    follows,
     zeros,
 )
 
@@ -77,21 +81,29 @@ def refilled(hollow: Mapping[str, Any], name: str) -> Original:
     return Original(_TensorSource(data, name), data)
 
 
+def not_a_template(path: Location, wanted: str) -> UsageError:
+    problem = "it cannot serve as the template" if path.exists() else "there is no such file or folder"
+    return UsageError(problem, file=path, remedy=f"--template must be {wanted}.")
+
+
+def with_masters(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """A template has room for one copy of each weight, which should be the precise one."""
+    masters = {
+        name: slots["master"]
+        for optimizer in checkpoint.optimizers
+        for name, slots in optimizer.state.items()
+        if (weight := checkpoint.weights.get(name))
+        and follows(slots.get("master"), weight)
+        and slots["master"].dtype != weight.dtype
+    }
+    if masters:
+        report.add("note", "the weights are taken from their master copies")
+    return replace(checkpoint, weights=checkpoint.weights | masters)
+
+
 def in_template_type(tensor: Tensor, dtype: DType, name: str, report: Report) -> Tensor:
     if tensor.dtype != dtype:
         if not tensor.dtype.is_float:
             raise RefusedError(f"it is {tensor.dtype}, but the template holds {dtype}", tensor=name)
         report.add("cast", f"{tensor.dtype} tensors to {dtype}, which the template holds")
     return cast(tensor, dtype, name)
-
-
-def require_filled(missing: list[str], spare: list[str], report: Report) -> None:
-    """A template's own values never stand in for the source's, and the source's are not dropped unasked."""
-    if missing:
-        others = f" The source has {some(spare)}, for which the template has no place." if spare else ""
-        raise RefusedError(
-            f"the source lacks {some(missing)}, which the template needs",
-            remedy=f"Use a template of the same model, or match the names with --names torch or --rename.{others}",
-        )
-    if spare:
-        report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")

@@ -31,6 +31,7 @@ class BigDl(Format):
     summary = "a BigDL training snapshot (model.N) or saved model (protobuf); written into a --template"
     extensions = (files.EXTENSION,)
     options = (WEIGHT_FILE,)
+    # Globs cannot tell model.7 from model.7.pt, so `strangers` judges more strictly.
     member_patterns = ("model.*", "state.*", "optimMethod-*", "*.bigdl", ".*.crc")
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
@@ -52,7 +53,7 @@ class BigDl(Format):
         return files.saves(folder)
 
     def strangers(self, folder: Location) -> list[str]:
-        return [name for name in super().strangers(folder) if files.encoding_of(folder / name) is None]
+        return files.strangers(folder)
 
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
         if naming != "torch" or checkpoint.naming != self.name:

@@ -12,6 +12,7 @@ EXTENSION = ".bigdl"
 JAVA_MAGIC = b"\xac\xed\x00\x05"
 WEIGHT_MAGIC = b"\x00\x00\x0e\x89"
 NUMBERED = r"(model|state|optimMethod-.*)\.(\d{1,10})"
+_MEMBER = rf"{NUMBERED}|.*\.bigdl|\..*\.crc"
 _PACKAGE = b"com.intel.analytics."
 _TIMESTAMP = r"\d{8}_\d{6}|\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d"
 _MODEL_ENDINGS = (EXTENSION, ".model")
@@ -42,6 +43,17 @@ def _names_a_class(head: bytes) -> bool:
 
 def sidecar_name(name: str) -> str:
     return f".{name}.crc"
+
+
+def sidecar_beside(file: Location) -> Location | None:
+    sidecar = file.parent / sidecar_name(file.name)
+    return sidecar if sidecar.is_file() else None
+
+
+def strangers(folder: Location) -> list[str]:
+    """What a folder holds besides one snapshot or saved model, damaged files included."""
+    others = [name for name in folder.names() if not (re.fullmatch(_MEMBER, name) or encoding_of(folder / name))]
+    return [*others, *(model.name for model in saved_models(folder)[1:])]
 
 
 def saved_models(folder: Location) -> list[Location]:

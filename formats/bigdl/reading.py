@@ -10,7 +10,7 @@ from ckpttool.adapter import Check, Checkpoint, Location, Tensor, View
 
 from ..patching import original_of
 from . import checksums, rules, training
-from .files import sidecar_name
+from .files import sidecar_beside
 from .modules import Stored
 from .snapshot import Snapshot, members, parse
 
@@ -34,7 +34,7 @@ def read_checkpoint(path: Location, weight_file: str | None) -> Checkpoint:
     if snapshot.state or snapshot.methods:
         _require_tiling(snapshot)
     for file in locations:
-        if (sidecar := file.parent / sidecar_name(file.name)).is_file():
+        if sidecar := sidecar_beside(file):
             checkpoint.checks += checksums.sidecar_checks(file.source(), sidecar.source())
     if snapshot.weight_file:
         checkpoint.checks.append(checksums.md5_check(snapshot.files[snapshot.weight_file].source))

@@ -24,9 +24,9 @@ from ckpttool.adapter import (
 )
 
 from ..links import unlinked
-from ..patching import Original, Patch, in_template_type, original_of, refilled
+from ..patching import Original, Patch, in_template_type, not_a_template, original_of, refilled, with_masters
 from . import checksums, scala, torch_names, training
-from .files import EXTENSION, encoding_of, sidecar_name
+from .files import EXTENSION, encoding_of, saved_models, saves, sidecar_beside, sidecar_name
 from .java import JavaObject
 from .java_writer import big_endian, serialized, table_like
 from .protobuf import TRAILER_BYTES
@@ -40,7 +40,7 @@ _LARGEST_COUNTER = (1 << 31) - 2
 def output_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     report = request.report
     template = parse(_template_files(request.template) if request.template else _own_files(checkpoint))
-    checkpoint = _in_template_names(checkpoint, template, report)
+    checkpoint = _in_template_names(with_masters(checkpoint, report), template, report)
     data = template.files[template.data_file].patched(_patches(checkpoint, template, report))
     if template.is_java:
         if request.name.endswith(EXTENSION):
@@ -60,9 +60,11 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFi
 
 
 def _template_files(path: Location) -> dict[str, Original]:
+    if not (saved_models(path) or saves(path) if path.is_dir() else encoding_of(path) or sidecar_beside(path)):
+        raise not_a_template(path, "a BigDL snapshot (model.N) or saved model of the same architecture")
     locations = members(path)
     for file in locations:
-        if (sidecar := file.parent / sidecar_name(file.name)).is_file():
+        if sidecar := sidecar_beside(file):
             checksums.require_intact(file.open(), sidecar.source())
         for finding in checksums.md5_findings(file.open()) if encoding_of(file) == "weights" else ():
             raise finding.error()
@@ -93,8 +95,9 @@ def _patches(checkpoint: Checkpoint, template: Snapshot, report: Report) -> list
         Patch(array.offset, array.offset + array.nbytes, [zeros(dtypes.UINT8, [array.nbytes])])
         for array in template.gradients
     ]
+    ties = template.root.ties()
     for name, (view, _, _) in template.root.all_tensors().items():
-        if name in checkpoint.weights:
+        if name not in ties:
             tensor = _as_stored(in_template_type(checkpoint[name], view.dtype, name, report), view, name)
             patches.append(Patch(view.offset, view.offset + view.nbytes, [tensor]))
     return patches

@@ -20,7 +20,6 @@ from ckpttool.adapter import (
     item,
     some,
     weighted_sum,
-    zeros,
 )
 
 from ..patching import Patch
@@ -94,20 +93,12 @@ class Entries:
         self.checkpoint, self.report = checkpoint, report
         self.owners = {name: found for found in checkpoint.optimizers for name in (*found.settings_of(), *found.state)}
         self.settings = {name: it for found in checkpoint.optimizers for name, it in found.settings_of().items()}
-        self.restarted: list[str] = []
 
     def state(self, record: Weights) -> dict[str, Any]:
         return self.owners[record.name].state.get(record.name, {}) if record.name in self.owners else {}
 
-    def values(self, record: Weights) -> Tensor:
-        weight, master = self.checkpoint[record.name], self.state(record).get("master")
-        if isinstance(master, Tensor) and follows(master, weight) and weight.dtype != record.values.dtype:
-            self.report.add("note", "the weights are taken from their master copies")
-            return master
-        return weight
-
-    def slots(self, record: Weights) -> dict[str, Tensor]:
-        """The source's slots or, where it has none, zeros. The template's own belong to other weights."""
+    def slots(self, record: Weights) -> list[Tensor]:
+        """All of the record's slots from the source, or none. The template's own belong to other weights."""
         weight, state, owner = self.checkpoint[record.name], self.state(record), self.owners.get(record.name)
         present = [
             slot for slot, value in state.items() if isinstance(value, Tensor) and slot not in ("step", "master")
@@ -125,16 +116,17 @@ class Entries:
             if not scale:
                 self.report.lose("the momentum was scaled by a learning rate that is zero or unknown")
             slots["momentum_buffer"] = weighted_sum([slots["momentum_buffer"]], [1 / scale if scale else 0])
-        if len(slots) < len(record.slots):
-            self.restarted.append(record.name)
-        return {slot: slots.get(slot) or zeros(weight.dtype, weight.shape) for slot in record.slots}
+        if slots and (absent := [slot for slot in record.slots if slot not in slots]):
+            self.report.lose(f"the optimizer's {some(slots)} of {record.name} is of no use without its {some(absent)}")
+            return []
+        return list(slots.values())
 
-    def patches(self, record: Weights, template_step: int | None) -> list[Patch]:
-        """The source's settings, and Adam's powers for its number of updates. Call it after `slots`."""
+    def patches(self, record: Weights, template_step: int | None, *, restarted: bool) -> list[Patch]:
+        """The source's settings, and Adam's powers for its number of updates."""
         old = {key: field.value for key, field in record.settings.items()}
         new = {**old, **self._settings(record)} if old else {}
         if "beta1_power" in old:
-            count, own_count = self._updates(record), updates_of(record, template_step)
+            count, own_count = 0 if restarted else self._updates(record), updates_of(record, template_step)
             if count != own_count or any(new[beta] != old[beta] for beta in ("beta1", "beta2")):
                 new |= {power: new[power.removesuffix("_power")] ** count for power in _POWERS}
         return [
@@ -160,8 +152,6 @@ class Entries:
         return settings
 
     def _updates(self, record: Weights) -> int:
-        if self.restarted[-1:] == [record.name]:
-            return 0
         counts = (_plain(self.state(record).get("step")), self.owners[record.name].step, self.checkpoint.trainer.step)
         count = next((count for count in counts if isinstance(count, int | float)), None)
         if count is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Location,
     MemorySource,
     OutputFile,
     RefusedError,
@@ -23,11 +24,12 @@ from ckpttool.adapter import (
     missing_fact,
     require_names,
     some,
+    zeros,
 )
 
-from ..links import unlinked
-from ..patching import Patch, in_template_type, refilled
-from . import model_file, rng, small_files, torch_names
+from ..links import BATCH_COUNTER, unlinked
+from ..patching import Patch, in_template_type, not_a_template, refilled, with_masters
+from . import folders, model_file, rng, small_files, torch_names
 from .dumps import HEADER
 from .folders import MODEL_FILE, RNG_FOLDER, Moment
 from .grid import Grid, default_grid, given_grid
@@ -35,6 +37,8 @@ from .optimizers import Entries
 from .reading import read_checkpoint
 
 Native = Mapping[str, Any]
+
+_TEMPLATE = f"an LBANN checkpoint of the same model, with its {MODEL_FILE}"
 
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
@@ -44,10 +48,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
-        with faults.blamed_on(request.template):
-            template = read_checkpoint(request.template, checkpoint.config)
-        if "lbann" not in template.native:
-            raise UsageError("a template needs a model.bin, and this has only weights", file=request.template)
+        template = _read_template(request.template, checkpoint.config)
     elif "lbann" not in checkpoint.native or not request.with_state:
         if distributed:
             remedy = (
@@ -57,7 +58,11 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
         return _files_for_load_model(checkpoint, report)
     native = template.native["lbann"]
     require_names(checkpoint, "to put the state into LBANN's weights records")
-    model = _Model(unlinked(checkpoint, torch_names.from_tree(native["links"]), report), native, report)
+    links = torch_names.from_tree(native["links"])
+    model = _Model(unlinked(with_masters(checkpoint, report), links, report), native, report)
+    for field, what in (("batch_size", "mini-batch size"), ("loss_scale", "loss scale")):
+        if (value := getattr(checkpoint.trainer, field)) not in (None, getattr(template.trainer, field)):
+            report.add("dropped", f"the source's {what} of {value:g}: the template's setting stays")
     if "files" not in native:
         if distributed:
             raise RefusedError(
@@ -70,15 +75,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
         report.add(
             "note", "on another number of ranks, samples and random numbers fall differently than they would have"
         )
-    states = checkpoint.trainer.rng
-    if not rng.is_ours(states):
-        states = template.trainer.rng if rng.is_ours(template.trainer.rng) else []
-        if states:
-            report.add("assumed", "the template's RNG state")
-        else:
-            report.lose(
-                "there is no RNG state, without which LBANN aborts", "Pass a complete checkpoint as --template."
-            )
+    states = _rng_states(checkpoint, template, report)
     moment, small = _trainer_files(checkpoint, native, ranks, distributed, report)
     grid = _grid(native, ranks, height, report) if distributed else Grid(1, 1)
     files = []
@@ -94,6 +91,24 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     return [*files, *_pointers(moment, native["trainer"], report)]
 
 
+def _read_template(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
+    with faults.blamed_on(path):
+        template = read_checkpoint(path, facts) if folders.step_at(path) or folders.trainers(path) else None
+    if template is None or "lbann" not in template.native:
+        raise not_a_template(path, _TEMPLATE)
+    return template
+
+
+def _rng_states(checkpoint: Checkpoint, template: Checkpoint, report: Report) -> list[rng.State]:
+    if rng.is_ours(checkpoint.trainer.rng):
+        return checkpoint.trainer.rng
+    if rng.is_ours(template.trainer.rng):
+        report.add("assumed", "the template's RNG state")
+        return template.trainer.rng
+    report.lose("there is no RNG state, without which LBANN aborts", "Pass a complete checkpoint as --template.")
+    return []
+
+
 class _Model:
     """A template's model.bin with the checkpoint's values. Only the blocks differ from rank to rank."""
 
@@ -102,14 +117,18 @@ class _Model:
         self.matrices: list[tuple[model_file.Matrix, Tensor]] = []
         self.settings: list[Patch] = []
         entries, records = Entries(checkpoint, report), model_file.parse(self.original.source).weights
+        restarted = []
         for record in records:
-            tensors = [entries.values(record), *entries.slots(record).values()]
+            weight, slots = checkpoint[record.name], entries.slots(record)
+            if record.slots and not slots:
+                restarted.append(record.name)
+            tensors = [weight, *(slots or [zeros(record.values.dtype, weight.shape)] * len(record.slots))]
             for matrix, tensor in zip(record.matrices, tensors, strict=True):
                 typed = in_template_type(tensor, matrix.dtype, record.name, report)
                 self.matrices.append((matrix, typed.reshape(*matrix.shape)))
-            self.settings += entries.patches(record, native["step"])
-        if entries.restarted:
-            report.add("made up", f"zeros for the optimizer state of {some(entries.restarted)}, which starts afresh")
+            self.settings += entries.patches(record, native["step"], restarted=not slots)
+        if restarted:
+            report.add("made up", f"zeros for the optimizer state of {some(restarted)}, which starts afresh")
         if any(record.sharded for record in records):
             report.add("note", "LBANN crashes when it trains on from sharded weights, in its own checkpoints too")
 
@@ -207,10 +226,12 @@ def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[Output
     elif checkpoint.naming != "lbann":
         report.add("assumed", "LBANN's weights have these names, and each 2-D tensor is its height x width matrix")
         report.add("note", "LBANN stores an embedding transposed; a --template takes care of that, and of the names")
+    elif checkpoint.format != "lbann":
+        report.add("assumed", "each 2-D tensor is LBANN's height x width matrix, though a 2-D norm or bias is a column")
     files = []
     for name, weight in checkpoint.with_aliases().items():
         if not weight.dtype.is_float:
-            if not name.endswith("num_batches_tracked"):
+            if not name.endswith(BATCH_COUNTER):
                 report.lose(f"{name} is {weight.dtype}, and LBANN's weights are floats", "Leave it out with --exclude.")
             report.add("dropped", "the tensors that are not floats")
             continue

@@ -13,9 +13,21 @@ from safetensors.numpy import load_file, save_file
 from support import FIXTURES, ROOT, contents, run, writable_copy
 
 import ckpttool
-from ckpttool.adapter import DamagedError, MemorySource, RefusedError, stream
+from ckpttool.adapter import (
+    Checkpoint,
+    DamagedError,
+    MemorySource,
+    Optimizer,
+    RefusedError,
+    Report,
+    cast,
+    dtypes,
+    stream,
+    zeros,
+)
 from ckpttool.formats.bigdl import checksums, java, protobuf
 from ckpttool.formats.bigdl.java_writer import serialized
+from ckpttool.formats.links import Link, unlinked
 
 SAMPLES = FIXTURES / "bigdl"
 SGD, ADAM = SAMPLES / "local_mlp_sgd_v013", SAMPLES / "local_mlp_adam_history_v24"
@@ -353,3 +365,33 @@ def test_real_bigdl_loads_and_trains_what_is_written(tmp_path):
             torch.nn.functional.nll_loss(model.train()(x), torch.tensor([0, 1, 2, 0])).backward()
             optimizer.step()
         np.testing.assert_allclose(model.eval()(x).detach().flatten(), result["trained"], atol=1e-4)
+
+
+@pytest.mark.parametrize("template", [FIXTURES / "keras/sgd.keras", FIXTURES / "keras", "absent"])
+def test_a_template_of_another_kind_is_a_usage_error(template, tmp_path):
+    with pytest.raises(ckpttool.UsageError, match="--template must be a BigDL"):
+        ckpttool.convert(SGD, tmp_path / "out", to="bigdl", template=tmp_path / template)
+
+
+@pytest.mark.parametrize("name", ["model.7.pt", "model.bin", "state.json", "other.bigdl"])
+def test_force_spares_what_is_only_named_like_a_member(name, tmp_path):
+    folder = writable_copy(GRAPH if name.endswith(".bigdl") else SGD, tmp_path / "out")
+    (folder / name).write_bytes((GRAPH / "model.bigdl").read_bytes() if name.endswith(".bigdl") else b"mine")
+    assert name in run("convert", SGD, folder, "--to", "bigdl", "--force", status=2).err
+    (folder / name).unlink()
+    run("convert", SGD, folder, "--to", "bigdl", "--force")
+
+
+def test_master_weights_are_written_in_place_of_their_rounded_copies(tmp_path):
+    source = ckpttool.open(SGD)
+    source.optimizers = [Optimizer("sgd", state={name: {"master": it} for name, it in source.weights.items()})]
+    source.weights = {name: cast(it, dtypes.FLOAT16, name) for name, it in source.weights.items()}
+    ckpttool.convert(source, tmp_path / "out", to="bigdl")
+    assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(SGD))
+
+
+def test_two_layers_with_one_name_in_pytorch_cannot_both_be_filled():
+    # An unnamed layer goes by its position, which may be another layer's name.
+    links = [Link("Linear5f.weight", "0.weight", (2,)), Link("0.weight", "0.weight", (2,))]
+    with pytest.raises(RefusedError, match=r"both Linear5f\.weight and 0\.weight"):
+        unlinked(Checkpoint({"0.weight": zeros(dtypes.FLOAT32, [2])}), links, Report())

@@ -201,6 +201,12 @@ def test_files_for_load_model_are_those_of_save_model(tmp_path):
     assert files(tmp_path / "more").keys() == files(tmp_path / "out").keys()
 
 
+def test_matrix_sizes_that_an_export_has_lost_are_reported_as_assumed(tmp_path):
+    ckpttool.convert(SHARED, tmp_path / "weights.safetensors")
+    report = ckpttool.convert(tmp_path / "weights.safetensors", tmp_path / "out", to="lbann").report
+    assert any(entry.kind == "assumed" and "height x width" in entry.message for entry in report)
+
+
 def test_inspect_tells_the_newest_from_what_lbann_resumes(tmp_path):
     out = run("inspect", DISTRIBUTED).out
     assert re.search(r"newest checkpoint\W+sgd.rank.\*.distributed.training_end.epoch.2.step.4", out)
@@ -278,3 +284,35 @@ def test_blocks_join_to_their_matrix_on_the_inferred_grid(grid, distribution, sh
     except RefusedError:
         found = inferred(sizes, grid.ranks, {"grid_height": grid.height}, "folder")
     np.testing.assert_array_equal(found[0].joined(distribution, blocks).numpy(), matrix)
+
+
+@pytest.mark.parametrize("template", [FIXTURES / "keras/sgd.keras", FIXTURES / "keras", DUMPS / "save_model", "absent"])
+def test_a_template_of_another_kind_is_a_usage_error(template, tmp_path):
+    with pytest.raises(ckpttool.UsageError, match="--template must be an LBANN checkpoint"):
+        ckpttool.convert(SHARED, tmp_path / "out", to="lbann", template=tmp_path / template)
+
+
+def test_a_damaged_template_is_still_called_damaged(tmp_path):
+    one(writable_copy(SHARED, tmp_path / "template"), "model.bin").write_bytes(b"cut")
+    with pytest.raises(DamagedError, match=r"model\.bin"):
+        ckpttool.convert(SHARED, tmp_path / "out", to="lbann", template=tmp_path / "template")
+
+
+def test_one_of_adams_two_moments_is_not_written_alone(tmp_path):
+    source = ckpttool.open(DISTRIBUTED)
+    del source.optimizers[0].state["conv1_kernel"]["exp_avg_sq"]
+    with pytest.raises(RefusedError, match="without its exp_avg_sq"):
+        ckpttool.convert(source, tmp_path / "out", to="lbann")
+    ckpttool.convert(source, tmp_path / "out", to="lbann", allow_loss=True)
+    assert not ckpttool.open(tmp_path / "out")["optim/conv1_kernel/exp_avg"].numpy().any()
+
+
+def test_the_templates_batch_size_and_loss_scale_are_reported(tmp_path):
+    source = ckpttool.open(SHARED)
+    assert not ckpttool.convert(source, tmp_path / "out", to="lbann", template=SHARED, dry_run=True).report
+    source.trainer.batch_size, source.trainer.loss_scale = 512, 1024.0
+    report = ckpttool.convert(source, tmp_path / "out", to="lbann", template=SHARED, dry_run=True).report
+    assert [(entry.kind, entry.message.partition(":")[0]) for entry in report] == [
+        ("dropped", "the source's mini-batch size of 512"),
+        ("dropped", "the source's loss scale of 1024"),
+    ]
