@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, Rule, WriteRequest
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, Rule, WriteRequest, faults
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+"""What h5py raises for a damaged file."""
 NOT_A_TENSOR = Rule("not-a-tensor", "note", "An HDF5 dataset or link holds no numeric array, and is left out.")
 
 
 def is_hdf5_file(path: Location) -> bool:
     """The signature is at the start, or after a user block of 512 bytes."""
     return _SIGNATURE in (path.head()[:8], path.head()[512:520])
+
+
+def _add_link(checkpoint: Checkpoint, alias: str, owner: str, file: Location) -> None:
+    """A second path of a weight is a tie. In the flat form, both lose their prefix."""
+    prefix = "" if owner in checkpoint.weights else "model/"
+    if alias.startswith(prefix) and owner.removeprefix(prefix) in checkpoint.weights:
+        checkpoint.ties[alias.removeprefix(prefix)] = owner.removeprefix(prefix)
+    else:
+        message = f"this link to {owner} is left out, since only weights can be tied"
+        checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=file, tensor=alias))
 
 
 class Hdf5(Format):
@@ -33,7 +45,8 @@ class Hdf5(Format):
         contents = load(path.open())
         description = contents.attributes.get("", {}).pop(METADATA_KEY, None)
         checkpoint = unflatten(contents.tensors, None if description is None else json.loads(description), path)
-        checkpoint.ties |= {alias: owner for alias, owner in contents.links.items() if owner in checkpoint.weights}
+        for alias, owner in contents.links.items():
+            _add_link(checkpoint, alias, owner, path)
         checkpoint.findings += contents.findings
         if attributes := {name: values for name, values in contents.attributes.items() if values}:
             checkpoint.native[self.name] = attributes

@@ -25,14 +25,13 @@ from ckpttool.adapter import (
 )
 
 from ..zips import Window
-from . import NOT_A_TENSOR
+from . import H5PY_ERRORS, NOT_A_TENSOR
 
 DTYPE_ATTRIBUTE = "dtype"
 """Names the type of an opaque dataset, as Keras does for bfloat16."""
 NAME_ATTRIBUTE = "ckpttool_name"
 """The tensor's name, where HDF5 cannot have it as a path."""
 _CHUNK_CACHE_BYTES = 16 << 20
-_H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, NotImplementedError)
 
 
 class Contents(NamedTuple):
@@ -49,7 +48,7 @@ class Contents(NamedTuple):
 def _as_damage(source: Source) -> Iterator[None]:
     try:
         yield
-    except _H5PY_ERRORS as error:
+    except H5PY_ERRORS as error:
         rule = faults.TRUNCATED if "truncated" in str(error) else faults.MALFORMED
         raise rule.error(f"HDF5 cannot read it: {error}", file=source) from None
 
@@ -76,6 +75,8 @@ def load(source: Source, start: int = 0, stop: int | None = None) -> Contents:
                     contents.findings.append(
                         rule.finding(f"this {node.dtype} dataset is left out", file=source, tensor=name)
                     )
+                elif name in contents.tensors:
+                    raise faults.MALFORMED.error("two datasets have this name", file=source, tensor=name)
                 else:
                     contents.tensors[name] = _tensor(node, dtype, name, source, start, stop)
             for key in reversed(list(node)) if isinstance(node, h5py.Group) else ():

@@ -6,10 +6,12 @@ import re
 
 from ckpttool.adapter import Checkpoint, Format, Location, Match, ReadRequest, Rule, Save
 
-from ..hdf5 import is_hdf5_file
+from ..hdf5 import H5PY_ERRORS, is_hdf5_file
 from ..torch import FROZEN, PARAM_ORDER
 
 WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
+LEGACY_MARKS = frozenset(("layer_names", "layer_names0", "model_config"))
+"""Root attributes that only the layout of Keras 2 has."""
 _SAVE_NAME = (
     r"(?P<stem>.*?)(?<!\d)(?<!\d\.)(?P<epoch>\d{1,9})([-_]\D*\d+\.\d+)*(?P<ending>\.keras|\.weights\.h5|\.h5|\.hdf5)"
 )
@@ -39,12 +41,13 @@ def _has_keras_groups(path: Location) -> bool:
     try:
         with h5py.File(Window(path.source()), "r") as file:
             marks, top = set(file.attrs), set(file)
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError):
+    except H5PY_ERRORS:
         return False
     if METADATA_KEY in marks:
         return False
-    is_legacy = bool(marks & {"layer_names", "layer_names0", "model_config"})
-    return is_legacy or "vars" in top or bool(top and top <= {"layers", "optimizer"} and _mentions_vars(path))
+    return bool(
+        marks & LEGACY_MARKS or "vars" in top or (top and top <= {"layers", "optimizer"} and _mentions_vars(path))
+    )
 
 
 def _mentions_vars(path: Location) -> bool:
@@ -59,11 +62,8 @@ class Keras(Format):
     def detect(self, path: Location, request: ReadRequest) -> Match:
         head = path.head()
         if head.startswith(b"PK\x03\x04"):
-            found = head[30 : 30 + int.from_bytes(head[26:28], "little")].decode("latin1") in (
-                METADATA,
-                CONFIG,
-                WEIGHTS,
-            )
+            first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")].decode("latin1")
+            found = first_member in (METADATA, CONFIG, WEIGHTS)
         elif head.startswith(b"{"):
             found = b'"weight_map"' in head and b".weights.h5" in head
         else:

@@ -11,14 +11,14 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, ReadRequest, item
 
 from ..hdf5.container import Contents
-from . import LEGACY_OPTIMIZER, VARIABLE_MISSING
+from . import LEGACY_MARKS, LEGACY_OPTIMIZER, VARIABLE_MISSING
 from .optimizers import Described, add_optimizer
 
 _OPTIMIZER = "optimizer_weights/"
 
 
 def is_legacy(contents: Contents) -> bool:
-    return bool(contents.attributes[""].keys() & {"layer_names", "layer_names0", "model_config"})
+    return bool(contents.attributes[""].keys() & LEGACY_MARKS)
 
 
 def _listed(attributes: Mapping[str, Any], key: str) -> list[str]:

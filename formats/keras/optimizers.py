@@ -188,6 +188,8 @@ def _differences(kind: str | None, config: Mapping[str, Any]) -> Iterator[str]:
         yield "has another momentum schedule"
     if config.get("weight_decay") and kind not in (None, "adamw", "lion", "lamb"):
         yield "decays the weights apart from the gradient"
+    if config.get("decay"):
+        yield f"divides its learning rate by 1 + {config['decay']} * step"
     if config.get("clipnorm") or config.get("clipvalue"):
         yield "clips each gradient"
     if config.get("gradient_accumulation_steps"):

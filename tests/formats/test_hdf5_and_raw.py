@@ -55,6 +55,34 @@ def test_any_dataset_is_read_within_a_small_budget(tmp_path, how):
         assert file[next(iter(written.ties.values()))].attrs["unit"] == "m"
 
 
+def test_an_old_attribute_does_not_hide_the_type_of_a_cast_dataset(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file.create_dataset("w", data=ARRAY).attrs["dtype"] = "float32"
+    run("convert", tmp_path / "in.h5", tmp_path / "out.h5", "--dtype", "bf16")
+    assert ckpttool.open(tmp_path / "out.h5")["w"].dtype.name == "bfloat16"
+
+
+def test_a_link_in_a_group_called_model_is_a_tie(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["model/embedding"] = ARRAY
+        file["model/head"] = file["model/embedding"]
+    assert ckpttool.open(tmp_path / "in.h5").ties == {"head": "embedding"}
+
+
+def test_a_link_to_optimizer_state_is_reported(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["model/w"], file["optim/w/exp_avg"] = ARRAY, ARRAY
+        file["optim/w/same"] = file["optim/w/exp_avg"]
+    assert [(it.code, it.tensor) for it in ckpttool.open(tmp_path / "in.h5").findings] == [("left-out", "optim/w/same")]
+
+
+def test_two_datasets_may_not_claim_one_name(tmp_path):
+    with h5py.File(tmp_path / "in.h5", "w") as file:
+        file["a"] = ARRAY
+        file.create_dataset("b", data=-ARRAY).attrs["ckpttool_name"] = "a"
+    assert "two datasets" in run("inspect", tmp_path / "in.h5", status=2).err
+
+
 def test_names_that_are_no_hdf5_paths_survive(tmp_path):
     names = ["a", "a/b", "/c", "d//e", ".", "é\n"]
     torch.save({name: torch.full((2,), float(index)) for index, name in enumerate(names)}, tmp_path / "in.pt")

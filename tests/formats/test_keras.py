@@ -1,4 +1,5 @@
 import hashlib
+import json
 import zipfile
 
 import h5py
@@ -110,6 +111,14 @@ def test_keras_2_names_its_slots_and_settings():
     assert (optimizer.state["model_weights/bn/bn/gamma:0"]["exp_avg_sq"].numpy() == truth).all()
     assert (optimizer.kind, optimizer.step, optimizer.rule) == ("adam", 4, {"eps_before_correction": True})
     assert optimizer.groups[0].settings["betas"] == (0.9, 0.999)
+
+
+def test_the_rate_decay_of_keras_2_is_reported(tmp_path):
+    with h5py.File(writable_copy(SAMPLES / "keras2.h5", tmp_path / "a.h5"), "a") as file:
+        training = json.loads(file.attrs["training_config"])
+        training["optimizer_config"]["config"]["decay"] = 0.01
+        file.attrs["training_config"] = json.dumps(training)
+    assert "1 + 0.01 * step" in run("convert", tmp_path / "a.h5", tmp_path / "out.pt").out
 
 
 @pytest.mark.parametrize("name", ["sgd.keras", "adam.weights.h5", "legacy.h5"])
