@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...model.checkpoint import Checkpoint
+from ...model.inert import Instance
 from ...model.tensor import Tensor
 from .parameters import norm
 from .results import ResumeFailedError, Step
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     updates: list[dict[str, float]]
     """For each step, the norm of each parameter's update."""
     settings: dict[str, dict[str, Any]]
+    """By trained parameter."""
 
 
 class Tolerance(NamedTuple):
@@ -77,7 +79,7 @@ def require_same(first: Outcome, second: Outcome, tolerance: Tolerance, what: st
 
 
 def _differ(a: float, b: float, tolerance: float, floor: float = 0.0) -> bool:
-    return not abs(a - b) <= tolerance * max(abs(a), abs(b), floor)
+    return not math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance * floor)
 
 
 def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[int, str]]:
@@ -102,7 +104,7 @@ def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) ->
     moved = {name: sum(updates[name] for updates in first.updates) for name in first.updates[0]}
     for slot, values in first.values.items():
         others = second.values.get(slot, {})
-        sizes = {name: norm(value) for name, value in values.items()}
+        sizes = {name: norm(value) for name, value in values.items() if value.is_floating_point()}
         scales: Mapping[str, float] = moved if slot == WEIGHT else sizes
         typical = math.hypot(*scales.values()) / math.sqrt(sum(values[name].numel() for name in scales) or 1)
         for name, value in values.items():
@@ -111,6 +113,10 @@ def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) ->
                 yield name, f"{label} is missing from one, or has another shape"
                 continue
             if torch.equal(value, others[name].to(value.dtype)):
+                continue
+            # Whole numbers, and masks that hold infinities, have no rounding to allow for.
+            if not math.isfinite(sizes.get(name, math.inf)):
+                yield name, f"{label} differs"
                 continue
             gap, floor = norm(value - others[name]), typical * math.sqrt(value.numel())
             if slot == WEIGHT:
@@ -131,6 +137,8 @@ def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -
         if not isinstance(b, Tensor) or a.shape != b.shape:
             return "is missing from one, or has another shape"
         ours, theirs = a.torch().double(), b.torch().double()
+        if torch.equal(ours, theirs):
+            return None
         relative = norm(ours - theirs) / (max(norm(ours), norm(theirs)) or 1)
         return None if relative <= tolerance.rounding else f"differs by {relative:.2g} of its norm"
 
@@ -151,6 +159,8 @@ def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -
 
 def _setting_differences(first: Outcome, second: Outcome) -> Iterator[tuple[str | None, str]]:
     """A few steps need not show another decay, eps, clipping or end of the schedule, but a long run does."""
+    for name in sorted(first.settings.keys() ^ second.settings.keys()):
+        yield name, f"only one of them trains {name}"
     for name, settings in first.settings.items():
         for key, values in _unequal(settings, second.settings.get(name, {})):
             yield name, f"{key} of {name} is {values}"
@@ -163,15 +173,29 @@ def _setting_differences(first: Outcome, second: Outcome) -> Iterator[tuple[str 
 
 
 def _unequal(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """The numbers and words that both have, and that differ by more than their storage explains."""
-    for key, a in ours.items():
-        b = theirs.get(key)
-        if isinstance(a, float) and isinstance(b, int | float):
-            differs = a != b and _differ(a, b, _SETTING_TOLERANCE)
-        else:
-            differs = isinstance(a, int | str) and isinstance(b, int | float | str) and a != b
-        if differs:
-            yield key, f"{a} against {b}"
+    """The keys that both have, and whose values differ by more than their storage explains."""
+    for key, value in ours.items():
+        if found := _first_difference(value, theirs.get(key)):
+            yield key, found
+
+
+def _first_difference(a: object, b: object) -> str | None:
+    """Among numbers and words, at any depth. Lists have an entry for each group, and a target may split a group."""
+    if isinstance(a, Instance) and isinstance(b, Instance):
+        return _first_difference(a.args, b.args)
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        # Keys that are numbers are data, as a scheduler's milestones are.
+        counts = [sorted(key for key in each if isinstance(key, int)) for each in (a, b)]
+        if counts[0] != counts[1]:
+            return f"{counts[0]} against {counts[1]}"
+        return next((f"{found} in {key}" for key, found in _unequal(a, b)), None)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return next(filter(None, map(_first_difference, a, b)), None)
+    if isinstance(a, float) and isinstance(b, int | float):
+        differs = _differ(a, b, _SETTING_TOLERANCE)
+    else:
+        differs = isinstance(a, int | str) and isinstance(b, int | float | str) and a != b
+    return f"{a} against {b}" if differs else None
 
 
 def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None:

@@ -22,7 +22,8 @@ from ..naming import with_naming
 from .request import Request
 from .results import ResumeFailedError
 
-_COUNTER = "num_batches_tracked"
+BATCH_COUNTER = "num_batches_tracked"
+"""Only PyTorch keeps this buffer of a batch norm."""
 _EXCLUDE = "--exclude leaves out tensors that are meant to be unused"
 
 
@@ -99,7 +100,7 @@ def fitted(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Chec
     for alias, owner in checkpoint.ties.items():
         if alias in model.tensors:
             raise ResumeFailedError(f"the checkpoint ties {alias} to {owner}, but the model does not", tensor=alias)
-    if missing := [name for name in model.tensors if name not in weights and not name.endswith(_COUNTER)]:
+    if missing := [name for name in model.tensors if name not in weights and not name.endswith(BATCH_COUNTER)]:
         raise ResumeFailedError(
             f"the checkpoint lacks {counted(len(missing), 'tensor')} of the model: {some(missing)}", tensor=missing[0]
         )

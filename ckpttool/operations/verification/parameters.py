@@ -101,10 +101,11 @@ class Trained:
         """Those that can be wrong without changing the first updates much, in terms that all frameworks share."""
         decay = self.settings["weight_decay"]
         decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
+        skipped = ("decoupled_weight_decay", "betas", "eps", *(() if self.settings.get("momentum") else ["dampening"]))
         return {
+            **{key: self.settings[key] for key in GROUP_SETTINGS if key in self.settings and key not in skipped},
             **dict(zip(("beta1", "beta2"), self.settings.get("betas", ()), strict=False)),
             "eps_before_correction" if self.rule.get("eps_before_correction") else "eps": self.eps,
-            "weight_decay": decay,
             "the decay": ("decoupled" if decoupled else "added to the gradient") if decay else None,
         }
 

@@ -25,6 +25,7 @@ from .comparison import WEIGHT, Outcome
 from .feed import Feed
 from .hook import reopened
 from .loading import Terms, loaded
+from .naming import BATCH_COUNTER
 from .ranks import Ranks, joined
 from .request import Request
 from .results import ResumeFailedError, Step, Verification
@@ -138,6 +139,7 @@ class _Session:
         outcome = self._train(trainee, feed.batches, result.steps, after_step)
         if feed.eval_batches:
             result.eval_after = trainee.evaluate(feed.eval_batches)
+        verdicts.require_finite_evaluation(result)
         return outcome
 
     def _lender(self) -> Checkpoint | None:
@@ -176,11 +178,11 @@ class _Session:
             after_step()
             updates.append({name: update.norm for name, update in trainee.updates.items()})
         verdicts.require_finite_state(trainee)
-        floats = {name: value.detach() for name, value in trainee.tensors.items() if value.is_floating_point()}
+        weights = {name: value.detach() for name, value in trainee.tensors.items() if not name.endswith(BATCH_COUNTER)}
         if self.request.model is not None:
             # A factory may return the same model each time, which the next run then overwrites.
-            floats = {name: value.clone() for name, value in floats.items()}
-        values: dict[str, dict[str, Any]] = {WEIGHT: floats}
+            weights = {name: value.clone() for name, value in weights.items()}
+        values: dict[str, dict[str, Any]] = {WEIGHT: weights}
         for each in trainee.parameters:
             for slot, value in each.values().items():
                 values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value

@@ -106,6 +106,9 @@ class Trainee:
             losses = [float(self.task.loss(self._on_device(batch))) for batch in batches]
         return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / (sum(weights) or 1)
 
+    def buffers(self) -> dict[str, Any]:
+        return {name: value for name, value in self.tensors.items() if not isinstance(value, torch.nn.Parameter)}
+
     def _saved_parts(self) -> int:
         """The micro-batches of the saved run, whose ranks took them in turn. Only dropout makes them matter."""
         return len(self.generators) * int(self.loaded.source.config.get("grad_accum") or 1)
@@ -128,7 +131,7 @@ class Trainee:
         streams = len(self.generators) or count
         shares = {n: weights[n] / sum(weights) for n in useful if n % streams % ranks.size == ranks.rank}
         work = list(shares.items()) or [(useful[0], 0.0)]
-        buffers = [tensor for tensor in self.tensors.values() if not isinstance(tensor, torch.nn.Parameter)]
+        buffers = list(self.buffers().values())
         losses, advanced, first_buffers = {}, {}, list[Any]()
         for place, (number, share) in enumerate(work):
             if self.generators:
@@ -163,7 +166,7 @@ class Trainee:
         return total
 
     def _settle_buffers(self) -> None:
-        buffers = {name: value for name, value in self.tensors.items() if not isinstance(value, torch.nn.Parameter)}
+        buffers = self.buffers()
         self.ranks.share(list(buffers.values()))
         for name, buffer in buffers.items():
             buffer.copy_(buffer.to(getattr(torch, self.loaded.view.weights[name].dtype.name)))

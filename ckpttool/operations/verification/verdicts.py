@@ -13,7 +13,7 @@ from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ..integrity import checksum_findings, replica_checks
 from .parameters import norm
-from .results import ResumeFailedError, Step
+from .results import ResumeFailedError, Step, Verification
 from .trainee import Trainee
 
 _FAR_AT_LEAST, _FAR_FRACTION = 0.75, 0.3
@@ -50,6 +50,16 @@ def require_finite_state(trainee: Trainee) -> None:
     for name, value in {**parameters, **slots}.items():
         if not math.isfinite(norm(value)) and not value.isfinite().all():
             raise ResumeFailedError(f"{name} is not finite after training", tensor=name.rpartition(" of ")[2])
+    # Training does not read running statistics. A mask or an observer may hold infinities, but no buffer holds NaN.
+    for name, value in trainee.buffers().items():
+        if value.isnan().any():
+            raise ResumeFailedError(f"{name} holds NaN after training", tensor=name)
+
+
+def require_finite_evaluation(result: Verification) -> None:
+    for when, loss in ("before", result.eval_before), ("after", result.eval_after):
+        if loss is not None and not math.isfinite(loss):
+            raise ResumeFailedError(f"the evaluation loss {when} training is {loss}")
 
 
 def _first_stored_fault(view: Checkpoint) -> tuple[str, str | None]:
