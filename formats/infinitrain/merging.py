@@ -116,10 +116,10 @@ class Merger:
         if local in self._shapes or (match and int(match[1]) >= len(stage.layers)):
             message = "it belongs to no layer or end of this pipeline stage"
             raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=local, remedy=_SWAPPED)
-        if self.grid.tp > 1 and (is_adapter(local) or split_of(local, self.model)):
+        if self.grid.tp > 1 and (is_lora_matrix(local) or split_of(local, self.model)):
             raise UnsupportedError("how tensor parallelism splits it is not known", file=leaf.path, tensor=local)
         name = in_layer(stage.layers[int(match[1])], match[2]) if match else local
-        if not is_adapter(name):
+        if not is_lora_matrix(name):
             finding = UNKNOWN_TENSOR.finding("it is no part of the model", file=leaf.path, tensor=name)
             self.checkpoint.findings.append(finding)
         return name
@@ -144,5 +144,5 @@ class Merger:
         return tensor.flatten()[:_PROBE_ELEMENTS].tobytes() if tensor else b""
 
 
-def is_adapter(name: str) -> bool:
+def is_lora_matrix(name: str) -> bool:
     return name.endswith((".lora_A", ".lora_B"))

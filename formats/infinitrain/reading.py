@@ -26,7 +26,7 @@ from ..llmc.transformer import EMBEDDING, HEAD, Model, count_fact, resized
 from . import STATE_FILE, adam, leaves
 from .adam import AdamFile
 from .leaves import Leaf
-from .merging import Merger, is_adapter, model_of
+from .merging import Merger, is_lora_matrix, model_of
 from .order import Build
 from .rules import HEAD_LOST, PADDED, STOCK_DIMENSIONS, ZERO_MISALIGNED
 from .sharding import Grid, Misaligned, stored_names
@@ -141,7 +141,7 @@ def _add_optimizer(checkpoint: Checkpoint, merger: Merger) -> None:
             message = "plain SGD, as in InfiniTrain's GPT-2 example, since there is no optimizer file"
             checkpoint.findings.append(faults.ASSUMED.finding(message))
         optimizer = Optimizer("sgd", step=first.state.step, named_by="the model's parameters")
-        names = [name for name in checkpoint.weights if is_adapter(name)] or list(model.shapes())
+        names = [name for name in checkpoint.weights if is_lora_matrix(name)] or list(model.shapes())
         settings = {"momentum": 0.0, "weight_decay": 0.0}
     else:
         return
@@ -164,7 +164,7 @@ def _adam(checkpoint: Checkpoint, merger: Merger) -> Optimizer:
     checkpoint.layout = checkpoint.layout._replace(zero=int(is_zero))
     checkpoint.native["infinitrain"]["named_moments"] = files[0].is_named
     try:
-        if not any(map(is_adapter, checkpoint.weights)):
+        if not any(map(is_lora_matrix, checkpoint.weights)):
             how = "their keys" if files[0].is_named else "InfiniTrain's parameter order, confirmed by their shapes"
             state = _moments(checkpoint, merger, files, is_zero)
             return Optimizer("adam", state=state, step=files[0].step, named_by=how, names_assumed=not files[0].is_named)
