@@ -1,4 +1,4 @@
-"""Real DeepSpeed resumes what is written. All runs share one process start, and each test judges one of them."""
+"""Real DeepSpeed resumes what is written. Its runs share one process start, and each test judges one of them."""
 
 import json
 import random
@@ -231,3 +231,16 @@ def test_transformers_gives_a_reward_models_scores(results, sample, tolerance):
     found = results[sample.parent.name]
     assert found["unmatched"] == []
     assert found["scores"] == pytest.approx(truth(sample)["reward_at_last_token"], abs=tolerance)
+
+
+def test_pytorch_resumes_zero_checkpoints_as_dcp(tmp_path):
+    """In fp32 PyTorch repeats the run. From bf16 it trains the masters, so the rounding of the run shows."""
+    tolerances = {ZERO2: 5e-6, ZERO3: 5e-6, ZERO1: 2e-3}
+    calls = []
+    for sample in tolerances:
+        run("convert", sample, folder := tmp_path / sample.parent.name, "--to", "dcp")
+        calls.append(Call("train_plain", 0, sample.parent / "config.json", load=folder))
+    for (sample, tolerance), (found,) in zip(
+        tolerances.items(), run_ranks(ORACLES / "deepspeed_runs.py", *calls), strict=True
+    ):
+        assert found["losses"] == pytest.approx(truth(sample)["next_losses"], abs=tolerance)

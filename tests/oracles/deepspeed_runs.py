@@ -19,7 +19,7 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.utils import partition_balanced
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from safetensors.torch import save_file
-from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer, TrainingArguments
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
@@ -154,16 +154,25 @@ def train(config, settings, load=None, save=None, *, frozen=(), stages=0, fused=
     return {**restored, "losses": [update() for _ in range(3)]}
 
 
-def train_plain(config, save):
-    """The same run without DeepSpeed, saved as a distributed checkpoint."""
+def train_plain(config, save=None, load=None):
+    """The same run without DeepSpeed, saved as or resumed from a distributed checkpoint; the losses after step 3."""
     model = model_of(config)
     optimizer = optimizer_of(model)
     scheduler, losses = scheduler_of(optimizer), []
-    for step in range(6):
-        if step == 3:
-            weights, state = get_state_dict(model, optimizer)
-            tree = {"model": weights, "optimizer": state, "scheduler": scheduler.state_dict(), "step": step}
-            dcp.save(tree, checkpoint_id=save)
+
+    def tree_at(step):
+        weights, state = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": state, "scheduler": scheduler.state_dict(), "step": step}
+
+    start = 0
+    if load:
+        dcp.load(tree := tree_at(0), checkpoint_id=load)
+        set_state_dict(model, optimizer, model_state_dict=tree["model"], optim_state_dict=tree["optimizer"])
+        scheduler.load_state_dict(tree["scheduler"])
+        start = tree["step"]
+    for step in range(start, 6):
+        if step == 3 and save:
+            dcp.save(tree_at(step), checkpoint_id=save)
         rows = batch(step, model.config.vocab_size)
         loss = model(input_ids=rows, labels=rows).loss
         loss.backward()
@@ -172,7 +181,7 @@ def train_plain(config, save):
         scheduler.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    return {"losses": losses[3:]}
+    return {"losses": losses[-3:]}
 
 
 def run_trainer(config, folder, settings=None, load=None, *, lora=False):
