@@ -25,7 +25,8 @@ from ..torch.container import load_file
 from ..torch.state_dicts import add_weights, named_tensors
 from . import rules
 from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
-from .partitions import Shape, SideBySide
+from .layer_names import layer_of
+from .partitions import Shape, SideBySide, before_round_robin
 from .settings import setting, zero_setting
 
 _REQUIRED_KEYS = ("module", "dp_world_size", "global_steps")
@@ -78,7 +79,9 @@ class ModelFiles:
         loaded = load_file(self.paths[0])
         self.note = loaded.note
         self.first = first = _with_keys(loaded.into(checkpoint), self.paths[0], _REQUIRED_KEYS)
-        self.config: dict[str, Any] = first["ds_config"] if isinstance(first.get("ds_config"), dict) else {}
+        # A run that was given its config as a file saves only the file's name.
+        self.stores_config = isinstance(first.get("ds_config"), dict)
+        self.config: dict[str, Any] = first["ds_config"] if self.stores_config else {}
         self.is_pipeline = not isinstance(first["module"], dict)
         self.ranks = limits.check(first["dp_world_size"], limits.RANKS, "dp_world_size", self.paths[0])
         self.stages = first.get("mp_world_size", 1)
@@ -88,6 +91,20 @@ class ModelFiles:
         else:
             require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
         self.trees = [first, *map(self._further, self.paths[1:])]
+        if not (self.stores_config or self.per_rank) and self._shows_round_robin():
+            self.config = {"zero_optimization": {"round_robin_gradients": True}}
+
+    def _shows_round_robin(self) -> bool:
+        """Whether the flat buffers are out of the module's order, and undoing a round robin puts them all into it."""
+        groups = [list(group) for stage in range(self.stages) for group in self.flat_groups(stage)]
+        if self.is_pipeline:
+            # A module lists its tied layers before the others.
+            places = {name: -1 if (n := layer_of(name)) is None else n for group in groups for name in group}
+        else:
+            places = {name: place for place, name in enumerate(self.first["module"])}
+        stored = [[places.get(name, -1) for name in group] for group in groups]
+        in_order = [sorted(group) for group in stored]
+        return stored != in_order and [before_round_robin(group, self.ranks) for group in stored] == in_order
 
     def _refuse_by_content(self, several_model_ranks: bool) -> None:
         first, config = self.first, self.config
@@ -131,6 +148,7 @@ class ModelFiles:
         tensors = named_tensors(module)
         return {
             "config": self.config,
+            "lacks_config": not self.stores_config,
             "clients": clients[:1] if all(client == clients[0] for client in clients) else clients,
             "buffers": list(dict.fromkeys(name for tree in self.trees for name in tree.get("buffer_names") or ())),
             "extra_state": {name: value for name, value in module.items() if name not in tensors},

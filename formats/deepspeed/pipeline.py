@@ -1,11 +1,7 @@
-"""Reading a PipelineModule: a file for each layer, and an optimizer for each stage.
-
-Weights are called `<layer>.<key>`, or `tied_modules.<tie>.<key>`, as the module itself calls them.
-"""
+"""Reading a PipelineModule: a file for each layer, and an optimizer for each stage."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -26,21 +22,15 @@ from ..torch.container import load_file
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors
 from .folders import LAYER_FILE, NATIVE
+from .layer_names import TIED, layer_of, prefix_of
 from .models import ModelFiles
 from .settings import precision_of
+from .unsharded import with_names
 
-TIED = "tied_modules."
-_PREFIX = re.compile(r"(tied_modules\.[^.]+|[0-9]{1,9})\.")
 _SAMPLE = 4096
 
 Members = list[list[tuple[int, list[str]]]]
 """For each stage, its groups: the number of the whole model's group, and the parameters in the stage's order."""
-
-
-def prefix_of(name: str) -> str:
-    """The layer or tie that a weight belongs to; empty if the name is not a pipeline's."""
-    match = _PREFIX.match(name)
-    return match[0] if match else ""
 
 
 def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: ReadRequest, universal: bool) -> Optimizer:
@@ -93,8 +83,7 @@ def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
                 key = (stage, name)
             taken.add(key)
             new[name] = f"#{numbers.setdefault(key, len(numbers))}"
-        groups = [Group([new[name] for name in group.params], group.settings) for group in optimizer.groups]
-        result.append(Optimizer(groups=groups, state={new[name]: slots for name, slots in optimizer.state.items()}))
+        result.append(with_names(optimizer, list(new.values())))
     return result
 
 
@@ -156,8 +145,8 @@ def _require_layers(optimizer: Optimizer, models: ModelFiles) -> None:
     weights = models.checkpoint.with_aliases()
     for name in (name for group in optimizer.groups for name in group.params):
         if not name.startswith("#") and name not in weights:
-            layer = prefix_of(name).removesuffix(".")
-            file = models.tag / f"layer_{int(layer):02d}-model_states.pt" if layer.isdigit() else models.tag
+            layer = layer_of(name)
+            file = models.tag if layer is None else models.tag / f"layer_{layer:02d}-model_states.pt"
             raise faults.FILE_MISSING.error("it is trained, but its layer's file is missing", file=file, tensor=name)
     if models.checkpoint.native[NATIVE].get("fused"):
         return

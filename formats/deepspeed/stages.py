@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
-from ckpttool.adapter import Ordered, OutputFile, RefusedError, UsageError, even_sizes, limits, some
+from ckpttool.adapter import Ordered, OutputFile, RefusedError, UsageError, even_sizes, limits, require_names, some
 
 from ..torch.container import save
-from .pipeline import TIED, Members, prefix_of
+from .layer_names import TIED, prefix_of
+from .pipeline import Members
 from .target import Target
 
 _ASK = "Pass --partition with the new run's boundaries, such as 0,5,9: PipelineModule keeps them in `parts`."
@@ -95,12 +95,12 @@ class Layers:
         """The source's stages if they still apply, and otherwise new ones."""
         target, groups = self.target, self.target.optimizer.groups
         listed = {name for stage in self.members for _, names in stage for name in names}
-        is_same = listed == {name for group in groups for name in group.params}
+        is_same = listed == target.trained
         if is_same and target.stages == len(self.members) and "partition" not in target.request.options:
             return self.members
         if not groups:
             return [[] for _ in range(target.stages)]
-        target.require_names("to divide a pipeline into other stages")
+        require_names(target.checkpoint, "to divide a pipeline into other stages")
         bounds = self._boundaries()
         members: Members = []
         for start, stop in pairwise(bounds):
@@ -130,7 +130,7 @@ class Layers:
         if bounds:
             return bounds
         sizes = [0] * count
-        for name in (name for group in self.target.optimizer.groups for name in group.params):
+        for name in self.target.trained:
             for layer in self.uses[prefix_of(name)]:
                 sizes[layer] += self.target.checkpoint.weights[name].numel
         method = asked or next((name for name, cut in _METHODS.items() if self._is_source(cut, sizes)), None)
@@ -158,7 +158,7 @@ class Layers:
         self.report.add("assumed", f"{prefix[:-1]} is used again as the last layer, {last}; --tied-layers changes that")
         return last + 1
 
-    def _is_source(self, cut: Any, sizes: list[int]) -> bool:
+    def _is_source(self, cut: Callable[[Sequence[int], int], list[int]], sizes: list[int]) -> bool:
         bounds = cut(sizes, len(self.held))
         return all(
             {bisect_right(bounds, layer) - 1 for layer in layers} == {n for n, h in enumerate(self.held) if prefix in h}

@@ -29,6 +29,7 @@ from ..torch.naming import given_order
 from ..torch.optimizers import in_torch_terms
 from . import settings
 from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
+from .layer_names import prefix_of
 
 _VERSION = "0.20.3"
 """The release whose files are imitated when the source is not DeepSpeed's."""
@@ -58,7 +59,7 @@ class Target:
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
         self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
         given = _given_config(request)
-        self.config_is_known = bool(given or self.native.get("config"))
+        self.config_is_known = bool(given or (self.native.get("config") and not self.native.get("lacks_config")))
         self.is_pipeline = "pipeline" in self.native and self._has_pipeline_names()
         self.ranks = request.layout.dp or checkpoint.layout.dp or 1
         self.stages = request.layout.pp or (checkpoint.layout.pp if self.is_pipeline else None) or 1
@@ -79,20 +80,18 @@ class Target:
     def is_adam(self) -> bool:
         return self.optimizer.kind in ("adam", "adamw")
 
-    def require_names(self, why: str) -> None:
-        require_names(self.checkpoint, why)
+    @property
+    def trained(self) -> set[str]:
+        return {name for group in self.optimizer.groups for name in group.params}
 
     def buffers(self) -> set[str]:
         """The weights that are no parameters. Any other that the optimizer lacks is frozen."""
         weights, recorded = self.checkpoint.weights, set(self.native.get("buffers") or ())
-        trained = {name for group in self.optimizer.groups for name in group.params}
         if not (self.native and recorded <= self.checkpoint.with_aliases().keys()):
             recorded |= weights.keys() - set(parameters(Checkpoint(weights)))
-        return {name for name in weights if name in recorded or name.endswith("_extra_state")} - trained
+        return {name for name in weights if name in recorded or name.endswith("_extra_state")} - self.trained
 
     def _has_pipeline_names(self) -> bool:
-        from .pipeline import prefix_of
-
         known = {prefix for _, prefix in self.native["pipeline"]["files"]}
         return all(prefix in known if known else prefix for prefix in map(prefix_of, self.checkpoint.weights))
 
@@ -126,7 +125,7 @@ class Target:
             # DeepSpeed removes empty groups, but at stage 3 not those that hold only frozen parameters.
             keeps_empty = self.stage == checkpoint.layout.zero == 3 or self.is_pipeline
             return replace(optimizer, groups=[group for group in optimizer.groups if group.params or keeps_empty])
-        self.require_names("to lay out DeepSpeed's buffers")
+        require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
         optimizer = in_torch_terms(optimizer, report)
         groups = optimizer.groups or [Group(list(optimizer.state), {})]
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
@@ -134,11 +133,11 @@ class Target:
         groups = [
             Group(names, self._complete(g.settings, optimizer))
             for g in groups
-            if (names := self._trained(g, optimizer))
+            if (names := self._unfrozen(g, optimizer))
         ]
         return replace(optimizer, groups=self._in_order(groups))
 
-    def _trained(self, group: Group, optimizer: Optimizer) -> list[str]:
+    def _unfrozen(self, group: Group, optimizer: Optimizer) -> list[str]:
         """A script may hand its optimizer frozen parameters, which ZeRO leaves out. The Trainer never does."""
         stateless = [name for name in group.params if not optimizer.state.get(name)]
         if not (stateless and optimizer.state and self.stage) or TRAINER in self.checkpoint.native:
@@ -165,19 +164,27 @@ class Target:
         checkpoint, report = self.checkpoint, self.request.report
         given = given_order(checkpoint, self.request.options)
         sources = (checkpoint.format, *checkpoint.native)
-        if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):
-            return groups
         orders = (
             [[name for names in given for name in names]] if given else [o.names for o in parameter_orders(checkpoint)]
         )
         places = {name: place for place, name in enumerate(orders[0])} if len(orders) == 1 else {}
-        if not all(name in places for group in groups for name in group.params):
+        is_known = all(name in places for group in groups for name in group.params)
+        ordered = [Group(sorted(g.params, key=places.__getitem__), g.settings) for g in groups] if is_known else groups
+        if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):
+            if [group.params for group in ordered] != [group.params for group in groups]:
+                report.add(
+                    "assumed",
+                    "the script lists each group in the source's order, which is not that of named_parameters(); "
+                    "--param-order changes it",
+                )
+            return groups
+        if not is_known:
             message = (
                 "the order in which the resuming script lists its parameters is unknown, and DeepSpeed ignores names"
             )
             raise RefusedError(message, remedy="Give it with --param-order, or the model's type with --config.")
         report.add("assumed", f"the script makes the source's {len(groups)} groups, each in named_parameters() order")
-        return [Group(sorted(group.params, key=places.__getitem__), group.settings) for group in groups]
+        return ordered
 
     def _precision(self) -> DType:
         weights, sizes = self.checkpoint.weights, Counter[DType]()
@@ -190,6 +197,11 @@ class Target:
 
     def _config(self, given: dict[str, Any]) -> dict[str, Any]:
         config = settings.for_layout(given or self.native.get("config") or {}, self.stage, self.precision)
+        if len({settings.arranges(c, self.stage, "round_robin_gradients") for c in (given or config, config)}) > 1:
+            raise RefusedError(
+                f"round_robin_gradients gives {self.precision} files another order than the run of --ds-config has",
+                remedy="Take it out of the config: BF16_Optimizer ignores it.",
+            )
         batch = self.checkpoint.trainer.batch_size
         if batch and not given and (self.ranks != self.checkpoint.layout.dp or not self.native):
             config = settings.for_batch(config, batch, self.ranks, self.request.report)
@@ -202,9 +214,12 @@ class Target:
     def _scaler(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """None leaves the resuming run its own scaler, which only stages 1 and 2 allow."""
         stored, scale = self.native.get("scaler"), self.checkpoint.trainer.loss_scale
-        if stored and settings.precision_of(self.native["config"]) == self.precision:
+        precision = dtypes.FLOAT16 if settings.precision_of(given) == dtypes.FLOAT16 else self.precision
+        if stored and settings.precision_of(self.native["config"]) == precision:
             return settings.dynamic_scaler(self.config, stored) if stored["dynamic"] else dict(stored)
-        in_fp16 = dtypes.FLOAT16 in (self.precision, settings.precision_of(given))
+        in_fp16 = precision == dtypes.FLOAT16
+        if in_fp16 and (fixed := settings.setting(given, "fp16", "loss_scale")):
+            return {"cur_scale": fixed, "dynamic": False}
         # PyTorch's mixed precision scales the loss although its weights are in fp32.
         if in_fp16 or (not self.native and not given and self.precision == dtypes.FLOAT32 and scale not in (None, 1)):
             fields = settings.dynamic_scaler(self.config, {"cur_scale": scale} if scale else {})
@@ -228,7 +243,7 @@ class Target:
             message = "an elastic checkpoint does not store the optimizer's hyperparameters, which this target needs"
             raise RefusedError(message, remedy="Write --to deepspeed with --zero 1 or 2, or pass --weights-only.")
         if self.is_sharded or settings.precision_of(self.native.get("config") or {}) != self.precision:
-            self.require_names("to lay out DeepSpeed's buffers")
+            require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
 
 
 def _live_adapter_name(name: str) -> str:

@@ -24,8 +24,8 @@ from ..flat import note_of
 from ..torch.container import save
 from ..torch.optimizers import is_scheduler
 from .folders import LATEST, NATIVE, TRAINER
+from .layer_names import prefix_of
 from .partitions import Shape, SideBySide
-from .pipeline import prefix_of
 from .reward import is_reward_model, reward_files
 from .settings import SUB_GROUP_SIZE, zero_setting
 from .sharded import buffers_of, rank_files
@@ -59,8 +59,11 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
         report.add("dropped", f"the files {some(checkpoint.files, 6)}")
     if optimizer.groups and checkpoint.trainer.step is None:
         report.add("made up", "global_steps = 0, since the source has no step")
-    if target.stage == 3 and zero_setting(target.config, "sub_group_size") is None and not target.config_is_known:
+    if target.stage == 3 and not target.config_is_known:
         report.add("assumed", f"sub_group_size = {SUB_GROUP_SIZE:g}, DeepSpeed's default; --ds-config changes it")
+    order_is_known = target.config_is_known or zero_setting(target.config, "round_robin_gradients")
+    if target.stage in (1, 2) and not (order_is_known or target.universal):
+        report.add("assumed", "round_robin_gradients is off, as it is by default; --ds-config changes it")
     weights = {name: checkpoint.weights.get(name) for group in optimizer.groups for name in group.params}
     rounded = [
         name
@@ -125,8 +128,9 @@ def _scheduler(target: Target, groups: Sequence[int]) -> dict[str, Any] | None:
         return {**scheduler, "last_batch_iteration": int(position)}
     before = checkpoint.optimizers[0].groups if checkpoint.optimizers else []
     if len(before) != len(target.optimizer.groups):
-        filled = [index for index, group in enumerate(before) if group.params]
-        groups = [filled[index] for index in groups]
+        trained = target.trained
+        kept = [index for index, group in enumerate(before) if not trained.isdisjoint(group.params)]
+        groups = [kept[index] for index in groups] if before else []
     return {
         key: [value[index] for index in groups] if isinstance(value, list) and len(value) == len(before) else value
         for key, value in scheduler.items()
@@ -134,8 +138,7 @@ def _scheduler(target: Target, groups: Sequence[int]) -> dict[str, Any] | None:
 
 
 def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterator[OutputFile]:
-    checkpoint, native, buffers = target.checkpoint, target.native, target.buffers()
-    trained = {name for group in target.optimizer.groups for name in group.params}
+    checkpoint, native, buffers, trained = target.checkpoint, target.native, target.buffers(), target.trained
     frozen = {name: t for name, t in checkpoint.weights.items() if name not in trained and name not in buffers}
     saves_frozen = target.stage >= 2 and (bool(frozen) or not target.lacks_frozen)
     prefixes = {prefix_of(name) for shapes in entries["param_shapes"] or () for name in shapes}

@@ -53,6 +53,11 @@ def codes(path, status):
     return {finding["code"]: finding for finding in run("validate", path, "--json", status=status).json["findings"]}
 
 
+def config_file(folder, **config):
+    (folder / "ds.json").write_text(json.dumps(config))
+    return folder / "ds.json"
+
+
 @pytest.mark.parametrize("sample", [*TRAINED, REWARD, OLD_REWARD], ids=case_name)
 def test_tensors_are_those_of_the_live_engine(sample):
     checkpoint = ckpttool.open(sample)
@@ -105,8 +110,7 @@ def test_universal_keeps_small_sub_groups_and_frozen_weights(zero, tmp_path, out
     optimizer, frozen = source.optimizers[0], "model.embed_tokens.weight"
     del optimizer.state[frozen]
     optimizer.groups[0].params.remove(frozen)
-    config = tmp_path / "ds.json"
-    config.write_text(json.dumps({"zero_optimization": {"sub_group_size": 300}}))
+    config = config_file(tmp_path, zero_optimization={"sub_group_size": 300})
     ckpttool.reshard(source, out, dp=3, zero=zero, to="deepspeed-universal", ds_config=config)
     result = ckpttool.open(out)
     assert result.format == "deepspeed-universal"
@@ -169,6 +173,63 @@ def test_steps_keep_their_type_and_must_agree(tmp_path, out):
     source.optimizers[0].state["lm_head.weight"]["step"] = 2
     with pytest.raises(ckpttool.RefusedError, match="one step"):
         ckpttool.reshard(source, tmp_path / "mixed")
+
+
+def with_config_by_path(folder):
+    """What DeepSpeed saves when it was given its config as a file name."""
+    for path in folder.glob("*/*_model_states.pt"):
+        edit(path, lambda tree: tree.update(ds_config="ds.json") if "ds_config" in tree else None)
+    return folder
+
+
+@pytest.mark.parametrize("sample", [ZERO2, PIPELINE], ids=case_name)
+@pytest.mark.parametrize("round_robin", [False, True])
+def test_round_robin_shows_without_a_stored_config(sample, round_robin, tmp_path, out):
+    config = config_file(tmp_path, zero_optimization={"round_robin_gradients": round_robin})
+    ckpttool.reshard(sample, tmp_path / "source", dp=2, ds_config=config)
+    ckpttool.reshard(sample, tmp_path / "expected", dp=3, ds_config=config)
+    said = run("reshard", with_config_by_path(tmp_path / "source"), out, "--dp", 3).text
+    found, expected = ([*map(list, tree_of(path / MODEL)["param_shapes"])] for path in (out, tmp_path / "expected"))
+    assert found == expected
+    assert ("round_robin_gradients is off" in said) != round_robin
+
+
+def test_round_robin_that_the_resuming_run_would_ignore_is_refused(tmp_path, out):
+    zero, types = {"stage": 1, "round_robin_gradients": True}, {"grad_accum_dtype": "fp32"}
+    config = config_file(tmp_path, zero_optimization=zero, data_types=types, bf16={"enabled": True})
+    assert "round_robin_gradients" in run("reshard", ZERO2, out, "--zero", 1, "--ds-config", config, status=2).err
+
+
+@pytest.mark.parametrize(("given", "dynamic", "scale"), [({}, True, 65536), ({"loss_scale": 128}, False, 128)])
+def test_a_run_that_resumes_in_fp16_gets_its_own_loss_scaler(given, dynamic, scale, tmp_path, out):
+    ckpttool.reshard(ZERO2, out, ds_config=config_file(tmp_path, fp16={"enabled": True, **given}))
+    saved = tree_of(out / RANK.format(0))["optimizer_state_dict"]
+    assert (saved["dynamic_loss_scale"], saved["loss_scaler"].state["cur_scale"]) == (dynamic, scale)
+
+
+def from_pytorch(tmp_path):
+    ckpttool.convert(ZERO3, tmp_path / "dcp", to="dcp")
+    return ckpttool.open(tmp_path / "dcp")
+
+
+def test_a_frozen_group_takes_its_learning_rate_with_it(tmp_path, out):
+    source = from_pytorch(tmp_path)
+    (optimizer,) = source.optimizers
+    source.trainer.scheduler["base_lrs"] = [1e-5, 1e-2]
+    for name in optimizer.groups[0].params:
+        del optimizer.state[name]
+    ckpttool.convert(source, out, to="deepspeed")
+    assert tree_of(out / MODEL)["lr_scheduler"]["base_lrs"] == [1e-2]
+
+
+@pytest.mark.parametrize("is_usual", [True, False])
+def test_an_unusual_order_of_a_pytorch_optimizer_is_kept_and_reported(is_usual, tmp_path, out):
+    source = from_pytorch(tmp_path)
+    if not is_usual:
+        source.optimizers[0].groups[0].params.sort()
+    report = ckpttool.convert(source, out, to="deepspeed").report
+    assert list(tree_of(out / MODEL)["param_shapes"][0]) == source.optimizers[0].groups[0].params
+    assert any("not that of named_parameters()" in entry.message for entry in report) != is_usual
 
 
 def stale_step(tree):
