@@ -105,6 +105,8 @@ def _differences(checkpoint: Checkpoint, args: Mapping[str, Any]) -> Iterator[st
     if is_gated(checkpoint.weights):
         ordinary = {**_ORDINARY, **_ORDINARY_ROTARY, "swiglu": True}
         ordinary |= _ORDINARY_EXPERTS if expert_count(checkpoint.weights) else {}
+        if expert_count(checkpoint.weights) and "sinkhorn" in str(args.get("moe_router_load_balancing_type")):
+            yield "moe_router_load_balancing_type=sinkhorn"
         if not rotary:
             yield f"position_embedding_type={args.get('position_embedding_type')}"
         if args.get("normalization") != "RMSNorm":

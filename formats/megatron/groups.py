@@ -8,7 +8,11 @@ from typing import Any
 
 from ckpttool.adapter import Tensor
 
+from ..pickles.numpy_values import number
 from .names import EMBEDDING, HEAD
+
+GROUP_SETTINGS = ("lr", "weight_decay", "eps", "betas", "momentum")
+"""The settings by which two groups would update a parameter differently."""
 
 
 class Role(IntEnum):
@@ -32,3 +36,9 @@ def role_of_group(settings: Mapping[str, Any], position: int) -> Role:
     if not settings.get("wd_mult", position == 0):
         return Role.NOT_DECAYED
     return Role.OWN_RATE if settings.get("is_decoupled_lr") or settings.get("default_config") is False else Role.DECAYED
+
+
+def setting_of(settings: Mapping[str, Any], key: str) -> Any:
+    """A setting as a number or a list of numbers, which can be compared."""
+    value = settings.get(key)
+    return [*map(number, value)] if isinstance(value, list | tuple) else number(value)

@@ -25,10 +25,11 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..pickles.numpy_values import number
+from ..pickles.numpy_values import count, number
 from ..torch.optimizers import in_torch_terms
-from .groups import Role, role_of_parameter
+from .groups import GROUP_SETTINGS, Role, role_of_parameter, setting_of
 from .names import ENGINE, Dialect, parse
+from .rules import OPTIMIZER_UNMATCHED
 from .schedule import RULE_ARGS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -47,6 +48,9 @@ def with_megatron_optimizer(
     args["no_save_optim"] = None if source else True
     if source is None:
         return replace(checkpoint, optimizers=[])
+    for finding in checkpoint.findings:
+        if finding.code == OPTIMIZER_UNMATCHED.code:
+            report.lose(f"{finding.message}, so its groups and their settings cannot be kept", _WEIGHTS_ONLY)
     adam = source.kind != "sgd"
     if zero and not adam:
         raise RefusedError("Megatron's distributed optimizer is only for Adam", remedy="Pass --zero 0.")
@@ -62,6 +66,8 @@ def with_megatron_optimizer(
     if source.step is None and checkpoint.trainer.step is None:
         report.add("made up", "step 0, because the source records none: Adam's bias correction starts again")
     step = source.step if source.step is not None else checkpoint.trainer.step or 0
+    if len(steps := _steps(source)) > 1:
+        report.lose(f"its parameters are at steps {some(sorted(steps))}, but Megatron's all get {step}", _WEIGHTS_ONLY)
     groups = _groups(checkpoint, source, parameters, args, is_own, report)
     state = _state(source, parameters, zero, report)
     if adam:
@@ -77,6 +83,12 @@ def with_megatron_optimizer(
             group.settings.pop("step", None)
             group.settings.update({"step": step} if zero or not is_torch else {})
     return replace(checkpoint, optimizers=[replace(source, groups=groups, state=state, step=step)])
+
+
+def _steps(optimizer: Optimizer) -> set[int]:
+    """Each stored step is a read, so one that many parameters share is read once."""
+    stored = {id(slots["step"]): slots["step"] for slots in optimizer.state.values() if "step" in slots}
+    return {step for step in map(count, stored.values()) if step is not None}
 
 
 def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
@@ -123,11 +135,11 @@ def _groups(
         f"{key} of {name}"
         for role, names in members.items()
         for name in names
-        for key in ("lr", "weight_decay", "eps")
-        if number(given.get(name, {}).get(key)) not in (None, number(settings[role].get(key)))
+        for key in GROUP_SETTINGS
+        if setting_of(given.get(name, {}), key) not in (None, setting_of(settings[role], key))
     ]
     if changed:
-        report.add("dropped", f"{some(changed)}: Megatron has one learning rate, and decays only matrices")
+        report.add("dropped", f"{some(changed)}: Megatron has one set of settings, and decays only matrices")
     return [Group(members[role], settings[role]) for role in sorted(members)]
 
 

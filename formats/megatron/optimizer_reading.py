@@ -13,7 +13,7 @@ from ..torch.optimizers import describe
 from ..torch.tensors import unwrapped
 from .buffers import Buffer
 from .grid import Grid
-from .groups import role_of_group, role_of_parameter
+from .groups import GROUP_SETTINGS, role_of_group, role_of_parameter, setting_of
 from .names import EMBEDDING, HEAD, parse
 from .rules import NATIVE, OPTIMIZER_DISPLACED, OPTIMIZER_UNMATCHED
 
@@ -66,6 +66,12 @@ def grouped(
 ) -> list[list[str]]:
     """The members of each group, from parameters in the model's order."""
     roles = [role_of_group(group, position) for position, group in enumerate(groups)]
+    for position, group in enumerate(groups):
+        first = roles.index(roles[position])
+        differs = any(setting_of(group, key) != setting_of(groups[first], key) for key in GROUP_SETTINGS)
+        # The distributed optimizer does not list the members of its groups.
+        if differs and group.get("params") != []:
+            raise UnmatchedError(f"nothing says how groups {first} and {position} share their parameters")
     members: list[list[str]] = [[] for _ in groups]
     for name, shard in shards.items():
         role = role_of_parameter(name, shard, args)

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import contents, corpus, run, writable_copy
+from support.deepspeed_samples import ZERO3
 from support.megatron import (
     LLAMA,
     MOE,
@@ -331,6 +332,20 @@ def test_an_imported_optimizer_keeps_its_own_count(tmp_path):
     assert ckpttool.validate(tmp_path / "out").ok
 
 
+def test_parameters_at_different_steps_are_not_given_one_in_silence(tmp_path):
+    source = ckpttool.open(ZERO3, config=ZERO3.parent / "config.json")
+    source.optimizers[0].state["model.layers.0.mlp.down_proj.weight"]["step"] = 1
+    with pytest.raises(ckpttool.RefusedError, match="steps 1, 3"):
+        ckpttool.convert(source, tmp_path / "out", to="megatron")
+
+
+def test_betas_of_one_group_alone_are_reported_as_dropped(tmp_path):
+    source = ckpttool.open(ZERO3, config=ZERO3.parent / "config.json")
+    source.optimizers[0].groups[1].settings["betas"] = (0.5, 0.6)
+    report = ckpttool.convert(source, tmp_path / "out", to="megatron").report
+    assert any(entry.kind == "dropped" and "betas of" in entry.message for entry in report)
+
+
 def test_an_fp16_run_keeps_its_loss_scale(tmp_path):
     run("reshard", LLAMA, tmp_path / "half", "--dtype", "fp16", "--zero", 0)
     scaler = {"scale": full(dtypes.FLOAT32, (1,), 4096), "growth_tracker": 5, "hysteresis_tracker": 1}
@@ -358,6 +373,7 @@ def test_an_export_has_the_config_that_args_describe(tmp_path):
         {"rotary_percent": 0.5},
         {"position_embedding_type": "none"},
         {"moe_router_pre_softmax": True},
+        {"moe_router_load_balancing_type": "sinkhorn"},
     ],
     ids=str,
 )

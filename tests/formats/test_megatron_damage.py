@@ -109,6 +109,19 @@ def test_an_optimizer_that_does_not_fit_gets_no_names(tmp_path):
     run("convert", source, tmp_path / "hf", "--to", "hf")
 
 
+@pytest.mark.parametrize("form", ["megatron", "megatron-dist"])
+def test_a_custom_group_with_no_list_of_members_is_not_passed_over(tmp_path, form):
+    def add_group(tree):
+        groups = tree["optimizer"]["optimizer"]["param_groups"]
+        groups.append({**groups[0], "lr": groups[0]["lr"] * 10, "lr_mult": 10.0})
+
+    run("reshard", LLAMA, source := tmp_path / "source", "--to", form)
+    edit_all(source, add_group)
+    assert "groups 0 and 2" in finding(source, "megatron-optimizer-unmatched")
+    assert "--weights-only" in run("reshard", source, tmp_path / "out", "--pp", 2, status=2).err
+    run("reshard", source, tmp_path / "out", "--pp", 2, "--weights-only")
+
+
 def test_missing_optimizer_files(llama, tmp_path):
     rank_file(llama, "mp_rank_01", "distrib_optim.pt").unlink()
     assert "mp_rank_01/distrib_optim.pt" in finding(llama, "file-missing")
