@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...engine.location import PathLike
+from ...errors import UsageError
+from ...text import some
 from ..opening import open_sound
 from .request import Request, Setup, numbers, require_extra, split_assumptions
 from .results import Step, Verification
@@ -52,6 +54,10 @@ def verify(
     A resume that goes wrong is a result whose `ok` is false; only one that cannot be tried raises.
     """
     facts, settings = split_assumptions(assume)
+    other_facts, other_settings = split_assumptions(against_assume)
+    if other_settings:
+        remedy = "Give it with --assume, which applies to both."
+        raise UsageError(f"--against-assume cannot set {some(other_settings)}", remedy=remedy)
     request = Request(
         steps=steps,
         model=model,
@@ -82,7 +88,7 @@ def verify(
     require_extra()
     opened = [open_sound(path, source_format, config, facts, options)]
     if against is not None:
-        opened.append(open_sound(against, None, config, {**facts, **(against_assume or {})}, options))
+        opened.append(open_sound(against, None, config, {**facts, **other_facts}, options))
     from .session import run_session
 
     remarks = [remark for each in opened for remark in each.remarks()]
