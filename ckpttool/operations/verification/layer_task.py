@@ -11,7 +11,7 @@ from torch.nn import functional
 from ...errors import UnsupportedError, UsageError, missing_fact
 from ...model.checkpoint import Checkpoint
 from ...report import Report
-from .task import Arrays, Batch, Task, foreign_code
+from .task import OWN_MODEL, Arrays, Batch, Task, foreign_code
 
 _OWN_LAYERS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape: x.reshape(len(x), *shape),
@@ -34,7 +34,7 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
                 continue
             build = getattr(torch.nn, kind, None)
             if not (isinstance(build, type) and issubclass(build, torch.nn.Module)):
-                raise UnsupportedError(f"PyTorch has no layer like {kind}", remedy="Supply the model with --model.")
+                raise UnsupportedError(f"PyTorch has no layer like {kind}", remedy=OWN_MODEL)
             module = build(**arguments)
             for name in layer.get("frozen", ()):
                 module.get_parameter(name).requires_grad_(False)

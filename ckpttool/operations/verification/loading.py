@@ -12,7 +12,7 @@ from ...text import some
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError
-from .task import Task
+from .task import OWN_MODEL, Task
 from .tracing import Trace
 
 
@@ -81,7 +81,7 @@ def _stored_task(checkpoint: Checkpoint, terms: Terms, report: Report) -> Task:
         raise UnsupportedError(
             "it holds LoRA adapters, which transformers alone cannot build",
             file=checkpoint.path,
-            remedy="Supply the model with --model package.module:factory.",
+            remedy=OWN_MODEL,
         )
     if "model_type" not in config and not recognise(checkpoint):
         why = config.get("layers_unknown") or f"names like {some(checkpoint.weights, 2)} are of no known architecture"

@@ -19,6 +19,7 @@ Batch = Any
 """A tensor, or a tuple or dict of them, with rows along the first axis."""
 Arrays = dict[str, Any]
 """Rows of a data file, as torch tensors by name."""
+OWN_MODEL = "Supply the model with --model package.module:factory."
 DROPOUT = torch.nn.modules.dropout._DropoutNd
 
 

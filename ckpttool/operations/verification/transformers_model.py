@@ -16,9 +16,8 @@ from ...errors import UnsupportedError
 from ...model.checkpoint import Checkpoint
 from ...model.rearrange import Move
 from ...model.tensor import Tensor, concat
-from .task import foreign_code
+from .task import OWN_MODEL, foreign_code
 
-OWN_MODEL = "Supply the model with --model package.module:factory."
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 # These can name code or weights to fetch.
 _FETCHING = re.compile(r"_.*|auto_map|(attn|experts)_implementation|use_pretrained_backbone|backbone")

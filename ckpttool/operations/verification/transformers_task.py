@@ -13,8 +13,8 @@ from ...errors import UnsupportedError, UsageError
 from ...model.checkpoint import Checkpoint
 from ...model.rearrange import Move
 from ...report import Report
-from .task import Arrays, Batch, Task, rows_of
-from .transformers_model import OWN_MODEL, built, dropouts, live_moves, quiet
+from .task import OWN_MODEL, Arrays, Batch, Task, rows_of
+from .transformers_model import built, dropouts, live_moves, quiet
 
 _IGNORED = -100
 _MASK_EVERY = 7
