@@ -105,9 +105,10 @@ def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimi
             members[-1].append((index, list(group.params)))
             homes |= {name: number for name in group.params if name not in homes}
         for name, slots in stage.state.items():
-            for slot, value in slots.items() if whole.state.setdefault(name, slots) is not slots else ():
-                if isinstance(value, Tensor) and value.ndim and value is not whole.state[name][slot]:
-                    copies = [(f"stage {homes[name]}", whole.state[name][slot]), (f"stage {number}", value)]
+            kept = whole.state.setdefault(name, slots)
+            for slot, value in slots.items():
+                if isinstance(value, Tensor) and value.ndim and value is not kept[slot]:
+                    copies = [(f"stage {homes[name]}", kept[slot]), (f"stage {number}", value)]
                     checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies, faults.REPLICAS_DRIFTED))
     return whole, members
 

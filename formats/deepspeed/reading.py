@@ -157,12 +157,10 @@ def _describe(optimizer: Optimizer, models: ModelFiles, state: StageState) -> No
     if not optimizer.unnamed:
         optimizer.named_by = optimizer.named_by or "DeepSpeed's record of its flat buffers"
     # DeepSpeed's own Adam keeps the kind of decay in the config, where even "Adam" means AdamW by default.
-    if optimizer.rule.get("decay_assumed") and str(setting(config, "optimizer", "type")).lower() in ("adam", "adamw"):
+    configured = str(setting(config, "optimizer", "type")).lower()
+    if optimizer.rule.get("decay_assumed") and configured in ("adam", "adamw"):
         del optimizer.rule["decay_assumed"]
-        is_plain = str(setting(config, "optimizer", "type")).lower() == "adam"
-        optimizer.kind = (
-            "adam" if is_plain and setting(config, "optimizer", "params", "adam_w_mode") is False else "adamw"
-        )
+        optimizer.kind = configured if setting(config, "optimizer", "params", "adam_w_mode") is False else "adamw"
     clipping = number(state.wrapper.get("clip_grad", setting(config, "gradient_clipping")))
     if clipping is not None:
         optimizer.rule["max_grad_norm"] = clipping
