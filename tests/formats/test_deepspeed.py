@@ -18,11 +18,10 @@ from support.deepspeed_samples import (
     ZERO2,
     ZERO3,
     assert_as_deepspeed_wrote,
-    edit,
     there_and_back,
-    tree_of,
     truth,
 )
+from support.torch_trees import edit, tree_of
 
 import ckpttool
 from ckpttool.adapter import dtypes, from_numpy, full, zeros

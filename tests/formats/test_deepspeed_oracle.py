@@ -235,7 +235,7 @@ def test_transformers_gives_a_reward_models_scores(results, sample, tolerance):
 
 def test_pytorch_resumes_zero_checkpoints_as_dcp(tmp_path):
     """In fp32 PyTorch repeats the run. From bf16 it trains the masters, so the rounding of the run shows."""
-    tolerances = {ZERO2: 5e-6, ZERO3: 5e-6, ZERO1: 2e-3}
+    tolerances = {ZERO2: 5e-6, ZERO3: 5e-6, ZERO1: 5e-4}
     calls = []
     for sample in tolerances:
         run("convert", sample, folder := tmp_path / sample.parent.name, "--to", "dcp")

@@ -12,18 +12,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import contents, corpus, run, writable_copy
 from support.deepspeed_samples import ZERO3
-from support.megatron import (
-    LLAMA,
-    MOE,
-    edit_all,
-    hf_folder,
-    imported,
-    llama_config,
-    llama_weights,
-    rank_file,
-    set_args,
-    tree_of,
-)
+from support.megatron import LLAMA, MOE, edit_all, hf_folder, imported, llama_config, llama_weights, rank_file, set_args
+from support.torch_trees import tree_of
 
 import ckpttool
 from ckpttool.adapter import Tensor, dtypes, from_bytes, from_numpy, full, tree_json

@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 from support import run, writable_copy
-from support.megatron import LLAMA, MOE, edit, edit_all, imported, rank_file, set_args
+from support.megatron import LLAMA, MOE, edit_all, imported, rank_file, set_args
+from support.torch_trees import edit
 
 import ckpttool
 from ckpttool.adapter import concat, dtypes, from_numpy, full

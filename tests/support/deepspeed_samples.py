@@ -3,9 +3,9 @@
 import json
 
 import ckpttool
-from ckpttool.adapter import Instance, Layout, Report, Tensor, WriteRequest, locate, stream, walk
-from ckpttool.formats.torch.container import load_file, save
+from ckpttool.adapter import Instance, Tensor, walk
 from support import FIXTURES
+from support.torch_trees import tree_of
 
 SAMPLES = FIXTURES / "deepspeed"
 ZERO1, ZERO2, ZERO3, PIPELINE, REWARD, OLD_REWARD = (
@@ -23,17 +23,6 @@ ZERO1, ZERO2, ZERO3, PIPELINE, REWARD, OLD_REWARD = (
 
 def truth(sample):
     return json.loads((sample.parent / "truth.json").read_text())
-
-
-def tree_of(path):
-    return load_file(locate(path)).tree
-
-
-def edit(path, change):
-    """Rewrite a torch file after `change` has altered its tree in place."""
-    tree = tree_of(path)
-    change(tree)
-    path.write_bytes(b"".join(stream(save(tree, WriteRequest("", Layout(), True, Report(), {})))))
 
 
 def leaves(path):

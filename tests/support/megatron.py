@@ -5,12 +5,11 @@ import json
 import numpy as np
 
 import ckpttool
-from ckpttool.adapter import Layout, Report, WriteRequest, from_numpy, stream
-from ckpttool.engine.location import locate
+from ckpttool.adapter import from_numpy, stream
 from ckpttool.formats.safetensors import container as safetensors
-from ckpttool.formats.torch import container
 
 from . import FIXTURES
+from .torch_trees import edit
 
 LLAMA = FIXTURES / "megatron" / "llama_legacy_distopt_tp2_dp2"
 MOE = FIXTURES / "megatron" / "moe_dist_ep2"
@@ -80,17 +79,6 @@ def imported(folder, layout, **changes):
 
 def rank_file(run, rank="mp_rank_00", name="model_optim_rng.pt"):
     return next(path for path in run.glob(f"*/{rank}/{name}"))
-
-
-def tree_of(path):
-    return container.load_file(locate(path)).tree
-
-
-def edit(path, change):
-    """Save a torch file again, after `change` has altered its tree."""
-    tree = tree_of(path)
-    change(tree)
-    path.write_bytes(b"".join(stream(container.save(tree, WriteRequest("", Layout(), True, Report(), {})))))
 
 
 def edit_all(run, change):
