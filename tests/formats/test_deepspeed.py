@@ -21,7 +21,7 @@ from support.deepspeed_samples import (
     there_and_back,
     truth,
 )
-from support.torch_trees import edit, tree_of
+from support.torch_files import edit_tree, load_tree
 
 import ckpttool
 from ckpttool.adapter import dtypes, from_numpy, full, zeros
@@ -168,7 +168,7 @@ def test_steps_keep_their_type_and_must_agree(tmp_path, out):
     for slots in source.optimizers[0].state.values():
         slots["step"] = 3
     ckpttool.reshard(source, out, zero=2)
-    assert tree_of(out / RANK.format(1))["optimizer_state_dict"]["base_optimizer_state"]["state"][1]["step"] == 3
+    assert load_tree(out / RANK.format(1))["optimizer_state_dict"]["base_optimizer_state"]["state"][1]["step"] == 3
     source.optimizers[0].state["lm_head.weight"]["step"] = 2
     with pytest.raises(ckpttool.RefusedError, match="one step"):
         ckpttool.reshard(source, tmp_path / "mixed")
@@ -177,7 +177,7 @@ def test_steps_keep_their_type_and_must_agree(tmp_path, out):
 def with_config_by_path(folder):
     """What DeepSpeed saves when it was given its config as a file name."""
     for path in folder.glob("*/*_model_states.pt"):
-        edit(path, lambda tree: tree.update(ds_config="ds.json") if "ds_config" in tree else None)
+        edit_tree(path, lambda tree: tree.update(ds_config="ds.json") if "ds_config" in tree else None)
     return folder
 
 
@@ -188,7 +188,7 @@ def test_round_robin_shows_without_a_stored_config(sample, round_robin, tmp_path
     ckpttool.reshard(sample, tmp_path / "source", dp=2, ds_config=config)
     ckpttool.reshard(sample, tmp_path / "expected", dp=3, ds_config=config)
     said = run("reshard", with_config_by_path(tmp_path / "source"), out, "--dp", 3).text
-    found, expected = ([*map(list, tree_of(path / MODEL)["param_shapes"])] for path in (out, tmp_path / "expected"))
+    found, expected = ([*map(list, load_tree(path / MODEL)["param_shapes"])] for path in (out, tmp_path / "expected"))
     assert found == expected
     assert ("round_robin_gradients is off" in said) != round_robin
 
@@ -202,7 +202,7 @@ def test_round_robin_that_the_resuming_run_would_ignore_is_refused(tmp_path, out
 @pytest.mark.parametrize(("given", "dynamic", "scale"), [({}, True, 65536), ({"loss_scale": 128}, False, 128)])
 def test_a_run_that_resumes_in_fp16_gets_its_own_loss_scaler(given, dynamic, scale, tmp_path, out):
     ckpttool.reshard(ZERO2, out, ds_config=config_file(tmp_path, fp16={"enabled": True, **given}))
-    saved = tree_of(out / RANK.format(0))["optimizer_state_dict"]
+    saved = load_tree(out / RANK.format(0))["optimizer_state_dict"]
     assert (saved["dynamic_loss_scale"], saved["loss_scaler"].state["cur_scale"]) == (dynamic, scale)
 
 
@@ -218,7 +218,7 @@ def test_a_frozen_group_takes_its_learning_rate_with_it(tmp_path, out):
     for name in optimizer.groups[0].params:
         del optimizer.state[name]
     ckpttool.convert(source, out, to="deepspeed")
-    assert tree_of(out / MODEL)["lr_scheduler"]["base_lrs"] == [1e-2]
+    assert load_tree(out / MODEL)["lr_scheduler"]["base_lrs"] == [1e-2]
 
 
 @pytest.mark.parametrize("is_usual", [True, False])
@@ -227,7 +227,7 @@ def test_an_unusual_order_of_a_pytorch_optimizer_is_kept_and_reported(is_usual, 
     if not is_usual:
         source.optimizers[0].groups[0].params.sort()
     report = ckpttool.convert(source, out, to="deepspeed").report
-    assert list(tree_of(out / MODEL)["param_shapes"][0]) == source.optimizers[0].groups[0].params
+    assert list(load_tree(out / MODEL)["param_shapes"][0]) == source.optimizers[0].groups[0].params
     assert any("not that of named_parameters()" in entry.message for entry in report) != is_usual
 
 
@@ -257,15 +257,15 @@ def unsaved(tree):
     [
         (ZERO2, lambda f: (f / RANK.format(2)).unlink(), "rank-missing", "rank 2 of 4 is missing"),
         (ZERO3, lambda f: (f / MODEL3.format(0)).unlink(), "rank-missing", "rank 0 of 2 is missing"),
-        (ZERO2, lambda f: edit(f / RANK.format(1), stale_step), "step-mismatch", "different steps"),
-        (ZERO3, lambda f: edit(f / MODEL3.format(1), lambda t: t.update(global_steps=2)), "step-mismatch", "is 2"),
+        (ZERO2, lambda f: edit_tree(f / RANK.format(1), stale_step), "step-mismatch", "different steps"),
+        (ZERO3, lambda f: edit_tree(f / MODEL3.format(1), lambda t: t.update(global_steps=2)), "step-mismatch", "is 2"),
         (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "of rank 0"),
         (ZERO3, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(1)), "rank-duplicate", "same data"),
         (ZERO3, swap_ranks, "rank-duplicate", "saved as zero_pp_rank_1_"),
         (ZERO2, lambda f: shutil.copy(f / RANK.format(0), f / RANK.format(4)), "layout-mismatch", "only 4"),
-        (ZERO2, lambda f: edit(f / MODEL, leftover), "shard-tiling", "elements"),
-        (ZERO2, lambda f: edit(f / MODEL, placeholder), "zero-ungathered", "never gathered"),
-        (ZERO3, lambda f: edit(f / MODEL3.format(0), unsaved), "zero-ungathered", "shape [0]"),
+        (ZERO2, lambda f: edit_tree(f / MODEL, leftover), "shard-tiling", "elements"),
+        (ZERO2, lambda f: edit_tree(f / MODEL, placeholder), "zero-ungathered", "never gathered"),
+        (ZERO3, lambda f: edit_tree(f / MODEL3.format(0), unsaved), "zero-ungathered", "shape [0]"),
         (PIPELINE, lambda f: (f / TAG / "layer_04-model_states.pt").unlink(), "file-missing", "layer's file"),
         (PIPELINE, lambda f: (f / TAG / "layer_00-model_states.pt").unlink(), "file-missing", "layer's file"),
         (ZERO2, lambda f: (f / "latest").write_text("global_step9"), "unfinished-save", "latest names it"),
@@ -282,7 +282,7 @@ def test_one_ranks_file_is_not_taken_for_a_model(out):
 
 
 def test_what_the_loader_passes_over_is_a_warning(out):
-    edit(writable_copy(ZERO2, out) / MODEL, lambda tree: tree.update(lr_scheduler=None, frozen_param_shapes=None))
+    edit_tree(writable_copy(ZERO2, out) / MODEL, lambda tree: tree.update(lr_scheduler=None, frozen_param_shapes=None))
     (out / "latest").unlink()
     assert {"deepspeed-latest", "deepspeed-scheduler-lost", "deepspeed-frozen-excluded"} <= codes(out, 0).keys()
 
@@ -292,7 +292,7 @@ def test_quantized_state_stops_a_reshard_but_not_an_export(tmp_path, out):
         tree["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["absmax"] = zeros(dtypes.FLOAT32, [2])
 
     for rank in range(2):
-        edit((out if rank else writable_copy(ZERO3, out)) / RANK.format(rank), quantize)
+        edit_tree((out if rank else writable_copy(ZERO3, out)) / RANK.format(rank), quantize)
     run("reshard", out, tmp_path / "three", "--dp", 3, status=2)
     run("convert", out, tmp_path / "weights.safetensors")
     assert ckpttool.diff(ZERO3, tmp_path / "weights.safetensors", weights_only=True).to_json()["identical"]
@@ -327,7 +327,7 @@ def test_reward_names_go_round(tmp_path):
     run("convert", classifier, new, "--to", "deepspeed", "--names", "deepspeed-chat")
     run("convert", new, old, "--to", "deepspeed", "--names", "deepspeed-chat-old")
     assert ckpttool.open(classifier).config["architectures"] == ["OPTForSequenceClassification"]
-    assert "rwtransformer.decoder.embed_tokens.weight" in tree_of(new / "pytorch_model.bin")
+    assert "rwtransformer.decoder.embed_tokens.weight" in load_tree(new / "pytorch_model.bin")
     assert contents(ckpttool.open(old)) == contents(ckpttool.open(OLD_REWARD))
     refusal = run("convert", ZERO3, tmp_path / "no", "--to", "hf", "--names", "deepspeed-chat", status=2)
     assert "no reward model" in refusal.err

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import contents, corpus, run, writable_copy
 from support.deepspeed_samples import ZERO3
 from support.megatron import LLAMA, MOE, edit_all, hf_folder, imported, llama_config, llama_weights, rank_file, set_args
-from support.torch_trees import tree_of
+from support.torch_files import load_tree
 
 import ckpttool
 from ckpttool.adapter import Tensor, dtypes, from_bytes, from_numpy, full, tree_json
@@ -34,7 +34,7 @@ def state_of(path):
 def test_qkv_rows_go_by_query_group_and_gates_by_rank(tmp_path):
     out = imported(tmp_path / "out", {"tp": 2, "pp": 2})
     for tp in range(2):
-        tree = tree_of(rank_file(out, f"mp_rank_0{tp}_001"))
+        tree = load_tree(rank_file(out, f"mp_rank_0{tp}_001"))
         q, k, v = (WEIGHTS[f"model.layers.3.self_attn.{part}_proj.weight"] for part in "qkv")
         group = np.concatenate([q[16 * tp : 16 * tp + 16], k[4 * tp : 4 * tp + 4], v[4 * tp : 4 * tp + 4]])
         np.testing.assert_array_equal(tree["model"]["decoder.layers.1.self_attention.linear_qkv.weight"].numpy(), group)
@@ -50,7 +50,7 @@ def test_padding_is_recomputed_from_the_true_vocabulary(tmp_path):
     for tp, rows in ((1, 256), (2, 256), (4, 512), (1, 256)):
         out = tmp_path / f"{source.name}-{tp}"
         ckpttool.reshard(source, out, to="megatron", tp=tp)
-        tree, source = tree_of(rank_file(out)), out
+        tree, source = load_tree(rank_file(out)), out
         assert tree["args"].state["padded_vocab_size"] == rows
         assert tree["model"]["output_layer.weight"].shape == (rows // tp, 12)
 
@@ -80,10 +80,10 @@ def test_the_true_vocabulary_is_asked_for_only_where_it_matters(tmp_path):
 
 def test_first_and_last_stages_hold_equal_copies_of_a_tied_embedding(tmp_path):
     source = one = imported(tmp_path / "1", {}, tie_word_embeddings=True)
-    assert "output_layer.weight" not in tree_of(rank_file(one))["model"]
+    assert "output_layer.weight" not in load_tree(rank_file(one))["model"]
     for pp in (2, 4):
         ckpttool.reshard(source, source := tmp_path / str(pp), pp=pp)
-        first, *middle, last = (tree_of(rank_file(source, f"mp_rank_00_00{stage}")) for stage in range(pp))
+        first, *middle, last = (load_tree(rank_file(source, f"mp_rank_00_00{stage}")) for stage in range(pp))
         embedding = first["model"]["embedding.word_embeddings.weight"].numpy()
         np.testing.assert_array_equal(last["model"]["output_layer.weight"].numpy(), embedding)
         head = last["optimizer"]["param_groups"][0]["params"][-1]
@@ -94,7 +94,7 @@ def test_first_and_last_stages_hold_equal_copies_of_a_tied_embedding(tmp_path):
 
 def layers_in(run_folder, stage, key):
     """Which of the source's layers a chunk holds, known by their values."""
-    model = tree_of(rank_file(run_folder, f"mp_rank_00_00{stage}"))[key]
+    model = load_tree(rank_file(run_folder, f"mp_rank_00_00{stage}"))[key]
     weights = llama_weights(llama_config(num_hidden_layers=10))
     layer_of = {weights[f"model.layers.{n}.input_layernorm.weight"].tobytes(): n for n in range(10)}
     return [layer_of[tensor.tobytes()] for name, tensor in model.items() if name.endswith("input_layernorm.weight")]
@@ -111,7 +111,7 @@ def test_uneven_stages_are_placed_kept_or_refused(tmp_path):
     run("reshard", out, tmp_path / "even", "--pp", 2, "--vpp", 1)
     assert layers_in(tmp_path / "even", 1, "model") == [5, 6, 7, 8, 9]
     assert (
-        tree_of(rank_file(tmp_path / "even", "mp_rank_00_000"))["args"].state["decoder_last_pipeline_num_layers"]
+        load_tree(rank_file(tmp_path / "even", "mp_rank_00_000"))["args"].state["decoder_last_pipeline_num_layers"]
         is None
     )
 
@@ -168,7 +168,7 @@ def test_a_chain_of_layouts_and_dialects_ends_in_megatrons_own_bytes(tmp_path):
         ckpttool.reshard(source, source := tmp_path / str(number), **layout, **TRUE_SIZE)
         assert state_of(source) == state_of(LLAMA)
         assert ckpttool.validate(source).ok
-    ours, theirs = (tree_of(rank_file(folder, "mp_rank_01", "distrib_optim.pt"))[0] for folder in (source, LLAMA))
+    ours, theirs = (load_tree(rank_file(folder, "mp_rank_01", "distrib_optim.pt"))[0] for folder in (source, LLAMA))
     assert list(ours) == list(theirs)
     for key, expected in next(iter(theirs.values())).items():
         found = next(iter(ours.values()))[key]
@@ -181,7 +181,7 @@ def test_experts_are_dealt_to_their_ranks(tmp_path, ep, zero):
     ckpttool.reshard(MOE, tmp_path / "out", to="megatron", tp=2, pp=2, ep=ep, zero=zero, **TRUE_SIZE)
     found = {key: value for key, value in state_of(tmp_path / "out").items() if not key.endswith("/master")}
     assert found == state_of(MOE)
-    tree = tree_of(rank_file(tmp_path / "out", "mp_rank_01_001" + f"_00{ep - 1}" * (ep > 1)))
+    tree = load_tree(rank_file(tmp_path / "out", "mp_rank_01_001" + f"_00{ep - 1}" * (ep > 1)))
     last = ckpttool.open(MOE)["decoder.layers.1.mlp.experts.local_experts.3.linear_fc2.weight"].numpy()
     key = f"decoder.layers.0.mlp.experts.local_experts.{4 // ep - 1}.linear_fc2.weight"
     np.testing.assert_array_equal(tree["model"][key].numpy(), last[:, 6:])
@@ -190,7 +190,7 @@ def test_experts_are_dealt_to_their_ranks(tmp_path, ep, zero):
 
 def test_transformer_engine_names_order_and_extra_state_are_kept(tmp_path):
     out = imported(tmp_path / "out", {"transformer_impl": "transformer_engine"})
-    tree = tree_of(rank_file(out))
+    tree = load_tree(rank_file(out))
     keys = [key.removeprefix("decoder.layers.0.") for key in tree["model"] if ".0." in key and "_extra" not in key]
     assert keys == [
         "self_attention.linear_proj.weight",
@@ -203,7 +203,7 @@ def test_transformer_engine_names_order_and_extra_state_are_kept(tmp_path):
         out, lambda tree: tree["model"].update({"decoder.layers.3.mlp.linear_fc2._extra_state": from_bytes(b"fp8")})
     )
     run("reshard", out, tmp_path / "two", "--tp", 2, "--pp", 2)
-    model = tree_of(rank_file(tmp_path / "two", "mp_rank_01_001"))["model"]
+    model = load_tree(rank_file(tmp_path / "two", "mp_rank_01_001"))["model"]
     assert model["decoder.layers.1.mlp.linear_fc2._extra_state"].tobytes() == b"fp8"
     assert model["decoder.layers.1.mlp.linear_fc1.layer_norm_weight"].shape == (12,)
 
@@ -212,7 +212,7 @@ def test_grouped_experts_keep_their_keys(tmp_path):
     source = writable_copy(MOE, tmp_path / "source")
     set_args(source, transformer_impl="transformer_engine", moe_grouped_gemm=True)
     run("reshard", source, tmp_path / "out", "--to", "megatron")
-    model = tree_of(rank_file(tmp_path / "out", "mp_rank_00_001"))["model"]
+    model = load_tree(rank_file(tmp_path / "out", "mp_rank_00_001"))["model"]
     keys = [
         key.removeprefix("decoder.layers.0.") for key in model if ".0." in key and "mlp" in key and "_extra" not in key
     ]
@@ -243,10 +243,10 @@ def test_the_oldest_names_and_qkv_orders(tmp_path, version):
         del tree["optimizer"]
 
     edit_all(out, age)
-    assert "word_embeddings_for_head" in tree_of(rank_file(out, "mp_rank_00_001"))["model"]
+    assert "word_embeddings_for_head" in load_tree(rank_file(out, "mp_rank_00_001"))["model"]
     assert contents(ckpttool.open(out)) == {key: value for key, value in expected.items() if key.startswith("model/")}
     run("reshard", out, tmp_path / "new", "--pp", 1)
-    assert "final_layernorm.weight" in tree_of(rank_file(tmp_path / "new"))["model"]["language_model"]["encoder"]
+    assert "final_layernorm.weight" in load_tree(rank_file(tmp_path / "new"))["model"]["language_model"]["encoder"]
 
 
 @pytest.mark.corpus
@@ -255,7 +255,7 @@ def test_a_pre_core_model_is_written_as_megatron_wrote_it(tmp_path):
     ckpttool.reshard(source, tmp_path / "one", tp=1, pp=1, **TRUE_SIZE)
     ckpttool.reshard(tmp_path / "one", tmp_path / "back", tp=2, pp=2)
     for rank in ("mp_rank_00_000", "mp_rank_01_001"):
-        ours, theirs = (tree_of(rank_file(folder, rank)) for folder in (tmp_path / "back", source))
+        ours, theirs = (load_tree(rank_file(folder, rank)) for folder in (tmp_path / "back", source))
         encoders = [tree["model"]["language_model"]["encoder"] for tree in (ours, theirs)]
         assert list(encoders[0]) == list(encoders[1])
         assert ours["model"]["language_model"].keys() == theirs["model"]["language_model"].keys()
@@ -299,11 +299,11 @@ def test_the_flat_form_loses_nothing(tmp_path, source):
 
 def test_args_scheduler_and_data_position_follow_the_layout(tmp_path):
     result = run("reshard", LLAMA, tmp_path / "out", "--dp", 4, "--pp", 2, "--vpp", 2, "--dtype", "fp32")
-    tree = tree_of(rank_file(tmp_path / "out", "mp_rank_01_001"))
+    tree = load_tree(rank_file(tmp_path / "out", "mp_rank_01_001"))
     expected = {"world_size": 16, "rank": 9, "data_parallel_size": 4, "num_layers_per_virtual_pipeline_stage": 1}
     expected |= {"global_batch_size": 12, "micro_batch_size": 3, "consumed_train_samples": 36, "bf16": False}
     assert {key: tree["args"].state[key] for key in expected} == expected
-    assert tree["opt_param_scheduler"] == tree_of(rank_file(LLAMA))["opt_param_scheduler"]
+    assert tree["opt_param_scheduler"] == load_tree(rank_file(LLAMA))["opt_param_scheduler"]
     assert "rng_state" not in tree
     assert "--no-load-rng" in result.text
 
@@ -342,7 +342,7 @@ def test_an_fp16_run_keeps_its_loss_scale(tmp_path):
     edit_all(tmp_path / "half", lambda tree: tree["optimizer"].update(grad_scaler=scaler))
     run("reshard", tmp_path / "half", tmp_path / "out", "--to", "megatron-dist")
     assert ckpttool.open(tmp_path / "out").trainer.loss_scale == 4096
-    assert tree_of(tmp_path / "out/iter_0000003/common.pt")["optimizer"]["grad_scaler"]["growth_tracker"] == 5
+    assert load_tree(tmp_path / "out/iter_0000003/common.pt")["optimizer"]["grad_scaler"]["growth_tracker"] == 5
 
 
 def test_an_export_has_the_config_that_args_describe(tmp_path):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import run, writable_copy
 from support.megatron import LLAMA, MOE, edit_all, imported, rank_file, set_args
-from support.torch_trees import edit
+from support.torch_files import edit_tree
 
 import ckpttool
 from ckpttool.adapter import concat, dtypes, from_numpy, full
@@ -53,7 +53,7 @@ def test_a_duplicate_optimizer_file(llama):
 
 
 def test_ranks_from_different_steps(llama):
-    edit(rank_file(llama, "mp_rank_01"), lambda tree: tree.update(iteration=2))
+    edit_tree(rank_file(llama, "mp_rank_01"), lambda tree: tree.update(iteration=2))
     assert "mp_rank_01/model_optim_rng.pt: it is from iteration 2" in finding(llama, "step-mismatch")
 
 
@@ -64,7 +64,7 @@ def test_a_cut_off_file(llama):
 
 
 def test_a_rank_that_lacks_a_tensor(llama):
-    edit(rank_file(llama, "mp_rank_01"), lambda tree: tree["model"].pop("decoder.layers.2.mlp.linear_fc2.weight"))
+    edit_tree(rank_file(llama, "mp_rank_01"), lambda tree: tree["model"].pop("decoder.layers.2.mlp.linear_fc2.weight"))
     assert "decoder.layers.2.mlp.linear_fc2.weight" in finding(llama, "shard-tiling")
 
 
@@ -76,7 +76,7 @@ def nudged(tree, key):
 
 def test_replicas_that_differ(tmp_path):
     source = imported(tmp_path / "source", {"tp": 2})
-    edit(rank_file(source, "mp_rank_01"), lambda tree: nudged(tree, "decoder.layers.1.pre_mlp_layernorm.weight"))
+    edit_tree(rank_file(source, "mp_rank_01"), lambda tree: nudged(tree, "decoder.layers.1.pre_mlp_layernorm.weight"))
     message = finding(source, "replicas-differ")
     assert all(part in message for part in ("layers.1.pre_mlp_layernorm", "mp_rank_00 and mp_rank_01", "0.25"))
     assert "--allow-loss" in run("reshard", source, tmp_path / "out", "--tp", 1, status=2).err
@@ -84,7 +84,7 @@ def test_replicas_that_differ(tmp_path):
 
 def test_tied_copies_that_differ(tmp_path):
     source = imported(tmp_path / "source", {"pp": 2}, tie_word_embeddings=True)
-    edit(rank_file(source, "mp_rank_00_001"), lambda tree: nudged(tree, "output_layer.weight"))
+    edit_tree(rank_file(source, "mp_rank_00_001"), lambda tree: nudged(tree, "output_layer.weight"))
     assert "output_layer.weight" in finding(source, "replicas-differ")
 
 
@@ -96,7 +96,7 @@ def test_displaced_flat_state_stops_only_what_needs_it(tmp_path):
 
     run("reshard", LLAMA, llama := tmp_path / "llama", "--tp", 1, "--assume", "vocab_size=64")
     edit_all(llama, lambda tree: tree["args"].state.pop("ckpttool_config"))
-    edit(rank_file(llama, name="distrib_optim.pt"), displace)
+    edit_tree(rank_file(llama, name="distrib_optim.pt"), displace)
     assert "--weights-only" in run("reshard", llama, tmp_path / "out", "--pp", 2, status=2).err
     run("reshard", llama, tmp_path / "out", "--pp", 2, "--weights-only")
 

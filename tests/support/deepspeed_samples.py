@@ -5,7 +5,7 @@ import json
 import ckpttool
 from ckpttool.adapter import Instance, Tensor, walk
 from support import FIXTURES
-from support.torch_trees import tree_of
+from support.torch_files import load_tree
 
 SAMPLES = FIXTURES / "deepspeed"
 ZERO1, ZERO2, ZERO3, PIPELINE, REWARD, OLD_REWARD = (
@@ -27,7 +27,7 @@ def truth(sample):
 
 def leaves(path):
     found = {}
-    for where, node in walk(tree_of(path)):
+    for where, node in walk(load_tree(path)):
         if isinstance(node, Tensor):
             found[where] = (node.dtype, node.shape, node.tobytes())
         elif not isinstance(node, dict | list | Instance):

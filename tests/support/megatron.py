@@ -9,7 +9,7 @@ from ckpttool.adapter import from_numpy, stream
 from ckpttool.formats.safetensors import container as safetensors
 
 from . import FIXTURES
-from .torch_trees import edit
+from .torch_files import edit_tree
 
 LLAMA = FIXTURES / "megatron" / "llama_legacy_distopt_tp2_dp2"
 MOE = FIXTURES / "megatron" / "moe_dist_ep2"
@@ -83,7 +83,7 @@ def rank_file(run, rank="mp_rank_00", name="model_optim_rng.pt"):
 
 def edit_all(run, change):
     for path in [*run.glob("*/*/model_optim_rng.pt"), *run.glob("*/common.pt")]:
-        edit(path, change)
+        edit_tree(path, change)
 
 
 def set_args(run, **args):
