@@ -35,6 +35,7 @@ from .model.rearrange import (
 from .model.shapes import round_up, row_major
 from .model.sharding import Split, even_sizes, require_ranks, stage_layers
 from .model.source import MemorySource, Reader, Source
+from .model.striped import striped
 from .model.tensor import Tensor, View, concat, zeros
 from .report import Report
 from .text import counted, natural_order, parse_size, some
@@ -124,6 +125,7 @@ __all__ = [
     "stage_layers",
     "stored",
     "stream",
+    "striped",
     "tree_json",
     "unknown_choice",
     "unwrapped_names",

@@ -13,8 +13,9 @@ from typing import Any
 from .. import __version__
 from ..errors import StaleJournalError
 from ..model.checkpoint import Checksum
-from ..model.source import MemorySource, Source
+from ..model.source import MemorySource
 from .output import OutputFile
+from .plan import Footprint
 from .task import Outcome, Task
 
 
@@ -28,29 +29,15 @@ class _ResultsOnly(pickle.Unpickler):
         return found
 
 
-def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], sources: dict[Source, int]) -> bytes:
+def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], footprint: Footprint) -> bytes:
     """Of the options, the output's structure, where each piece comes from, and the sources' sizes and times."""
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
         digest.update(
             b"".join([ascii((file.path, file.size)).encode(), *(s for s in file.segments if isinstance(s, bytes))])
         )
-    for task in tasks:
-        pieces = [
-            (
-                piece.job,
-                piece.start,
-                sources.setdefault(view.source, len(sources)),
-                view.offset,
-                view.shape,
-                view.strides,
-            )
-            for piece in task.pieces
-            for tensor in piece.tensors
-            for view in tensor.views()
-        ]
-        digest.update(repr(pieces).encode())
-    for source in sources:
+    digest.update(repr([footprint.signature, *([piece[:2] for piece in task.pieces] for task in tasks)]).encode())
+    for source in footprint.sources:
         digest.update(source.data if isinstance(source, MemorySource) else ascii(source.identity()).encode())
     return digest.hexdigest().encode()
 
@@ -58,9 +45,11 @@ def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task]
 class Journal:
     """A fingerprint, then a length and a pickled outcome for each finished task."""
 
-    def __init__(self, path: str, intent: str, files: Iterable[OutputFile], tasks: Sequence[Task]) -> None:
-        self.path, self._numbers = path, dict[Source, int]()
-        self._fingerprint = _fingerprint(intent, files, tasks, self._numbers)
+    def __init__(
+        self, path: str, intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], footprint: Footprint
+    ) -> None:
+        self.path, self._numbers = path, footprint.sources
+        self._fingerprint = _fingerprint(intent, files, tasks, footprint)
 
     def earlier(self) -> dict[int, Outcome]:
         """What an interrupted run of the same plan finished."""

@@ -10,7 +10,8 @@ from ..model.tensor import Tensor
 from .crc import Crc32, Sum
 from .jobs import Action, Block, Job
 from .output import Crc32Of, OutputFile, Segment, literal, size_of
-from .runner import Resources, Results, collect, plan_tasks, require_unchanged, run_tasks, touched
+from .plan import plan
+from .runner import Resources, Results, collect, require_unchanged, run_tasks
 from .schedule import Piece
 from .task import Outcome, Task
 from .writer import Work
@@ -105,8 +106,8 @@ def write_parts(
     for _, _, part in parts:
         first_job.append(len(jobs))
         jobs += [Job(Crc32(), [tensor]) for _, tensor, _ in part.tensors]
-    checksums = touched(work.checksums, jobs)
-    summed = {checksum.source for checksum in checksums}
+    checksums = plan(jobs, resources).footprint.touched(work.checksums) if work.checksums else []
+    summed = frozenset(checksum.source for checksum in checksums)
     crcs: dict[int, int] = {}
 
     def task(place: int) -> _PartTask:
@@ -115,7 +116,8 @@ def write_parts(
             Piece(first_job[place] + n, 0, _Render(at), [tensor]) for n, (at, tensor, _) in enumerate(part.tensors)
         ]
         literals = [(offset, literal(segment, crcs)) for offset, segment in part.literals]
-        return _PartTask(part.size, number, literals, resources.task(pieces, summed), senders[index])
+        sources = summed.intersection(source for _, tensor, _ in part.tensors for source in tensor.sources())
+        return _PartTask(part.size, number, literals, resources.task(pieces, sources), senders[index])
 
     late = [place for place, (_, _, part) in enumerate(parts) if in_order or part.needs_crcs]
     early = sorted(set(range(len(parts))).difference(late))
@@ -123,7 +125,7 @@ def write_parts(
         *range(len(work.checks)),
         *(first_job[place] + n for place in late for n in range(len(parts[place][2].tensors))),
     }
-    reading = plan_tasks([job if number in unsent else None for number, job in enumerate(jobs)], resources, checksums)
+    reading = plan([job if number in unsent else None for number, job in enumerate(jobs)], resources, checksums).tasks
     sending = resources.holding(max(part_sizes, default=0))
     outcomes = run_tasks([*map(task, early), *reading], sending, work.on_loss)
     results = collect(jobs, outcomes, resources, checksums)

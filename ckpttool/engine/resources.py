@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from copy import copy
 
 from ..errors import UsageError
@@ -78,9 +78,5 @@ class Resources:
     def transposed_bytes(self) -> int:
         return max(self.block_bytes, self.memory // (self.jobs * 2))
 
-    def task(self, pieces: list[Piece], summed: Collection[Source]) -> Task:
-        """`summed` are the sources that have checksums."""
-        views = (view for piece in pieces for tensor in piece.tensors for view in tensor.views()) if summed else ()
-        return Task(
-            pieces, self.block_bytes, self.transposed_bytes, frozenset(v.source for v in views if v.source in summed)
-        )
+    def task(self, pieces: list[Piece], summed: frozenset[Source]) -> Task:
+        return Task(pieces, self.block_bytes, self.transposed_bytes, summed)

@@ -16,12 +16,10 @@ from .crc import Crc32, Sum
 from .executors import REQUESTS_AT_ONCE, Threads
 from .jobs import Job
 from .local import close_idle_files
+from .plan import plan
 from .resources import Progress as Progress
 from .resources import Resources as Resources
-from .schedule import Piece, merged, partition
-from .task import Outcome, Task, joined
-
-_BLOCKS_PER_TASK = 32
+from .task import Outcome, joined
 
 
 class Runnable(Protocol):
@@ -38,17 +36,6 @@ class Results(NamedTuple):
     """Stored checksums that the bytes contradict, each with the CRC that was found."""
 
 
-def plan_tasks(jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = ()) -> list[Task]:
-    """A job that is None only keeps its number."""
-    summed = {checksum.source for checksum in checksums}
-    pieces = (Piece(number, 0, job.action, job.tensors) for number, job in enumerate(jobs) if job)
-    coarse = resources.block_bytes * _BLOCKS_PER_TASK
-    return [
-        resources.task(group.pieces, summed)
-        for group in partition(pieces, coarse, max(coarse, resources.transposed_bytes))
-    ]
-
-
 def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
     """The resources for wherever the jobs' tensors are."""
     first_views = (view for job in jobs for tensor in job.tensors for view in islice(tensor.views(), 1))
@@ -58,7 +45,7 @@ def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
 def run(jobs: Sequence[Job], resources: Resources, checksums: Sequence[Checksum] = ()) -> Results:
     """Run the jobs, and verify `checksums` with the same reads."""
     resources = suited(resources, jobs)
-    return collect(jobs, run_tasks(plan_tasks(jobs, resources, checksums), resources), resources, checksums)
+    return collect(jobs, run_tasks(plan(jobs, resources, checksums).tasks, resources), resources, checksums)
 
 
 def run_tasks(
@@ -91,7 +78,7 @@ def run_tasks(
 
 
 def require_unchanged(jobs: Iterable[Job]) -> None:
-    sources = list({view.source for job in jobs for tensor in job.tensors for view in tensor.views()})
+    sources = list({source for job in jobs for tensor in job.tensors for source in tensor.sources()})
     threads = REQUESTS_AT_ONCE if any(source.is_remote for source in sources) else 1
     list(Threads(threads).map(methodcaller("require_unchanged"), sources))
 
@@ -108,23 +95,6 @@ def collect(
     )
     require_unchanged(jobs)
     return Results(values, corrupt)
-
-
-def touched(checksums: Iterable[Checksum], jobs: Iterable[Job]) -> list[Checksum]:
-    """The checksums that cover any byte that the jobs read."""
-    checksums = list(checksums)
-    if not checksums:
-        return []
-    views = (view for job in jobs for tensor in job.tensors for view in tensor.views())
-    ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
-    for source, start, stop in merged((v.source, v.offset, v.offset + v.extent) for v in views):
-        ranges[source].append((start, stop))
-    return [
-        checksum
-        for checksum in checksums
-        if (index := bisect_left(ranges[checksum.source], (checksum.stop, 0)))
-        and ranges[checksum.source][index - 1][1] > checksum.start
-    ]
 
 
 def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Resources) -> list[tuple[Checksum, int]]:

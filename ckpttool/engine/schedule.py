@@ -14,7 +14,9 @@ from ..model.tensor import Tensor, View
 from .crc import Crc32
 from .jobs import Action
 
+Range = tuple[Source, int, int]
 _MAX_SPARSITY = 64
+_SAMPLE_SHARE = 64
 GROUP_FACTOR = 4
 """How many times the piece limit a group may read."""
 
@@ -26,78 +28,85 @@ class Piece(NamedTuple):
     tensors: Sequence[Tensor]
 
 
-class _Measured(NamedTuple):
+class Measured(NamedTuple):
     piece: Piece
-    spans: list[tuple[Source, int, int]]
-    """The ranges worth reading whole; other leaves fetch their own bytes."""
+    views: list[View]
+    spans: list[Range]
+    """The ranges worth reading whole."""
+    skimmed: list[Range]
+    """The ranges of the leaves that fetch their own bytes."""
     weight: int
 
 
-class Group(NamedTuple):
-    items: list[_Measured]
-
-    @property
-    def pieces(self) -> list[Piece]:
-        return [item.piece for item in self.items]
-
-    def spans(self) -> list[Span]:
-        """What to read, disjoint and in order within each source."""
-        return merged(span for item in self.items for span in item.spans)
-
-
-def _footprint(view: View) -> tuple[int, int, bool]:
-    """The view's extent and size, and whether it is transposed, so that its range does not shrink with its rows."""
-    extent = size = view.dtype.itemsize
-    outermost, transposed = 0, False
-    for length, stride in zip(view.shape, view.strides):  # noqa: B905 (a plan measures millions of views)
-        if length > 1:
-            extent += (length - 1) * stride
-            size *= length
-            outermost = outermost or stride
-            transposed = transposed or stride > outermost
-    return extent, size, transposed
-
-
-def _cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[_Measured]:
-    spans, read, transposed = [], 0, False
+def _measure(piece: Piece, limit: int) -> tuple[Measured, bool]:
+    """Also says whether a view is transposed."""
+    views, spans, skimmed = list[View](), list[Range](), list[Range]()
+    read, nbytes, transposed = 0, 0, False
     for tensor in piece.tensors:
+        nbytes += tensor.nbytes
         for view in tensor.views():
-            extent, size, scattered = _footprint(view)
+            extent = size = view.dtype.itemsize
+            outermost, scattered = 0, False
+            for length, stride in zip(view.shape, view.strides):  # noqa: B905 (a plan measures millions of views)
+                if length > 1:
+                    extent += (length - 1) * stride
+                    size *= length
+                    outermost = outermost or stride
+                    # Such a view's range does not shrink with its rows.
+                    scattered = scattered or stride > outermost
+            views.append(view)
             transposed = transposed or (scattered and extent > min(size * 2, limit))
-            if type(view.source) is MemorySource or extent > size * (2 if scattered else _MAX_SPARSITY):
+            if type(view.source) is MemorySource:
+                read += size
+            elif extent > size * (2 if scattered else _MAX_SPARSITY):
+                skimmed.append((view.source, view.offset, view.offset + extent))
                 read += size
             else:
                 spans.append((view.source, view.offset, view.offset + extent))
                 read += extent if extent > size else size
+    weight = max(read, nbytes)
+    if weight > limit:
+        spans, skimmed = [], [*spans, *skimmed]
+    return Measured(piece, views, spans, skimmed, weight), transposed
+
+
+def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[Measured]:
+    """Consecutive parts of a piece, each of which can be read within about `limit` bytes."""
     first = piece.tensors[0]
-    weight = max(read, sum(tensor.nbytes for tensor in piece.tensors))
+    if not (count := first.numel):
+        return
+    axis, length = next(((axis, length) for axis, length in enumerate(first.shape) if length > 1), (0, 1))
+
+    def rows(start: int, stop: int) -> Piece:
+        tensors = [tensor.narrow(axis, start, stop) for tensor in piece.tensors]
+        return Piece(piece.job, piece.start + start * (count // length), piece.action, tensors)
+
+    # What must be cut anyway is judged by its first rows, so that its leaves are visited only once.
+    is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > transposed_limit
+    sampled = length // _SAMPLE_SHARE if is_sampled else length
+    measured, transposed = _measure(rows(0, sampled) if is_sampled else piece, limit)
     # Each row of a transposed view costs a request per column, so such pieces are as large as memory allows.
     allowed = transposed_limit if transposed else limit
-    if weight <= allowed or first.numel == 1:
-        yield _Measured(piece, spans if weight <= limit else [], weight)
+    if not is_sampled and (measured.weight <= allowed or count == 1):
+        yield measured
         return
-    del spans
-    axis = next(axis for axis, length in enumerate(first.shape) if length > 1)
-    length = first.shape[axis]
     # Powers of two make the cuts of different jobs over one source coincide.
-    fitting = max(length * allowed // weight, 1)
+    fitting = max(sampled * allowed // measured.weight, 1)
     step = fitting if transposed else 1 << fitting.bit_length() - 1
     for start in range(0, length, step):
-        tensors = [tensor.narrow(axis, start, min(start + step, length)) for tensor in piece.tensors]
-        part = Piece(piece.job, piece.start + start * (first.numel // length), piece.action, tensors)
-        yield from _cut(part, limit, transposed_limit)
+        yield from cut(rows(start, min(start + step, length)), limit, transposed_limit)
 
 
 def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Consecutive runs of a tensor's elements, each of which can be read within about `limit` bytes."""
-    if tensor.numel:
-        yield from (part.piece.tensors[0] for part in _cut(Piece(0, 0, Crc32(), [tensor]), limit, limit * 16))
+    return (part.piece.tensors[0] for part in cut(Piece(0, 0, Crc32(), [tensor]), limit, limit * 16))
 
 
-def _sharing(measured: list[_Measured], cap: int) -> list[tuple[list[_Measured], int]]:
-    """Sets of pieces whose ranges overlap, each reading at most `cap` bytes, with their weights."""
-    parent = list(range(len(measured)))
-    weight = [item.weight for item in measured]
+def grouped(weights: Sequence[int], by_source: Iterable[list[tuple[int, int, int]]], limit: int) -> Iterator[list[int]]:
+    """The numbers of pieces in groups of about `limit` bytes, in a deterministic order.
+
+    `by_source` has each source's ranges, as a start, a stop and a piece. Pieces whose ranges overlap stay together.
+    """
+    parent, weight = list(range(len(weights))), list(weights)
 
     def root(index: int) -> int:
         while parent[index] != index:
@@ -105,29 +114,34 @@ def _sharing(measured: list[_Measured], cap: int) -> list[tuple[list[_Measured],
             index = parent[index]
         return index
 
-    by_source: dict[Source, list[tuple[int, int, int]]] = defaultdict(list)
-    for index, item in enumerate(measured):
-        for source, start, stop in item.spans:
-            by_source[source].append((start, stop, index))
-    for ranges in by_source.values():
+    for ranges in by_source:
         ranges.sort()
         reach, holder = 0, 0
         for start, stop, index in ranges:
             if start < reach:
                 ours, theirs = root(index), root(holder)
                 total = weight[theirs] + (weight[ours] if ours != theirs else 0) - (min(stop, reach) - start)
-                if total <= cap:
+                if total <= limit * GROUP_FACTOR:
                     parent[ours], weight[theirs] = theirs, total
                     reach = max(reach, stop)
                     continue
             reach, holder = stop, index
-    sets: dict[int, list[_Measured]] = defaultdict(list)
-    for index, item in enumerate(measured):
-        sets[root(index)].append(item)
-    return [(items, weight[index]) for index, items in sets.items()]
+
+    sets: dict[int, list[int]] = defaultdict(list)
+    for index in range(len(weights)):
+        sets[root(index)].append(index)
+    group, size = list[int](), 0
+    for index, members in sets.items():
+        if group and size + weight[index] > limit:
+            yield group
+            group, size = [], 0
+        group += members
+        size += weight[index]
+    if group:
+        yield group
 
 
-def merged(spans: Iterable[tuple[Source, int, int]], bridge_gaps: bool = False) -> list[Span]:
+def merged(spans: Iterable[Range], bridge_gaps: bool = False) -> list[Span]:
     """Join ranges that touch or, with `bridge_gaps`, that are cheaper to read through than to read apart."""
     by_source: dict[Source, list[tuple[int, int]]] = defaultdict(list)
     for source, start, stop in spans:
@@ -148,16 +162,13 @@ def merged(spans: Iterable[tuple[Source, int, int]], bridge_gaps: bool = False) 
     return result
 
 
-def partition(pieces: Iterable[Piece], limit: int, transposed_limit: int) -> Iterator[Group]:
-    """Groups of about `limit` bytes, in a deterministic order."""
-    measured = [part for piece in pieces if piece.tensors[0].numel for part in _cut(piece, limit, transposed_limit)]
-    batch: list[_Measured] = []
-    size = 0
-    for items, weight in _sharing(measured, limit * GROUP_FACTOR):
-        if batch and size + weight > limit:
-            yield Group(batch)
-            batch, size = [], 0
-        batch += items
-        size += weight
-    if batch:
-        yield Group(batch)
+def batches(pieces: Iterable[Piece], limit: int, transposed_limit: int) -> Iterator[tuple[list[Piece], list[Span]]]:
+    """Cache-sized groups of pieces, each with what to read for it, disjoint and in order within each source."""
+    measured = [part for piece in pieces for part in cut(piece, limit, transposed_limit)]
+    by_source: dict[Source, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, item in enumerate(measured):
+        for source, start, stop in item.spans:
+            by_source[source].append((start, stop, index))
+    for group in grouped([item.weight for item in measured], by_source.values(), limit):
+        items = [measured[index] for index in group]
+        yield [item.piece for item in items], merged(span for item in items for span in item.spans)

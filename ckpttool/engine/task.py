@@ -15,7 +15,7 @@ from ..model.shapes import round_up
 from ..model.source import Reader, Source, Span
 from .crc import combine, crc32
 from .jobs import Action, Block
-from .schedule import Piece, merged, partition
+from .schedule import Piece, batches, merged
 
 _local = threading.local()
 _ALIGNMENT = 64
@@ -99,15 +99,15 @@ class Task(NamedTuple):
         reader = _Prefetched()
         partials: list[Partial] = []
         read: dict[tuple[Source, int], Checksum] = {}
-        for group in partition(self.pieces, self.block_bytes, self.transposed_bytes):
-            reader.load(spans := group.spans())
+        for pieces, spans in batches(self.pieces, self.block_bytes, self.transposed_bytes):
+            reader.load(spans)
             for source, start, stop in spans:
                 if source in self.summed and (window := reader.window(source, start, stop)):
                     crc = reader.crcs[Span(source, start, stop)] = crc32(window)
                     if before := read.pop((source, start), None):
                         start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
                     read[source, stop] = Checksum(source, start, stop, crc)
-            for job, start, action, tensors in group.pieces:
+            for job, start, action, tensors in pieces:
                 reader.scratch_used = 0
                 result = action.run([Block(tensor, reader) for tensor in tensors], start)
                 partials.append(Partial(job, start, start + tensors[0].numel, result))

@@ -14,7 +14,8 @@ from .crc import Crc32, Sum
 from .executors import Threads
 from .jobs import Action, Block, Job
 from .output import OutputFile, literal
-from .runner import Resources, Results, collect, plan_tasks, run, run_tasks, suited, touched
+from .plan import plan
+from .runner import Resources, Results, collect, run, run_tasks, suited
 from .task import Outcome
 
 
@@ -58,14 +59,14 @@ def write_files(
     ]
     jobs = [*writes, *work.checks]
     resources = suited(resources, jobs)
-    checksums = touched(work.checksums, jobs)
-    tasks = plan_tasks(jobs, resources, checksums)
+    tasks, footprint = plan(jobs, resources, work.checksums)
+    checksums = footprint.touched(work.checksums)
     finished: dict[int, Outcome] = {}
     journal = None
     if len(tasks) > 1 or os.path.exists(journal_path):
         from .journal import Journal
 
-        journal = Journal(journal_path, work.intent, work.files, tasks)
+        journal = Journal(journal_path, work.intent, work.files, tasks, footprint)
         finished = journal.earlier() if os.path.exists(journal_path) else {}
     for path, file in zip(paths, work.files, strict=True):
         local.allocate(path, file.size)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from . import dtypes
 from .dtypes import DType
 from .shapes import Shape
-from .source import Reader
+from .source import Reader, Source
 from .tensor import Tensor, View, zeros
 
 if TYPE_CHECKING:
@@ -33,6 +33,9 @@ class Mapped(Tensor):
     def views(self) -> Iterator[View]:
         for tensor in self.inputs:
             yield from tensor.views()
+
+    def sources(self) -> set[Source]:
+        return {source for tensor in self.inputs for source in tensor.sources()}
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self.operation.apply(self.inputs, out, reader)

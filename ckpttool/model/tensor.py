@@ -1,7 +1,7 @@
 """A tensor is a dtype, a shape and a lazy recipe for its bytes.
 
 Slicing, reshaping and permuting are pushed down to the leaves, so a region of any tensor names only the bytes it needs.
-The three recipes here turn into one another, which is why they share a module.
+The recipes here turn into one another, which is why they share a module.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _ZEROS = MemorySource(bytes(16))
+MANY_PARTS = 32
+"""From so many parts on, work that would touch each of them waits until a block is read."""
 
 
 class Tensor(ABC):
@@ -148,12 +150,20 @@ class Tensor(ABC):
     def views(self) -> Iterator[View]:
         """The leaves that reading this tensor touches."""
 
+    def sources(self) -> set[Source]:
+        """Those of `views`, and perhaps of their neighbours, where that is quicker to say."""
+        return {view.source for view in self.views()}
+
     @abstractmethod
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         """Read into `out`, which has this shape and the type `dtype.bits()`."""
 
     @abstractmethod
     def _take(self, axis: int, indices: range) -> Tensor: ...
+
+    def _take_now(self, axis: int, indices: range) -> Tensor:
+        """`_take`, even where that would answer with a `Cropped`."""
+        return self._take(axis, indices)
 
     @abstractmethod
     def _permute(self, order: Shape) -> Tensor: ...
@@ -245,12 +255,20 @@ class Concat(Tensor):
         for part in self.parts:
             yield from part.views()
 
+    def sources(self) -> set[Source]:
+        return {source for part in self.parts for source in part.sources()}
+
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         before = (slice(None),) * self.axis
         for part, (start, stop) in zip(self.parts, pairwise(self.bounds), strict=True):
             part.fill(out[(*before, slice(start, stop))], reader)
 
     def _take(self, axis: int, indices: range) -> Tensor:
+        if axis > self.axis and len(self.parts) >= MANY_PARTS:
+            return Cropped(self, axis, indices)
+        return self._take_now(axis, indices)
+
+    def _take_now(self, axis: int, indices: range) -> Tensor:
         if axis != self.axis:
             return _join([part.take(axis, indices) for part in self.parts], self.axis)
         taken = []
@@ -286,6 +304,9 @@ class Reshaped(Tensor):
 
     def views(self) -> Iterator[View]:
         return self.base.views()
+
+    def sources(self) -> set[Source]:
+        return self.base.sources()
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         if out.flags.c_contiguous:
@@ -327,6 +348,38 @@ class Reshaped(Tensor):
             seams = [divmod(bound * length, self.base.shape[old[0]]) for bound in self.base.bounds]
             cuts = sorted({row for row, _ in seams} | {row + 1 for row, rest in seams if rest})
         return [self.narrow(new[0], start, stop) for start, stop in pairwise(cuts)]
+
+
+class Cropped(Tensor):
+    """Some columns of a tensor whose rows are in many parts. Cutting each part for each shard would fill the memory."""
+
+    __slots__ = ("axis", "base", "indices")
+
+    def __init__(self, base: Tensor, axis: int, indices: range) -> None:
+        self.base, self.axis, self.indices = base, axis, indices
+        self.dtype, self.shape = base.dtype, replaced(base.shape, axis, len(indices))
+
+    def _cut(self) -> Tensor:
+        return self.base._take_now(self.axis, self.indices)
+
+    def views(self) -> Iterator[View]:
+        return self._cut().views()
+
+    def sources(self) -> set[Source]:
+        return self.base.sources()
+
+    def fill(self, out: NDArray[Any], reader: Reader) -> None:
+        self._cut().fill(out, reader)
+
+    def _take(self, axis: int, indices: range) -> Tensor:
+        if axis == self.axis:
+            return self.base.take(axis, self.indices[indices.start : indices.stop : indices.step])
+        if axis > self.axis:
+            return self._cut().take(axis, indices)
+        return self.base.take(axis, indices).take(self.axis, self.indices)
+
+    def _permute(self, order: Shape) -> Tensor:
+        return self._cut().permute(*order)
 
 
 def _flat_range(tensor: Tensor, axes: list[int], start: int, stop: int) -> Tensor:

@@ -80,7 +80,7 @@ def _members(opened: Opened) -> list[Location]:
     path = opened.path
     siblings = [opened.save] if opened.save else saves_in(path.parent) if re.search("[0-9]", path.name) else []
     saved = [member for save in siblings if plain(save.path) == plain(path) for member in save.members]
-    sources = {view.source for tensor in opened.checkpoint.tensors().values() for view in tensor.views()}
+    sources = {source for tensor in opened.checkpoint.tensors().values() for source in tensor.sources()}
     read = [Location(name, path.storage) for name in sorted(s.name for s in sources if not isinstance(s, MemorySource))]
     return [path, *saved, *(file for file in read if file.is_file())]
 

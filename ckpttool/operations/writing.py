@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
     def require_apart(self) -> None:
         tensors = (segment for file in self.files for segment in file.segments if isinstance(segment, Tensor))
-        sources = {view.source for tensor in tensors for view in tensor.views()}
+        sources = {source for tensor in tensors for source in tensor.sources()}
         read = {source.name for source in sources if not isinstance(source, MemorySource)}
         require_apart(entries(self.destination, self.files), filter(None, (self.source.path, *read)))
 

@@ -8,13 +8,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ckpttool.adapter import Reader, Tensor, View, concat, zeros
+from ckpttool.adapter import Tensor, concat, striped, zeros
 
 Shape = tuple[int, ...]
 Item = TypeVar("Item")
-_FEW_RANKS = 8
 
 
 def round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
@@ -81,7 +80,7 @@ class SideBySide:
 
     def join(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
         return {
-            name: _Striped(partitions, start, width, 0, shape).simplified()
+            name: striped(partitions, start, width, shape)
             for (name, shape), start, width in zip(self.shapes.items(), self._starts, self._widths, strict=True)
         }
 
@@ -119,50 +118,3 @@ def _slice(flat: Tensor, width: int, rank: int) -> list[Tensor]:
     start, stop = min(rank * width, flat.numel), min((rank + 1) * width, flat.numel)
     part = flat.narrow(0, start, stop)
     return [part] if stop - start == width else [part, zeros(flat.dtype, [width - stop + start])]
-
-
-class _Striped(Tensor):
-    """Elements from `first` on of a tensor of which each partition has `width`, at `offset`.
-
-    Its pieces are made only while they are used, so that a checkpoint's description grows with tensors plus ranks,
-    not with their product.
-    """
-
-    __slots__ = ("first", "offset", "partitions", "width")
-
-    def __init__(self, partitions: Sequence[Tensor], offset: int, width: int, first: int, shape: Shape) -> None:
-        self.partitions, self.offset, self.width, self.first = partitions, offset, width, first
-        self.dtype, self.shape = partitions[0].dtype, shape
-
-    def simplified(self) -> Tensor:
-        return self._joined() if self.numel <= self.width * _FEW_RANKS else self
-
-    def _joined(self) -> Tensor:
-        if not self.numel:
-            return zeros(self.dtype, self.shape)
-        stop, pieces = self.first + self.numel, []
-        for rank in range(self.first // self.width, -(-stop // self.width)):
-            low, high = max(self.first - rank * self.width, 0), min(stop - rank * self.width, self.width)
-            pieces.append(self.partitions[rank].narrow(0, self.offset + low, self.offset + high))
-        return concat(pieces).reshape(*self.shape)
-
-    def spans(self) -> Any:
-        return self._joined().spans()
-
-    def views(self) -> Iterator[View]:
-        return self._joined().views()
-
-    def fill(self, out: Any, reader: Reader) -> None:
-        self._joined().fill(out, reader)
-
-    def _take(self, axis: int, indices: range) -> Tensor:
-        if axis or indices.step != 1:
-            return self._joined().take(axis, indices)
-        first = self.first + indices.start * prod(self.shape[1:])
-        return _Striped(self.partitions, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplified()
-
-    def _permute(self, order: Shape) -> Tensor:
-        return self._joined().permute(*order)
-
-    def _reshape(self, shape: Shape) -> Tensor:
-        return _Striped(self.partitions, self.offset, self.width, self.first, shape)

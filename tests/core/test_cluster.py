@@ -10,7 +10,8 @@ from support.synthetic import files_of, written
 import ckpttool
 from ckpttool.engine.crc import Crc32
 from ckpttool.engine.jobs import Job
-from ckpttool.engine.runner import Resources, plan_tasks
+from ckpttool.engine.plan import plan
+from ckpttool.engine.runner import Resources
 
 
 @pytest.fixture(scope="module")
@@ -58,5 +59,5 @@ def test_diff_validate_and_refusals_on_a_cluster(cluster, source, tmp_path):
 
 def test_tasks_and_results_carry_no_tensor_bytes(source):
     checkpoint = ckpttool.open(source)
-    tasks = plan_tasks([Job(Crc32(), [t]) for t in checkpoint.tensors().values()], Resources(), checkpoint.checksums)
+    tasks, _ = plan([Job(Crc32(), [t]) for t in checkpoint.tensors().values()], Resources(), checkpoint.checksums)
     assert len(pickle.dumps([(task, task.run()) for task in tasks])) < source.stat().st_size / 500

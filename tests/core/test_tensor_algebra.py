@@ -5,11 +5,22 @@ import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ckpttool import DamagedError
-from ckpttool.adapter import MemorySource, Split, assemble, concat, dtypes, from_numpy, interleave, stage_layers, stored
+from ckpttool.adapter import (
+    MemorySource,
+    Split,
+    assemble,
+    concat,
+    dtypes,
+    from_numpy,
+    interleave,
+    stage_layers,
+    stored,
+    striped,
+)
 from ckpttool.engine.crc import Crc32
 from ckpttool.engine.jobs import Job
 from ckpttool.engine.output import stream
@@ -45,7 +56,7 @@ def factorisations(draw, count):
 @st.composite
 def recipes(draw, array, depth=2):
     """One of the many ways in which files might hold `array`."""
-    how = draw(st.sampled_from(["leaf", "boxes", "flat", "cyclic"] if depth and array.size else ["leaf"]))
+    how = draw(st.sampled_from(["leaf", "boxes", "flat", "cyclic", "striped"] if depth and array.size else ["leaf"]))
     axis = draw(st.integers(0, array.ndim - 1))
     if how == "leaf":
         order = draw(st.permutations(range(array.ndim)))
@@ -57,14 +68,25 @@ def recipes(draw, array, depth=2):
         count = draw(st.integers(2, 4))
         parts = [array.take(range(k, array.shape[axis], count), axis) for k in range(count)]
         return interleave([draw(recipes(part, depth - 1)) for part in parts], axis)
+    if how == "striped":
+        count = draw(st.integers(1, 7))
+        width = -(-array.size // count)
+        shares = np.pad(np.resize(array, (count, width)), [(0, 0), (2, 1)])
+        return striped([draw(recipes(share, 0)) for share in shares], 2, width, array.shape)
     whole, axis = (array.reshape(-1), 0) if how == "flat" else (array, axis)
     cuts = sorted(draw(st.lists(st.integers(0, whole.shape[axis]), max_size=3)))
     return concat([draw(recipes(part, depth - 1)) for part in np.split(whole, cuts, axis)], axis).reshape(*array.shape)
 
 
-@settings(max_examples=1500)
+@pytest.fixture(params=[2, 32], ids=["deferred", "direct"])
+def many_parts(request, monkeypatch):
+    for module in ("tensor", "striped"):
+        monkeypatch.setattr(f"ckpttool.model.{module}.MANY_PARTS", request.param)
+
+
+@settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(shapes, st.data())
-def test_chains_of_operations_agree_with_numpy(shape, data):
+def test_chains_of_operations_agree_with_numpy(many_parts, shape, data):
     array = np.arange(1, 1 + np.prod(shape), dtype=np.int32).reshape(shape)
     tensor = data.draw(recipes(array))
     for operation in data.draw(st.lists(st.sampled_from(["take", "permute", "reshape", "pad"]), max_size=6)):
@@ -84,6 +106,7 @@ def test_chains_of_operations_agree_with_numpy(shape, data):
             tensor = tensor.pad(axis, array.shape[axis])
     tensor = pickle.loads(pickle.dumps(tensor))
     assert tensor.shape == array.shape
+    assert tensor.sources() >= {view.source for view in tensor.views()}
     assert tensor.tobytes() == array.tobytes()
     assert b"".join(stream([tensor], block_bytes=data.draw(st.sampled_from([4, 24, 100])))) == array.tobytes()
     assert run([Job(Crc32(), [tensor])], Resources(1, 1)).values[0].crc32 == zlib.crc32(array.tobytes())
@@ -107,6 +130,17 @@ def test_column_shards_read_their_source_once():
     results = run([Job(Crc32(), [shard]) for shard in shards], Resources(1, "8MiB")).values
     assert [result.crc32 for result in results] == [zlib.crc32(part.tobytes()) for part in np.split(array, 4, 1)]
     assert source.fetched == array.nbytes
+
+
+@pytest.mark.parametrize("ranks", [3, 200])
+def test_column_shards_of_flat_shares_read_them_about_once(ranks):
+    array = np.arange(2047 * 1000, dtype=np.int32).reshape(2047, 1000)
+    width = -(-array.size // ranks)
+    sources = [Counting(share.tobytes()) for share in np.resize(array, (ranks, width))]
+    tensor = striped([stored(source, 0, dtypes.INT32, [width]) for source in sources], 0, width, array.shape)
+    results = run([Job(Crc32(), [shard]) for shard in Split(1).shards(tensor, 8)], Resources(1, "2MiB")).values
+    assert [result.crc32 for result in results] == [zlib.crc32(part.tobytes()) for part in np.split(array, 8, 1)]
+    assert sum(source.fetched for source in sources) < 1.05 * array.nbytes
 
 
 def pinwheel(array):

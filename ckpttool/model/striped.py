@@ -1,0 +1,77 @@
+"""A tensor of which every rank has an equal share, described in a size that does not grow with the ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+from .shapes import Shape
+from .source import Reader, Source, Span
+from .tensor import MANY_PARTS, Concat, Cropped, Tensor, View, zeros
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class Striped(Tensor):
+    """The elements from `first` on. Its pieces are made only while they are used."""
+
+    __slots__ = ("buffers", "first", "offset", "width")
+
+    def __init__(self, buffers: Sequence[Tensor], offset: int, width: int, first: int, shape: Shape) -> None:
+        self.buffers, self.offset, self.width, self.first = buffers, offset, width, first
+        self.dtype, self.shape = buffers[0].dtype, shape
+
+    def simplified(self) -> Tensor:
+        return self._joined() if len(self._ranks()) < MANY_PARTS else self
+
+    def _ranks(self) -> range:
+        return range(self.first // self.width, -(-(self.first + self.numel) // self.width))
+
+    def _shares(self) -> Iterator[Tensor]:
+        first, stop, width, offset = self.first, self.first + self.numel, self.width, self.offset
+        for rank in self._ranks():
+            low, high = max(first - rank * width, 0), min(stop - rank * width, width)
+            yield self.buffers[rank].narrow(0, offset + low, offset + high)
+
+    def _joined(self) -> Tensor:
+        shares = list(self._shares())
+        return (shares[0] if len(shares) == 1 else Concat(shares, 0)).reshape(*self.shape)
+
+    def spans(self) -> list[Span] | None:
+        return self._joined().spans()
+
+    def views(self) -> Iterator[View]:
+        for share in self._shares():
+            yield from share.views()
+
+    def sources(self) -> set[Source]:
+        return {source for rank in self._ranks() for source in self.buffers[rank].sources()}
+
+    def fill(self, out: NDArray[Any], reader: Reader) -> None:
+        self._joined().fill(out, reader)
+
+    def _take(self, axis: int, indices: range) -> Tensor:
+        if axis:
+            return Cropped(self, axis, indices)
+        if indices.step != 1:
+            return self._take_now(axis, indices)
+        first = self.first + indices.start * prod(self.shape[1:])
+        return Striped(self.buffers, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplified()
+
+    def _take_now(self, axis: int, indices: range) -> Tensor:
+        return self._joined()._take_now(axis, indices)
+
+    def _permute(self, order: Shape) -> Tensor:
+        return self._joined().permute(*order)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return Striped(self.buffers, self.offset, self.width, self.first, shape)
+
+
+def striped(buffers: Sequence[Tensor], offset: int, width: int, shape: Shape) -> Tensor:
+    """The tensor whose elements are `width` from each flat buffer in turn, each time from `offset` on."""
+    if prod(shape) > width * len(buffers):
+        raise ValueError(f"{len(buffers)} shares of {width} elements cannot fill the shape {list(shape)}")
+    return Striped(buffers, offset, width, 0, shape).simplified() if prod(shape) else zeros(buffers[0].dtype, shape)
