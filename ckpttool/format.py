@@ -107,6 +107,8 @@ class Format:
     """Whether it holds tensors under any names, so that `naming` does not apply."""
     shards_any_model: bool = False
     """Whether `reshard` writes it for a source that has no sharded form of its own."""
+    takes_template: bool = False
+    """Whether it writes into the structure of an existing checkpoint, given by --template."""
     options: Sequence[Option] = ()
     member_patterns: Sequence[str] = ()
     """Globs for every entry that a folder of this format may hold. --force refuses a folder with any other."""

@@ -21,7 +21,6 @@ from ckpttool.adapter import (
     concat,
     dtypes,
     faults,
-    follows,
     zeros,
 )
 
@@ -88,14 +87,7 @@ def not_a_template(path: Location, wanted: str) -> UsageError:
 
 def with_masters(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     """A template has room for one copy of each weight, which should be the precise one."""
-    masters = {
-        name: slots["master"]
-        for optimizer in checkpoint.optimizers
-        for name, slots in optimizer.state.items()
-        if (weight := checkpoint.weights.get(name))
-        and follows(slots.get("master"), weight)
-        and slots["master"].dtype != weight.dtype
-    }
+    masters = {name: m for name, m in checkpoint.masters().items() if m.dtype != checkpoint.weights[name].dtype}
     if masters:
         report.add("note", "the weights are taken from their master copies")
     return replace(checkpoint, weights=checkpoint.weights | masters)

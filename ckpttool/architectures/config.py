@@ -46,8 +46,6 @@ def dimension(config: Mapping[str, Any], key: str) -> Any:
 
 def with_facts(config: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
     """The facts over the config, replacing a value however the config spells it."""
-    # Meta's params.json leaves the vocabulary to the tokenizer with -1.
-    facts = {key: value for key, value in facts.items() if (key, value) != ("vocab_size", -1)}
     merged = {**config, **facts}
     for key, value in facts.items():
         merged.update({name: value for name in spellings(key) if name in config and name not in facts})

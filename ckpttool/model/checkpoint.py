@@ -169,6 +169,17 @@ class Checkpoint:
         """The weights as a state dict lists them: a tied tensor under each of its names."""
         return {**self.weights, **{alias: self.weights[owner] for alias, owner in self.ties.items()}}
 
+    def masters(self) -> dict[str, Tensor]:
+        """The optimizers' precise copies of the weights, by the weight's name."""
+        return {
+            name: master
+            for optimizer in self.optimizers
+            for name, slots in optimizer.state.items()
+            if isinstance(master := slots.get("master"), Tensor)
+            and name in self.weights
+            and master.shape == self.weights[name].shape
+        }
+
     def slots(self) -> Iterator[tuple[str, Optimizer, str, str]]:
         """The flat key, optimizer, parameter and slot name of every tensor of optimizer state."""
         taken: set[str] = set()

@@ -38,14 +38,17 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
             dict.fromkeys(new for name in names for new in (by_source[name].targets if name in by_source else [name]))
         )
 
+    for alias, owner in checkpoint.ties.items():
+        _require_alike(
+            checkpoint.ties, by_source.get(alias, Move([alias], [alias])), by_source.get(owner, Move([owner], [owner]))
+        )
     weights = _moved(
         checkpoint.weights, by_source, lambda move: _apply(move, [checkpoint.weights[n] for n in move.sources])
     )
     ties = {
-        new: owners[0]
+        new: kept
         for alias, owner in checkpoint.ties.items()
-        if (owners := new_names([owner]))
-        for new in new_names([alias])
+        for new, kept in zip(new_names([alias]), new_names([owner]), strict=False)
     }
     _refuse_collisions([*weights, *ties])
 
@@ -74,6 +77,16 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
         packed={new: form for name, form in checkpoint.packed.items() for new in new_names([name])},
         replicas=[copies._replace(key=key) for copies in checkpoint.replicas for key in new_keys(copies.key)],
     )
+
+
+def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:
+    """A tie survives fusing or splitting only if both of its ends are fused or split in the same way."""
+    same = [ties.get(name) for name in alias.sources] == list(owner.sources) and len(alias.targets) == len(
+        owner.targets
+    )
+    if alias.targets and owner.targets and not same:
+        message = f"{some(alias.sources)} and {some(owner.sources)} are tied, but would not be arranged alike"
+        raise RefusedError(message, remedy="Keep the source's names, or save the model without that tie.")
 
 
 def _moved(

@@ -91,7 +91,7 @@ def convert(
     else:
         opened = open_sound(source, source_format, config, assume, options)
     target = named or _default_target(opened, target_path, layout)
-    _require_supported(target, with_state, options)
+    _require_supported(target, with_state, template is not None, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
     _report_reading(opened, report)
@@ -116,7 +116,14 @@ def convert(
         files = target.lay_out(checkpoint, request)
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
     intent = (target.name, target_layout, state, dtype, state_dtype, names, allow_loss, sorted(options.items()))
-    plan = Plan(opened.checkpoint, files, checks, target_path, repr(intent))
+    plan = Plan(
+        opened.checkpoint,
+        files,
+        checks,
+        target_path,
+        repr(intent),
+        None if isinstance(source, Checkpoint) else locate(source),
+    )
     if dry_run:
         plan.require_apart()
         plan.require_replaceable(force)
@@ -189,7 +196,7 @@ def _default_target(opened: Opened, destination: Location, layout: Layout | None
     return _by_extension(destination) or general
 
 
-def _require_supported(target: Format, with_state: bool | None, options: Mapping[str, Any]) -> None:
+def _require_supported(target: Format, with_state: bool | None, has_template: bool, options: Mapping[str, Any]) -> None:
     if not target.can_write:
         raise UnsupportedError(
             f"{target.name} can only be read", remedy="`ckpttool formats` lists what can be written."
@@ -198,6 +205,9 @@ def _require_supported(target: Format, with_state: bool | None, options: Mapping
         raise UsageError(
             f"{target.name} holds only weights", remedy="Leave out --with-state, or choose another format."
         )
+    if has_template and not target.takes_template:
+        able = ", ".join(name for name, adapter in registry.formats().items() if adapter.takes_template)
+        raise UsageError(f"--template is not for {target.name}", remedy=f"It applies to {able}.")
     for name in options:
         users = registry.users_of(name)
         if registry.options()[name].when == "write" and target.name not in users:

@@ -13,11 +13,16 @@ from ..model.checkpoint import Checkpoint
 
 def given_facts(config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None) -> dict[str, Any]:
     _warn_of_typos(assume or {})
-    if config is None or isinstance(config, Mapping):
-        return {**(config or {}), **(assume or {})}
+    stored = {} if config is None else config if isinstance(config, Mapping) else _read_config(config)
+    facts = {**stored, **(assume or {})}
+    # Meta's params.json leaves the vocabulary to the tokenizer with -1.
+    return {key: value for key, value in facts.items() if (key, value) != ("vocab_size", -1)}
+
+
+def _read_config(config: PathLike) -> dict[str, Any]:
     path = locate(config)
     try:
-        return {**(path / "config.json" if path.is_dir() else path).read_json(), **(assume or {})}
+        return (path / "config.json" if path.is_dir() else path).read_json()
     except DamagedError as error:
         raise UsageError(error.message, file=error.file, remedy="--config takes a model's config.json.") from error
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import faults, registry
-from ..engine.location import Location, PathLike, locate
+from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import Checkpoint
@@ -91,6 +91,9 @@ def open_path(
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
         raise UsageError("there is no such file or folder", file=location)
+    if location.name.endswith(STAGING_SUFFIX):
+        remedy = "Run the write again, with --resume to go on where it stopped."
+        raise faults.UNFINISHED.error("it is what an interrupted write left behind", file=location, remedy=remedy)
     detected = forced if forced and forced.detect(location, request) else detect(location, request)
     saves = saves_in(location) if location.is_dir() and not (forced and detected is forced) else []
     if forced:

@@ -14,7 +14,7 @@ from ..format import Format
 from ..model import dtypes
 from ..model.checkpoint import Checkpoint, TrainerState
 from ..model.elementwise import cast
-from ..model.rearrange import follows, renamed, require_names, without
+from ..model.rearrange import renamed, require_names, without
 from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
@@ -92,18 +92,15 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
     dtype = _float_type(name)
     quantized = {member for members in quantized_sets(checkpoint) for member in members} | set(scale_names(checkpoint))
     quantized |= {name for name, form in checkpoint.packed.items() if form.kind == "quantized"}
-    masters = {
-        name: slots.get("master") for optimizer in checkpoint.optimizers for name, slots in optimizer.state.items()
-    }
+    masters = checkpoint.masters()
     changed, from_master = [], []
 
     def convert(name: str, tensor: Tensor) -> Tensor:
         if not tensor.dtype.is_float or tensor.dtype == dtype or name in quantized:
             return tensor
-        master = masters.get(name)
-        if isinstance(master, Tensor) and follows(master, tensor) and dtype.itemsize > tensor.dtype.itemsize:
+        if name in masters and dtype.itemsize > tensor.dtype.itemsize:
             from_master.append(name)
-            return cast(master, dtype, name)
+            return cast(masters[name], dtype, name)
         changed.append(name)
         return cast(tensor, dtype, name)
 
@@ -114,7 +111,7 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.add("cast", f"{counted(len(changed), 'tensor')} to {dtype}")
     if from_master:
         report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
-    elif changed and any(name.startswith("#") and master for name, master in masters.items()):
+    elif changed and any("master" in o.state.get(name, ()) for o in checkpoint.optimizers for name in o.unnamed):
         report.add("note", "the master weights were not used, because they have no parameter names")
     if changed and dtype.itemsize == 1:
         report.add("note", "every float weight is rounded with no scales, which is not quantization")

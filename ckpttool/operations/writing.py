@@ -16,6 +16,7 @@ from ..engine.runner import Resources, Results
 from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
 from ..model.checkpoint import Checkpoint
+from ..model.inert import walk
 from ..model.source import MemorySource
 from ..model.tensor import Tensor
 from ..report import Report
@@ -35,12 +36,18 @@ class Plan(NamedTuple):
     destination: Location
     intent: str = ""
     """The options that shaped it."""
+    given: Location | None = None
+    """SRC as the user gave it, which may be a whole run."""
 
     def require_apart(self) -> None:
-        tensors = (segment for file in self.files for segment in file.segments if isinstance(segment, Tensor))
-        sources = {source for tensor in tensors for source in tensor.sources()}
-        read = {source.name for source in sources if not isinstance(source, MemorySource)}
-        require_apart(entries(self.destination, self.files), filter(None, (self.source.path, *read)))
+        targets, source = entries(self.destination, self.files), self.source
+        held: list[object] = [segment for file in self.files for segment in file.segments]
+        if existing := [target for target in targets if target.exists()]:
+            # A new entry may go into a run folder, but nothing of the source is replaced, whether it is copied or not.
+            require_apart(existing, filter(None, [self.given]))
+            held += [node for _, node in walk([source.tensors(), source.files, source.native, source.trainer.rng])]
+        files = {file for tensor in held if isinstance(tensor, Tensor) for file in tensor.sources()}
+        require_apart(targets, filter(None, (source.path, *(f.name for f in files if not isinstance(f, MemorySource)))))
 
     def require_replaceable(self, force: bool) -> bool:
         """Say whether the write replaces anything."""

@@ -30,6 +30,7 @@ class BigDl(Format):
     name = "bigdl"
     summary = "a BigDL training snapshot (model.N) or saved model (protobuf); written into a --template"
     extensions = (files.EXTENSION,)
+    takes_template = True
     options = (WEIGHT_FILE,)
     # Globs cannot tell model.7 from model.7.pt, so `strangers` judges more strictly.
     member_patterns = ("model.*", "state.*", "optimMethod-*", "*.bigdl", ".*.crc")

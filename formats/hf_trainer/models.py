@@ -10,6 +10,7 @@ from ckpttool.adapter import (
     Location,
     Ordered,
     OutputFile,
+    ReadRequest,
     RefusedError,
     Replicas,
     UnsupportedError,
@@ -45,12 +46,12 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     return has_peft_names and all(saved_adapter_name(name) == name for name in names)
 
 
-def read_model(folder: Location, checkpoint: Checkpoint) -> Checkpoint:
+def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
     """The checkpoint with the weights that a resume would load, without wrapper prefixes."""
     _refuse_unsupported(folder)
     form = fsdp_form(folder)
     if form == "sharded":
-        tree = read_sharded(folder / FSDP_MODEL_FOLDER, "model", checkpoint)
+        tree = read_sharded(folder / FSDP_MODEL_FOLDER, "model", checkpoint, request)
         add_weights(checkpoint, named_tensors(tree), folder / FSDP_MODEL_FOLDER)
     elif form == "full":
         read_weight_file(folder / FSDP_MODEL_FILE, checkpoint)
@@ -90,11 +91,11 @@ def _refuse_unsupported(folder: Location) -> None:
             )
 
 
-def read_sharded(folder: Location, key: str, checkpoint: Checkpoint) -> Any:
+def read_sharded(folder: Location, key: str, checkpoint: Checkpoint, request: ReadRequest) -> Any:
     """The state dict that accelerate saved under `key` in a DCP folder."""
     from ..dcp.container import read_folder
 
-    contents = read_folder(folder).into(checkpoint)
+    contents = read_folder(folder, request.metadata_only).into(checkpoint)
     if checkpoint.layout.dp not in (None, contents.ranks):
         message = f"it was saved by {contents.ranks} ranks, and the model by {checkpoint.layout.dp}"
         checkpoint.findings.append(faults.LAYOUT_MISMATCH.finding(message, file=folder))

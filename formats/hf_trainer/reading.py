@@ -57,14 +57,14 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     read_companions(folder, stored)
     config, names, fsdp = {**stored.config, **request.facts}, folder.names(), fsdp_form(folder)
     model_type = config.get("model_type")
-    stored = read_model(folder, stored)
+    stored = read_model(folder, stored, request)
     checkpoint = _with_ties(in_saved_names(stored, model_type), config)
     if fsdp == "full":
         add_second_copy(folder, checkpoint, model_type)
 
     views = _views(checkpoint, stored, model_type, is_gaudi=GAUDI_CONFIG in names)
     view, groups = views[0], None
-    if (tree := _optimizer_tree(folder, checkpoint)) is not None:
+    if (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
         stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
         view, groups = _add_optimizer(checkpoint, tree, views, request, stored_order)
     read_trainer_files(folder, checkpoint, request.facts)
@@ -112,14 +112,14 @@ def _views(checkpoint: Checkpoint, stored: Checkpoint, model_type: object, *, is
     return views[:1] if live is checkpoint else views
 
 
-def _optimizer_tree(folder: Location, checkpoint: Checkpoint) -> Any:
+def _optimizer_tree(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -> Any:
     preferred = (FSDP_OPTIMIZER_FOLDER, FSDP_OPTIMIZER_FILE, OPTIMIZER_FILE)
     order = {"sharded": preferred, "full": preferred[1:] + preferred[:1], "none": preferred[::-1]}[fsdp_form(folder)]
     name = next((name for name in order if name in folder.names()), None)
     if name is None:
         return None
     if name == FSDP_OPTIMIZER_FOLDER:
-        tree = {"state": {}, **read_sharded(folder / name, "optimizer", checkpoint)}
+        tree = {"state": {}, **read_sharded(folder / name, "optimizer", checkpoint, request)}
     else:
         tree = load_file(folder / name).into(checkpoint)
     if not is_optimizer(tree):

@@ -23,7 +23,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import rope_scaling, tie
 
 from ..llmc import model_file
-from ..llmc.moments import Moments, adam_moments, masters
+from ..llmc.moments import Moments, adam_moments
 from ..llmc.position import with_step
 from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, count_fact, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
@@ -112,7 +112,7 @@ def lay_out(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
 
 def _weights(checkpoint: Checkpoint, target: Target, report: Report) -> dict[str, Tensor]:
     """In float32, which is what InfiniTrain updates even when it computes in bf16, and with the masks."""
-    precise = masters(checkpoint)
+    precise = checkpoint.masters()
     wide = {name: cast(precise.get(name, t), dtypes.FLOAT32, name) for name, t in checkpoint.weights.items()}
     if precise:
         report.add("cast", f"{counted(len(precise), 'tensor')} to float32, taken from the master weights")

@@ -29,6 +29,7 @@ class Lbann(Format):
     summary = "an LBANN shared checkpoint, or the files of its save_model, dump_weights and load_model callbacks"
     # Both kinds share one native tree and one kind of RNG state, so the writer reports what is foreign itself.
     keeps = ("optimizer", "rng", "native")
+    takes_template = True
     axes = ("dp",)
     distributed = False
 

@@ -43,15 +43,6 @@ def has_trained_state(checkpoint: Checkpoint) -> bool:
     )
 
 
-def masters(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    return {
-        name: slots["master"]
-        for optimizer in checkpoint.optimizers
-        for name, slots in optimizer.state.items()
-        if name in checkpoint.weights and follows(slots.get("master"), checkpoint.weights[name])
-    }
-
-
 def adam_moments(
     checkpoint: Checkpoint, names: Sequence[str], framework: str, fixed: Mapping[str, Any], report: Report
 ) -> Moments | None:

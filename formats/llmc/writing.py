@@ -26,7 +26,7 @@ from ckpttool.architectures import rope_scaling, tie
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
-from .moments import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state, masters
+from .moments import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .position import with_step
 from .state_file import ADAMW, State
 from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, count_fact, fitted, measured, resized
@@ -160,7 +160,7 @@ def _state_files(checkpoint: Checkpoint, moments: Moments, request: WriteRequest
 
 
 def _masters(checkpoint: Checkpoint, names: list[str], report: Report) -> dict[str, Tensor]:
-    found, weights = masters(checkpoint), checkpoint.with_aliases()
+    found, weights = checkpoint.masters(), checkpoint.with_aliases()
     if rebuilt := [name for name in names if name not in found]:
         what = counted(len(rebuilt), "master weight")
         report.add("made up", f"{what}, rebuilt from the model's own, because llm.c expects them by default")

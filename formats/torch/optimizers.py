@@ -16,7 +16,6 @@ from ckpttool.adapter import (
     counted,
     dtypes,
     faults,
-    follows,
     full,
     weighted_sum,
 )
@@ -137,24 +136,23 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
 
 def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
-    weights, optimizers, taken = dict(checkpoint.weights), [], set()
-    for optimizer in checkpoint.optimizers:
-        state = {name: dict(slots) for name, slots in optimizer.state.items()}
-        for name, slots in state.items():
-            if name in weights and follows(slots.get("master"), weights[name]):
-                weights[name] = slots.pop("master")
-                taken.add(name)
-        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
-    if not taken:
+    if not (taken := checkpoint.masters()):
         return checkpoint
-    dtype = weights[next(iter(taken))].dtype
+    optimizers = []
+    for optimizer in checkpoint.optimizers:
+        state = {
+            name: {slot: value for slot, value in slots.items() if slot != "master" or name not in taken}
+            for name, slots in optimizer.state.items()
+        }
+        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
+    dtype = next(iter(taken.values())).dtype
     report.add(
         "cast",
         f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
         f"the model in {dtype} and train under mixed precision",
     )
     config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    return replace(checkpoint, weights=weights, optimizers=optimizers, config=config)
+    return replace(checkpoint, weights=checkpoint.weights | taken, optimizers=optimizers, config=config)
 
 
 def optimizer_tree(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import FIXTURES, run
+from support import FIXTURES, run, writable_copy
 from support.synthetic import files_of, llama, written
 
 import ckpttool
@@ -273,6 +273,30 @@ def test_dst_may_not_be_or_hold_or_lie_inside_src(write):
         with pytest.raises(ckpttool.RefusedError, match="a source is never modified"):
             write(own, destination)
     assert files_of(write.folder) == write.old
+
+
+@pytest.mark.parametrize(
+    ("sample", "member"),
+    [("bigdl/local_mlp_sgd_v013", "state.7"), ("deepspeed/zero3_llama_fp32_dp2/checkpoint", "latest")],
+)
+def test_force_replaces_nothing_in_the_folder_that_was_given_as_src(tmp_path, sample, member):
+    folder = writable_copy(FIXTURES / sample, tmp_path / "run")
+    before = files_of(folder)
+    assert "never modified" in run("convert", folder, folder / member, "--to", "safetensors", "--force", status=2).err
+    assert files_of(folder) == before
+
+
+def test_force_spares_a_file_of_the_source_that_is_not_copied(tmp_path):
+    folder = writable_copy(FIXTURES / "bigdl/local_mlp_sgd_v013", tmp_path / "run")
+    command = ("convert", folder / "model.7", folder / "state.7", "--to", "safetensors", "--force")
+    assert "never modified" in run(*command, status=2).err
+
+
+def test_long_names_that_start_alike_can_be_written_at_once(tmp_path, source):
+    first, second = (tmp_path / f"{'long-name-' * 6}{step}.safetensors" for step in (1000, 2000))
+    with commit.staged(str(first), sync=False, resume=False) as staging:
+        run("convert", source, second)
+        assert "interrupted write" in run("inspect", staging.folder, status=2).err
 
 
 def test_two_runs_with_one_dst(write):

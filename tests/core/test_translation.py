@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 from support.llmc import LLMC_RUN, hf_gpt2, hf_llama
 
 import ckpttool
+from ckpttool.adapter import Checkpoint, Move, concat, from_numpy, rearrange
 from ckpttool.architectures import recognise
 
 LLAMA_FACTS = {"n_heads": 8, "norm_eps": 1e-5, "rope_theta": 500000.0}
@@ -117,3 +119,33 @@ def test_the_data_position_survives_infinitrain(tmp_path):
     ckpttool.convert(LLMC_RUN, tmp_path / "step", to="infinitrain", assume={"global_batch_size": 4}, sync=False)
     ckpttool.convert(tmp_path / "step", tmp_path / "out", to="megatron", sync=False)
     assert ckpttool.open(tmp_path / "out").trainer.samples == 12
+
+
+def fused_twice(**ties):
+    return Checkpoint({"a.qkv": from_numpy(np.arange(6.0)), "b.k": from_numpy(np.ones(2))}, ties)
+
+
+def thirds(layer):
+    return Move([f"{layer}.qkv"], [f"{layer}.{part}" for part in "QKV"], lambda tensors: tensors[0].chunk(3))
+
+
+def test_each_part_of_a_tied_fused_weight_is_tied_to_its_own_part():
+    split = rearrange(fused_twice(**{"c.qkv": "a.qkv"}), [thirds("a"), thirds("c")])
+    assert split.ties == {"c.Q": "a.Q", "c.K": "a.K", "c.V": "a.V"}
+    fusions = [Move(thirds(layer).targets, [f"{layer}.qkv"], lambda parts: [concat(parts)]) for layer in "ac"]
+    assert rearrange(split, fusions).ties == {"c.qkv": "a.qkv"}
+
+
+@pytest.mark.parametrize("move", [thirds("a"), Move(["b.q", "b.k"], ["b.qk"], lambda parts: [concat(parts)])])
+def test_a_tie_that_only_one_end_could_keep_is_refused(move):
+    with pytest.raises(ckpttool.RefusedError, match="are tied"):
+        rearrange(fused_twice(**{"b.q": "a.qkv"}), [move])
+
+
+def test_a_config_may_leave_the_vocabulary_to_the_tokenizer():
+    assert ckpttool.open(LLMC_RUN, config={"vocab_size": -1}).config == ckpttool.open(LLMC_RUN).config
+
+
+def test_a_template_is_refused_by_a_format_that_would_ignore_it(tmp_path):
+    with pytest.raises(ckpttool.UsageError, match="--template is not for safetensors"):
+        ckpttool.convert(LLMC_RUN, tmp_path / "out.safetensors", template=LLMC_RUN)
