@@ -97,6 +97,8 @@ class Format:
     """When a written checkpoint includes training state."""
     keeps: Sequence[Part] = ("optimizer",)
     """What it can store. The core reports the rest as dropped, or refuses where that is a loss."""
+    native_keys: Sequence[str] = ()
+    """The keys of `Checkpoint.native` that it writes back, besides its own name."""
     axes: Sequence[str] = ()
     """The fields of `Layout` that it can be written for."""
     naming: str | None = None

@@ -8,7 +8,7 @@ import threading
 import zipfile
 import zlib
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checksum, Crc32Of, Segment, Source, Tensor, UnsupportedError, faults, limits, size_of
@@ -173,7 +173,8 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
     """A stored zip with each member's data aligned for mapping, and its CRC after it, to be written in one pass."""
     segments: list[Segment] = []
     written, offset = [], 0
-    for name, content in members:
+    for name, given in members:
+        content = b"" if isinstance(given, Tensor) and not given.numel else given
         crc = Crc32Of(content) if isinstance(content, Tensor) else struct.pack("<I", zlib.crc32(content))
         entry = _Written(name.encode(), crc, size_of([content]), offset)
         large = max(entry.size, offset) >= _ZIP64
@@ -194,7 +195,15 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
         written.append(entry)
         offset += size_of(record)
     directory = [segment for entry in written for segment in _directory_entry(entry)]
-    return [*segments, *directory, _end_records(len(written), offset, size_of(directory))]
+    return _joined([*segments, *directory, _end_records(len(written), offset, size_of(directory))])
+
+
+def _joined(segments: Iterable[Segment]) -> list[Segment]:
+    joined: list[Segment] = []
+    for is_bytes, run in groupby(segments, lambda segment: isinstance(segment, bytes)):
+        members: list[Any] = list(run)
+        joined += [b"".join(members)] if is_bytes else members
+    return joined
 
 
 def _directory_entry(entry: _Written) -> list[Segment]:

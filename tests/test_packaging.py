@@ -16,9 +16,7 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("project")
+def copy_of_the_project(folder):
     for name in ("ckpttool", "formats"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
@@ -27,10 +25,19 @@ def project(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(project, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dist")
+def wheel(tmp_path_factory):
+    project, folder = copy_of_the_project(tmp_path_factory.mktemp("project")), tmp_path_factory.mktemp("dist")
     call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, project)
     return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def git_url(tmp_path):
+    git = ("git", "-C", copy_of_the_project(tmp_path / "repository"))
+    call(*git, "init")
+    call(*git, "add", ".")
+    call(*git, "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "--no-gpg-sign", "-m", "Start")
+    return f"git+{(tmp_path / 'repository').as_uri()}"
 
 
 def test_the_wheel_has_every_file_under_one_package(wheel):
@@ -41,9 +48,11 @@ def test_the_wheel_has_every_file_under_one_package(wheel):
 
 
 @pytest.mark.network
-def test_the_wheel_runs_the_main_job_without_torch(wheel, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_an_install_runs_the_main_job_without_torch(origin, request, tmp_path):
+    package = request.getfixturevalue(origin)
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    call(sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "--no-compile", wheel)
+    call(sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python", "install", "--no-compile", package)
     assert not list((tmp_path / "env").glob("lib/*/site-packages/torch*"))
     command, model = tmp_path / "env/bin/ckpttool", FIXTURES / "hf" / "llama"
     outside = {"cwd": tmp_path, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}

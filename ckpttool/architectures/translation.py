@@ -11,7 +11,7 @@ from typing import Any
 from .. import faults
 from ..errors import RefusedError, UnsupportedError, missing_fact, unknown_choice
 from ..findings import Rule
-from ..model.checkpoint import Checkpoint, Replicas
+from ..model.checkpoint import Checkpoint, Group, Replicas
 from ..model.rearrange import Move, follows, rearrange, renamed, require_names, without
 from ..model.tensor import Tensor, zeros
 from ..report import Report
@@ -21,6 +21,7 @@ from .computation import rope_scaling
 from .config import SYNONYMS, config_ties, dimension
 from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Scheme, pattern
 from .live_names import as_saved, has_experts_of
+from .order import parameter_orders
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
 
@@ -114,7 +115,18 @@ def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) ->
     if head not in own.weights:
         own.ties = {**own.ties, head: embedding} if embedding in own.weights else own.ties
     own.config["tie_word_embeddings"] = head in own.ties or embedding in own.ties
-    return own
+    return _in_model_order(own)
+
+
+def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
+    """Loaders pair optimizer state with parameters by position, and the other framework had an order of its own."""
+    orders = parameter_orders(checkpoint) if checkpoint.optimizers else []
+    places = {name: place for place, name in enumerate(orders[0].names)} if len(orders) == 1 else {}
+
+    def ordered(group: Group) -> Group:
+        return Group(sorted(group.params, key=lambda name: places.get(name, len(places))), group.settings)
+
+    return replace(checkpoint, optimizers=[replace(o, groups=[*map(ordered, o.groups)]) for o in checkpoint.optimizers])
 
 
 def _rearranged(checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_native: bool) -> Checkpoint:

@@ -57,9 +57,13 @@ class Optimizer:
     """The names rest on an order of parameters that the files cannot confirm."""
 
     @property
+    def params(self) -> list[str]:
+        """The members of all groups, in the optimizer's own order."""
+        return [name for group in self.groups for name in group.params]
+
+    @property
     def unnamed(self) -> list[str]:
-        names = dict.fromkeys([*(name for group in self.groups for name in group.params), *self.state])
-        return [name for name in names if name.startswith("#")]
+        return [name for name in dict.fromkeys([*self.params, *self.state]) if name.startswith("#")]
 
     def settings_of(self) -> dict[str, dict[str, Any]]:
         return {name: group.settings for group in self.groups for name in group.params}

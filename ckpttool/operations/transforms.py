@@ -186,7 +186,7 @@ def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: 
     if checkpoint.files and not ("files" in target.keeps and (with_state or not target.is_container)):
         report.add("dropped", f"the files {some(checkpoint.files, 6)}")
         checkpoint = replace(checkpoint, files={})
-    foreign = [name for name in checkpoint.native if name != target.name]
+    foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
     if with_state and foreign and "native" not in target.keeps:
         report.add("dropped", f"whatever only {some(foreign)} has a place for")
     return checkpoint

@@ -250,7 +250,7 @@ def write_folder(
 
     def chunk(rank: int, offsets: Sequence[int], tensor: Tensor) -> Blob:
         if (tensor.dtype, tensor.shape) not in frames:
-            frame = _joined(save(zeros(tensor.dtype, tensor.shape), request))
+            frame = save(zeros(tensor.dtype, tensor.shape), request)
             frames[tensor.dtype, tensor.shape] = frame, size_of(frame)
         frame, length = frames[tensor.dtype, tensor.shape]
         segments = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in frame]
@@ -263,18 +263,8 @@ def write_folder(
         elif isinstance(entry, Tensor):
             index[key] = Entry(entry.dtype, entry.shape, [chunk(0, [0] * entry.ndim, entry)])
         else:
-            segments = _joined(save(entry, request))
+            segments = save(entry, request)
             index[key] = Entry(None, (), [append(0, segments, size_of(segments))])
     prefix = f"{folder.rstrip('/')}/" if folder else ""
     data = [OutputFile(f"{prefix}__{rank}_0.distcp", files[rank]) for rank in sorted(files)]
     return [*data, OutputFile(prefix + METADATA, [index_bytes(index, paths, attributes or {})])]
-
-
-def _joined(segments: Sequence[Segment]) -> list[Segment]:
-    result: list[Segment] = []
-    for segment in segments:
-        if isinstance(segment, bytes) and result and isinstance(result[-1], bytes):
-            result[-1] += segment
-        else:
-            result.append(segment)
-    return result

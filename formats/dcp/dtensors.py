@@ -18,13 +18,12 @@ from ckpttool.adapter import (
     dtypes,
     faults,
     limits,
-    read_ahead,
     rebuilt,
     require_ranks,
 )
 
 from ..pickles.safety import FROM_TYPE
-from ..torch.container import load_file
+from ..torch.container import load_files
 from ..torch.tensors import unwrapped
 from . import rank_files
 from .container import Contents, Piece, Sharded, flatten
@@ -43,8 +42,7 @@ def read_rank_files(folder: Location) -> Contents:
     for name, files in series.items():
         top = re.sub(r"(?i)[-_.]*(world_size_\d+_)?(rank)?[-_=]?\*.*", "", name) or "state"
         mesh_sizes = [contents.ranks]
-        for (rank, _), file in zip(files, read_ahead([file for _, file in files], tails=True), strict=True):
-            loaded = load_file(file)
+        for (rank, file), loaded in zip(files, load_files([file for _, file in files]), strict=True):
             contents.checksums += loaded.checksums
             contents.findings += loaded.findings if rank == files[0][0] else []
             tree = _with_pieces(loaded.tree, rank, file, mesh_sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapter import (
@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..torch.container import load_file
+from ..torch.container import load_file, load_files
 from ..torch.state_dicts import add_weights, named_tensors
 from . import rules
 from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
@@ -42,6 +42,11 @@ _DERIVED_KEYS = frozenset(
 
 def load_dict(path: Location, checkpoint: Checkpoint, *keys: str) -> dict[str, Any]:
     return _with_keys(load_file(path).into(checkpoint), path, keys)
+
+
+def load_dicts(paths: Sequence[Location], checkpoint: Checkpoint, *keys: str) -> Iterator[dict[str, Any]]:
+    for path, loaded in zip(paths, load_files(paths), strict=True):
+        yield _with_keys(loaded.into(checkpoint), path, keys)
 
 
 def _with_keys(tree: Any, path: Location, keys: Sequence[str]) -> dict[str, Any]:
@@ -90,7 +95,10 @@ class ModelFiles:
             require_ranks((int(match["dp"]) for match, _ in found), self.ranks, tag, "the model file of rank")
         else:
             require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
-        self.trees = [first, *map(self._further, self.paths[1:])]
+        self.trees = [
+            first,
+            *map(self._further, self.paths[1:], load_dicts(self.paths[1:], checkpoint, *_REQUIRED_KEYS)),
+        ]
         if not (self.stores_config or self.per_rank) and self._shows_round_robin():
             self.config = {"zero_optimization": {"round_robin_gradients": True}}
 
@@ -120,8 +128,7 @@ class ModelFiles:
         if isinstance(first.get("param_shapes"), dict):
             raise unsupported("0.5 and older", self.tag)
 
-    def _further(self, path: Location) -> dict[str, Any]:
-        tree = load_dict(path, self.checkpoint, *_REQUIRED_KEYS)
+    def _further(self, path: Location, tree: dict[str, Any]) -> dict[str, Any]:
         for key, rule in ("global_steps", faults.STEP_MISMATCH), ("dp_world_size", faults.LAYOUT_MISMATCH):
             if tree[key] != self.first[key]:
                 message = f"its {key} is {tree[key]}, but that of {self.paths[0].name} is {self.first[key]}"

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..torch.container import load_file
+from ..torch.container import load_files
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors
 from .folders import LAYER_FILE, NATIVE
@@ -41,7 +41,8 @@ def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: Read
     files = models.tag.matches(LAYER_FILE)
     if not files and not universal:
         raise faults.FILE_MISSING.error("its pipeline's layer_NN-model_states.pt files are missing", file=models.tag)
-    trees = {int(match["layer"]): load_file(path).into(checkpoint) for match, path in files}
+    loaded = load_files([path for _, path in files])
+    trees = {int(match["layer"]): file.into(checkpoint) for (match, _), file in zip(files, loaded, strict=True)}
     layers = {layer: named_tensors(tree) for layer, tree in trees.items()}
     prefixes = {layer: f"{layer}." for layer in layers} | _tied_files(layers, optimizer)
     for (_, path), (layer, tensors) in zip(files, layers.items(), strict=True):
@@ -76,7 +77,7 @@ def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
     for stage, optimizer in enumerate(stages):
         new: dict[str, str] = {}
         taken = set()
-        for name in (name for group in optimizer.groups for name in group.params):
+        for name in optimizer.params:
             tensors = [t for t in optimizer.state.get(name, {}).values() if isinstance(t, Tensor) and t.ndim]
             key: Any = tuple((tensor.shape, _sample(tensor)) for tensor in tensors) if len(stages) > 1 else ()
             if key in taken or not any(any(data) for _, data in key):
@@ -116,7 +117,7 @@ def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimi
 def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> dict[int, str]:
     """Which layer files hold a tie. Nothing records it: keys and shapes show it or, if several fit, values."""
     trained: dict[str, dict[str, dict[str, Any]]] = {}
-    for name in (name for group in optimizer.groups for name in group.params):
+    for name in optimizer.params:
         trained.setdefault(prefix_of(name), {})[name.removeprefix(prefix_of(name))] = optimizer.state.get(name, {})
     found: dict[int, str] = {}
     for prefix, entries in trained.items():
@@ -144,7 +145,7 @@ def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> d
 def _require_layers(optimizer: Optimizer, models: ModelFiles) -> None:
     """Gaps in the layers' numbers are normal, so only the optimizer shows that a file is missing."""
     weights = models.checkpoint.with_aliases()
-    for name in (name for group in optimizer.groups for name in group.params):
+    for name in optimizer.params:
         if not name.startswith("#") and name not in weights:
             layer = layer_of(name)
             file = models.tag if layer is None else models.tag / f"layer_{layer:02d}-model_states.pt"
@@ -173,9 +174,9 @@ def _named(optimizer: Optimizer, members: Members, checkpoint: Checkpoint, reque
             "a tied layer comes first in a stage's optimizer, and several layers have the first's shapes"
         )
         return members
-    before = [name for group in optimizer.groups for name in group.params]
+    before = optimizer.params
     name_entries(Checkpoint(weights, {}, [optimizer], replicas=checkpoint.replicas), request)
-    new = dict(zip(before, (name for group in optimizer.groups for name in group.params), strict=True))
+    new = dict(zip(before, optimizer.params, strict=True))
     return [[(index, [new[name] for name in names]) for index, names in stage] for stage in members]
 
 

@@ -27,7 +27,7 @@ from ..pickles.numpy_values import number
 from ..torch.container import save
 from . import rules
 from .folders import OPTIMIZER_FILE
-from .models import ModelFiles, checked_partitions, load_dict, unsupported
+from .models import ModelFiles, checked_partitions, load_dicts, unsupported
 from .partitions import EndToEnd, Shape, SideBySide, alignment_gaps, before_round_robin, round_robin, sub_groups
 from .settings import SUB_GROUP_SIZE, arranges, scaler_entries, uses_bf16_optimizer, zero_setting
 from .slots import flat_slots
@@ -84,10 +84,11 @@ def named_groups(
 
 def read_ranks(models: ModelFiles, pipeline_stage: int, paths: Sequence[Location]) -> StageState:
     checkpoint, wrappers, sums = models.checkpoint, [], []
-    for path in paths:
-        before = len(checkpoint.checksums)
-        wrappers.append(load_dict(path, checkpoint, "optimizer_state_dict")["optimizer_state_dict"])
+    before = len(checkpoint.checksums)
+    for tree in load_dicts(paths, checkpoint, "optimizer_state_dict"):
+        wrappers.append(tree["optimizer_state_dict"])
         sums.append(tuple(checksum.crc32 for checksum in checkpoint.checksums[before:]))
+        before = len(checkpoint.checksums)
     state = read_partitions(models, pipeline_stage, paths, wrappers)
     _refuse_copies(models.flat_groups(pipeline_stage), state.optimizer, paths, sums)
     _refuse_renamed(paths)

@@ -82,7 +82,7 @@ class Target:
 
     @property
     def trained(self) -> set[str]:
-        return {name for group in self.optimizer.groups for name in group.params}
+        return set(self.optimizer.params)
 
     def buffers(self) -> set[str]:
         """The weights that are no parameters. Any other that the optimizer lacks is frozen."""
@@ -188,7 +188,7 @@ class Target:
 
     def _precision(self) -> DType:
         weights, sizes = self.checkpoint.weights, Counter[DType]()
-        trained = [weights[name] for group in self.optimizer.groups for name in group.params if name in weights]
+        trained = [weights[name] for name in self.optimizer.params if name in weights]
         for tensor in trained or [tensor for tensor in weights.values() if tensor.dtype in _PRECISIONS]:
             sizes[tensor.dtype] += tensor.numel
         if odd := [dtype for dtype in sizes if dtype not in _PRECISIONS]:

@@ -6,6 +6,7 @@ Those made from stage 1 or 2 and those made from stage 3 are two dialects, and e
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -22,7 +23,7 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..torch.container import load_file, save
+from ..torch.container import load_files, save
 from .models import ModelFiles, load_dict
 from .partitions import Shape
 from .settings import differing_settings
@@ -44,15 +45,12 @@ def read_parameters(models: ModelFiles) -> list[StageState]:
     stage, by_stage = stage_of(wrapper, models), [models.flat_groups(number) for number in range(models.stages)]
     shapes = {name: shape for flats in by_stage for flat in flats for name, shape in flat.items()}
     slots = [_MASTER_FILE, *(path.name.removesuffix(".pt") for name in shapes for path in (folder / name).glob("*.pt"))]
-    state = {
-        name: {
-            "master" if slot == _MASTER_FILE else slot: _read_slot(
-                folder / name / f"{slot}.pt", shape, models.checkpoint
-            )
-            for slot in dict.fromkeys(slots)
-        }
-        for name, shape in shapes.items()
-    }
+    places = list(product(shapes, dict.fromkeys(slots)))
+    paths = [folder / name / f"{slot}.pt" for name, slot in places]
+    state: dict[str, dict[str, Any]] = {name: {} for name in shapes}
+    for (name, slot), path, loaded in zip(places, paths, load_files(paths), strict=True):
+        value = _read_slot(loaded.into(models.checkpoint), path, shapes[name])
+        state[name]["master" if slot == _MASTER_FILE else slot] = value
     # Stage 3 leaves the step with the first rank's optimizer, whose flat tensors are a leftover.
     for index, entry in wrapper.get("optimizer_state_dict", {}).get("state", {}).items():
         for name in by_stage[0][index] if "step" in entry else ():
@@ -66,8 +64,7 @@ def read_parameters(models: ModelFiles) -> list[StageState]:
     return states
 
 
-def _read_slot(path: Location, shape: Shape, checkpoint: Checkpoint) -> Any:
-    tree = load_file(path).into(checkpoint)
+def _read_slot(tree: Any, path: Location, shape: Shape) -> Any:
     value = tree.get("param") if isinstance(tree, dict) else tree
     if path.name == "step.pt":
         return value
@@ -124,5 +121,5 @@ def _common_settings(param_groups: list[dict[str, Any]], target: Target) -> list
 
 
 def frozen_weights(checkpoint: Checkpoint, buffers: set[str]) -> list[str]:
-    trained = {name for optimizer in checkpoint.optimizers for group in optimizer.groups for name in group.params}
+    trained = {name for optimizer in checkpoint.optimizers for name in optimizer.params}
     return [name for name in checkpoint.weights if name not in trained and name not in buffers]

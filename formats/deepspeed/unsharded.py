@@ -52,7 +52,7 @@ def read_unsharded(models: ModelFiles, pipeline_stage: int) -> StageState:
 
 def with_names(optimizer: Optimizer, names: Sequence[str]) -> Optimizer:
     """The optimizer with its entries, in the order of its groups, called `names`."""
-    new = dict(zip((name for group in optimizer.groups for name in group.params), names, strict=True))
+    new = dict(zip(optimizer.params, names, strict=True))
     return Optimizer(
         groups=[Group([new[name] for name in group.params], group.settings) for group in optimizer.groups],
         state={new[name]: slots for name, slots in optimizer.state.items()},

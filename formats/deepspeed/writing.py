@@ -23,7 +23,7 @@ from ckpttool.adapter import (
 from ..flat import note_of
 from ..torch.container import save
 from ..torch.optimizers import is_scheduler
-from .folders import LATEST, NATIVE, TRAINER
+from .folders import LATEST, TRAINER
 from .layer_names import prefix_of
 from .partitions import Shape, SideBySide
 from .reward import is_reward_model, reward_files
@@ -50,9 +50,6 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: b
 
 def _report(target: Target, in_trainer_folder: bool) -> None:
     checkpoint, report, optimizer = target.checkpoint, target.request.report, target.optimizer
-    unkept = [name for name in checkpoint.native if name not in (NATIVE, TRAINER)]
-    if unkept and target.request.with_state:
-        report.add("dropped", f"whatever only {some(unkept)} has a place for")
     if checkpoint.trainer.rng and not in_trainer_folder:
         report.add("dropped", "RNG state, which DeepSpeed leaves to the training script")
     if checkpoint.files and not in_trainer_folder:
@@ -64,7 +61,7 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
     order_is_known = target.config_is_known or zero_setting(target.config, "round_robin_gradients")
     if target.stage in (1, 2) and not (order_is_known or target.universal):
         report.add("assumed", "round_robin_gradients is off, as it is by default; --ds-config changes it")
-    weights = {name: checkpoint.weights.get(name) for group in optimizer.groups for name in group.params}
+    weights = {name: checkpoint.weights.get(name) for name in optimizer.params}
     rounded = [
         name
         for name, weight in weights.items()
@@ -168,11 +165,14 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
         yield OutputFile(f"mp_rank_{stage:02d}_model_states.pt", save(tree, target.request, note))
         return
     slices = {name: SideBySide({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
+    is_alike = not slices and len(native.get("clients") or ()) < 2
     for rank in range(target.ranks):
         own = Ordered((name, by_rank[rank]) for name, by_rank in slices.items()) if saves_frozen else None
         tree = {**common, "frozen_param_fragments": own, **_client_state(target, rank, target.ranks)}
-        name = f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt"
-        yield OutputFile(name, save(tree, target.request, None if rank else note))
+        # Only the first file has the note.
+        if rank < 2 or not is_alike:
+            segments = save(tree, target.request, None if rank else note)
+        yield OutputFile(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt", segments)
 
 
 def _module(buffers: set[str], target: Target) -> Ordered:

@@ -171,7 +171,7 @@ def _matched(
         except UsageError as error:
             errors.append(error)
             continue
-        if all(name in model.weights for group in optimizer.groups for name in group.params):
+        if all(name in model.weights for name in optimizer.params):
             return view, optimizer
         results.append((view, optimizer))
     if not results:

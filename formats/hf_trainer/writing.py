@@ -148,7 +148,7 @@ def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest
 
 def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> list[OutputFile]:
     optimizer = checkpoint.optimizers[0]
-    kept = {name for group in optimizer.groups for name in group.params}
+    kept = set(optimizer.params)
     state = {checkpoint.ties.get(name, name): slots for name, slots in optimizer.state.items()}
     optimizer = replace(optimizer, state={n: slots for n, slots in state.items() if n in kept or n.startswith("#")})
     if target.fsdp == "none":

@@ -28,7 +28,8 @@ class Lbann(Format):
     name = "lbann"
     summary = "an LBANN shared checkpoint, or the files of its save_model, dump_weights and load_model callbacks"
     # Both kinds share one native tree and one kind of RNG state, so the writer reports what is foreign itself.
-    keeps = ("optimizer", "rng", "native")
+    keeps = ("optimizer", "rng")
+    native_keys = ("lbann",)
     takes_template = True
     axes = ("dp",)
     distributed = False

@@ -43,8 +43,6 @@ _TEMPLATE = f"an LBANN checkpoint of the same model, with its {MODEL_FILE}"
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
     report, template = request.report, checkpoint
-    if request.with_state and (foreign := [name for name in checkpoint.native if name != "lbann"]):
-        report.add("dropped", f"whatever only {some(foreign)} has a place for")
     if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:

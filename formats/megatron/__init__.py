@@ -24,7 +24,8 @@ from . import folders, rules
 
 class _Megatron(Format):
     # `native` because the two formats share theirs; `prepare` reports that of any other.
-    keeps = ("optimizer", "scheduler", "rng", "native")
+    keeps = ("optimizer", "scheduler", "rng")
+    native_keys = ("megatron",)
     axes = ("dp", "tp", "pp", "vpp", "ep", "zero")
     naming = "megatron"
     options = (

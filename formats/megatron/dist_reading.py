@@ -46,7 +46,7 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
     if backend != "torch_dist":
         remedy = "Have Megatron save it again with --ckpt-format torch_dist."
         raise UnsupportedError(f"its backend is {backend}, and only torch_dist can be read", file=folder, remedy=remedy)
-    contents = read_folder(folder)
+    contents = read_folder(folder, request.metadata_only)
     tensors = {key: value for key, value in contents.entries.items() if isinstance(value, Tensor)}
     # A sharded object is saved as a list of itself.
     objects = {

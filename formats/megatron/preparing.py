@@ -64,8 +64,6 @@ _STAGE_OPTIONS = {
 def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
     report, source = request.report, checkpoint.native.get(NATIVE, {})
     distributed = target == "megatron-dist"
-    if request.with_state and (foreign := [name for name in checkpoint.native if name != NATIVE]):
-        report.add("dropped", f"whatever only {some(foreign)} has a place for")
     if request.with_state and (missing := checkpoint.details.get("missing_optimizer_file")):
         report.lose(f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant.")
     dialect = _dialect(checkpoint, request, distributed)

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import dimension
 
-from ..torch.container import Loaded, load_file
+from ..torch.container import Loaded, load_files
 from ..torch.tensors import unwrapped
 from . import folders
 from .buffers import buffers_of
@@ -72,7 +72,8 @@ Parameters = dict[Rank, list[dict[str, Tensor]]]
 
 
 def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
-    by_name = {path.name: _load(path / folders.RANK_FILE) for _, path in folder.matches(folders.RANK_FOLDER)}
+    paths = [path / folders.RANK_FILE for _, path in folder.matches(folders.RANK_FOLDER)]
+    by_name = {file.path.parent.name: file for file in map(_with_chunks, paths, load_files(paths))}
     if not by_name:
         raise faults.RANK_MISSING.error("it has no mp_rank folders", file=folder)
     grid = _grid(by_name, folder)
@@ -98,8 +99,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     return finished(tie_head(checkpoint, tied), request)
 
 
-def _load(path: Location) -> _File:
-    loaded = load_file(path)
+def _with_chunks(path: Location, loaded: Loaded) -> _File:
     keys = [key for key in loaded.tree if is_model(key)] if isinstance(loaded.tree, dict) else []
     if not keys:
         raise faults.MALFORMED.error("expected a dict with `model`, or `model0`, `model1`, ...", file=path)
@@ -267,7 +267,9 @@ def _read_optimizer(
         if not any(path.exists() for path in paths.values()):
             checkpoint.details["missing_optimizer_file"] = str(paths[Rank(0, 0, 0)])
             return
-        flat = {rank: load_file(path).into(checkpoint) for rank, path in paths.items()}
+        flat = {
+            rank: loaded.into(checkpoint) for rank, loaded in zip(paths, load_files([*paths.values()]), strict=True)
+        }
 
     def entries(rank: Rank) -> Iterator[Entry]:
         args, chunks = checkpoint.native[NATIVE]["args"], parameters[rank]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -20,6 +20,7 @@ from ckpttool.adapter import (
     WriteRequest,
     faults,
     limits,
+    read_ahead,
 )
 
 from .. import zips
@@ -30,6 +31,8 @@ from .tensors import Rebuilder, storage_dtype, tensor_call
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NOTE_MEMBER = "ckpttool.json"
+_Twins = dict[tuple[bytes, int], tuple[Any, list[Instance]]]
+"""The tree and the calls of the last pickle that had no data beside it."""
 
 
 class Loaded(NamedTuple):
@@ -51,12 +54,23 @@ def load_file(path: Location, *, keep_parameters: bool = False) -> Loaded:
     return load(path.open(), keep_parameters=keep_parameters)
 
 
+def load_files(paths: Sequence[Location]) -> Iterator[Loaded]:
+    """The files of many ranks. Those that hold no data and have the same pickle share one tree: do not change it."""
+    twins: _Twins = {}
+    for path in read_ahead(paths, tails=True):
+        source = path.open()
+        yield _load(source, 0, source.size, False, twins)
+
+
 def load(source: Source, start: int = 0, stop: int | None = None, *, keep_parameters: bool = False) -> Loaded:
     """Read the `torch.save` output in a range of a source. Tensors are lazy, and other objects are inert."""
-    stop = source.size if stop is None else stop
+    return _load(source, start, source.size if stop is None else stop, keep_parameters, {})
+
+
+def _load(source: Source, start: int, stop: int, keep_parameters: bool, twins: _Twins) -> Loaded:
     try:
         if source.read(start, min(4, stop - start), "a torch.save record") == zips.MAGIC:
-            return _load_zip(zips.Archive(source, start, stop), keep_parameters)
+            return _load_zip(zips.Archive(source, start, stop), keep_parameters, twins)
         return _load_legacy(source, start, stop, keep_parameters)
     except EndedEarlyError:
         raise faults.TRUNCATED.error(
@@ -72,7 +86,7 @@ def _storage(kind: Global, source: Source, offset: int, count: int, big_endian: 
     return Instance(kind, (View(source, offset, dtype, (count,), (dtype.itemsize,), big_endian),), how="external")
 
 
-def _load_zip(archive: zips.Archive, keep_parameters: bool) -> Loaded:
+def _load_zip(archive: zips.Archive, keep_parameters: bool, twins: _Twins) -> Loaded:
     root = next(iter(archive.entries), "").partition("/")[0]
     if f"{root}/data.pkl" not in archive.entries:
         raise faults.UNRECOGNISED.error("unknown format: it is a zip archive, but torch.save did not write it")
@@ -95,12 +109,20 @@ def _load_zip(archive: zips.Archive, keep_parameters: bool) -> Loaded:
                     f"storage {key} should have {size:,} bytes, but has {member.stop - member.start:,}"
                 )
             storages[key] = _storage(kind, member.source, member.start, count, big_endian)
-            checksums.append(member)
+            if size:
+                checksums.append(member)
         return storages[key]
 
-    unpickler = Unpickler(archive.read(f"{root}/data.pkl"), Rebuilder(keep_parameters).makers, external)
-    tree = unpickler.load()
-    findings = call_findings(unpickler.objects, archive.source)
+    pickled = archive.read(f"{root}/data.pkl")
+    if (likeness := (pickled, len(archive.entries))) in twins:
+        tree, objects = twins[likeness]
+    else:
+        unpickler = Unpickler(pickled, Rebuilder(keep_parameters).makers, external)
+        tree, objects = unpickler.load(), unpickler.objects
+        if not checksums:
+            twins.clear()
+            twins[likeness] = tree, objects
+    findings = call_findings(objects, archive.source)
     if not archive.has_checksums:
         checksums = []
         findings.append(

@@ -49,7 +49,7 @@ def name_entries(checkpoint: Checkpoint, request: ReadRequest, *, stored_order: 
     Call it once the weights, ties and config are set. `stored_order` says that `checkpoint.weights` is in the order of
     `state_dict()`; otherwise the order comes from the model's family. Options `frozen` and `param_order` apply.
     """
-    nameless = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(_entries(o))]
+    nameless = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(o.params)]
     if not nameless:
         return
     model = Checkpoint(checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **request.facts})
@@ -124,10 +124,6 @@ def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]
     return frozen
 
 
-def _entries(optimizer: Optimizer) -> list[str]:
-    return [name for group in optimizer.groups for name in group.params]
-
-
 def _shape(slots: Mapping[str, Any]) -> Shape | None:
     """The shape of an entry's parameter, where its slots reveal it."""
     shapes = {slot: value.shape for slot, value in slots.items() if isinstance(value, Tensor)}
@@ -145,7 +141,7 @@ def _only_fit(optimizer: Optimizer, orders: list[Order], shapes: Mapping[str, Sh
     """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out."""
     wanted = [[_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params]
     searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
-    count, available = len(_entries(optimizer)), len(orders[0].names)
+    count, available = len(optimizer.params), len(orders[0].names)
     for search in searches:
         if fits := [fit for order in orders for fit in search(order, wanted, shapes)]:
             if fits[0].names and all(fit.names == fits[0].names for fit in fits):
@@ -202,7 +198,7 @@ def _earliest(group: list[Shape | None], names: list[str], shapes: Mapping[str, 
 
 
 def _rename(optimizer: Optimizer, names: Sequence[str], checkpoint: Checkpoint) -> None:
-    new = dict(zip(_entries(optimizer), names, strict=True))
+    new = dict(zip(optimizer.params, names, strict=True))
     optimizer.groups = [Group([new[name] for name in group.params], group.settings) for group in optimizer.groups]
     optimizer.state = {new.get(name, name): slots for name, slots in optimizer.state.items()}
     if len(checkpoint.optimizers) == 1:

@@ -10,9 +10,10 @@ import uuid
 import fsspec
 import pytest
 import torch
+import torch.distributed.checkpoint
 from moto.server import DomainDispatcherApplication, create_backend_app
 from support import contents, run
-from support.synthetic import files_of, written
+from support.synthetic import files_of, llama, written
 from werkzeug.serving import make_server
 
 import ckpttool
@@ -105,6 +106,56 @@ def test_metadata_takes_few_requests_and_a_copy_reads_once(store, tmp_path, name
     assert len(store.requests) < 30
     assert store.bytes_read() < 1.1 * source.stat().st_size
     run("diff", source, tmp_path / "out.h5")
+
+
+SHARDED = [
+    ("hf", {"max_shard_size": "1MB"}),
+    ("hf-trainer", {"dp": 2, "fsdp": "sharded"}),
+    ("ranks", {"tp": 2, "pp": 2}),
+    ("dcp", {"dp": 2}),
+    ("deepspeed", {"dp": 2, "zero": 2}),
+    ("deepspeed", {"dp": 2, "zero": 3}),
+    ("megatron", {"tp": 2, "pp": 2}),
+    ("megatron-dist", {"tp": 2}),
+]
+
+
+@pytest.mark.parametrize(("to", "layout"), SHARDED)
+def test_the_metadata_of_a_folder_takes_a_few_requests_for_each_file(store, tmp_path, to, layout):
+    folder, url = tmp_path / "saved", f"{store.url}/saved"
+    ckpttool.reshard(llama(256, 4, with_optimizer=True), folder, to=to, allow_loss=True, sync=False, **layout)
+    store.fs.put(str(folder), url, recursive=True)
+    sizes = [len(data) for data in files_of(folder).values()]
+    for command in (["inspect"], ["validate", "--quick"]):
+        remote._pages.clear()
+        store.requests.clear()
+        printed = run(*command, url, "--json").out
+        assert len(store.requests) <= 6 + 4 * len(sizes), store.requests
+        assert store.bytes_read() < 0.1 * sum(sizes)
+        assert printed.replace(url, "") == run(*command, folder, "--json").out.replace(str(folder), "")
+
+
+def test_chunks_that_inspect_left_unopened_still_read_right(store, tmp_path):
+    turned = torch.arange(24.0).reshape(4, 6).t()
+    weights = {"plain.weight": turned.contiguous(), "turned.weight": turned}
+    torch.distributed.checkpoint.save({"model": weights}, checkpoint_id=tmp_path / "saved", no_dist=True)
+    store.fs.put(str(tmp_path / "saved"), f"{store.url}/saved", recursive=True)
+    for tensor in ckpttool.inspect(f"{store.url}/saved").tensors.values():
+        assert torch.equal(tensor.torch(), turned)
+        assert torch.equal(tensor[1:5, 2].torch(), turned[1:5, 2])
+
+
+def test_rank_files_are_opened_several_at_a_time(store, tmp_path):
+    run("reshard", written(tmp_path / "in.pt"), f"{store.url}/shards", "--tp", "4")
+    together = threading.Barrier(4, timeout=20)
+
+    def wait_for_the_others(method, path, *_):
+        if method == "GET" and path.endswith("model.safetensors"):
+            together.wait()
+
+    store.before = wait_for_the_others
+    assert ckpttool.open(f"{store.url}/shards").layout.tp == 4
+    assert not together.broken
 
 
 def test_a_file_written_by_torch_needs_no_request_per_tensor(store, tmp_path):

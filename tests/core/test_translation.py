@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from support.llmc import LLMC_RUN, hf_gpt2, hf_llama
+from support.synthetic import llama
 
 import ckpttool
 from ckpttool.adapter import Checkpoint, Move, concat, from_numpy, rearrange
@@ -149,3 +150,12 @@ def test_a_config_may_leave_the_vocabulary_to_the_tokenizer():
 def test_a_template_is_refused_by_a_format_that_would_ignore_it(tmp_path):
     with pytest.raises(ckpttool.UsageError, match="--template is not for safetensors"):
         ckpttool.convert(LLMC_RUN, tmp_path / "out.safetensors", template=LLMC_RUN)
+
+
+@pytest.mark.parametrize("between", ["dcp", "torch"])
+def test_optimizer_groups_take_the_order_of_the_new_names(tmp_path, between):
+    ckpttool.convert(llama(with_optimizer=True), tmp_path / "megatron", to="megatron", allow_loss=True)
+    ckpttool.convert(tmp_path / "megatron", tmp_path / "between", to=between, names="hf", allow_loss=True)
+    order = list(llama().weights)
+    for group in ckpttool.open(tmp_path / "between").optimizers[0].groups:
+        assert group.params == sorted(group.params, key=order.index)
