@@ -90,8 +90,13 @@ def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) ->
     return replace(checkpoint, weights=weights)
 
 
-def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:
-    """The family's full Hugging Face names, without padding or the buffers that a model computes for itself."""
+def in_own_names(
+    checkpoint: Checkpoint, found: Architecture, report: Report, *, keep_strays: bool = False
+) -> Checkpoint:
+    """The family's full Hugging Face names, without padding or the buffers that a model computes for itself.
+
+    A weight that the family has no name for is a loss, unless `keep_strays` leaves it under the name that it has.
+    """
     if derived := [name for name in checkpoint.with_aliases() if re.fullmatch(found.family.derived, name)]:
         report.add("dropped", f"buffers that the model computes for itself: {some(derived)}")
         checkpoint = without(checkpoint, derived)
@@ -110,10 +115,11 @@ def in_own_names(checkpoint: Checkpoint, found: Architecture, report: Report) ->
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report
         )
     config.pop("padded_vocab_size", None)
-    own = replace(_rearranged(replace(checkpoint, config=config), scheme, report, to_native=False), naming=None)
+    own = _rearranged(replace(checkpoint, config=config), scheme, report, to_native=False, keep_strays=keep_strays)
+    own.naming = None
     head, embedding = (f"{found.family.roles[role]}.weight" for role in ("head", "embedding"))
-    if head not in own.weights:
-        own.ties = {**own.ties, head: embedding} if embedding in own.weights else own.ties
+    if head not in own.weights and embedding in own.weights and config.get("tie_word_embeddings") is not False:
+        own.ties = {head: embedding, **own.ties}
     own.config["tie_word_embeddings"] = head in own.ties or embedding in own.ties
     return _in_model_order(own)
 
@@ -129,7 +135,9 @@ def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, optimizers=[replace(o, groups=[*map(ordered, o.groups)]) for o in checkpoint.optimizers])
 
 
-def _rearranged(checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_native: bool) -> Checkpoint:
+def _rearranged(
+    checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_native: bool, keep_strays: bool = False
+) -> Checkpoint:
     size = dimensions(checkpoint).__getitem__
     names = checkpoint.with_aliases()
     moves, placed = [], set()
@@ -145,7 +153,8 @@ def _rearranged(checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_na
                 Move(sources, targets, partial(_run_steps, link.steps, size, to_native) if link.steps else None)
             )
             placed.update(sources)
-    if strays := [name for name in names if name not in placed]:
+    strays = [] if keep_strays else [name for name in names if name not in placed]
+    if strays:
         remedy = "If the model's results do not depend on them, leave them out with --exclude."
         report.lose(f"the target has no place for {some(strays)}", remedy)
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in strays)])
@@ -201,7 +210,8 @@ def tie(checkpoint: Checkpoint, alias: str, owner: str, rule: Rule = faults.REPL
             for slot, value in optimizer.state.get(alias, {}).items()
             if slot in kept and follows(value, checkpoint.weights[alias])
         ]
-    result = rearrange(checkpoint, [Move([alias], [])])
+    ties = {name: owner if held_by == alias else held_by for name, held_by in checkpoint.ties.items()}
+    result = rearrange(replace(checkpoint, ties=ties), [Move([alias], [])])
     return replace(result, ties={**result.ties, alias: owner}, replicas=[*result.replicas, *copies])
 
 

@@ -149,9 +149,11 @@ def require_names(checkpoint: Checkpoint, why: str) -> None:
     for optimizer in checkpoint.optimizers:
         if unnamed := optimizer.unnamed:
             reason = f" ({optimizer.named_by})" if optimizer.named_by else ""
+            # Where the reason is the model's type, neither flag can help.
+            flags = "Say what was frozen with --frozen, give the order with --param-order, or pass --weights-only."
             raise RefusedError(
                 f"the optimizer's entries {some(unnamed)} have no parameter names{reason}, which are needed {why}",
-                remedy="Say what was frozen with --frozen, give the order with --param-order, or pass --weights-only.",
+                remedy="Give the model's type, or pass --weights-only." if "model_type" in reason else flags,
             )
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .. import faults
 from ..architectures.config import dimension
-from ..architectures.recognition import recognise
+from ..architectures.recognition import Architecture, recognise
 from ..architectures.translation import in_own_names
 from ..engine.crc import crc32
 from ..engine.jobs import Job
 from ..engine.location import PathLike
-from ..engine.measures import Compare
+from ..engine.measures import Compare, Gap
 from ..engine.output import stream
 from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, UsageError
@@ -31,7 +32,10 @@ _COMPUTATION = (
     *("model_type", "num_attention_heads", "num_experts_per_tok", "hidden_act", "activation_function"),
     *("rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "rms_norm_eps", "layer_norm_epsilon"),
 )
-_SETTINGS = ("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha")
+_SETTINGS = (
+    *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha"),
+    *("maximize", "centered", "lr_decay", "rho", "momentum_decay"),
+)
 
 
 class Difference(NamedTuple):
@@ -121,11 +125,12 @@ def compare(
         structure += recast
     results = run([Job(Compare(atol, rtol), pair) for pair in pairs.values()], resources).values
     values = [
-        Difference("values", key, f"{gap.differing:,} of {x.numel:,} values differ", gap.differing, x.numel, *gap[1:3])
+        _values_differ(key, x, gap)
         for (key, (x, _)), gaps in zip(pairs.items(), results, strict=True)
         for gap in gaps or ()
         if gap.differing
     ]
+    values += _drifted_replicas(a, b, pairs.keys() - {found.name for found in values}, Compare(atol, rtol), resources)
     values.sort(key=lambda difference: -(difference.max_abs or 0))
     state = [] if weights_only else list(_state_differences(a, b, remarks))
     if not (weights_only or structure or state) and a.layout == b.layout:
@@ -133,6 +138,43 @@ def compare(
         if differing := [name for name in shared if _comparable(a.native[name]) != _comparable(b.native[name])]:
             remarks.append(f"fields that only {some(differing)} has a place for differ; they do not count")
     return Comparison(a.path, b.path, len(pairs), [*structure, *values, *state], remarks)
+
+
+def _drifted_replicas(
+    a: Checkpoint, b: Checkpoint, keys: Collection[str], measure: Compare, resources: Resources
+) -> list[Difference]:
+    """A checkpoint shows only the first copy of a tensor. Where both sides store the same copies, the others count."""
+    if (a.format, a.layout) != (b.format, b.layout):
+        return []
+    ours, theirs = _later_copies(a), _later_copies(b)
+    pairs = [
+        (key, label, x, y)
+        for (key, label), parts in ours.items()
+        if key in keys and [x.shape for x in parts] == [y.shape for y in theirs.get((key, label), ())]
+        for x, y in zip(parts, theirs[key, label], strict=True)
+    ]
+    results = run([Job(measure, (x, y)) for _, _, x, y in pairs], resources).values if pairs else []
+    return [
+        _values_differ(key, x, gap, f" in the copy on {label}")
+        for (key, label, x, _), gaps in zip(pairs, results, strict=True)
+        for gap in gaps or ()
+        if gap.differing
+    ]
+
+
+def _later_copies(checkpoint: Checkpoint) -> dict[tuple[str, str], list[Tensor]]:
+    """By flat key and label, of the tensors whose copies must be equal. A rank may hold several parts of one."""
+    copies: dict[tuple[str, str], list[Tensor]] = {}
+    for replicas in checkpoint.replicas:
+        if replicas.rule.code == faults.REPLICAS_DIFFER.code:
+            for label, copy in replicas.copies[1:]:
+                copies.setdefault((replicas.key, label), []).append(copy)
+    return copies
+
+
+def _values_differ(key: str, tensor: Tensor, gap: Gap, where: str = "") -> Difference:
+    message = f"{gap.differing:,} of {tensor.numel:,} values differ{where}"
+    return Difference("values", key, message, gap.differing, tensor.numel, *gap[1:3])
 
 
 def _config_differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
@@ -169,10 +211,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[
         if found[0] == found[1] and same_names and (shapes[0] == shapes[1] or found[0].naming == "hf"):
             return a, b
         known = {key: value for key, value in {**a.config, **b.config}.items() if key != "tie_word_embeddings"}
-        a, b = (
-            in_own_names(replace(side, config={**known, **side.config}), f, report)
-            for side, f in ((a, found[0]), (b, found[1]))
-        )
+        a, b = _in_family_names(a, found[0], known, report), _in_family_names(b, found[1], known, report)
         remarks.append(
             f"compared in the Hugging Face names of {found[0].family.name}, without padding or derived buffers"
         )
@@ -186,9 +225,21 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[
     return a, b
 
 
+def _in_family_names(side: Checkpoint, found: Architecture, known: Mapping[str, Any], report: Report) -> Checkpoint:
+    """Every stored weight stays: one that the family has no name for, and a head that the config calls a copy."""
+    config = {**known, **side.config}
+    if found.naming == "hf":
+        config["tie_word_embeddings"] = False
+    return in_own_names(replace(side, config=config), found, report, keep_strays=True)
+
+
 def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
-    """By flat key. An alias counts only where the other side stores a tensor of that name, and steps are state."""
-    aliases = {f"model/{alias}": side.weights[owner] for alias, owner in side.ties.items() if alias in other.weights}
+    """By flat key. An alias counts only where the other side has that name for another tensor, and steps are state."""
+    aliases = {
+        f"model/{alias}": side.weights[owner]
+        for alias, owner in side.ties.items()
+        if alias in other.weights or other.ties.get(alias, owner) != owner
+    }
     tensors = {**side.tensors(), **aliases}
     return {
         key: t
@@ -205,7 +256,12 @@ def _state(checkpoint: Checkpoint) -> dict[str, Any]:
         state |= {f"{label} {key}": value for key in ("kind", "step") if (value := getattr(optimizer, key)) is not None}
         for name, settings in optimizer.settings_of().items():
             state |= {f"{label} {key}/{name}": settings[key] for key in _SETTINGS if key in settings}
-        state |= {f"{label} step/{name}": slots["step"] for name, slots in optimizer.state.items() if "step" in slots}
+        for name, slots in optimizer.state.items():
+            state |= {
+                f"{label} {slot}/{name}": value
+                for slot, value in slots.items()
+                if slot == "step" or isinstance(value, int | float)
+            }
     return state
 
 

@@ -1,11 +1,18 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from support import FIXTURES, run
 from support.models import saved
+from support.synthetic import llama
+
+from ckpttool.adapter import Checkpoint, Group, Optimizer, Replicas, Report, from_numpy
+from ckpttool.architectures.translation import translate
+from ckpttool.engine.runner import Resources
+from ckpttool.operations.diff import compare
 
 DDP = FIXTURES / "torch" / "ddp.pth.tar"
 
@@ -96,3 +103,47 @@ def test_diff_points_out_a_wrapper_prefix(tmp_path):
     assert "prefix module._orig_mod." in run("diff", tmp_path / "plain.safetensors", tmp_path / "wrapped.pt").out
     torch.save({"w": torch.ones(1), "_orig_mod.w": torch.zeros(1)}, tmp_path / "both.pt")
     assert [t["name"] for t in run("inspect", tmp_path / "both.pt", "--json").json["tensors"]] == ["w", "_orig_mod.w"]
+
+
+def differing(a, b):
+    return [(d.kind, d.name) for d in compare(a, b, Resources()).differences]
+
+
+def test_diff_sees_an_alias_of_another_tensor():
+    weights = {"a": from_numpy(np.ones(2)), "b": from_numpy(np.zeros(2))}
+    assert differing(Checkpoint(weights, {"c": "a"}), Checkpoint(weights, {"c": "b"})) == [("values", "model/c")]
+
+
+def test_diff_sees_tensors_that_the_family_has_no_name_for():
+    plain, one, other = (translate(llama(), "meta", Report()) for _ in range(3))
+    one.weights["value_head.weight"], other.weights["value_head.weight"] = (from_numpy(np.full(2, n)) for n in (1, 2))
+    assert differing(one, plain) == differing(one, llama()) == [("only in A", "model/value_head.weight")]
+    other.weights["rope.freqs"] = from_numpy(np.ones(2))
+    assert differing(one, other) == [("values", "model/value_head.weight")]
+
+
+def test_diff_sees_a_stored_head_that_the_config_calls_tied():
+    both, tied = llama(), llama()
+    both.config["tie_word_embeddings"] = tied.config["tie_word_embeddings"] = True
+    assert differing(both, translate(translate(tied, "hf", Report()), "meta", Report())) == [
+        ("values", "model/lm_head.weight")
+    ]
+
+
+def test_diff_sees_a_replica_that_drifted():
+    def saved_on_two_ranks(second):
+        first = from_numpy(np.ones(2))
+        copies = [("rank 0", first), ("rank 1", from_numpy(np.array(second)))]
+        return Checkpoint({"norm": first}, replicas=[Replicas("model/norm", copies)])
+
+    assert differing(saved_on_two_ranks([1.0, 1]), saved_on_two_ranks([1.0, 2])) == [("values", "model/norm")]
+    assert differing(saved_on_two_ranks([1.0, 2]), saved_on_two_ranks([1.0, 2])) == []
+
+
+def test_diff_sees_rarer_settings_and_slots_that_are_numbers():
+    def trained(maximize, product):
+        optimizer = Optimizer("nadam", [Group(["w"], {"maximize": maximize})], {"w": {"mu_product": product}})
+        return Checkpoint({"w": from_numpy(np.ones(2))}, optimizers=[optimizer])
+
+    found = differing(trained(False, 0.5), trained(True, 0.25))
+    assert found == [("state", "optimizer maximize"), ("state", "optimizer mu_product")]

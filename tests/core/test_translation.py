@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pytest
+from support import FIXTURES, run, writable_copy
 from support.llmc import LLMC_RUN, hf_gpt2, hf_llama
 from support.synthetic import llama
 
 import ckpttool
 from ckpttool.adapter import Checkpoint, Move, concat, from_numpy, rearrange
-from ckpttool.architectures import recognise
+from ckpttool.architectures import recognise, tie
 
 LLAMA_FACTS = {"n_heads": 8, "norm_eps": 1e-5, "rope_theta": 500000.0}
 
@@ -159,3 +160,22 @@ def test_optimizer_groups_take_the_order_of_the_new_names(tmp_path, between):
     order = list(llama().weights)
     for group in ckpttool.open(tmp_path / "between").optimizers[0].groups:
         assert group.params == sorted(group.params, key=order.index)
+
+
+def test_an_untied_head_that_is_left_out_does_not_become_the_embedding(tmp_path):
+    ckpttool.convert(llama(), tmp_path / "meta.safetensors", names="meta", with_state=True)
+    ckpttool.convert(tmp_path / "meta.safetensors", tmp_path / "out", to="hf", exclude=["output.weight"])
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def test_flags_that_cannot_name_fused_experts_are_not_advised(tmp_path):
+    source = writable_copy(FIXTURES / "hf-trainer" / "olmoe-fused-experts" / "checkpoint-5", tmp_path / "checkpoint-5")
+    (source / "config.json").unlink()
+    message = run("convert", source, tmp_path / "out", "--to", "hf-trainer", "--transformers", "4", status=2).err
+    assert "--assume model_type=" in message
+    assert "--frozen" not in run("convert", source, tmp_path / "out", "--to", "deepspeed", status=2).err
+
+
+def test_tying_a_weight_takes_its_own_aliases_along():
+    weights = {"a": from_numpy(np.ones(2)), "b": from_numpy(np.ones(2))}
+    assert tie(Checkpoint(weights, {"c": "b"}), "b", "a").ties == {"b": "a", "c": "a"}
