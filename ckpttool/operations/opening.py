@@ -56,7 +56,7 @@ def saves_in(folder: Location) -> list[Save]:
     """The checkpoints of a run folder, oldest first."""
     with faults.blamed_on(folder):
         found = {save.path: save for adapter in registry.formats().values() for save in adapter.saves(folder)}
-    return sorted(found.values() or _numbered_saves(folder), key=lambda save: save.step)
+    return sorted(found.values(), key=lambda save: save.step) or _numbered_saves(folder)
 
 
 def _numbered_saves(folder: Location) -> list[Save]:
@@ -64,7 +64,9 @@ def _numbered_saves(folder: Location) -> list[Save]:
     series: dict[str, list[Save]] = {}
     for match, path in folder.matches(_NUMBERED):
         if not re.search("rank|shard|part|optim|rng|-of-", path.name.lower()):
-            series.setdefault(re.sub(r"[0-9]+(\.[0-9]+)?", "#", path.name), []).append(Save(int(match[2]), path))
+            series.setdefault(re.sub(r"[0-9]+(\.[0-9]+)?", "#", path.name), []).append(
+                Save(_number_after("step|iter|iteration", path.name, int(match[2])), path)
+            )
     request = ReadRequest({}, {})
     known = {name: saves for name, saves in series.items() if any(detect(save.path, request) for save in saves)}
     if len(known) != 1:
@@ -74,7 +76,13 @@ def _numbered_saves(folder: Location) -> list[Save]:
     may_be_ranks = sorted(save.step for save in saves) == list(range(len(saves))) and not re.search(
         "step|iter|epoch", name
     )
-    return [] if may_be_ranks else saves
+    # Some scripts count the steps of each epoch anew.
+    return [] if may_be_ranks else sorted(saves, key=lambda s: (_number_after("epoch", s.path.name, 0), s.step))
+
+
+def _number_after(labels: str, name: str, otherwise: int) -> int:
+    found = re.findall(rf"(?i)(?<![a-z])(?:{labels})[-_=.]?([0-9]{{1,18}})(?![0-9])", name)
+    return int(found[-1]) if found else otherwise
 
 
 def open_path(

@@ -25,6 +25,7 @@ _QUIET_SECONDS = 3600
 _POINTER = r"(?i).*(latest|last|best|current|resume).*|checkpoint"
 _SCORE = re.compile(r"([A-Za-z]*)[-_=]?([0-9]+\.[0-9]+)")
 _POINTER_BYTES = 512
+_MOST_LINKS = 40
 _UNFINISHED = (".tmp", ".partial", ".incomplete", ".lock", STAGING_SUFFIX)
 _NEWEST, _RECENT = "it is the newest valid checkpoint", "it is among the newest"
 _TRASH = f".pruned{STAGING_SUFFIX}"
@@ -177,23 +178,42 @@ def _real(path: Location) -> str:
 def _keep_what_is_referred_to(folder: Location, saves: list[Save], reasons: list[str | None]) -> None:
     """By a pointer file, by a link such as `best -> step-10`, or by a kept save that shares or links to its files."""
     owned = {member.path for save in saves for member in members(save)}
-    others = [folder / name for name in folder.names() if (folder / name).path not in owned]
+    entries = [folder / name for name in sorted(folder.storage.names(folder.path)) if not name.endswith(_TRASH)]
+    others = [entry for entry in entries if entry.path not in owned]
     for pointer in others:
         if re.fullmatch(_POINTER, pointer.name) and pointer.is_file() and pointer.source().size <= _POINTER_BYTES:
-            text = pointer.head().decode(errors="replace").strip()
+            text = pointer.head().decode(errors="replace")
             for number, save in enumerate(saves):
-                named = re.search(rf"(?<![\w-]){re.escape(save.path.name)}(?![\w-])", text)
-                if named or text == str(save.step):
+                if _names(text, save):
                     reasons[number] = reasons[number] or f"{pointer.name} names it"
     holders = [(other.name, [other]) for other in others]
     holders += [(save.path.name, members(save)) for save, reason in zip(saves, reasons, strict=True) if reason]
     places = [tuple(map(_real, members(save))) for save in saves]
     for name, held in holders:
-        targets = {*map(_real, held), *(_real(link) for member in held for link in _links(member))}
+        targets = {place for member in held for path in (member, *_links(member)) for place in _way_to(path)}
         for number, save in enumerate(saves):
             if reasons[number] is None and any(target.startswith(places[number]) for target in targets):
                 reasons[number] = f"{name} refers to it"
                 holders.append((save.path.name, members(save)))
+
+
+def _names(text: str, save: Save) -> bool:
+    """Whether a pointer's text has the save's name, with or without its extension, or its step as a word."""
+    stem = re.sub(r"\.[A-Za-z][A-Za-z0-9.]*$", "", save.path.name)
+    by_name = rf"(?<![\w-]){re.escape(stem)}(?![\w-])"
+    return bool(re.search(rf"{by_name}|(?<![\w.:/-])0*{save.step}(?![\w.:/-])|:0*{save.step}[,}}]", text))
+
+
+def _way_to(path: Location) -> Iterator[str]:
+    """Where a path ends up, and each link that it passes on the way there."""
+    yield _real(path)
+    hop = path.path
+    for _ in range(_MOST_LINKS):
+        if not (path.is_local and os.path.islink(hop)):
+            return
+        folder, name = os.path.split(os.path.join(os.path.dirname(hop), os.readlink(hop)).rstrip(os.sep))
+        hop = os.path.join(os.path.realpath(folder), name)
+        yield hop.replace(os.sep, "/") + "/"
 
 
 def _links(path: Location) -> Iterator[Location]:

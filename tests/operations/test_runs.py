@@ -301,3 +301,34 @@ def test_a_broken_checkpoint_is_not_sealed(sealed):
     (sealed / "model.safetensors").write_bytes(b"")
     run("seal", sealed, "--force", status=2)
     assert faults(sealed) == [("file-empty", "model.safetensors"), ("seal-broken", "model.safetensors")]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["epoch_1_step_400", "epoch_1_step_800", "epoch_2_step_200"],
+        ["step_800_epoch_1", "step_900_epoch_1", "step_1000_epoch_1"],
+    ],
+)
+def test_names_with_an_epoch_and_a_step_are_ordered_by_both(tmp_path, names):
+    paths = [written(sound(), tmp_path / f"{name}.safetensors") for name in names]
+    assert ckpttool.latest(tmp_path) == str(paths[-1])
+    pruned(tmp_path)
+    assert os.listdir(tmp_path) == [paths[-1].name]
+
+
+def test_every_save_on_a_chain_of_links_stays(tmp_path):
+    folder = trainer_run(tmp_path, 5, 10, 20, 30, 40)
+    for step, earlier in (30, 20), (40, 30):
+        (folder / f"checkpoint-{step}/config.json").unlink()
+        (folder / f"checkpoint-{step}/config.json").symlink_to(f"../checkpoint-{earlier}/config.json")
+    (folder / ".serving").symlink_to("checkpoint-10")
+    assert pruned(folder) == [10, 20, 30, 40]
+
+
+@pytest.mark.parametrize("text", ['{"step": 10, "loss": 0.20}', "\ufeff00010\r\n", "step_10"])
+def test_a_pointer_may_give_the_step_or_leave_out_the_extension(tmp_path, text):
+    for step in (10, 20, 30):
+        written(sound(step), tmp_path / f"step_{step}.safetensors")
+    (tmp_path / "best.txt").write_text(text, encoding="utf-8")
+    assert pruned(tmp_path) == [10, 30]
