@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -96,7 +97,7 @@ def convert(
     target_layout = _target_layout(opened, target, layout)
     _report_reading(opened, report)
 
-    checkpoint = transforms.selected(opened.checkpoint, _listed(include), _listed(exclude), report)
+    checkpoint = selection = transforms.selected(opened.checkpoint, _listed(include), _listed(exclude), report)
     if dtype:
         checkpoint = transforms.with_dtype(checkpoint, dtype, report)
     if not state:
@@ -142,7 +143,7 @@ def convert(
                     target,
                     request,
                     model=model,
-                    exclude=_listed(exclude),
+                    exclude=_left_out(opened.checkpoint, selection) if include else _listed(exclude),
                     names=names,
                     rename=rename,
                 )
@@ -175,6 +176,12 @@ def reshard(
 
 def _listed(patterns: Sequence[str]) -> Sequence[str]:
     return [patterns] if isinstance(patterns, str) else patterns
+
+
+def _left_out(whole: Checkpoint, selection: Checkpoint) -> list[str]:
+    """Patterns for exactly the tensors that the selection lacks."""
+    kept = transforms.selectable(selection)
+    return [glob.escape(key) for key in transforms.selectable(whole) if key not in kept]
 
 
 def _by_extension(destination: Location) -> Format | None:

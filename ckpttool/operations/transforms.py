@@ -27,38 +27,45 @@ def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[s
     """Keep the tensors whose names match `include`, if given, and not `exclude`."""
     if not include and not exclude:
         return checkpoint
-    keys = {name: f"model/{name}" for name in checkpoint.with_aliases()} | {n: f"extra/{n}" for n in checkpoint.extras}
-
-    wrapper = checkpoint.details.get("wrapper prefix", "")
+    names, wrapper = selectable(checkpoint), checkpoint.details.get("wrapper prefix", "")
 
     def matching(pattern: str) -> set[str]:
-        names = {
-            name
-            for name, key in keys.items()
+        keys = {
+            key
+            for key, name in names.items()
             if name == pattern
             or fnmatchcase(name, pattern)
             or fnmatchcase(key, pattern)
             or fnmatchcase(wrapper + name, pattern)
         }
-        if not names:
+        if not keys:
             report.add("note", f"the pattern {pattern} matches no tensor")
-        return names
+        return keys
 
-    kept = set[str]().union(*map(matching, include)) if include else set(keys)
+    kept = set[str]().union(*map(matching, include)) if include else set(names)
     kept = kept.difference(*map(matching, exclude))
-    gone = dict.fromkeys(name for name in keys if name not in kept)
+    gone = {key: name for key, name in names.items() if key not in kept}
     if not kept:
-        raise UsageError("no tensor is left by --include and --exclude", remedy=f"The names are like {some(keys)}.")
+        raise UsageError(
+            "no tensor is left by --include and --exclude", remedy=f"The names are like {some(names.values())}."
+        )
     for members in quantized_sets(checkpoint):
-        if 0 < sum(name in gone for name in members) < len(members):
+        if 0 < sum(f"model/{name}" in gone for name in members) < len(members):
             raise RefusedError(f"{some(members, 5)} are one quantized weight", remedy="Keep all of them, or none.")
     if gone:
         require_names(checkpoint, "to leave out the state of excluded weights")
-        report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone)}")
+        report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone.values())}")
         if "model_type" in checkpoint.config:
             report.add("note", "the config is unchanged, so a loader that builds the model from it may miss those")
-    extras = {name: tensor for name, tensor in checkpoint.extras.items() if name not in gone}
-    return replace(without(checkpoint, gone), extras=extras)
+    extras = {name: tensor for name, tensor in checkpoint.extras.items() if f"extra/{name}" in kept}
+    weights = dict.fromkeys(name for key, name in gone.items() if key.startswith("model/"))
+    return replace(without(checkpoint, weights), extras=extras)
+
+
+def selectable(checkpoint: Checkpoint) -> dict[str, str]:
+    """The name of each weight, alias and extra tensor, by its flat key."""
+    kinds = {"model": checkpoint.with_aliases(), "extra": checkpoint.extras}
+    return {f"{kind}/{name}": name for kind, names in kinds.items() for name in names}
 
 
 def with_new_names(checkpoint: Checkpoint, rename: Mapping[str, str], report: Report | None = None) -> Checkpoint:

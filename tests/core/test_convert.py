@@ -198,3 +198,18 @@ def test_a_second_moment_is_not_silently_rounded_to_zero(tmp_path):
 def test_a_folder_is_not_replaced_by_a_file(tmp_path):
     run("convert", LLAMA, tmp_path / "out", "--to", "raw")
     assert "Name a file" in run("convert", LLAMA, tmp_path / "out", "--to", "torch", "--force", status=2).err
+
+
+def test_excluding_another_tensor_spares_the_weight_of_its_name(tmp_path):
+    tensor = from_bytes(bytes(8), dtypes.parse("fp32"))
+    source = ckpttool.Checkpoint({"w": tensor, "b": tensor}, extras={"w": tensor})
+    ckpttool.convert(source, tmp_path / "out.safetensors", exclude=["extra/*"])
+    assert set(load_file(tmp_path / "out.safetensors")) == {"w", "b"}
+
+
+@pytest.mark.oracle
+def test_verify_resumes_the_source_without_what_include_left_out(tmp_path):
+    source = ckpttool.open(FIXTURES / "hf" / "llama")
+    source.weights["value_head.weight"] = source["model.norm.weight"]
+    result = ckpttool.convert(source, tmp_path / "out", to="hf", include=["model.*", "lm_*"], verify=True)
+    assert result.report[-1].message.startswith("verified")
