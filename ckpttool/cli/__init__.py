@@ -57,7 +57,8 @@ class _Commands(click.Group):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
         except KeyboardInterrupt:
-            tell("interrupted; nothing was committed. A long write can go on with --resume.")
+            writes = ctx.invoked_subcommand in ("convert", "reshard")
+            tell("interrupted" + "; nothing was committed. A long write can go on with --resume." * writes)
             ctx.exit(_INTERRUPTED)
         except Exception as error:
             if ctx.meta.get("debug"):

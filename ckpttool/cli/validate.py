@@ -11,6 +11,7 @@ import click
 
 import ckpttool
 
+from ..errors import RefusedError
 from ..text import counted
 from . import ci, options
 from .console import progress_bar, show, show_json, tell
@@ -56,6 +57,8 @@ def validate_command(
     Example:
       ckpttool validate run/checkpoint-1000 --expect step=1000 --expect dp=8
     """
+    if junit:
+        _require_no_other_file(junit)
     settings = with_settings(arguments)
     settings.update(quick=bool(settings["quick"]), strict=bool(settings["strict"]))
     with progress_bar() as progress:
@@ -74,6 +77,15 @@ def validate_command(
         junit.parent.mkdir(parents=True, exist_ok=True)
         junit.write_bytes(ci.junit(result))
     context.exit(int(not result.ok) if all(verdict.checked for verdict in result.verdicts) else 2)
+
+
+def _require_no_other_file(report: Path) -> None:
+    """Only an earlier report is replaced, so that `--junit *.pt` cannot cost a checkpoint."""
+    if report.is_file():
+        with report.open("rb") as file:
+            start = file.read(64).removeprefix(b"\xef\xbb\xbf").strip()
+        if start and not start.startswith((b"<?xml", b"<testsuite")):
+            raise RefusedError("it exists, and is no XML report", file=report, remedy="Give --junit another name.")
 
 
 def _show(verdict: Verdict, quick: bool) -> None:

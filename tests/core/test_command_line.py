@@ -88,3 +88,10 @@ def test_a_traceback_needs_debug():
     for flags, expected in (([], False), (["--debug"], True)):
         done = subprocess.run([*COMMAND, "inspect", "absent", *flags], capture_output=True, text=True, check=False)
         assert ("Traceback" in done.stderr) == expected
+
+
+def test_a_junit_report_never_replaces_a_checkpoint(tmp_path):
+    first, second = (written(tmp_path / name) for name in ("a.pt", "b.pt"))
+    assert "no XML report" in run("validate", "--junit", first, second, status=2).err
+    for _ in range(2):
+        run("validate", first, "--junit", tmp_path / "report.xml")
