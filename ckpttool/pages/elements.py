@@ -54,7 +54,7 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     head = "".join(f"<th>{text(header)}" for header in headers)
     body = "".join("<tr>" + "".join(f"<td>{text(cell)}" for cell in row) for row in rows[:_MOST_ROWS])
     more = f"<p>and {len(rows) - _MOST_ROWS:,} more; --json lists them all</p>" * (len(rows) > _MOST_ROWS)
-    return f"<table><thead><tr>{head}<tbody>{body}</table>{more}" if rows else ""
+    return f'<table class="rows"><thead><tr>{head}<tbody>{body}</table>{more}' if rows else ""
 
 
 def bars(values: Mapping[str, float], label: Callable[[float], str]) -> str:
