@@ -134,9 +134,16 @@ def _from_keys(tensors: Mapping[str, Tensor]) -> Checkpoint:
         elif slot := _SLOT_KEY.fullmatch(key):
             states.setdefault(int(slot[1] or 0), {}).setdefault(slot[2], {})[slot[3]] = tensor
     checkpoint.optimizers = [
-        Optimizer(state=states[number], named_by="the keys of the flat form") for number in sorted(states)
+        Optimizer(state=_in_index_order(states[number]), named_by="the keys of the flat form")
+        for number in sorted(states)
     ]
     return checkpoint
+
+
+def _in_index_order(state: dict[str, Any]) -> dict[str, Any]:
+    """safetensors sorts `#10` before `#2`, and writers number the entries as they come."""
+    by_index = all(name.startswith("#") for name in state)
+    return {name: state[name] for name in sorted(state, key=lambda name: (len(name), name))} if by_index else state
 
 
 def note_of(checkpoint: Checkpoint) -> bytes | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -103,7 +104,7 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
             supplied = bool(request.options.keys() & {"frozen", "param_order"})
             with_names = style["with_names"] or ((supplied or not same_model) and not style["by_name"])
             tree = optimizer_tree(
-                optimizer, by_name=style["by_name"], with_names=with_names, spell=lambda n: wrapped.get(n, n)
+                optimizer, by_name=style["by_name"], with_names=with_names, spell=spelling(style, wrapped)
             )
             return {**tree, **style["other"]}
         return (checkpoint.extras if node.kind == "extra" else weights).get(node.key, _GONE)
@@ -133,6 +134,16 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
     if elsewhere:
         request.report.add("dropped", f"{some(elsewhere)}, which shared storage with renamed or excluded weights")
     return tree
+
+
+def spelling(style: Mapping[str, Any], wrapped: Mapping[str, str]) -> Callable[[str], str]:
+    """From our name of a parameter to the one that an optimizer of this style stores."""
+
+    def spell(name: str) -> str:
+        omitted = next((prefix for prefix in style.get("omitted_prefixes", ()) if name.startswith(prefix)), "")
+        return wrapped.get(name, name.removeprefix(omitted))
+
+    return spell
 
 
 def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState) -> None:

@@ -124,7 +124,7 @@ def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]
     return frozen
 
 
-def _shape(slots: Mapping[str, Any]) -> Shape | None:
+def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
     """The shape of an entry's parameter, where its slots reveal it."""
     shapes = {slot: value.shape for slot, value in slots.items() if isinstance(value, Tensor)}
     if {"exp_avg_sq_row", "exp_avg_sq_col"} <= shapes.keys():
@@ -139,7 +139,9 @@ def _shape(slots: Mapping[str, Any]) -> Shape | None:
 
 def _only_fit(optimizer: Optimizer, orders: list[Order], shapes: Mapping[str, Shape]) -> _Fit:
     """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out."""
-    wanted = [[_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params]
+    wanted = [
+        [parameter_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params
+    ]
     searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
     count, available = len(optimizer.params), len(orders[0].names)
     for search in searches:

@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     faults,
     full,
     weighted_sum,
+    zeros,
 )
 
 from ..pickles.numpy_values import count, number
@@ -121,9 +122,12 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
     if not scale:
         report.lose("the momentum was scaled by a learning rate that is zero or unknown, so it cannot be converted")
     for slots in state.values():
-        if scale and scale != 1 and isinstance(slots.get("momentum_buffer"), Tensor):
-            slots["momentum_buffer"] = weighted_sum([slots["momentum_buffer"]], [1 / scale])
-            report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
+        if scale != 1 and isinstance(momentum := slots.get("momentum_buffer"), Tensor):
+            if scale:
+                slots["momentum_buffer"] = weighted_sum([momentum], [1 / scale])
+                report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
+            else:
+                slots["momentum_buffer"] = zeros(momentum.dtype, momentum.shape)
         if optimizer.kind in _COUNTS_STEPS and optimizer.step is not None and slots.keys() - {"master"}:
             slots.setdefault("step", full(dtypes.FLOAT32, (), optimizer.step))
     if rule.get("eps_before_correction"):

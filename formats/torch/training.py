@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
@@ -19,9 +20,10 @@ from ckpttool.adapter import (
 
 from ..flat import apply_note
 from ..pickles.numpy_values import count, number
+from ..safetensors.container import shard_findings
 from .container import load_file
 from .finding import Path, containers, dotted, find_model, is_bookkeeping
-from .naming import name_entries
+from .naming import name_entries, parameter_shape
 from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
 from .state_dicts import add_weights, is_tensor
 from .tensors import unwrapped
@@ -47,6 +49,7 @@ def read_file(path: Location, request: ReadRequest) -> Checkpoint:
     loaded = load_file(path, keep_parameters=True)
     checkpoint = interpret(loaded.tree, path, request, note=loaded.note)
     loaded.into(checkpoint)
+    checkpoint.findings += shard_findings(json.loads(loaded.note or "{}"), path)
     if loaded.is_script:
         # The code is not kept, and the objects mean nothing without it.
         del checkpoint.native[NATIVE]
@@ -60,11 +63,12 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     nodes = list(containers(tree))
     root, models = find_model(nodes, request.options.get("model_key"))
     prefixes = {model.path: f"{dotted(model.path[len(root) :])}." * (model.path != root) for model in models}
-    named, spelled = {}, {}
+    named: dict[str, Any] = {}
+    spellings: dict[str, dict[str, str]] = {}
     for model in models:
-        for name, plain in unwrapped_names(model.tensors).items():
-            named[prefixes[model.path] + plain] = model.tensors[name]
-            spelled[name] = prefixes[model.path] + plain
+        prefix = prefixes[model.path]
+        spellings[prefix] = {name: prefix + plain for name, plain in unwrapped_names(model.tensors).items()}
+        named |= {ours: model.tensors[name] for name, ours in spellings[prefix].items()}
     add_weights(checkpoint, named, file)
     holes = {id(named[name]): Ref("weight", name) for name in checkpoint.weights}
 
@@ -72,8 +76,9 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     for _, node in nodes:
         if is_optimizer(node):
             holes[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
-            checkpoint.optimizers.append(read_optimizer(node, spelled))
-            styles.append(_style_of(node))
+            meant = _meanings(node, spellings, checkpoint)
+            checkpoint.optimizers.append(read_optimizer(node, {n: spellings[prefix][n] for n, prefix in meant.items()}))
+            styles.append(_style_of(node, set(meant.values())))
     others = checkpoint.extras if models else checkpoint.weights
     for where, node in walk(rebuilt(tree, lambda node: holes.get(id(node), node))):
         if isinstance(node, Tensor) and id(node) not in holes and not (models and is_bookkeeping(where, node)):
@@ -88,7 +93,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     name_entries(checkpoint, request, stored_order=not any(ORDER_LOST in style["other"] for style in styles))
     progress = _read_trainer_state(checkpoint, nodes)
 
-    wrapped = {plain: name for name, plain in spelled.items() if not plain.endswith(name)}
+    wrapped = {ours: name for names in spellings.values() for name, ours in names.items() if not ours.endswith(name)}
     if wrapped:
         plain, name = next(iter(wrapped.items()))
         checkpoint.details["wrapper prefix"] = name.removesuffix(plain) if name.endswith(plain) else name
@@ -106,9 +111,30 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     return checkpoint
 
 
-def _style_of(node: dict[str, Any]) -> dict[str, Any]:
-    groups = node["param_groups"]
+def _meanings(node: dict[str, Any], spellings: dict[str, dict[str, str]], checkpoint: Checkpoint) -> dict[str, str]:
+    """For each name that an optimizer stores, the prefix of the network that it means.
+
+    Several networks may have a `0.weight`. It then means one only if that alone has all the names and their shapes.
+    """
+    if len(spellings) == 1:
+        ((prefix, names),) = spellings.items()
+        return dict.fromkeys(names, prefix)
+    optimizer, weights = read_optimizer(node), checkpoint.with_aliases()
+    shapes = {name: parameter_shape(optimizer.state.get(name, {})) for name in [*optimizer.params, *optimizer.state]}
+    fitting = [
+        prefix
+        for prefix, names in spellings.items()
+        if all(name in names and shape in (None, weights[names[name]].shape) for name, shape in shapes.items())
+    ]
+    holders = {name: [prefix for prefix in fitting or spellings if name in spellings[prefix]] for name in shapes}
+    return {name: found[0] for name, found in holders.items() if len(found) == 1}
+
+
+def _style_of(node: dict[str, Any], prefixes: set[str]) -> dict[str, Any]:
+    """`prefixes` are those of our names that the optimizer's own lack."""
+    groups, omitted = node["param_groups"], sorted(prefixes - {""}, reverse=True)
     return {
+        **({"omitted_prefixes": omitted} if omitted else {}),
         "by_name": any(isinstance(key, str) for group in groups for key in group["params"]),
         "with_names": any("param_names" in group for group in groups),
         "other": {key: value for key, value in node.items() if key not in ("state", "param_groups")},

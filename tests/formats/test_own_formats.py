@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import FIXTURES, run, writable_copy
 
 import ckpttool
@@ -32,3 +33,11 @@ def test_a_later_version_is_refused(tmp_path, path, manifest):
     copy = writable_copy(FROZEN, tmp_path / "copy")
     (copy / manifest).write_text(json.dumps({**json.loads((copy / manifest).read_text()), "version": 2}))
     assert "Upgrade ckpttool" in run("inspect", copy / path, status=2).err
+
+
+def test_bare_keys_keep_their_optimizer_indices(tmp_path):
+    slots = {f"optim/#{index}/exp_avg": torch.full((2,), float(index)) for index in range(12)}
+    save_file({"model/w": torch.ones(2), **slots}, tmp_path / "in.safetensors")
+    run("convert", tmp_path / "in.safetensors", tmp_path / "out.pt")
+    state = torch.load(tmp_path / "out.pt")["optimizer"]["state"]
+    assert [state[index]["exp_avg"][0].item() for index in range(12)] == list(range(12))

@@ -16,7 +16,7 @@ from support import FIXTURES, contents, run
 from support.models import raw_bytes, tiny, train, trained
 
 import ckpttool
-from ckpttool.adapter import MemorySource, dtypes, zeros
+from ckpttool.adapter import Group, MemorySource, Optimizer, dtypes, full, zeros
 from ckpttool.formats import zips
 from ckpttool.formats.pickles.reader import loads
 from ckpttool.formats.pickles.writer import dumps
@@ -326,3 +326,38 @@ def test_a_weights_only_rewrite_keeps_what_a_state_dict_needs_to_load(tmp_path):
     run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--weights-only")
     fresh.load_state_dict(torch.load(tmp_path / "out.pt"))
     assert torch.equal(fresh(inputs), model(inputs))
+
+
+def two_networks(widths):
+    """Both have a `0.weight`, and each optimizer stores its own network's names."""
+    tree = {}
+    for key, width in zip(("actor", "critic"), widths, strict=True):
+        model = torch.nn.Sequential(torch.nn.Linear(3, width))
+        optimizer = torch.optim.Adam(model.named_parameters())
+        model(torch.randn(4, 3)).square().sum().backward()
+        optimizer.step()
+        tree |= {key: model.state_dict(), f"{key}_optimizer": optimizer.state_dict()}
+    return tree
+
+
+@pytest.mark.parametrize(("widths", "prefixes"), [((5, 2), ["actor.", "critic."]), ((5, 5), ["", ""])])
+def test_a_name_that_two_networks_have_goes_to_the_one_that_fits_or_to_neither(tmp_path, widths, prefixes):
+    torch.save(tree := two_networks(widths), tmp_path / "in.pt")
+    optimizers = ckpttool.open(tmp_path / "in.pt").optimizers
+    assert [o.params for o in optimizers] == [[f"{prefix}0.weight", f"{prefix}0.bias"] for prefix in prefixes]
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt")
+    back = torch.load(tmp_path / "out.pt")
+    for key in ("actor_optimizer", "critic_optimizer"):
+        assert back[key].pop("param_groups") == tree[key].pop("param_groups")
+    assert same_tree(tree, back)
+    run("convert", tmp_path / "in.pt", tmp_path / "dcp", "--to", "dcp")
+    run("reshard", tmp_path / "dcp", tmp_path / "again", "--dp", "2")
+    assert b"actor_optimizer.state.0.weight.exp_avg" in (tmp_path / "again" / ".metadata").read_bytes()
+
+
+def test_momentum_that_cannot_be_converted_starts_again(tmp_path):
+    state = {"w": {"momentum_buffer": full(dtypes.FLOAT32, (3,), -2)}}
+    optimizer = Optimizer("sgd", [Group(["w"], {"lr": 0.0, "momentum": 0.9})], state, rule={"momentum_scale": 0})
+    checkpoint = ckpttool.Checkpoint({"w": zeros(dtypes.FLOAT32, (3,))}, optimizers=[optimizer])
+    ckpttool.convert(checkpoint, tmp_path / "out.pt", allow_loss=True)
+    assert torch.load(tmp_path / "out.pt")["optimizer"]["state"][0]["momentum_buffer"].tolist() == [0, 0, 0]
