@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate, product
 from math import prod
 from typing import Any
@@ -39,8 +39,7 @@ def read_rank_files(folder: Location) -> Contents:
     declared = [int(match[1]) for name in series if (match := re.search(r"(?:world_size|[-_]of)[-_](\d{1,7})", name))]
     contents.ranks = max([*declared, *(rank + 1 for files in series.values() for rank, _ in files)])
     found: dict[str, list[tuple[int, Any]]] = defaultdict(list)
-    for name, files in series.items():
-        top = re.sub(r"(?i)[-_.]*(world_size_\d+_)?(rank)?[-_=]?\*.*", "", name) or "state"
+    for top, (name, files) in zip(_top_keys(series), series.items(), strict=True):
         mesh_sizes = [contents.ranks]
         for (rank, file), loaded in zip(files, load_files([file for _, file in files]), strict=True):
             contents.checksums += loaded.checksums
@@ -55,6 +54,14 @@ def read_rank_files(folder: Location) -> Contents:
     for key, by_rank in found.items():
         _add(contents, key, by_rank, folder)
     return contents
+
+
+def _top_keys(series: Collection[str]) -> list[str]:
+    """A key for each series of files: what its name has before the rank or, if two would share that, after it too."""
+    parts = [re.split(r"(?i)[-_.]*(?:world_size_\d+_)?(?:rank)?[-_=]?\*", name, maxsplit=1) for name in series]
+    short = [before or "state" for before, _ in parts]
+    long = [(before + after.rpartition(".")[0]).strip("-_.") or "state" for before, after in parts]
+    return next(keys for keys in (short, long, list(series)) if len(set(keys)) == len(keys))
 
 
 def _add(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: Location) -> None:

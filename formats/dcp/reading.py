@@ -45,9 +45,9 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
 
         contents = read_rank_files(folder)
     note = json.loads(contents.attributes.get(NOTE, "{}"))
-    checkpoint = _interpreted(contents, note, folder, request)
-    if "config.json" in folder.names():
-        checkpoint.config |= (folder / "config.json").read_json()
+    config = (folder / "config.json").read_json() if "config.json" in folder.names() else {}
+    checkpoint = _interpreted(contents, note, folder, request._replace(facts={**config, **request.facts}))
+    checkpoint.config |= config
     per_rank = _take_rng(checkpoint, contents)
     if note.get("rng"):
         checkpoint.trainer.rng = list(contents.entries.get(note["rng"], ()))
@@ -89,7 +89,11 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
             node[ORDER_LOST] = True
     about = note["about"].encode() if note.get("about") else None
     checkpoint = interpret(tree, folder, request, note=about)
-    if ties := _ties(checkpoint, contents, note.get("ties", {})):
+    if "ties" in note:
+        ties = {alias: owner for alias, owner in note["ties"].items() if {alias, owner} <= checkpoint.weights.keys()}
+    else:
+        ties = _ties(checkpoint, contents, request.facts.get("tie_word_embeddings") is not False)
+    if ties:
         stored = checkpoint.weights
         owners = {id(stored[alias]): stored[owner] for alias, owner in ties.items()}
         checkpoint = interpret(rebuilt(tree, lambda node: owners.get(id(node), node)), folder, request, note=about)
@@ -101,12 +105,12 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
     return checkpoint
 
 
-def _ties(checkpoint: Checkpoint, contents: Contents, recorded: dict[str, str]) -> dict[str, str]:
+def _ties(checkpoint: Checkpoint, contents: Contents, head_may_be_tied: bool) -> dict[str, str]:
     """DCP stores a tied weight twice, with no link. Equal checksums show it, if the optimizer has only the first."""
     weights = checkpoint.weights
     trained = {name for optimizer in checkpoint.optimizers for name in (*optimizer.settings_of(), *optimizer.state)}
-    ties = {alias: owner for alias, owner in recorded.items() if alias in weights and owner in weights}
-    matrices = [name for name, tensor in weights.items() if tensor.ndim > 1 and tensor.numel and name not in ties]
+    ties: dict[str, str] = {}
+    matrices = [name for name, tensor in weights.items() if tensor.ndim > 1 and tensor.numel]
     shapes = {weights[name].shape for name in matrices if name not in trained and (trained or HEAD.search(name))}
     if not shapes:
         return ties
@@ -121,11 +125,8 @@ def _ties(checkpoint: Checkpoint, contents: Contents, recorded: dict[str, str]) 
     first: dict[frozenset[Any], str] = {}
     for name in (name for name in matrices if weights[name].shape in shapes):
         owner = first.setdefault(frozenset(fingerprint(weights[name])), name)
-        if (
-            owner != name
-            and name not in trained
-            and (owner in trained or (EMBEDDING.search(owner) and HEAD.search(name)))
-        ):
+        is_head = EMBEDDING.search(owner) and HEAD.search(name)
+        if owner != name and name not in trained and (head_may_be_tied if is_head else owner in trained):
             ties[name] = owner
     return ties
 

@@ -28,7 +28,7 @@ from ckpttool.architectures import in_live_names
 
 from ..flat import note_of
 from ..pickles.numpy_values import count
-from ..torch.composing import compose, state_dict
+from ..torch.composing import compose, spelling, state_dict
 from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
@@ -46,6 +46,12 @@ _NUMBERS: dict[str | None, tuple[str, ...]] = {
     "adagrad": ("lr_decay", "eps", "initial_accumulator_value"),
     "adadelta": ("rho", "eps"),
 }
+_FACTS = {
+    "lr": ("learning_rate",),
+    "weight_decay": ("weight_decay",),
+    "betas": ("adam_beta1", "adam_beta2"),
+}
+"""The facts that give a setting, as for the other writers. Any other is `<kind>_<setting>`, such as `sgd_momentum`."""
 
 
 def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -82,9 +88,11 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     report, groups = request.report, []
     numbers = ("lr", "weight_decay", *_NUMBERS.get(optimizer.kind, ()))
-    given = {key: checkpoint.config[key] for key in numbers if key in checkpoint.config}
+    facts = {key: _facts_for(key, optimizer.kind) for key in numbers}
     base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
     for number, (params, stored) in enumerate(optimizer.groups or [Group(list(optimizer.state), {})]):
+        given = {key: _given(checkpoint, facts[key]) for key in numbers if key not in stored}
+        given = {key: value for key, value in given.items() if value is not None}
         settings = {**SWITCHES.get(optimizer.kind, {}), **given, **stored}
         if added := [key for key in SWITCHES.get(optimizer.kind, {}) if key not in stored]:
             report.add("assumed", f"PyTorch's defaults for the optimizer's {some(added, 8)}")
@@ -93,7 +101,8 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
         if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
             settings.setdefault("initial_lr", base_rates[number])
         if unknown := [key for key in numbers if key not in settings and optimizer.kind in _NUMBERS]:
-            remedy = f"pass --assume {unknown[0]}=VALUE, or load with allow_partial_load"
+            flags = ", ".join(fact for key in unknown for fact in facts[key])
+            remedy = f"give {flags} with --assume KEY=VALUE, or load with allow_partial_load"
             report.add(
                 "note", f"dcp.load will ask for the optimizer's {some(unknown)}, which the source lacks: {remedy}"
             )
@@ -108,6 +117,20 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
         if step is not None and getattr(step, "shape", None) != () and (updates := count(step)) is not None:
             slots["step"] = full(dtypes.FLOAT32, (), updates)
     return replace(optimizer, groups=groups)
+
+
+def _facts_for(setting: str, kind: str | None) -> tuple[str, ...]:
+    is_adams_eps = setting == "eps" and "betas" in _NUMBERS[kind]
+    return ("adam_epsilon",) if is_adams_eps else _FACTS.get(setting, (f"{kind}_{setting}",))
+
+
+def _given(checkpoint: Checkpoint, facts: tuple[str, ...]) -> Any:
+    """The number of one fact, or a tuple for several. None unless all are known."""
+    values = tuple(checkpoint.config.get(fact) for fact in facts)
+    for fact, value in zip(facts, values, strict=True):
+        if value is not None and not (type(value) in (int, float) and value >= 0):
+            raise UsageError(f"{fact} must be a number of 0 or more, not {value!r}", remedy="Check --assume.")
+    return None if None in values else values if len(values) > 1 else values[0]
 
 
 @dataclass
@@ -219,16 +242,18 @@ def _optimizer_entries(
         for name, slots in optimizer.state.items()
     }
     # Without its names, an index could be read back as another parameter's.
-    with_names = own["with_names"] or (style == "indices" and (bool(asked) or not _same_weights(checkpoint, native)))
+    supplied = bool(request.options.keys() & {"optimizer_keys", "frozen", "param_order"})
+    with_names = own["with_names"] or (style == "indices" and (supplied or not _same_weights(checkpoint, native)))
     with_names = with_names and (native is not None or style != "flat")
     wrapped = native["wrapped"] if native and _keeps_wrappers(native, request) else {}
     tree = optimizer_tree(
         replace(optimizer, state=state),
         by_name=style != "indices",
         with_names=with_names,
-        spell=lambda name: wrapped.get(name, name),
+        spell=spelling(own, wrapped),
     )
-    other = {key: value for key, value in own["other"].items() if key != ORDER_LOST or optimizer.unnamed}
+    names_are_stored = not optimizer.unnamed and (with_names or style != "indices")
+    other = {key: value for key, value in own["other"].items() if key != ORDER_LOST or not names_are_stored}
     if style != "flat":
         return {**tree, **other}
     flat = {f"state.{name}.{slot}": value for name, slots in tree["state"].items() for slot, value in slots.items()}

@@ -332,3 +332,49 @@ def test_reshard_keeps_the_keys_that_the_script_asks_for(tmp_path, case):
     assert read_folder(locate(tmp_path / "out")).paths == read_folder(locate(source)).paths
     assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(source))
     assert next(iter(ckpttool.open(source).optimizers[0].state)) in ("tok_embeddings.weight", "logit_affine")
+
+
+def test_missing_settings_are_given_by_the_keys_that_other_writers_take(tmp_path):
+    optimizer = Optimizer("adamw", [Group(["w"], {})], {"w": {"exp_avg": MATRIX, "exp_avg_sq": MATRIX}}, step=3)
+    source = Checkpoint({"w": MATRIX}, optimizers=[optimizer], config={"eps": 0.5})
+    report = ckpttool.convert(source, tmp_path / "bare", to="dcp").report
+    assert "adam_beta1, adam_beta2, adam_epsilon" in str(report)
+    assert "eps" not in ckpttool.open(tmp_path / "bare").optimizers[0].groups[0].settings
+    facts = {"learning_rate": 0.1, "weight_decay": 0, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-6}
+    ckpttool.convert(source, tmp_path / "out", to="dcp", assume=facts)
+    settings = ckpttool.open(tmp_path / "out").optimizers[0].groups[0].settings
+    assert [settings[key] for key in ("lr", "weight_decay", "betas", "eps")] == [0.1, 0, (0.8, 0.9), 1e-6]
+    with pytest.raises(ckpttool.adapter.UsageError, match="learning_rate"):
+        ckpttool.convert(source, tmp_path / "bad", to="dcp", assume={"learning_rate": "fast"})
+
+
+def test_an_untied_head_that_equals_the_embedding_stays_untied(tmp_path):
+    weights = {name: from_numpy(MATRIX.numpy()) for name in ("embed_tokens.weight", "lm_head.weight")}
+    ckpttool.convert(Checkpoint(weights), tmp_path / "ours", to="dcp")
+    assert not ckpttool.open(tmp_path / "ours").ties
+    theirs = write(tmp_path / "theirs", {"model": weights})
+    assert ckpttool.open(theirs).ties
+    assert not ckpttool.open(theirs, assume={"tie_word_embeddings": False}).ties
+    (theirs / "config.json").write_text('{"tie_word_embeddings": false}')
+    assert not ckpttool.open(theirs).ties
+
+
+def test_resharding_does_not_make_an_unordered_state_dict_name_the_indices(tmp_path):
+    weights = {"a.weight": full(dtypes.FLOAT32, (2, 2), 1), "b.weight": full(dtypes.FLOAT32, (2, 2), 2)}
+    state = {f"#{index}": {"momentum_buffer": full(dtypes.FLOAT32, (2, 2), 2 - index)} for index in range(2)}
+    optimizer = Optimizer("sgd", [Group(list(state), {"lr": 0.1})], state)
+    ckpttool.convert(Checkpoint(weights, optimizers=[optimizer]), tmp_path / "in", to="dcp")
+    (tmp_path / "order").write_text("b.weight a.weight")
+    run("reshard", tmp_path / "in", tmp_path / "out", "--dp", "2", "--param-order", tmp_path / "order")
+    assert ckpttool.open(tmp_path / "out").optimizers[0].params == ["b.weight", "a.weight"]
+
+
+def test_rank_files_that_differ_after_the_rank_stay_apart(tmp_path):
+    optimizer = {"state": {"fc.weight": {"exp_avg": MATRIX}}, "param_groups": [{"params": ["fc.weight"]}]}
+    for rank in range(2):
+        save_tree({"fc.weight": MATRIX}, tmp_path / f"rank_{rank}_model.pt")
+        save_tree(optimizer, tmp_path / f"rank_{rank}_optim.pt")
+    assert list(ckpttool.open(tmp_path, source_format="dcp").tensors()) == [
+        "model/fc.weight",
+        "optim/fc.weight/exp_avg",
+    ]
