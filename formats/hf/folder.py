@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, bytes_of, faults, read_ahead, some
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, bytes_of, faults, read_ahead, some, walk
 from ckpttool.architectures import implied_ties
 
 from ..safetensors import container as safetensors
@@ -19,6 +19,12 @@ def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
     checkpoint = Checkpoint()
     read_companions(folder, checkpoint)
     read_weights(folder, checkpoint)
+    has_model = any(name.removesuffix(".index.json") in SINGLE_FILES for name in folder.names())
+    for name in (name for name in ADAPTER_FILES if has_model and name in folder.names()):
+        message = f"the adapter {name}, which transformers may apply, lies beside a whole model and is not read"
+        remedy = "Move the adapter's files into a folder of their own, and convert that too."
+        checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy=remedy))
+        checkpoint.files.pop("adapter_config.json", None)
     checkpoint.ties |= implied_ties({**checkpoint.config, **request.facts}, checkpoint.with_aliases())
     return checkpoint
 
@@ -72,8 +78,14 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
         from ..torch.container import load_file
         from ..torch.state_dicts import add_weights, named_tensors
 
-        named = named_tensors(load_file(path).into(checkpoint))
+        tree = load_file(path).into(checkpoint)
+        named = named_tensors(tree)
         add_weights(checkpoint, named, path)
+        for key, value in tree.items() if isinstance(tree, dict) else ():
+            if isinstance(value, dict | list) and any(isinstance(node, Tensor) for _, node in walk(value)):
+                message = f"the tensors nested in {key} are no entries of a state dict, and are not read"
+                remedy = "Give this file as the path."
+                checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=path, remedy=remedy))
     return list(named)
 
 

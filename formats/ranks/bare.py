@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from ckpttool.adapter import (
@@ -23,6 +24,7 @@ from ckpttool.adapter import (
     require_ranks,
     require_scalar,
     some,
+    tree_json,
 )
 from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise, shipped_names, split_of, with_facts
 
@@ -50,9 +52,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {some(steps)}", file=folder)
     tp = len(paths) // rules.pp
     whole = Checkpoint(trainer=ranks[0].trainer, layout=Layout(tp=tp, pp=rules.pp), config=_params_json(folder))
-    whole.optimizers = [
-        replace(o, state={}, groups=[Group([], g.settings) for g in o.groups]) for o in ranks[0].optimizers
-    ]
+    whole.optimizers = [replace(o, state={}, groups=[]) for o in ranks[0].optimizers]
     whole.native[KEPT_RULES] = rules.to_tree()
     read_companions(folder, whole)
     whole.config = with_facts(whole.config, request.facts)
@@ -74,11 +74,13 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         _join_stage(whole, stage, rules, layers_before if rules.local_layer_numbers else 0)
         layers_before += len({match[1] for name in ranks[first].weights if (match := rules.layer_in(name))})
     _require_consistent(whole, folder, rules)
+    note = f"the {tp} files of a stage are taken to be all of its ranks"
+    whole.findings.append(faults.ASSUMED.finding(note, file=folder))
     return whole
 
 
 def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
-    """The tensor files in numeric order. Where their names have one changing number, it must count the ranks."""
+    """The tensor files in numeric order. The numbers that change in their names must count the ranks."""
     named = {str(path).removeprefix(f"{folder}/"): path for path in folder.files(depth=2)}
     paths = {
         name: path
@@ -95,6 +97,13 @@ def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
     if len(columns) == 1:
         numbers = [int(number) for number in columns[0]]
         require_ranks(numbers, max(numbers) + 1, folder)
+    elif columns:
+        rows = [tuple(map(int, row)) for row in zip(*columns, strict=True)]
+        by_stage = list(product(range(rules.pp), range(len(rows) // rules.pp)))
+        if rows != by_stage and [row[0] for row in rows] != list(range(len(rows))):
+            message = f"the numbers of {some(paths, 5)} count neither ranks, nor {rules.pp} stages and then their ranks"
+            remedy = 'Choose one save with `files = "GLOB"` in the rules, and check `pp` and that no file is missing.'
+            raise UsageError(message, file=folder, remedy=remedy)
     return list(paths.values())
 
 
@@ -145,23 +154,31 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
                     entry[slot] = value
     whole.ties |= {global_name(alias): global_name(owner) for alias, owner in first.ties.items()}
     for optimizer, local_optimizer in zip(whole.optimizers, first.optimizers, strict=True):
-        _extend_groups(optimizer, [[global_name(name) for name in group.params] for group in local_optimizer.groups])
+        _add_groups(optimizer, [Group([*map(global_name, g.params)], g.settings) for g in local_optimizer.groups])
 
 
-def _extend_groups(optimizer: Optimizer, members: list[list[str]]) -> None:
-    for group, names in zip(optimizer.groups, members, strict=True):
-        present = set(group.params)
-        group.params.extend(name for name in names if name not in present)
+def _add_groups(optimizer: Optimizer, groups: list[Group]) -> None:
+    """A stage's group joins the earlier stages' group of the same number, unless its settings are its own."""
+    earlier, present = list(optimizer.groups), set(optimizer.params)
+    for number, (params, settings) in enumerate(groups):
+        names = [name for name in params if name not in present]
+        if number < len(earlier) and _plain(earlier[number].settings) == _plain(settings):
+            earlier[number].params.extend(names)
+        else:
+            optimizer.groups.append(Group(names, settings))
+
+
+def _plain(settings: dict[str, Any]) -> Any:
+    return tree_json.encode(dict(sorted(settings.items())), lambda tensor: tensor.tobytes().hex())
 
 
 def _require_consistent(whole: Checkpoint, folder: Location, rules: SplitRules) -> None:
     """Nothing records the rank count, but a known model shows a missing last rank or a wrong axis in its shapes."""
-    found = recognise(whole)
+    if recognise(whole) is None:
+        return
     norms = {
         tensor.shape[0] for name, tensor in whole.weights.items() if name.endswith("norm.weight") and tensor.ndim == 1
     }
-    if found is None:
-        return
     sizes = dimensions(whole)
     expected = {"hidden_size": max(norms, default=sizes["hidden_size"])}
     if "dim" in whole.config:
@@ -172,5 +189,3 @@ def _require_consistent(whole: Checkpoint, folder: Location, rules: SplitRules) 
             raise faults.SHARDS_DO_NOT_TILE.error(
                 message, file=folder, remedy="Check the rules, and that the last rank's file is there."
             )
-    note = f"the {whole.layout.tp} files of a stage are taken to be all of its ranks"
-    whole.findings.append(faults.ASSUMED.finding(note, file=folder))

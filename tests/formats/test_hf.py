@@ -106,3 +106,18 @@ def test_diff_notes_configs_that_compute_differently(tmp_path):
 def test_a_mistyped_fact_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="Did you mean vocab_size"):
         ckpttool.open(saved(tmp_path / "in"), assume={"vocab_sise": 4})
+
+
+def test_an_adapter_beside_the_weights_is_not_dropped_silently(tmp_path):
+    source = saved(tmp_path / "in")
+    save_file({"base_model.model.q.lora_A.weight": torch.ones(2, 3)}, source / "adapter_model.safetensors")
+    (source / "adapter_config.json").write_text("{}")
+    assert "adapter_model.safetensors" in run("convert", source, tmp_path / "out", "--to", "hf", status=2).err
+    run("convert", source, tmp_path / "out", "--to", "hf", "--allow-loss")
+    assert not list((tmp_path / "out").glob("adapter_*"))
+
+
+def test_tensors_nested_in_a_weight_file_are_not_dropped_silently(tmp_path):
+    (tmp_path / "in").mkdir()
+    torch.save({"a.weight": torch.ones(2), "head": {"weight": torch.ones(3)}}, tmp_path / "in" / "pytorch_model.bin")
+    assert "nested in head" in run("convert", tmp_path / "in", tmp_path / "out.safetensors", status=2).err

@@ -216,3 +216,39 @@ def test_metas_consolidated_files(tmp_path):
     assert "hidden_size" in run("inspect", folder, "--rules", "meta-llama3", status=2).err
     shutil.move(folder / "consolidated.01.pth", tmp_path)
     assert "last rank" in run("inspect", folder, "--rules", "meta-llama2", status=2).err
+
+
+def bare_files(tmp_path, trees, rules=""):
+    (tmp_path / "in").mkdir()
+    for name, tree in trees.items():
+        torch.save(tree, tmp_path / "in" / name)
+    (tmp_path / "rules.toml").write_text(f'{rules}\n[[tensor]]\nmatch = "*.weight"\nsplit = 0\n')
+    return tmp_path / "in", "--rules", tmp_path / "rules.toml"
+
+
+def test_bare_files_of_two_saves_are_not_four_ranks(tmp_path):
+    trees = {f"rank{r}_step{step}.pt": {"fc.weight": torch.ones(2, 3)} for r in range(2) for step in (10, 20)}
+    assert "rank0_step20.pt" in run("inspect", *bare_files(tmp_path, trees), status=2).err
+
+
+def test_the_rank_count_of_an_unknown_model_is_said_to_be_assumed(tmp_path):
+    source, *rules = bare_files(tmp_path, {f"rank{r}.pt": {"fc.weight": torch.ones(2, 3)} for r in range(3)})
+    assert "taken to be all" in run("convert", source, tmp_path / "out.pt", *rules).out
+
+
+def test_stages_with_their_own_learning_rates_keep_them(tmp_path):
+    trees = {}
+    for stage, lr in enumerate((0.1, 0.2)):
+        model = torch.nn.ModuleDict({f"fc{stage}": torch.nn.Linear(3, 2, bias=False)})
+        optimizer = torch.optim.SGD(model.named_parameters(), lr=lr)
+        trees[f"stage{stage}.pt"] = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    source, *rules = bare_files(tmp_path, trees, "pp = 2")
+    run("convert", source, tmp_path / "out.pt", *rules)
+    groups = torch.load(tmp_path / "out.pt")["optimizer"]["param_groups"]
+    assert [(group["param_names"], group["lr"]) for group in groups] == [(["fc0.weight"], 0.1), (["fc1.weight"], 0.2)]
+
+
+def test_one_ranks_torch_file_says_that_it_is_a_part(tmp_path):
+    run("reshard", FIXTURES / "hf" / "llama", tmp_path / "out", "--tp", "2", "--weight-files", "bin")
+    findings = ckpttool.open(tmp_path / "out" / "rank_000001" / "model.pt").findings
+    assert [finding.code for finding in findings] == [ckpttool.adapter.faults.ONE_RANK.code]
