@@ -52,7 +52,7 @@ class Case(NamedTuple):
     peers: Mapping[str, Peer]
     output: Path | None = None
     """Removed before each run of any command."""
-    memory_mib: int = 200
+    memory_mib: int | None = 200
     before: Callable[[], None] | None = None
     """Called before each run, outside the timing."""
     rounds: int | None = None
@@ -107,7 +107,8 @@ def compare(case: Case, rounds: int) -> dict[str, Measure]:
 
 def rows(case: Case, results: Mapping[str, Measure]) -> list[list[str]]:
     ours = results[OURS]
-    memory = f"{ours.mib:.0f} MiB" + ("" if ours.mib < case.memory_mib else f" (**over {case.memory_mib}**)")
+    is_over = case.memory_mib is not None and ours.mib >= case.memory_mib
+    memory = f"{ours.mib:.0f} MiB" + f" (**over {case.memory_mib}**)" * is_over
     table = []
     for name, peer in case.peers.items():
         theirs, ratio = results[name], ours.seconds / results[name].seconds

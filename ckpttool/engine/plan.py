@@ -5,14 +5,15 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..model.checkpoint import Checksum
 from ..model.source import Source
+from ..model.tensor import Tensor, View
 from .jobs import Job
 from .resources import Resources
-from .schedule import Measured, Piece, cut, grouped
+from .schedule import Measured, Piece, cut, grouped, measure
 from .task import Task
 
 _BLOCKS_PER_TASK = 32
@@ -31,14 +32,18 @@ class Footprint:
         """Each range's start and stop, and the number of its piece, or -1 if the range is not read whole."""
 
     def add(self, measured: Measured) -> None:
-        sources, spans, number = self.sources, self._spans, len(self.weights)
+        spans, number = self._spans, len(self.weights)
         for source, start, stop in measured.spans:
             spans[source].extend((start, stop, number))
         for source, start, stop in measured.skimmed:
             spans[source].extend((start, stop, -1))
-        places = [(sources.setdefault(v.source, len(sources)), v.offset, v.shape, v.strides) for v in measured.views]
-        self.signature = hash((self.signature, measured.piece.job, measured.piece.start, *places))
+        self.sign(measured.piece, measured.views)
         self.weights.append(measured.weight)
+
+    def sign(self, piece: Piece, views: Iterable[View]) -> None:
+        sources = self.sources
+        places = [(sources.setdefault(v.source, len(sources)), v.offset, v.shape, v.strides) for v in views]
+        self.signature = hash((self.signature, piece.job, piece.start, *places))
 
     def ranges(self, source: Source) -> list[tuple[int, int, int]]:
         numbers = iter(self._spans.get(source, ()))
@@ -68,19 +73,38 @@ def plan(jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[C
     """A job that is None only keeps its number."""
     summed = frozenset(checksum.source for checksum in checksums)
     limit = resources.block_bytes * _BLOCKS_PER_TASK
-    footprint, pieces, their_summed = Footprint(), [], []
+    footprint, units = Footprint(), list[tuple[list[Piece], frozenset[Source]]]()
     # Most pieces read the same few sets of files.
     shared: dict[frozenset[Source], frozenset[Source]] = {}
-    for number, job in enumerate(jobs):
-        whole = job and Piece(number, 0, job.action, job.tensors)
-        for measured in cut(whole, limit, max(limit, resources.transposed_bytes)) if whole else ():
-            footprint.add(measured)
-            pieces.append(measured.piece)
-            sources = summed.intersection(view.source for view in measured.views) if summed else summed
-            their_summed.append(shared.setdefault(sources, sources))
+    whole = (Piece(number, 0, *job) for number, job in enumerate(jobs) if job)
+    for measured, pieces in _units(whole, limit, max(limit, resources.transposed_bytes), footprint):
+        footprint.add(measured)
+        sources = summed.intersection([view.source for view in measured.views]) if summed else summed
+        units.append((pieces, shared.setdefault(sources, sources)))
     whole_ranges = ([span for span in footprint.ranges(source) if span[2] >= 0] for source in footprint.sources)
     tasks = []
     for group in grouped(footprint.weights, whole_ranges, limit):
-        sources = frozenset[Source]().union(*(their_summed[number] for number in group))
-        tasks.append(resources.task([pieces[number] for number in group], shared.setdefault(sources, sources)))
+        sources = frozenset[Source]().union(*(units[number][1] for number in group))
+        pieces = [piece for number in group for piece in units[number][0]]
+        tasks.append(resources.task(pieces, shared.setdefault(sources, sources)))
     return Schedule(tasks, footprint)
+
+
+def _units(
+    whole: Iterable[Piece], limit: int, transposed_limit: int, footprint: Footprint
+) -> Iterator[tuple[Measured, list[Piece]]]:
+    """What is read, and the pieces that read it. The column shards of one tensor are measured once, as that tensor."""
+    shards: dict[Tensor, list[Piece]] = defaultdict(list)
+    for piece in whole:
+        if len(piece.tensors) == 1 and (base := piece.tensors[0].uncropped()):
+            shards[base].append(piece)
+            footprint.sign(piece, piece.tensors[0].narrow(0, 0, 1).views())
+        else:
+            yield from ((measured, [measured.piece]) for measured in cut(piece, limit, transposed_limit))
+    for base, pieces in shards.items():
+        rows = base.shape[0]
+        step = 1 << max(rows * limit // base.nbytes, 1).bit_length() - 1
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            measured, _ = measure(pieces[0]._replace(tensors=[base]).narrow(0, start, stop), limit)
+            yield measured, [piece.narrow(0, start, stop) for piece in pieces]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from ..model.source import MemorySource, Source, Span
@@ -27,6 +28,11 @@ class Piece(NamedTuple):
     action: Action[Any]
     tensors: Sequence[Tensor]
 
+    def narrow(self, axis: int, start: int, stop: int) -> Piece:
+        """The axes before `axis` must have length 1."""
+        skipped = start * prod(self.tensors[0].shape[axis + 1 :])
+        return Piece(self.job, self.start + skipped, self.action, [t.narrow(axis, start, stop) for t in self.tensors])
+
 
 class Measured(NamedTuple):
     piece: Piece
@@ -38,7 +44,7 @@ class Measured(NamedTuple):
     weight: int
 
 
-def _measure(piece: Piece, limit: int) -> tuple[Measured, bool]:
+def measure(piece: Piece, limit: int) -> tuple[Measured, bool]:
     """Also says whether a view is transposed."""
     views, spans, skimmed = list[View](), list[Range](), list[Range]()
     read, nbytes, transposed = 0, 0, False
@@ -77,14 +83,10 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[Measured]:
         return
     axis, length = next(((axis, length) for axis, length in enumerate(first.shape) if length > 1), (0, 1))
 
-    def rows(start: int, stop: int) -> Piece:
-        tensors = [tensor.narrow(axis, start, stop) for tensor in piece.tensors]
-        return Piece(piece.job, piece.start + start * (count // length), piece.action, tensors)
-
     # What must be cut anyway is judged by its first rows, so that its leaves are visited only once.
     is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > transposed_limit
     sampled = length // _SAMPLE_SHARE if is_sampled else length
-    measured, transposed = _measure(rows(0, sampled) if is_sampled else piece, limit)
+    measured, transposed = measure(piece.narrow(axis, 0, sampled) if is_sampled else piece, limit)
     # Each row of a transposed view costs a request per column, so such pieces are as large as memory allows.
     allowed = transposed_limit if transposed else limit
     if not is_sampled and (measured.weight <= allowed or count == 1):
@@ -94,7 +96,7 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[Measured]:
     fitting = max(sampled * allowed // measured.weight, 1)
     step = fitting if transposed else 1 << fitting.bit_length() - 1
     for start in range(0, length, step):
-        yield from cut(rows(start, min(start + step, length)), limit, transposed_limit)
+        yield from cut(piece.narrow(axis, start, min(start + step, length)), limit, transposed_limit)
 
 
 def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:

@@ -37,6 +37,9 @@ class Mapped(Tensor):
     def sources(self) -> set[Source]:
         return {source for tensor in self.inputs for source in tensor.sources()}
 
+    def uncropped(self) -> Tensor | None:
+        return self.inputs[0].uncropped() if len(self.inputs) == 1 else None
+
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self.operation.apply(self.inputs, out, reader)
 

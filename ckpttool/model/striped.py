@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from .shapes import Shape
 from .source import Reader, Source, Span
-from .tensor import MANY_PARTS, Concat, Cropped, Tensor, View, zeros
+from .tensor import Concat, Cropped, Tensor, View, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_FEW_RANKS = 8
 
 
 class Striped(Tensor):
@@ -24,7 +26,7 @@ class Striped(Tensor):
         self.dtype, self.shape = buffers[0].dtype, shape
 
     def simplified(self) -> Tensor:
-        return self._joined() if len(self._ranks()) < MANY_PARTS else self
+        return self._joined() if len(self._ranks()) <= _FEW_RANKS else self
 
     def _ranks(self) -> range:
         return range(self.first // self.width, -(-(self.first + self.numel) // self.width))

@@ -154,6 +154,10 @@ class Tensor(ABC):
         """Those of `views`, and perhaps of their neighbours, where that is quicker to say."""
         return {view.source for view in self.views()}
 
+    def uncropped(self) -> Tensor | None:
+        """A tensor whose rows hold all that this one's rows read, if other column shards are likely to share it."""
+        return None
+
     @abstractmethod
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         """Read into `out`, which has this shape and the type `dtype.bits()`."""
@@ -367,6 +371,9 @@ class Cropped(Tensor):
 
     def sources(self) -> set[Source]:
         return self.base.sources()
+
+    def uncropped(self) -> Tensor:
+        return self.base
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self._cut().fill(out, reader)

@@ -80,8 +80,8 @@ def recipes(draw, array, depth=2):
 
 @pytest.fixture(params=[2, 32], ids=["deferred", "direct"])
 def many_parts(request, monkeypatch):
-    for module in ("tensor", "striped"):
-        monkeypatch.setattr(f"ckpttool.model.{module}.MANY_PARTS", request.param)
+    monkeypatch.setattr("ckpttool.model.tensor.MANY_PARTS", request.param)
+    monkeypatch.setattr("ckpttool.model.striped._FEW_RANKS", request.param - 1)
 
 
 @settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
