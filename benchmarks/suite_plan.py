@@ -73,7 +73,7 @@ def start_writing() -> None:
     """The command line as it is, but with no disk reserved, until the first bytes have been copied."""
 
     def stop_soon(done: int, total: int) -> None:
-        if done >= min(BYTES_TO_COPY, total // 2):
+        if done >= min(BYTES_TO_COPY, total // 4):
             raise SystemExit
 
     reshard = api.reshard

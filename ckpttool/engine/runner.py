@@ -9,7 +9,7 @@ from itertools import chain, islice
 from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
-from ..model.build import bytes_of
+from ..model.build import bytes_of, sources_of
 from ..model.checkpoint import Checksum
 from ..model.source import Source
 from .crc import Crc32, Sum
@@ -38,7 +38,8 @@ class Results(NamedTuple):
 
 def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
     """The resources for wherever the jobs' tensors are."""
-    first_views = (view for job in jobs for tensor in job.tensors for view in islice(tensor.views(), 1))
+    tensors = (tensor.uncropped() or tensor for job in jobs for tensor in job.tensors)
+    first_views = (view for tensor in tensors for view in islice(tensor.views(), 1))
     return resources.for_remote() if any(view.source.is_remote for view in first_views) else resources
 
 
@@ -78,7 +79,7 @@ def run_tasks(
 
 
 def require_unchanged(jobs: Iterable[Job]) -> None:
-    sources = list({source for job in jobs for tensor in job.tensors for source in tensor.sources()})
+    sources = list(sources_of(tensor for job in jobs for tensor in job.tensors))
     threads = REQUESTS_AT_ONCE if any(source.is_remote for source in sources) else 1
     list(Threads(threads).map(methodcaller("require_unchanged"), sources))
 

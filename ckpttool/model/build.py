@@ -151,3 +151,10 @@ def assemble(dtype: DType, shape: Sequence[int], boxes: Iterable[Box], name: str
 def file_of(tensor: Tensor) -> str | None:
     """The first file that holds any of the tensor."""
     return next((view.source.name for view in tensor.views() if not isinstance(view.source, MemorySource)), None)
+
+
+def sources_of(tensors: Iterable[Tensor]) -> set[Source]:
+    found: set[Source] = set()
+    for tensor in {tensor.uncropped() or tensor for tensor in tensors}:
+        found |= tensor.sources()
+    return found

@@ -49,7 +49,7 @@ class Striped(Tensor):
             yield from share.views()
 
     def sources(self) -> set[Source]:
-        return {source for rank in self._ranks() for source in self.buffers[rank].sources()}
+        return set[Source]().union(*[self.buffers[rank].sources() for rank in self._ranks()])
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self._joined().fill(out, reader)

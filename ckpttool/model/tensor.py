@@ -213,6 +213,9 @@ class View(Tensor):
         if 0 not in self.shape:
             yield self
 
+    def sources(self) -> set[Source]:
+        return set() if 0 in self.shape else {self.source}
+
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         from .gather import gather
 
@@ -260,7 +263,7 @@ class Concat(Tensor):
             yield from part.views()
 
     def sources(self) -> set[Source]:
-        return {source for part in self.parts for source in part.sources()}
+        return set[Source]().union(*[part.sources() for part in self.parts])
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         before = (slice(None),) * self.axis

@@ -13,6 +13,7 @@ from ..engine.location import SEAL_PATTERN, Location, PathLike
 from ..engine.output import OutputFile
 from ..engine.resources import Progress, Resources
 from ..errors import RefusedError, UnsupportedError
+from ..model.build import sources_of
 from ..model.checkpoint import Checkpoint
 from ..model.source import MemorySource, Source
 from ..report import Report
@@ -80,7 +81,7 @@ def _members(opened: Opened) -> list[Location]:
     path = opened.path
     siblings = [opened.save] if opened.save else saves_in(path.parent) if re.search("[0-9]", path.name) else []
     saved = [member for save in siblings if plain(save.path) == plain(path) for member in save.members]
-    sources = {source for tensor in opened.checkpoint.tensors().values() for source in tensor.sources()}
+    sources = sources_of(opened.checkpoint.tensors().values())
     read = [Location(name, path.storage) for name in sorted(s.name for s in sources if not isinstance(s, MemorySource))]
     return [path, *saved, *(file for file in read if file.is_file())]
 

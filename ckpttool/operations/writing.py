@@ -15,6 +15,7 @@ from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
+from ..model.build import sources_of
 from ..model.checkpoint import Checkpoint
 from ..model.inert import walk
 from ..model.source import MemorySource
@@ -46,7 +47,7 @@ class Plan(NamedTuple):
             # A new entry may go into a run folder, but nothing of the source is replaced, whether it is copied or not.
             require_apart(existing, filter(None, [self.given]))
             held += [node for _, node in walk([source.tensors(), source.files, source.native, source.trainer.rng])]
-        files = {file for tensor in held if isinstance(tensor, Tensor) for file in tensor.sources()}
+        files = sources_of(tensor for tensor in held if isinstance(tensor, Tensor))
         require_apart(targets, filter(None, (source.path, *(f.name for f in files if not isinstance(f, MemorySource)))))
 
     def require_replaceable(self, force: bool) -> bool:
