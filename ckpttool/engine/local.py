@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import repeat
 from typing import NamedTuple
 
 from .. import faults
@@ -84,14 +85,19 @@ class LocalFile(Source):
         return self.path, self.size, self.modified
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._read(offset, 0, max(len(buffer), 1), buffer)
+        with self._descriptor() as descriptor:
+            self._fill(descriptor, offset, buffer)
 
-    def read_runs(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
+    def read_runs(self, offsets: range, runs: Sequence[memoryview]) -> None:
         # Two threads that both make short reads spend their time handing each other the interpreter's lock.
-        with _SHORT_READS:
-            self._read(offset, pitch, length, buffer)
+        with _SHORT_READS, self._descriptor() as descriptor:
+            counts = map(os.preadv, repeat(descriptor), zip(runs), offsets) if hasattr(os, "preadv") else ()
+            if sum(counts) != len(runs) * len(runs[0]):
+                for offset, run in zip(offsets, runs, strict=True):
+                    self._fill(descriptor, offset, run)
 
-    def _read(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
+    @contextmanager
+    def _descriptor(self) -> Iterator[int]:
         # The key is this object, not its path: a file that is opened again may be a new one with the same times.
         key = (id(self), self)
         descriptor = _POOL.borrow(key)
@@ -99,16 +105,16 @@ class LocalFile(Source):
             self.require_unchanged()
             descriptor = os.open(self.path, os.O_RDONLY | _BINARY)
         try:
-            for start in range(0, len(buffer), length):
-                done = _read_at(descriptor, buffer[start : start + length], offset)
-                while done < length:
-                    count = _read_at(descriptor, buffer[start + done : start + length], offset + done)
-                    if not count:
-                        raise faults.SOURCE_CHANGED.error("it shrank while it was being read", file=self.name)
-                    done += count
-                offset += pitch
+            yield descriptor
         finally:
             _POOL.give_back(key, descriptor)
+
+    def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
+        done = 0
+        while done < len(buffer):
+            if not (count := _read_at(descriptor, buffer[done:], offset + done)):
+                raise faults.SOURCE_CHANGED.error("it shrank while it was being read", file=self.name)
+            done += count
 
     def require_unchanged(self) -> None:
         try:

@@ -16,7 +16,7 @@ from .resources import Resources
 from .schedule import Measured, Piece, cut, grouped, measure
 from .task import Task
 
-_BLOCKS_PER_TASK = 32
+_BLOCKS_PER_TASK, _LARGEST_TASK = 32, 64 << 20
 
 
 class Footprint:
@@ -72,12 +72,12 @@ class Schedule(NamedTuple):
 def plan(jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = ()) -> Schedule:
     """A job that is None only keeps its number."""
     summed = frozenset(checksum.source for checksum in checksums)
-    limit = resources.block_bytes * _BLOCKS_PER_TASK
+    limit = min(resources.block_bytes * _BLOCKS_PER_TASK, _LARGEST_TASK)
     footprint, units = Footprint(), list[tuple[list[Piece], frozenset[Source]]]()
     # Most pieces read the same few sets of files.
     shared: dict[frozenset[Source], frozenset[Source]] = {}
     whole = (Piece(number, 0, *job) for number, job in enumerate(jobs) if job)
-    for measured, pieces in _units(whole, limit, max(limit, resources.transposed_bytes), footprint):
+    for measured, pieces in _units(whole, limit, resources.transposed_bytes, footprint):
         footprint.add(measured)
         sources = summed.intersection([view.source for view in measured.views]) if summed else summed
         units.append((pieces, shared.setdefault(sources, sources)))

@@ -14,7 +14,7 @@ from .schedule import GROUP_FACTOR, Piece
 from .task import Task
 
 DEFAULT_MEMORY = 128 << 20
-_LOCAL_BLOCK, _REMOTE_BLOCK, _SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
+_COPIED_BLOCK, _LARGEST_BLOCK, _SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
 _MOST_THREADS = 8
 _BLOCKS_PER_THREAD = 3 * GROUP_FACTOR
 """A thread holds a group of blocks, and the temporaries of computing one."""
@@ -37,7 +37,7 @@ class Resources:
             raise UsageError(f"--jobs must be at least 1, not {jobs}")
         self.memory = DEFAULT_MEMORY if memory is None else parse_size(memory)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._asked, self._largest_block = jobs, _LOCAL_BLOCK
+        self._asked, self._largest_block = jobs, _COPIED_BLOCK
         self.jobs = self._affordable(jobs or min(max(cores, 2), _MOST_THREADS))
         self.progress, self.cluster = progress, cluster
 
@@ -46,10 +46,15 @@ class Resources:
 
     def for_remote(self) -> Resources:
         """Requests wait for the network, not the processor, so there are more threads than cores."""
-        remote = copy(self)
-        if self._largest_block != _REMOTE_BLOCK:
-            remote.jobs, remote._largest_block = self._affordable(self._asked or _MOST_THREADS // 2), _REMOTE_BLOCK
+        remote = self.for_arithmetic()
+        remote.jobs = self._affordable(self._asked or _MOST_THREADS // 2)
         return remote
+
+    def for_arithmetic(self) -> Resources:
+        """A copy is quickest in blocks that stay in the cache, and arithmetic in blocks that take fewer calls."""
+        larger = copy(self)
+        larger._largest_block = _LARGEST_BLOCK
+        return larger
 
     def holding(self, size: int) -> Resources:
         """With no more threads than can each hold `size` bytes, and a copy on its way out."""
@@ -76,7 +81,8 @@ class Resources:
 
     @property
     def transposed_bytes(self) -> int:
-        return max(self.block_bytes, self.memory // (self.jobs * 2))
+        """A thread's whole share, less what it holds for ordinary blocks."""
+        return max(self.block_bytes, self.memory // self.jobs - GROUP_FACTOR * self.block_bytes)
 
     def task(self, pieces: list[Piece], summed: frozenset[Source]) -> Task:
         return Task(pieces, self.block_bytes, self.transposed_bytes, summed)

@@ -45,7 +45,7 @@ def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
 
 def run(jobs: Sequence[Job], resources: Resources, checksums: Sequence[Checksum] = ()) -> Results:
     """Run the jobs, and verify `checksums` with the same reads."""
-    resources = suited(resources, jobs)
+    resources = suited(resources.for_arithmetic(), jobs)
     return collect(jobs, run_tasks(plan(jobs, resources, checksums).tasks, resources), resources, checksums)
 
 

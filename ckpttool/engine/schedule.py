@@ -84,7 +84,7 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[Measured]:
     axis, length = next(((axis, length) for axis, length in enumerate(first.shape) if length > 1), (0, 1))
 
     # What must be cut anyway is judged by its first rows, so that its leaves are visited only once.
-    is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > transposed_limit
+    is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > max(limit, transposed_limit)
     sampled = length // _SAMPLE_SHARE if is_sampled else length
     measured, transposed = measure(piece.narrow(axis, 0, sampled) if is_sampled else piece, limit)
     # Each row of a transposed view costs a request per column, so such pieces are as large as memory allows.

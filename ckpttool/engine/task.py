@@ -8,6 +8,7 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..model.checkpoint import Checksum
@@ -23,7 +24,12 @@ _ALIGNMENT = 64
 
 def _allocated(size: int) -> memoryview:
     """Page-aligned, and not touched until it is used."""
-    return memoryview(mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {})))
+    memory = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}))
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        # A transpose touches a new small page with every row.
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class Partial(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from . import dtypes
@@ -14,6 +15,8 @@ from .tensor import Tensor, View, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_ELEMENTS_AT_ONCE = 1 << 20
 
 
 class Operation(ABC):
@@ -41,7 +44,15 @@ class Mapped(Tensor):
         return self.inputs[0].uncropped() if len(self.inputs) == 1 else None
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
-        self.operation.apply(self.inputs, out, reader)
+        if self.numel <= _ELEMENTS_AT_ONCE:
+            self.operation.apply(self.inputs, out, reader)
+            return
+        # An operation holds its inputs and temporaries, so it goes by halves, in the order of the stored bytes.
+        leaf = next(self.views())
+        strides = leaf.strides if leaf.ndim == self.ndim else (0,) * self.ndim
+        axis = max((axis for axis, length in enumerate(self.shape) if length > 1), key=strides.__getitem__)
+        for start, stop in pairwise((0, self.shape[axis] // 2, self.shape[axis])):
+            self.narrow(axis, start, stop).fill(out[(*(slice(None),) * axis, slice(start, stop))], reader)
 
     def _take(self, axis: int, indices: range) -> Tensor:
         return Mapped(self.operation, [tensor.take(axis, indices) for tensor in self.inputs], self.dtype)
@@ -66,7 +77,7 @@ class _Cast(Operation):
     def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
         from .values import cast_into
 
-        bits = inputs[0].bits(reader)
+        bits = inputs[0].peek(reader)
         if cast_into(out, self.target, bits, inputs[0].dtype):
             reader.losses.add(f"{self.name} has values that overflow {self.target}")
         if self.keep_nonzero and ((out == 0) & (bits != 0)).any():
@@ -92,7 +103,7 @@ class _WeightedSum(Operation):
         from .values import cast_into, decode
 
         terms = [
-            decode(tensor.bits(reader), tensor.dtype).astype(np.float64) * factor
+            decode(tensor.peek(reader), tensor.dtype).astype(np.float64) * factor
             for tensor, factor in zip(inputs, self.factors, strict=True)
         ]
         cast_into(out, inputs[0].dtype, np.asarray(sum(terms[1:], terms[0])).view(np.uint64), dtypes.FLOAT64)

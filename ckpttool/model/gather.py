@@ -11,8 +11,9 @@ from .shapes import replaced
 from .source import Reader
 from .tensor import View
 
-_STAGING_BYTES = 1 << 20
-_TILE = 64
+_STAGING_BYTES = 2 << 20
+_MOST_RUNS = 4096
+_TILE = 128
 
 
 def gather(view: View, out: NDArray[Any], reader: Reader) -> None:
@@ -40,12 +41,15 @@ def _gather_by_outermost_axis(view: View, out: NDArray[Any], reader: Reader) -> 
     skip_gaps = pitch - run > view.source.max_gap
     staged_pitch = run if skip_gaps else pitch
     step = max(1, max(_STAGING_BYTES, view.source.max_gap) // max(staged_pitch, 1))
+    step = min(step, _MOST_RUNS) if skip_gaps else step
     staging = np.empty((min(step, length) - 1) * staged_pitch + run, np.uint8).data
+    runs = [staging[start : start + run] for start in range(0, len(staging), run)] if skip_gaps else []
     for start in range(0, length, step):
         count = min(step, length - start)
         filled = staging[: (count - 1) * staged_pitch + run]
         if skip_gaps:
-            view.source.read_runs(view.offset + start * pitch, pitch, run, filled)
+            offsets = range(view.offset + start * pitch, view.offset + (start + count) * pitch, pitch)
+            view.source.read_runs(offsets, runs[:count])
         else:
             view.source.read_into(view.offset + start * pitch, filled)
         _copy(view, filled, replaced(view.strides, axis, staged_pitch), out[(*before, slice(start, start + count))])

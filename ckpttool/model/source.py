@@ -21,10 +21,10 @@ class Source(ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer` with the bytes at `offset`, or raise."""
 
-    def read_runs(self, offset: int, pitch: int, length: int, buffer: memoryview) -> None:
-        """Fill `buffer` with runs of `length` bytes that start `pitch` apart."""
-        for index, start in enumerate(range(0, len(buffer), length)):
-            self.read_into(offset + index * pitch, buffer[start : start + length])
+    def read_runs(self, offsets: range, runs: Sequence[memoryview]) -> None:
+        """Fill many short buffers of one length, each with the bytes at its offset."""
+        for offset, run in zip(offsets, runs, strict=True):
+            self.read_into(offset, run)
 
     def read(self, offset: int, count: int, what: str = "its structure") -> bytes:
         """A few bytes for a parser, checked against the size before anything is allocated."""

@@ -122,6 +122,15 @@ class Tensor(ABC):
             self.fill(out, reader or Reader())
         return out
 
+    def peek(self, reader: Reader) -> NDArray[Any]:
+        """Like `bits`, but with no copy where the reader holds the bytes as they are. Do not modify the result."""
+        import numpy as np
+
+        spans = self.spans()
+        if spans and len(spans) == 1 and (window := reader.window(*spans[0])):
+            return np.frombuffer(window, self.dtype.bits()).reshape(self.shape)
+        return self.bits(reader)
+
     def numpy(self) -> NDArray[Any]:
         """Read the values. bf16 and fp8 come as ml_dtypes arrays."""
         return self.bits().view(self.dtype.numpy())

@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from .dtypes import BFLOAT16, FLOAT16, DType
+from .shapes import round_up
 
 Bits = NDArray[Any]
 
-_CACHE_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 19
+"""Smaller blocks are no quicker, and threads would spend their time handing each other the interpreter's lock."""
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
-_INFINITY = {FLOAT64: 0x7FF << 52, FLOAT32: 0xFF << 23, FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
-_FLOAT32_BITS_THAT_OVERFLOW = {BFLOAT16: 0x7F7F8000, FLOAT16: 0x477FF000}
+FIRST_NON_FINITE = {
+    "float64": 0x7FF << 52,
+    "float32": 0xFF << 23,
+    "float16": 0x7C00,
+    "bfloat16": 0x7F80,
+    "float8_e4m3fn": 0x7F,
+    "float8_e5m2": 0x7C,
+}
+_MAY_OVERFLOW = {BFLOAT16: 0x7F7F, FLOAT16: 0x477F}
+"""By the high half of a float32."""
 _BFLOAT16_NAN = 0x7FC0
+_thread = threading.local()
+
+
+def temporaries(count: int, *dtypes: Any) -> list[NDArray[Any]]:
+    """Arrays that serve until this thread's next call. Fresh ones of this size would cost more than the arithmetic."""
+    pitch = round_up(count * max(np.dtype(dtype).itemsize for dtype in dtypes), 64)
+    if len(getattr(_thread, "memory", ())) < pitch * len(dtypes):
+        _thread.memory = np.empty(pitch * len(dtypes), np.uint8)
+    return [np.frombuffer(_thread.memory, dtype, count, number * pitch) for number, dtype in enumerate(dtypes)]
 
 
 def decode(bits: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -39,8 +58,8 @@ def largest_magnitude(bits: NDArray[Any]) -> int:
 
 
 def all_finite(bits: NDArray[Any], dtype: DType) -> bool:
-    if dtype in _INFINITY:
-        return largest_magnitude(bits) < _INFINITY[dtype]
+    if dtype.name in FIRST_NON_FINITE:
+        return largest_magnitude(bits) < FIRST_NON_FINITE[dtype.name]
     return dtype.kind not in ("float", "complex") or bool(np.isfinite(decode(bits, dtype)).all())
 
 
@@ -53,13 +72,10 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             return dtype.itemsize > target.itemsize and _overflowed(values, out, target)
         # torch narrows a double in two steps, through float32.
         single = np.asarray(values, np.float32, order="C")
-        ordinary = largest_magnitude(single.view(np.uint32)) < _FLOAT32_BITS_THAT_OVERFLOW.get(target, 0)
-        if target == BFLOAT16 or ordinary:
-            _in_blocks(_bfloat16_bits if target == BFLOAT16 else _float16_bits, single.view(np.uint32), out)
-        else:
-            out.view(target.numpy())[...] = single
-        if ordinary:
+        if target in _MAY_OVERFLOW and _rounded(single.view(np.uint32), out, target):
             return False
+        if target != BFLOAT16:
+            out.view(target.numpy())[...] = single
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
         if target.name == "float8_e4m3fn":
@@ -74,38 +90,45 @@ def _overflowed(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
     return not all_finite(out, target) and bool((np.isfinite(values) & ~np.isfinite(decode(out, target))).any())
 
 
-def _in_blocks(rounding: Callable[[Bits, Bits, Bits], None], bits: Bits, out: Bits) -> None:
-    """Integer arithmetic on blocks that stay in the cache is several times faster than numpy's own conversion."""
-    flat = bits.reshape(-1)
+def high_halves(bits: Bits, out: Bits) -> None:
+    """Of flat 32-bit numbers. Narrowing a view that starts two bytes later spares a shift."""
+    np.copyto(out[:-1], bits.view(np.uint8)[2:-2].view(np.uint32), casting="unsafe")
+    out[-1] = bits[-1] >> 16
+
+
+def _rounded(bits: Bits, out: Bits, target: DType) -> bool:
+    """Narrow float32 with integer arithmetic, several times faster than numpy does. Say whether all values fit."""
+    flat, fits = bits.reshape(-1), True
     result = out.reshape(-1) if out.flags.c_contiguous else np.empty(flat.size, np.uint16)
-    scratch = np.empty((2, min(flat.size, _CACHE_ELEMENTS)), np.uint32)
-    for start in range(0, flat.size, _CACHE_ELEMENTS):
-        block = flat[start : start + _CACHE_ELEMENTS]
-        rounding(block, scratch[0, : block.size], scratch[1, : block.size])
-        result[start : start + block.size] = scratch[0, : block.size]
+    for start in range(0, flat.size, BLOCK_ELEMENTS):
+        block, high = flat[start : start + BLOCK_ELEMENTS], result[start : start + BLOCK_ELEMENTS]
+        high_halves(block, high)
+        fits &= largest_magnitude(high) < _MAY_OVERFLOW[target]
+        (_round_to_bfloat16 if target == BFLOAT16 else _round_to_float16)(block, high)
     if not out.flags.c_contiguous:
         out[...] = result.reshape(out.shape)
+    return fits
 
 
-def _bfloat16_bits(bits: Bits, rounded: Bits, _spare: Bits) -> None:
-    np.right_shift(bits, 16, out=rounded)
-    rounded &= 1
-    rounded += bits
-    rounded += 0x7FFF
-    rounded >>= 16
+def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
+    low, odd, carry = temporaries(bits.size, np.uint16, np.uint16, np.bool_)
+    np.copyto(low, bits, casting="unsafe")
+    # An odd result tips a tie over.
+    low |= np.bitwise_and(high, 1, out=odd)
+    high += np.greater(low, 0x8000, out=carry)
 
 
-def _float16_bits(bits: Bits, rounded: Bits, spare: Bits) -> None:
+def _round_to_float16(bits: Bits, high: Bits) -> None:
     """For finite results. Adding 2**13 times a value's own power of two rounds its significand into the low bits."""
-    power = spare.view(np.float32)
-    np.bitwise_and(bits, 0xFF << 23, out=spare)
+    exponent, rounded, narrow = temporaries(bits.size, np.uint32, np.float32, np.uint16)
+    power = np.bitwise_and(bits, 0xFF << 23, out=exponent).view(np.float32)
     np.clip(power, _SMALLEST_NORMAL_FLOAT16, np.inf, out=power)
-    spare += 13 << 23
-    np.bitwise_and(bits, 0x7FFFFFFF, out=rounded)
-    np.add(rounded.view(np.float32), power, out=rounded.view(np.float32))
-    spare >>= 13
-    rounded += spare
-    rounded -= 126 << 10
-    np.right_shift(bits, 16, out=spare)
-    spare &= 0x8000
-    rounded |= spare
+    exponent += 13 << 23
+    np.abs(bits.view(np.float32), out=rounded)
+    rounded += power
+    exponent >>= 13
+    exponent += rounded.view(np.uint32)
+    np.copyto(narrow, exponent, casting="unsafe")
+    narrow -= (126 << 10) & 0xFFFF
+    high &= 0x8000
+    high |= narrow

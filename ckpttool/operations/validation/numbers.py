@@ -14,19 +14,11 @@ from numpy.typing import NDArray
 
 from ...engine.jobs import Action, Block
 from ...model.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ...model.values import decode
+from ...model.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, decode, high_halves, temporaries
 
 Bits = NDArray[Any]
 Run = tuple[int, int]
 
-_FIRST_NON_FINITE = {
-    "float64": 0x7FF << 52,
-    "float32": 0xFF << 23,
-    "float16": 0x7C00,
-    "bfloat16": 0x7F80,
-    "float8_e4m3fn": 0x7F,
-    "float8_e5m2": 0x7C,
-}
 SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 """The largest relative distance between neighbouring values."""
 UNDERFLOW = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-24, BFLOAT16: 2.0**-126}
@@ -35,7 +27,6 @@ SHORTEST_HOLE = 512
 """Bytes in a disk sector."""
 MOST_HOLES = 4
 """More runs of zeros than this are a pattern, not damage."""
-_CHUNK = 1 << 17
 
 
 class Tally(NamedTuple):
@@ -84,9 +75,15 @@ class Count(Action[Counts]):
     def run(self, blocks: Sequence[Block], start: int) -> Counts:
         bits, dtypes = [block.bits() for block in blocks], [block.dtype for block in blocks]
         with np.errstate(all="ignore"):
+            beyond = [_beyond_bound(bits, dtypes, bound) for bound in self.bounds]
+            tallies = {place: _tally(bits[place], dtypes[place], is_squares=True) for place in self.squares}
+            for (mean, square, _, _), excess in zip(self.bounds, beyond, strict=True):
+                # What a finite second moment bounds is finite too.
+                if excess is None and tallies[square] == Tally() and bits[mean][0]:
+                    tallies[mean] = Tally()
             return Counts(
-                [_tally(bits[place], dtypes[place], place in self.squares) for place in range(len(bits))],
-                [_beyond_bound(bits, dtypes, bound) for bound in self.bounds],
+                [tallies.get(at) or _tally(bits[at], dtypes[at], is_squares=False) for at in range(len(bits))],
+                [excess or Excess() for excess in beyond],
                 [_from_master(bits[0], dtypes[0], bits[place], dtypes[place]) for place in self.masters],
                 _holes(bits[0], start) if self.holes else None,
             )
@@ -101,7 +98,7 @@ class Count(Action[Counts]):
 
 
 def _tally(bits: Bits, dtype: DType, is_squares: bool) -> Tally:
-    if limit := _FIRST_NON_FINITE.get(dtype.name):
+    if limit := FIRST_NON_FINITE.get(dtype.name):
         # As unsigned numbers, negative values rank highest; as signed ones, positive values do.
         sign, top = 1 << (8 * dtype.itemsize - 1), int(bits.max())
         if top == 0:
@@ -117,18 +114,20 @@ def _tally(bits: Bits, dtype: DType, is_squares: bool) -> Tally:
     return Tally(nan, above, below, int(np.count_nonzero(values < 0)) - below, zeros)
 
 
-def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess:
-    excess = Excess()
-    for start in range(0, bits[0].size, _CHUNK):
-        mean, square = (decode(bits[at][start : start + _CHUNK], dtypes[at]) for at in bound[:2])
-        over = mean * (1 / bound.factor)
+def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess | None:
+    """None if every element is within the bound, which a NaN is not."""
+    excess = None
+    for start in range(0, bits[0].size, BLOCK_ELEMENTS):
+        mean, square = (decode(bits[at][start : start + BLOCK_ELEMENTS], dtypes[at]) for at in bound[:2])
+        (over,) = temporaries(mean.size, np.result_type(mean, square))
+        np.multiply(mean, 1 / bound.factor, out=over)
         over *= over
         over -= square
         if not over.max() <= bound.floor:
             # NaN and negative moments have rules of their own.
             beyond = (over > bound.floor) & (square >= 0) & np.isfinite(mean)
             ratios = np.abs(mean[beyond]) / np.sqrt(square[beyond].astype(np.float64))
-            excess = excess.plus(Excess(ratios.size, float(ratios.max(initial=0))))
+            excess = (excess or Excess()).plus(Excess(ratios.size, float(ratios.max(initial=0))))
     return excess
 
 
@@ -137,14 +136,15 @@ def _from_master(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) 
     if dtype == master_dtype and np.array_equal(weight, master):
         return Excess()
     if (dtype, master_dtype) == (BFLOAT16, FLOAT32):
-        steps = (master >> 16).astype(np.uint16)
+        (steps,) = temporaries(master.size, np.uint16)
+        high_halves(master, steps)
         if np.subtract(weight, steps, out=steps).max() <= 1:
             return Excess()
     spacing, floor = (max(table[dtype], table[master_dtype]) for table in (SPACING, UNDERFLOW))
     excess = Excess()
-    for start in range(0, weight.size, _CHUNK):
-        exact = decode(master[start : start + _CHUNK], master_dtype)
-        gap = np.abs(decode(weight[start : start + _CHUNK], dtype) - exact)
+    for start in range(0, weight.size, BLOCK_ELEMENTS):
+        exact = decode(master[start : start + BLOCK_ELEMENTS], master_dtype)
+        gap = np.abs(decode(weight[start : start + BLOCK_ELEMENTS], dtype) - exact)
         beyond = gap > np.abs(exact) * spacing + floor
         if beyond.any():
             gap = gap[beyond & np.isfinite(gap)]
