@@ -80,6 +80,9 @@ TRAINED_PADDING = Rule("trained-padding", "note", "Vocabulary rows beyond the tr
 STATISTICS_DIFFER = Rule(
     "statistics-differ", "note", "Per-rank statistics differ, as is normal; the first rank's are used."
 )
+STEPS_MERGED = Rule(
+    "steps-merged", "note", "Weights that are fused had different step counts; the first one's is used."
+)
 LEFT_OUT = Rule("left-out", "warning", "Stored numbers cannot be read as a tensor, and a write would lose them.")
 ONE_RANK = Rule("one-rank", "warning", "The file is one rank's share of a checkpoint.", "Open the folder of all ranks.")
 ASSUMED = Rule("assumed", "note", "A fact that the files cannot confirm was taken from a default.")

@@ -119,6 +119,8 @@ def in_own_names(
     own.naming = None
     head, embedding = (f"{found.family.roles[role]}.weight" for role in ("head", "embedding"))
     if head not in own.weights and embedding in own.weights and config.get("tie_word_embeddings") is not False:
+        if head not in own.ties and "tie_word_embeddings" not in config:
+            report.add("assumed", "the head is the embedding, since none is stored")
         own.ties = {head: embedding, **own.ties}
     own.config["tie_word_embeddings"] = head in own.ties or embedding in own.ties
     return _in_model_order(own)

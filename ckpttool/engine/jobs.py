@@ -21,6 +21,7 @@ class Block:
 
     def __init__(self, tensor: Tensor, reader: Reader) -> None:
         self.tensor, self.dtype, self._reader = tensor, tensor.dtype, reader
+        self._spans = tensor.spans()
 
     def buffers(self) -> list[memoryview]:
         """The bytes, in order. Plain ranges come straight from the read buffer, with no numpy."""
@@ -45,11 +46,10 @@ class Block:
 
     def known_crc(self) -> int | None:
         """The CRC-32 of the bytes, if checking the source has given it already."""
-        spans = self.tensor.spans() if self._reader.crcs else None
-        return self._reader.crcs.get(spans[0]) if spans and len(spans) == 1 else None
+        return self._reader.crcs.get(self._spans[0]) if self._spans and len(self._spans) == 1 else None
 
     def _windows(self) -> list[memoryview]:
-        spans = self.tensor.spans()
+        spans = self._spans
         if spans is None:
             return []
         windows = [self._reader.window(*span) for span in spans]

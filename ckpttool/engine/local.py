@@ -5,15 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import repeat
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from .. import faults
 from ..model.source import Source
 
-_IDLE_DESCRIPTORS = 96
+_MOST_IDLE_DESCRIPTORS = 2048
 _BINARY = getattr(os, "O_BINARY", 0)
 _MAX_BUFFERS = 512
 
@@ -23,32 +24,44 @@ class _Output(NamedTuple):
     durable: bool
 
 
+def _idle_allowance() -> int:
+    """A third of the open-file limit, so that the program around ckpttool keeps most of it."""
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
+    return min(limit // 3, _MOST_IDLE_DESCRIPTORS) if limit > 0 else _MOST_IDLE_DESCRIPTORS
+
+
 class _Descriptors:
     """A descriptor is lent to one thread at a time, so that seeking is safe where positioned I/O is missing."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._idle: dict[int, object] = {}
+        self._idle: OrderedDict[int, Hashable] = OrderedDict()
+        self._by_key: dict[Hashable, list[int]] = {}
 
-    def borrow(self, key: object) -> int | None:
+    def borrow(self, key: Hashable) -> int | None:
         with self._lock:
-            for descriptor, owner in reversed(self._idle.items()):
-                if owner == key:
-                    del self._idle[descriptor]
-                    return descriptor
-        return None
+            return self._taken(key, -1) if key in self._by_key else None
 
-    def give_back(self, key: object, descriptor: int) -> None:
+    def _taken(self, key: Hashable, place: int) -> int:
+        descriptors = self._by_key[key]
+        del self._idle[descriptor := descriptors.pop(place)]
+        if not descriptors:
+            del self._by_key[key]
+        return descriptor
+
+    def give_back(self, key: Hashable, descriptor: int) -> None:
         with self._lock:
             self._idle[descriptor] = key
-        if len(self._idle) > _IDLE_DESCRIPTORS:
-            self.close(keep=_IDLE_DESCRIPTORS)
+            self._by_key.setdefault(key, []).append(descriptor)
+
+    def opened(self, path: str, flags: int) -> int:
+        self.close(keep=_idle_allowance())
+        return os.open(path, flags | _BINARY)
 
     def close(self, keep: int = 0, flush: bool = False) -> None:
         with self._lock:
-            closing = [
-                (oldest, self._idle.pop(oldest)) for oldest in list(self._idle)[: max(len(self._idle) - keep, 0)]
-            ]
+            oldest = list(islice(self._idle.values(), max(len(self._idle) - keep, 0)))
+            closing = [(self._taken(key, 0), key) for key in oldest]
         with ExitStack() as stack:
             for descriptor, _ in closing:
                 stack.callback(os.close, descriptor)
@@ -59,6 +72,7 @@ class _Descriptors:
 
 _POOL = _Descriptors()
 _SHORT_READS = threading.Lock()
+"""Two threads that both make short reads spend their time handing each other the interpreter's lock."""
 
 
 def close_idle_files(flush: bool = False) -> None:
@@ -74,6 +88,8 @@ class LocalFile(Source):
     def __init__(self, path: str) -> None:
         self.name, self.path = path, os.path.abspath(path)
         self.size, self.modified = _stamp(os.stat(path))
+        # Not the path: a file that is opened again may be a new one with the same times.
+        self._key = os.urandom(12)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, LocalFile) and (self.path, self.modified) == (other.path, other.modified)
@@ -85,29 +101,29 @@ class LocalFile(Source):
         return self.path, self.size, self.modified
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        with self._descriptor() as descriptor:
+        descriptor = self._borrow()
+        try:
             self._fill(descriptor, offset, buffer)
+        finally:
+            _POOL.give_back(self._key, descriptor)
 
     def read_runs(self, offsets: range, runs: Sequence[memoryview]) -> None:
-        # Two threads that both make short reads spend their time handing each other the interpreter's lock.
-        with _SHORT_READS, self._descriptor() as descriptor:
-            counts = map(os.preadv, repeat(descriptor), zip(runs), offsets) if hasattr(os, "preadv") else ()
-            if sum(counts) != len(runs) * len(runs[0]):
-                for offset, run in zip(offsets, runs, strict=True):
-                    self._fill(descriptor, offset, run)
+        descriptor = self._borrow()
+        try:
+            with _SHORT_READS:
+                counts = map(os.preadv, repeat(descriptor), zip(runs), offsets) if hasattr(os, "preadv") else ()
+                total = sum(counts)
+            for offset, run in zip(offsets, runs, strict=True) if total != len(runs) * len(runs[0]) else ():
+                self._fill(descriptor, offset, run)
+        finally:
+            _POOL.give_back(self._key, descriptor)
 
-    @contextmanager
-    def _descriptor(self) -> Iterator[int]:
-        # The key is this object, not its path: a file that is opened again may be a new one with the same times.
-        key = (id(self), self)
-        descriptor = _POOL.borrow(key)
+    def _borrow(self) -> int:
+        descriptor = _POOL.borrow(self._key)
         if descriptor is None:
             self.require_unchanged()
-            descriptor = os.open(self.path, os.O_RDONLY | _BINARY)
-        try:
-            yield descriptor
-        finally:
-            _POOL.give_back(key, descriptor)
+            descriptor = _POOL.opened(self.path, os.O_RDONLY)
+        return descriptor
 
     def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
         done = 0
@@ -145,7 +161,7 @@ def write_at(path: str, offset: int, buffers: Sequence[memoryview], durable: boo
     """Write into an existing file. `durable` starts the transfer to disk now, so that the final sync is short."""
     descriptor = _POOL.borrow(_Output(path, durable))
     if descriptor is None:
-        descriptor = os.open(path, os.O_WRONLY | _BINARY)
+        descriptor = _POOL.opened(path, os.O_WRONLY)
     try:
         position, pending = offset, [buffer for buffer in buffers if len(buffer)]
         while pending:

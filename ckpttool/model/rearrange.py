@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .. import faults
 from ..errors import RefusedError
 from ..text import some
-from .checkpoint import Checkpoint, Group, Optimizer
+from .checkpoint import Checkpoint, Group, Optimizer, Replicas
 from .tensor import Tensor
 
 _WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
@@ -75,8 +76,20 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
         ties=ties,
         optimizers=[moved_optimizer(optimizer) for optimizer in checkpoint.optimizers],
         packed={new: form for name, form in checkpoint.packed.items() for new in new_names([name])},
-        replicas=[copies._replace(key=key) for copies in checkpoint.replicas for key in new_keys(copies.key)],
+        replicas=[
+            *(copies._replace(key=key) for copies in checkpoint.replicas for key in new_keys(copies.key)),
+            *_fused_steps(checkpoint, by_source),
+        ],
     )
+
+
+def _fused_steps(checkpoint: Checkpoint, by_source: Mapping[str, Move]) -> Iterator[Replicas]:
+    """Weights that become one share the first one's step, though an expert that got no tokens may be behind."""
+    for name, (sources, targets, _) in by_source.items():
+        for optimizer in checkpoint.optimizers if len(sources) > 1 and name == sources[0] and targets else ():
+            steps: list[tuple[str, Any]] = [(n, optimizer.state.get(n, {}).get("step")) for n in sources]
+            if all(isinstance(step, Tensor) for _, step in steps) and len({(s.dtype, s.shape) for _, s in steps}) == 1:
+                yield Replicas(f"optim/{targets[0]}/step", steps, faults.STEPS_MERGED)
 
 
 def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:

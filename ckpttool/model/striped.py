@@ -35,14 +35,14 @@ class Striped(Tensor):
         first, stop, width, offset = self.first, self.first + self.numel, self.width, self.offset
         for rank in self._ranks():
             low, high = max(first - rank * width, 0), min(stop - rank * width, width)
-            yield self.buffers[rank].narrow(0, offset + low, offset + high)
+            yield self.buffers[rank]._take(0, range(offset + low, offset + high))
 
     def _joined(self) -> Tensor:
         shares = list(self._shares())
         return (shares[0] if len(shares) == 1 else Concat(shares, 0)).reshape(*self.shape)
 
     def spans(self) -> list[Span] | None:
-        return self._joined().spans()
+        return Concat(list(self._shares()), 0).spans()
 
     def views(self) -> Iterator[View]:
         for share in self._shares():
@@ -74,6 +74,6 @@ class Striped(Tensor):
 
 def striped(buffers: Sequence[Tensor], offset: int, width: int, shape: Shape) -> Tensor:
     """The tensor whose elements are `width` from each flat buffer in turn, each time from `offset` on."""
-    if prod(shape) > width * len(buffers):
-        raise ValueError(f"{len(buffers)} shares of {width} elements cannot fill the shape {list(shape)}")
+    if prod(shape) > width * len(buffers) or not 0 <= offset <= min(buffer.shape[0] for buffer in buffers) - width:
+        raise ValueError(f"{len(buffers)} shares of {width} elements at {offset} cannot fill the shape {list(shape)}")
     return Striped(buffers, offset, width, 0, shape).simplified() if prod(shape) else zeros(buffers[0].dtype, shape)

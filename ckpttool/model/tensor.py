@@ -213,6 +213,8 @@ class View(Tensor):
         return True
 
     def spans(self) -> list[Span] | None:
+        if self.strides == (size := self.dtype.itemsize,) and self.shape[0] and not self.big_endian:
+            return [Span(self.source, self.offset, self.offset + self.shape[0] * size)]
         if 0 in self.shape:
             return []
         plain = self.is_contiguous and not self.big_endian

@@ -26,7 +26,7 @@ def _replica_check(replicas: Replicas) -> Check:
 
     def judge(gaps: list[Gap]) -> Iterator[Finding]:
         differing = [(label, other, gap) for (label, other), gap in zip(others, gaps, strict=True) if gap.differing]
-        if differing and replicas.rule == faults.TRAINED_PADDING:
+        if differing and replicas.rule.code == faults.TRAINED_PADDING.code:
             message = f"its {tensor.shape[0]} padding rows were trained, and take part in the softmax"
             yield replicas.rule.finding(message, file=file_of(others[0][1]), tensor=replicas.key)
         elif differing:

@@ -65,9 +65,8 @@ class Plan(NamedTuple):
                 own_remedy = finding.remedy if finding.remedy != faults.REPLICAS_DIFFER.remedy else None
                 report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept", own_remedy or "")
             elif finding.code == faults.TRAINED_PADDING.code:
-                report.lose(
-                    f"{finding.tensor}: {finding.message}", "Keep them with --assume vocab_size=<the padded size>."
-                )
+                remedy = finding.remedy or "Keep them with --assume vocab_size=<the padded size>."
+                report.lose(f"{finding.tensor}: {finding.message}", remedy)
             elif finding.severity == "error":
                 raise finding.error()
             else:

@@ -125,7 +125,9 @@ class Unpickler:
         self._makers, self._external = makers or {}, external
         self._stack: list[Any] = []
         self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+        # Picklers number their objects in order, and a list of them takes a tenth of a dict's memory.
+        self._memo: list[Any] = []
+        self._memo_apart: dict[int, Any] = {}
 
     def load(self) -> Any:
         """Read the next pickle. Raises `EndedEarlyError` if the data stops first."""
@@ -141,32 +143,37 @@ class Unpickler:
 
     def _run(self) -> Any:
         data, stack, memo, position = self.data, self._stack, self._memo, self.position
+        apart = self._memo_apart
         memo.clear()
+        apart.clear()
         push = stack.append
         # The commonest opcodes are inline: a checkpoint's index can have millions of them.
         try:
             while True:
                 code = data[position]
                 position += 1
-                if code == _MEMOIZE:
-                    memo[len(memo)] = stack[-1]
+                if code == _MEMOIZE and not apart:
+                    memo.append(stack[-1])
                 elif code == _BINGET:
-                    push(memo[data[position]])
+                    push(memo[index] if (index := data[position]) < len(memo) else apart[index])
                     position += 1
                 elif code == _LONG_BINPUT:
-                    memo[_UINT32.unpack_from(data, position)[0]] = stack[-1]
+                    if (index := _UINT32.unpack_from(data, position)[0]) == len(memo) and not apart:
+                        memo.append(stack[-1])
+                    else:
+                        self._put(index)
                     position += 4
+                elif code == _MARK:
+                    self._marks.append(len(stack))
                 elif code in _NUMBERS:
                     push(_NUMBERS[code].unpack_from(data, position)[0])
                     position += _NUMBERS[code].size
-                elif code == _BINPUT:
-                    memo[data[position]] = stack[-1]
-                    position += 1
-                elif code == _MARK:
-                    self._marks.append(len(stack))
                 elif code == _LONG_BINGET:
-                    push(memo[_UINT32.unpack_from(data, position)[0]])
+                    push(memo[index] if (index := _UINT32.unpack_from(data, position)[0]) < len(memo) else apart[index])
                     position += 4
+                elif code == _BINPUT:
+                    self._put(data[position])
+                    position += 1
                 elif code in _CONSTANTS:
                     push(_CONSTANTS[code]())
                 elif code == _STOP:
@@ -183,6 +190,17 @@ class Unpickler:
                     position = self.position
         finally:
             self.position = position
+
+    def _put(self, index: int) -> None:
+        if 0 <= index < len(self._memo):
+            self._memo[index] = self._stack[-1]
+        elif index == len(self._memo) and not self._memo_apart:
+            self._memo.append(self._stack[-1])
+        else:
+            self._memo_apart[index] = self._stack[-1]
+
+    def _get(self, index: int) -> None:
+        self._push(self._memo[index] if 0 <= index < len(self._memo) else self._memo_apart[index])
 
     def _take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
@@ -245,7 +263,11 @@ class Unpickler:
 
     def _set_items(self, values: list[Any]) -> None:
         target = self._stack[-1].entries if isinstance(self._stack[-1], Instance) else self._stack[-1]
-        dict.update(target, zip(map(_checked_key, values[::2]), values[1::2], strict=True))
+        if not isinstance(target, dict) or len(values) % 2:
+            raise TypeError("items are set in no dict, or a key has no value")
+        pairs = iter(values)
+        for key in pairs:
+            target[key if type(key) is str else _checked_key(key)] = next(pairs)
 
     def _dict(self) -> None:
         values = self._pop()
@@ -269,8 +291,9 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.POP: lambda self: self._marks.pop() if self._marks[-1:] == [len(self._stack)] else self._pop(1),
     pickle.POP_MARK: Unpickler._pop,
     pickle.DUP: lambda self: self._push(self._stack[-1]),
-    pickle.GET: lambda self: self._push(self._memo[int(self._line())]),
-    pickle.PUT: lambda self: self._memo.update({int(self._line()): self._stack[-1]}),
+    pickle.GET: lambda self: self._get(int(self._line())),
+    pickle.PUT: lambda self: self._put(int(self._line())),
+    pickle.MEMOIZE: lambda self: self._put(len(self._memo) + len(self._memo_apart)),
     pickle.TUPLE: lambda self: self._push(tuple(self._pop())),
     pickle.TUPLE1: lambda self: self._push(tuple(self._pop(1))),
     pickle.TUPLE2: lambda self: self._push(tuple(self._pop(2))),

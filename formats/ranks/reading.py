@@ -19,6 +19,7 @@ from ckpttool.adapter import (
     read_ahead,
     require_ranks,
     some,
+    zeros,
 )
 
 from ..flat import require_version, unflatten
@@ -28,6 +29,7 @@ from . import MANIFEST, SHARED_STATE
 VERSION = 1
 
 Copy = tuple[str, Tensor]
+_TRAINED_PADDING = faults.TRAINED_PADDING._replace(remedy=f"To keep them, remove {MANIFEST} and pass --rules.")
 
 
 def stamp(rank: int, step: int | None) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def read_ranks(folder: Location) -> Checkpoint:
             )
             tensor = joined(key, shards, Split(entry["split"], entry["parts"]) if is_split else None, found)
             if is_split and tensor.shape[entry["split"]] - entry["shape"][entry["split"]] > 0:
-                tensor = tensor.narrow(entry["split"], 0, entry["shape"][entry["split"]])
+                tensor = _unpadded(key, tensor, entry["split"], entry["shape"][entry["split"]], found)
             if key.startswith("model/") and (tensor.dtype.name, list(tensor.shape)) != (entry["dtype"], entry["shape"]):
                 made = f"{tensor.dtype} {list(tensor.shape)}"
                 message = f"the manifest says {entry['dtype']} {entry['shape']}, but the shards make {made}"
@@ -112,6 +114,15 @@ def read_ranks(folder: Location) -> Checkpoint:
     checkpoint.files = {name: bytes_of((folder / name).source()) for name in manifest["files"]}
     checkpoint.replicas, checkpoint.checksums, checkpoint.findings = found.replicas, found.checksums, found.findings
     return checkpoint
+
+
+def _unpadded(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
+    """The padding was written as zeros, but a trainer may have saved these files again."""
+    if key.startswith("model/"):
+        padding = tensor.narrow(axis, length, tensor.shape[axis])
+        copies = [("zeros", zeros(padding.dtype, padding.shape)), ("padding", padding)]
+        found.replicas.append(Replicas(key, copies, _TRAINED_PADDING))
+    return tensor.narrow(axis, 0, length)
 
 
 def _weight(entry: dict[str, Any], rank: dict[str, Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Any chain of layout operations must agree with numpy, read directly and through the engine."""
 
+import os
 import pickle
 import zlib
 
@@ -13,10 +14,12 @@ from ckpttool.adapter import (
     MemorySource,
     Split,
     assemble,
+    cast,
     concat,
     dtypes,
     from_numpy,
     interleave,
+    locate,
     stage_layers,
     stored,
     striped,
@@ -141,6 +144,24 @@ def test_column_shards_of_flat_shares_read_them_about_once(ranks):
     results = run([Job(Crc32(), [shard]) for shard in Split(1).shards(tensor, 8)], Resources(1, "2MiB")).values
     assert [result.crc32 for result in results] == [zlib.crc32(part.tobytes()) for part in np.split(array, 8, 1)]
     assert sum(source.fetched for source in sources) < 1.05 * array.nbytes
+
+
+@pytest.mark.parametrize("grid", [1, 2])
+def test_a_transposed_matrix_is_read_once_in_runs_as_long_as_memory_allows(tmp_path, monkeypatch, grid):
+    array = np.random.default_rng(0).random((4096, 600), np.float32)
+
+    def block(row, column):
+        path, held = tmp_path / f"{row}-{column}", array[row::grid, column::grid]
+        path.write_bytes(held.T.tobytes())
+        return stored(locate(path).source(), 0, dtypes.FLOAT32, held.shape[::-1]).transposed()
+
+    tensor = interleave([interleave([block(r, c) for c in range(grid)], 1) for r in range(grid)])
+    counts, read = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(read(*arguments)) or counts[-1])
+    assert run([Job(Crc32(), [tensor])], Resources(1, "4MiB")).values[0].crc32 == zlib.crc32(array.tobytes())
+    assert sum(counts) == array.nbytes
+    assert len(counts) <= 4 * 600 * grid
+    assert cast(tensor, dtypes.FLOAT16, "w").tobytes() == array.astype(np.float16).tobytes()
 
 
 def pinwheel(array):

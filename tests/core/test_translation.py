@@ -179,3 +179,12 @@ def test_flags_that_cannot_name_fused_experts_are_not_advised(tmp_path):
 def test_tying_a_weight_takes_its_own_aliases_along():
     weights = {"a": from_numpy(np.ones(2)), "b": from_numpy(np.ones(2))}
     assert tie(Checkpoint(weights, {"c": "b"}), "b", "a").ties == {"b": "a", "c": "a"}
+
+
+@pytest.mark.parametrize("behind", [0, 1])
+def test_fusing_weights_at_different_steps_is_reported(tmp_path, behind):
+    checkpoint = llama(with_optimizer=True)
+    for name, slots in checkpoint.optimizers[0].state.items():
+        slots["step"] = from_numpy(np.array(3 - behind * ("0.self_attn.k_proj" in name), np.float32))
+    report = ckpttool.convert(checkpoint, tmp_path / "out.pt", names="megatron").report
+    assert sum("linear_qkv.weight/step" in entry.message for entry in report) == behind

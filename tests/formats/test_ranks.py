@@ -91,6 +91,17 @@ def test_slots_follow_their_parameters_and_tied_stages_hold_equal_copies(trainin
     assert contents(ckpttool.open(tmp_path / "back.pt")) == contents(ckpttool.open(tmp_path / "in.pt"))
 
 
+def test_padding_that_was_trained_is_not_cut_in_silence(training, tmp_path):
+    *_, out = training
+    held = rank(out, 3)
+    held["model.embed_tokens.weight"][-1] = 0.5
+    save_file(held, out / "rank_000003" / "model.safetensors")
+    refusal = run("convert", out, tmp_path / "whole.safetensors", status=2).err
+    assert "padding rows were trained" in refusal
+    assert "--rules" in refusal
+    run("convert", out, tmp_path / "whole.safetensors", "--allow-loss")
+
+
 def test_drifted_replicas_are_named_and_not_silently_picked(training, tmp_path):
     *_, out = training
     shard = rank(out, 1)

@@ -16,10 +16,11 @@ from support import FIXTURES, contents, run
 from support.models import raw_bytes, tiny, train, trained
 
 import ckpttool
-from ckpttool.adapter import Group, MemorySource, Optimizer, dtypes, full, zeros
+from ckpttool.adapter import Group, MemorySource, Optimizer, dtypes, full, locate, zeros
 from ckpttool.formats import zips
 from ckpttool.formats.pickles.reader import loads
 from ckpttool.formats.pickles.writer import dumps
+from ckpttool.formats.torch.container import load_files
 
 SAMPLES = FIXTURES / "torch"
 
@@ -361,3 +362,23 @@ def test_momentum_that_cannot_be_converted_starts_again(tmp_path):
     checkpoint = ckpttool.Checkpoint({"w": zeros(dtypes.FLOAT32, (3,))}, optimizers=[optimizer])
     ckpttool.convert(checkpoint, tmp_path / "out.pt", allow_loss=True)
     assert torch.load(tmp_path / "out.pt")["optimizer"]["state"][0]["momentum_buffer"].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"(]q\x01K\x07ah\x01K\x08q\x00h\x00t.",
+        b"(K\x01\x94K\x02q\x09K\x03\x94h\x02h\x09h\x00t.",
+        b"(K\x01q\x00K\x02q\x00h\x00K\x03r\x00\x00\x01\x00j\x00\x00\x01\x00t.",
+    ],
+)
+def test_objects_may_be_numbered_in_any_order(data):
+    assert loads(data, "memory") == pickle.loads(data)
+
+
+def test_rank_files_share_a_tree_only_if_they_hold_no_data(tmp_path):
+    for number, size in enumerate((0, 0, 2, 2)):
+        torch.save({"w": torch.full((size,), float(number))}, tmp_path / f"{number}.pt")
+    trees = [loaded.tree for loaded in load_files([locate(tmp_path / f"{number}.pt") for number in range(4)])]
+    assert trees[0] is trees[1]
+    assert [tree["w"].numpy().tolist() for tree in trees] == [[], [], [2, 2], [3, 3]]
