@@ -93,6 +93,8 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     yield beside_cp("LBANN shared to 4 ranks", shared, "reshard", *spread)
     measure(ckpttool("reshard", shared, distributed, "--no-sync", *spread))
     yield beside_cp("LBANN 4 ranks to safetensors", distributed, *export, "--with-state")
+    roomy = beside_cp("the same with `--memory 512MiB`", distributed, *export, "--with-state", "--memory", "512MiB")
+    yield roomy._replace(memory_mib=None)
     yield beside_cp("LBANN 4 ranks to shared", distributed, "reshard", "--to", "lbann")
     yield beside_cp(
         "BigDL model.N to safetensors, with its .crc checked", _bigdl(folder / "bigdl", _SIZE * scale), *export
