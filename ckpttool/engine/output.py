@@ -31,11 +31,9 @@ def size_of(segments: Iterable[Segment]) -> int:
 
 
 def _size(segment: Segment) -> int:
-    if isinstance(segment, Tensor):
-        return segment.nbytes
-    if isinstance(segment, Digest):
-        return segment.size
-    return 4 if isinstance(segment, Crc32Of) else len(segment)
+    if isinstance(segment, bytes):
+        return len(segment)
+    return 4 if isinstance(segment, Crc32Of) else segment.size if isinstance(segment, Digest) else segment.nbytes
 
 
 class OutputFile(NamedTuple):
