@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from .model.checkpoint import Checkpoint, Layout
     from .report import Report
 
-Part = Literal["optimizer", "scheduler", "rng", "extras", "files", "packed", "native"]
-"""What a checkpoint may hold besides weights. `native` is the native data of other formats."""
+Part = Literal["optimizer", "masters", "scheduler", "rng", "extras", "files", "packed", "native"]
+"""What a checkpoint may hold besides weights. `native` is the native data of other formats.
+
+A format that lists `masters` trains 16-bit weights through float32 copies, so a cast leaves it the originals.
+"""
 
 
 class Match(IntEnum):
@@ -101,6 +104,8 @@ class Format:
     """The keys of `Checkpoint.native` that it writes back, besides its own name."""
     axes: Sequence[str] = ()
     """The fields of `Layout` that it can be written for."""
+    highest_zero: int = 3
+    """The ZeRO stage that it writes for any higher one."""
     naming: str | None = None
     """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
     namings: Sequence[str] = ()

@@ -6,8 +6,9 @@ import hashlib
 import io
 import os
 import pickle
+import struct
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from .. import __version__
@@ -15,8 +16,11 @@ from ..errors import StaleJournalError
 from ..model.checkpoint import Checksum
 from ..model.source import MemorySource
 from .output import OutputFile
-from .plan import Footprint
-from .task import Outcome, Task
+from .plan import Grain, Schedule
+from .resources import SMALLEST_BLOCK
+from .task import Outcome
+
+_GRAIN = struct.Struct("<QQ")
 
 
 class _ResultsOnly(pickle.Unpickler):
@@ -29,8 +33,9 @@ class _ResultsOnly(pickle.Unpickler):
         return found
 
 
-def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], footprint: Footprint) -> bytes:
+def _fingerprint(intent: str, files: Iterable[OutputFile], schedule: Schedule) -> bytes:
     """Of the options, the output's structure, where each piece comes from, and the sources' sizes and times."""
+    tasks, footprint, _ = schedule
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
         digest.update(
@@ -42,19 +47,25 @@ def _fingerprint(intent: str, files: Iterable[OutputFile], tasks: Sequence[Task]
     return digest.hexdigest().encode()
 
 
-class Journal:
-    """A fingerprint, then a length and a pickled outcome for each finished task."""
+def earlier_grain(path: str) -> Grain | None:
+    """How the interrupted run cut its tasks, so that this one may have other threads and memory."""
+    with open(path, "rb") as file:
+        start = file.read(_GRAIN.size)
+    grain = Grain(*_GRAIN.unpack(start)) if len(start) == _GRAIN.size else None
+    return grain if grain and min(grain) >= SMALLEST_BLOCK else None
 
-    def __init__(
-        self, path: str, intent: str, files: Iterable[OutputFile], tasks: Sequence[Task], footprint: Footprint
-    ) -> None:
-        self.path, self._numbers = path, footprint.sources
-        self._fingerprint = _fingerprint(intent, files, tasks, footprint)
+
+class Journal:
+    """The grain and a fingerprint, then a length and a pickled outcome for each finished task."""
+
+    def __init__(self, path: str, intent: str, files: Iterable[OutputFile], schedule: Schedule) -> None:
+        self.path, self._numbers = path, schedule.footprint.sources
+        self._header = _GRAIN.pack(*schedule.grain) + _fingerprint(intent, files, schedule)
 
     def earlier(self) -> dict[int, Outcome]:
         """What an interrupted run of the same plan finished."""
         with open(self.path, "rb") as file:
-            if file.read(len(self._fingerprint)) != self._fingerprint:
+            if file.read(len(self._header)) != self._header:
                 message = "the interrupted run had another source or other options, or its source has changed since"
                 raise StaleJournalError(
                     message, file=os.path.dirname(self.path), remedy="Run without --resume to start again."
@@ -70,7 +81,7 @@ class Journal:
 
     def start(self, finished: dict[int, Outcome]) -> None:
         with open(f"{self.path}.new", "wb") as file:
-            file.writelines([self._fingerprint, *(self._record(*item) for item in finished.items())])
+            file.writelines([self._header, *(self._record(*item) for item in finished.items())])
         os.replace(f"{self.path}.new", self.path)
 
     def add(self, index: int, outcome: Outcome) -> None:

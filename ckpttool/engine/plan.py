@@ -64,30 +64,44 @@ class Footprint:
         return found
 
 
+class Grain(NamedTuple):
+    """The bytes of a task, and of one that transposes."""
+
+    plain: int
+    transposed: int
+
+    @classmethod
+    def of(cls, resources: Resources) -> Grain:
+        return cls(min(resources.block_bytes * _BLOCKS_PER_TASK, _LARGEST_TASK), resources.transposed_bytes)
+
+
 class Schedule(NamedTuple):
     tasks: list[Task]
     footprint: Footprint
+    grain: Grain
 
 
-def plan(jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = ()) -> Schedule:
-    """A job that is None only keeps its number."""
+def plan(
+    jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = (), grain: Grain | None = None
+) -> Schedule:
+    """A job that is None only keeps its number. With an earlier run's `grain`, the tasks are that run's."""
     summed = frozenset(checksum.source for checksum in checksums)
-    limit = min(resources.block_bytes * _BLOCKS_PER_TASK, _LARGEST_TASK)
+    grain = grain or Grain.of(resources)
     footprint, units = Footprint(), list[tuple[list[Piece], frozenset[Source]]]()
     # Most pieces read the same few sets of files.
     shared: dict[frozenset[Source], frozenset[Source]] = {}
     whole = (Piece(number, 0, *job) for number, job in enumerate(jobs) if job)
-    for measured, pieces in _units(whole, limit, resources.transposed_bytes, footprint):
+    for measured, pieces in _units(whole, *grain, footprint):
         footprint.add(measured)
         sources = summed.intersection([view.source for view in measured.views]) if summed else summed
         units.append((pieces, shared.setdefault(sources, sources)))
     whole_ranges = ([span for span in footprint.ranges(source) if span[2] >= 0] for source in footprint.sources)
     tasks = []
-    for group in grouped(footprint.weights, whole_ranges, limit):
+    for group in grouped(footprint.weights, whole_ranges, grain.plain):
         sources = frozenset[Source]().union(*(units[number][1] for number in group))
         pieces = [piece for number in group for piece in units[number][0]]
         tasks.append(resources.task(pieces, shared.setdefault(sources, sources)))
-    return Schedule(tasks, footprint)
+    return Schedule(tasks, footprint, grain)
 
 
 def _units(

@@ -14,7 +14,7 @@ from .schedule import GROUP_FACTOR, Piece
 from .task import Task
 
 DEFAULT_MEMORY = 128 << 20
-_COPIED_BLOCK, _LARGEST_BLOCK, _SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
+_COPIED_BLOCK, _LARGEST_BLOCK, SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
 _MOST_THREADS = 8
 _BLOCKS_PER_THREAD = 3 * GROUP_FACTOR
 """A thread holds a group of blocks, and the temporaries of computing one."""
@@ -42,7 +42,7 @@ class Resources:
         self.progress, self.cluster = progress, cluster
 
     def _affordable(self, jobs: int) -> int:
-        return max(1, min(jobs, self.memory // (_SMALLEST_BLOCK * _BLOCKS_PER_THREAD)))
+        return max(1, min(jobs, self.memory // (SMALLEST_BLOCK * _BLOCKS_PER_THREAD)))
 
     def for_remote(self) -> Resources:
         """Requests wait for the network, not the processor, so there are more threads than cores."""
@@ -77,7 +77,7 @@ class Resources:
     @property
     def block_bytes(self) -> int:
         share = self.memory // (self.jobs * _BLOCKS_PER_THREAD)
-        return max(_SMALLEST_BLOCK, min(self._largest_block, 1 << share.bit_length() >> 1))
+        return max(SMALLEST_BLOCK, min(self._largest_block, 1 << share.bit_length() >> 1))
 
     @property
     def transposed_bytes(self) -> int:

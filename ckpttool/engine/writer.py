@@ -13,6 +13,7 @@ from . import local
 from .crc import Crc32, Sum
 from .executors import Threads
 from .jobs import Action, Block, Job
+from .journal import Journal, earlier_grain
 from .output import OutputFile, literal
 from .plan import plan
 from .runner import Resources, Results, collect, run, run_tasks, suited
@@ -59,15 +60,11 @@ def write_files(
     ]
     jobs = [*writes, *work.checks]
     resources = suited(resources, jobs)
-    tasks, footprint = plan(jobs, resources, work.checksums)
-    checksums = footprint.touched(work.checksums)
-    finished: dict[int, Outcome] = {}
-    journal = None
-    if len(tasks) > 1 or os.path.exists(journal_path):
-        from .journal import Journal
-
-        journal = Journal(journal_path, work.intent, work.files, tasks, footprint)
-        finished = journal.earlier() if os.path.exists(journal_path) else {}
+    is_resumed = os.path.exists(journal_path)
+    schedule = plan(jobs, resources, work.checksums, earlier_grain(journal_path) if is_resumed else None)
+    tasks, checksums = schedule.tasks, schedule.footprint.touched(work.checksums)
+    journal = Journal(journal_path, work.intent, work.files, schedule) if len(tasks) > 1 or is_resumed else None
+    finished = journal.earlier() if journal and is_resumed else {}
     for path, file in zip(paths, work.files, strict=True):
         local.allocate(path, file.size)
     finished = _still_intact(finished, writes, resources)

@@ -100,6 +100,8 @@ def convert(
     checkpoint = selection = transforms.selected(opened.checkpoint, _listed(include), _listed(exclude), report)
     if dtype:
         checkpoint = transforms.with_dtype(checkpoint, dtype, report)
+        if state and "masters" in target.keeps:
+            checkpoint = transforms.with_originals_as_masters(checkpoint, selection, report)
     if not state:
         checkpoint = transforms.weights_only(checkpoint, report)
     elif state_dtype:
@@ -152,7 +154,8 @@ def convert(
     sizes = {file.path or target_path.name: file.size for file in files}
     pending = _pending(checkpoint, plan, bool(dtype or state_dtype)) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
-    return Conversion(*where, target_layout, sizes, report.entries, dry_run, pending)
+    written = target_layout._replace(zero=target_layout.zero and min(target_layout.zero, target.highest_zero))
+    return Conversion(*where, written, sizes, report.entries, dry_run, pending)
 
 
 def reshard(

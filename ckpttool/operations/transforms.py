@@ -131,6 +131,23 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
     return replace(checkpoint, weights=weights, config=config, packed=packed)
 
 
+def with_originals_as_masters(narrowed: Checkpoint, original: Checkpoint, report: Report) -> Checkpoint:
+    """Trained float32 weights that were cast to a narrower type go on as their own masters."""
+    precise = {
+        name: weight
+        for name, weight in original.weights.items()
+        if weight.dtype == dtypes.FLOAT32 and narrowed.weights[name].dtype.itemsize < 4
+    }
+    optimizers = []
+    for optimizer in narrowed.optimizers:
+        trained = (name for name in (*optimizer.state, *optimizer.params) if name in precise)
+        entries = {name: {"master": precise[name], **optimizer.state.get(name, {})} for name in trained}
+        optimizers.append(replace(optimizer, state=optimizer.state | entries))
+        if entries:
+            report.add("note", "the float32 weights become the master weights")
+    return replace(narrowed, optimizers=optimizers)
+
+
 def _with_dtype_fields(config: Mapping[str, Any], name: str) -> dict[str, Any]:
     result = {key: name if key in ("dtype", "torch_dtype") else value for key, value in config.items()}
     parts = (key for key, value in config.items() if key.endswith("_config") and isinstance(value, dict))

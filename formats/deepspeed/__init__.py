@@ -31,7 +31,7 @@ REWARD_NAMINGS = ("sequence-classification", "deepspeed-chat", "deepspeed-chat-o
 class DeepSpeed(Format):
     name = "deepspeed"
     summary = "DeepSpeed ZeRO 0 to 3 and pipelines, alone or in a Trainer folder; DeepSpeed-Chat reward models"
-    keeps = ("optimizer", "scheduler", "rng", "files")
+    keeps = ("optimizer", "masters", "scheduler", "rng", "files")
     native_keys = (folders.NATIVE, folders.TRAINER)
     axes = ("dp", "pp", "zero")
     naming = "hf"

@@ -24,9 +24,10 @@ from . import folders, rules
 
 class _Megatron(Format):
     # `native` because the two formats share theirs; `prepare` reports that of any other.
-    keeps = ("optimizer", "scheduler", "rng")
+    keeps = ("optimizer", "masters", "scheduler", "rng")
     native_keys = ("megatron",)
     axes = ("dp", "tp", "pp", "vpp", "ep", "zero")
+    highest_zero = 1
     naming = "megatron"
     options = (
         Option("transformer_impl", "Megatron's layer names: local, transformer_engine or legacy (pre-core).", "NAME"),

@@ -37,6 +37,8 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
         raise UsageError("--vpp needs --pp of 2 or more")
     if tp * pp > 1:
         require_names(checkpoint, "to give each rank its share of the optimizer")
+    if dp > 1:
+        request.report.add("note", f"each of the {dp} data-parallel ranks gets a full copy; --dp 1 writes only one")
     layout = Layout(dp, tp, pp, vpp)
     given, kept = request.options.get("rules"), checkpoint.native.get(KEPT_RULES)
     rules = SplitRules.from_tree(kept) if kept and not given else rules_for(checkpoint, given)

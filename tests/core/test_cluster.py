@@ -59,5 +59,5 @@ def test_diff_validate_and_refusals_on_a_cluster(cluster, source, tmp_path):
 
 def test_tasks_and_results_carry_no_tensor_bytes(source):
     checkpoint = ckpttool.open(source)
-    tasks, _ = plan([Job(Crc32(), [t]) for t in checkpoint.tensors().values()], Resources(), checkpoint.checksums)
+    tasks, *_ = plan([Job(Crc32(), [t]) for t in checkpoint.tensors().values()], Resources(), checkpoint.checksums)
     assert len(pickle.dumps([(task, task.run()) for task in tasks])) < source.stat().st_size / 500

@@ -370,6 +370,11 @@ def test_resume_goes_on_from_the_staged_output(tmp_path, interrupted):
     assert not list(tmp_path.glob(".*"))
 
 
+def test_resume_may_have_other_threads_and_memory(tmp_path, interrupted):
+    assert "resumed after" in run(*interrupted, "--memory", "64MiB", "--jobs", "3").out
+    assert files_of(tmp_path / "out") == files_of(tmp_path / "expected")
+
+
 def test_resume_rewrites_what_a_crash_lost(tmp_path, interrupted):
     for path in tmp_path.glob(".*/new/out/rank_000000/*"):
         path.write_bytes(b"")

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import FIXTURES, run
 from support.models import raw_bytes
+from support.synthetic import llama
 
 import ckpttool
 from ckpttool.adapter import cast, dtypes, from_bytes
@@ -213,3 +214,15 @@ def test_verify_resumes_the_source_without_what_include_left_out(tmp_path):
     source.weights["value_head.weight"] = source["model.norm.weight"]
     result = ckpttool.convert(source, tmp_path / "out", to="hf", include=["model.*", "lm_*"], verify=True)
     assert result.report[-1].message.startswith("verified")
+
+
+@pytest.mark.parametrize(("to", "zero"), [("megatron", 1), ("deepspeed", 3)])
+def test_a_cast_for_mixed_precision_keeps_the_originals_as_masters(tmp_path, to, zero):
+    source = llama(with_optimizer=True)
+    written = ckpttool.reshard(source, tmp_path / "out", to=to, dp=2, zero=3, dtype="bf16")
+    assert written.layout.zero == ckpttool.open(tmp_path / "out").layout.zero == zero
+    ckpttool.convert(tmp_path / "out", tmp_path / "back.safetensors", dtype="fp32", names="hf")
+    back = ckpttool.open(tmp_path / "back.safetensors")
+    assert {name: back[name].tobytes() for name in source.weights} == {
+        n: t.tobytes() for n, t in source.weights.items()
+    }
