@@ -40,12 +40,12 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
         "`cp`": Peer(["cp", pickled, out], at_most=1.2),
         "`torch.load(mmap=True)`, `save_file`": Peer(python(TO_SAFETENSORS, pickled, out, "mmap"), faster=4),
     }
-    yield Case("torch to safetensors", convert(pickled, "safetensors", "--no-sync"), peers, out, rounds=3)
+    yield Case("torch to safetensors", convert(pickled, "safetensors", "--no-sync"), peers, out)
     peers = {
         "`cp`": Peer(["cp", flat, out], at_most=1.2),
         "`load_file`, `torch.save`": Peer(python(TO_TORCH, flat, out), faster=4),
     }
-    yield Case("safetensors to torch", convert(flat, "torch", "--no-sync"), peers, out, rounds=3)
+    yield Case("safetensors to torch", convert(flat, "torch", "--no-sync"), peers, out)
 
     shards = folder / "shards"
     first = ("--tp", 4, "--pp", 2, "--no-sync")
@@ -71,7 +71,7 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
         before=lambda: evict(pickled),
     )
     peers = {"`cp`, `sync`": Peer(["sh", "-c", 'cp "$0" "$1" && sync "$1"', flat, out])}
-    yield Case("safetensors to torch, synced", convert(flat, "torch"), peers, out, rounds=3)
+    yield Case("safetensors to torch, synced", convert(flat, "torch"), peers, out)
     remove(pickled)
     remove(model)
 
