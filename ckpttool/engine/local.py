@@ -113,8 +113,9 @@ class LocalFile(Source):
             with _SHORT_READS:
                 counts = map(os.preadv, repeat(descriptor), zip(runs), offsets) if hasattr(os, "preadv") else ()
                 total = sum(counts)
-            for offset, run in zip(offsets, runs, strict=True) if total != len(runs) * len(runs[0]) else ():
-                self._fill(descriptor, offset, run)
+            if total != len(runs) * len(runs[0]):
+                for offset, run in zip(offsets, runs, strict=True):
+                    self._fill(descriptor, offset, run)
         finally:
             _POOL.give_back(self._key, descriptor)
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..model.build import sources_of
 from ..model.tensor import Tensor
 from .crc import Crc32, Sum
 from .jobs import Action, Block, Job
@@ -116,7 +117,7 @@ def write_parts(
             Piece(first_job[place] + n, 0, _Render(at), [tensor]) for n, (at, tensor, _) in enumerate(part.tensors)
         ]
         literals = [(offset, literal(segment, crcs)) for offset, segment in part.literals]
-        sources = summed.intersection(source for _, tensor, _ in part.tensors for source in tensor.sources())
+        sources = summed & sources_of(tensor for _, tensor, _ in part.tensors)
         return _PartTask(part.size, number, literals, resources.task(pieces, sources), senders[index])
 
     late = [place for place, (_, _, part) in enumerate(parts) if in_order or part.needs_crcs]

@@ -94,10 +94,8 @@ def _fused_steps(checkpoint: Checkpoint, by_source: Mapping[str, Move]) -> Itera
 
 def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:
     """A tie survives fusing or splitting only if both of its ends are fused or split in the same way."""
-    same = [ties.get(name) for name in alias.sources] == list(owner.sources) and len(alias.targets) == len(
-        owner.targets
-    )
-    if alias.targets and owner.targets and not same:
+    same_sources = [ties.get(name) for name in alias.sources] == list(owner.sources)
+    if alias.targets and owner.targets and not (same_sources and len(alias.targets) == len(owner.targets)):
         message = f"{some(alias.sources)} and {some(owner.sources)} are tied, but would not be arranged alike"
         raise RefusedError(message, remedy="Keep the source's names, or save the model without that tie.")
 

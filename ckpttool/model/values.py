@@ -74,10 +74,10 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
         single = np.asarray(values, np.float32, order="C")
         if target in _MAY_OVERFLOW and _rounded(single.view(np.uint32), out, target):
             return False
-        if target != BFLOAT16:
-            out.view(target.numpy())[...] = single
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
+        else:
+            out.view(target.numpy())[...] = single
         if target.name == "float8_e4m3fn":
             # It has no infinity, and torch saturates.
             beyond = np.isnan(decode(out, target)) & ~np.isnan(single)

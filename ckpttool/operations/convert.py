@@ -245,10 +245,10 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
 def _report_reading(opened: Opened, report: Report) -> None:
     for remark in opened.remarks():
         report.add("note", remark)
-    if opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns:
-        others = opened.adapter.strangers(opened.path)
+    is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
+    if is_folder and (others := opened.adapter.strangers(opened.path)):
         read = {view.source.name for tensor in opened.checkpoint.weights.values() for view in islice(tensor.views(), 1)}
-        if others and not any(str(opened.path / name) in read for name in others):
+        if not any(str(opened.path / name) in read for name in others):
             report.add("dropped", f"{some(others, 6)}, in the source's folder but no part of its checkpoint")
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message

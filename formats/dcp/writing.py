@@ -29,7 +29,7 @@ from ckpttool.architectures import in_live_names
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, spelling, state_dict
-from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import ADAM_FACTS, SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -46,12 +46,6 @@ _NUMBERS: dict[str | None, tuple[str, ...]] = {
     "adagrad": ("lr_decay", "eps", "initial_accumulator_value"),
     "adadelta": ("rho", "eps"),
 }
-_FACTS = {
-    "lr": ("learning_rate",),
-    "weight_decay": ("weight_decay",),
-    "betas": ("adam_beta1", "adam_beta2"),
-}
-"""The facts that give a setting, as for the other writers. Any other is `<kind>_<setting>`, such as `sgd_momentum`."""
 
 
 def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -120,8 +114,9 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
 
 
 def _facts_for(setting: str, kind: str | None) -> tuple[str, ...]:
-    is_adams_eps = setting == "eps" and "betas" in _NUMBERS[kind]
-    return ("adam_epsilon",) if is_adams_eps else _FACTS.get(setting, (f"{kind}_{setting}",))
+    """A setting that Adam lacks, or another optimizer's `eps`, is `<kind>_<setting>`, such as `sgd_momentum`."""
+    is_adams = setting in ADAM_FACTS and (setting != "eps" or "betas" in _NUMBERS[kind])
+    return ADAM_FACTS[setting] if is_adams else (f"{kind}_{setting}",)
 
 
 def _given(checkpoint: Checkpoint, facts: tuple[str, ...]) -> Any:

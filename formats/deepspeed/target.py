@@ -26,7 +26,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import in_live_names, parameter_orders, parameters
 
 from ..torch.naming import given_order
-from ..torch.optimizers import in_torch_terms
+from ..torch.optimizers import ADAM_FACTS, in_torch_terms
 from . import settings
 from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
 from .layer_names import prefix_of
@@ -34,13 +34,6 @@ from .layer_names import prefix_of
 _VERSION = "0.20.3"
 """The release whose files are imitated when the source is not DeepSpeed's."""
 _KEEP_PYTORCH_ORDER = ("torch", TRAINER, "dcp")
-_ADAM_SETTINGS = {
-    "lr": ("learning_rate",),
-    "betas": ("adam_beta1", "adam_beta2"),
-    "eps": ("adam_epsilon",),
-    "weight_decay": ("weight_decay",),
-}
-"""Each with the facts that give it."""
 _PRECISIONS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 
 
@@ -150,9 +143,9 @@ class Target:
         is_adam = optimizer.kind in ("adam", "adamw") or any("exp_avg_sq" in s for s in optimizer.state.values())
         facts = {"learning_rate": self.checkpoint.trainer.learning_rate, **self.checkpoint.config}
         complete = dict(stored)
-        for key in _ADAM_SETTINGS if is_adam and "relative_step" not in stored else ("lr",):
+        for key in ADAM_FACTS if is_adam and "relative_step" not in stored else ("lr",):
             if key not in complete:
-                names = _ADAM_SETTINGS[key]
+                names = ADAM_FACTS[key]
                 for name in names:
                     if facts.get(name) is None:
                         raise missing_fact(name, "because DeepSpeed takes the optimizer's settings from the checkpoint")

@@ -43,6 +43,13 @@ SWITCHES: dict[str | None, dict[str, Any]] = {
     "adadelta": {**_COMMON, "capturable": False},
 }
 """What each group of PyTorch's optimizers has besides numbers. `dcp.load` fails if any is absent."""
+ADAM_FACTS = {
+    "lr": ("learning_rate",),
+    "betas": ("adam_beta1", "adam_beta2"),
+    "eps": ("adam_epsilon",),
+    "weight_decay": ("weight_decay",),
+}
+"""Adam's settings, each with the facts that give it."""
 _COUNTS_STEPS = ("adam", "adamw", "adagrad", "rmsprop", "adamax", "adadelta", "nadam", "radam")
 
 
