@@ -11,7 +11,7 @@ from ..engine.output import OutputFile
 from ..errors import RefusedError
 from ..format import ReadRequest
 from ..text import some
-from .opening import detect, saves_in
+from .discovery import detect, saves_in
 
 
 def entries(destination: Location, files: Sequence[OutputFile]) -> list[Location]:

@@ -13,8 +13,9 @@ from ..errors import CkptError, DamagedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import TrainerState
 from ..text import some
+from .discovery import detect, saves_in
 from .facts import given_facts
-from .opening import Opened, detect, open_save, require_sound, saves_in
+from .opening import Opened, open_save, require_sound
 from .seals import files_of, seals_of
 
 

@@ -17,7 +17,8 @@ from ..model.build import sources_of
 from ..model.checkpoint import Checkpoint
 from ..model.source import MemorySource, Source
 from ..report import Report
-from .opening import Opened, open_sound, saves_in
+from .discovery import saves_in
+from .opening import Opened, open_sound
 
 VERSION = 1
 _HEADER = re.compile(r"# ckpttool seal ([0-9]{1,9})(?:, ([0-9]{1,12}) files)?.*")
