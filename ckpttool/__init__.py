@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .errors import CkptError as CkptError
     from .errors import DamagedError as DamagedError
+    from .errors import InternalError as InternalError
     from .errors import RefusedError as RefusedError
     from .errors import UnsupportedError as UnsupportedError
     from .errors import UsageError as UsageError
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from .registry import list_formats as list_formats
 
 _HOMES = {
-    "errors": ("CkptError", "DamagedError", "RefusedError", "UnsupportedError", "UsageError"),
+    "errors": ("CkptError", "DamagedError", "InternalError", "RefusedError", "UnsupportedError", "UsageError"),
     "model.checkpoint": ("Checkpoint", "Layout"),
     "model.tensor": ("Tensor",),
     "operations.convert": ("convert", "reshard"),

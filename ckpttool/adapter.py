@@ -38,6 +38,7 @@ from .model.source import MemorySource, Reader, Source
 from .model.striped import striped
 from .model.tensor import Tensor, View, concat, zeros
 from .report import Report
+from .schema import expect
 from .text import counted, natural_order, parse_size, some
 
 __all__ = [
@@ -95,6 +96,7 @@ __all__ = [
     "counted",
     "dtypes",
     "even_sizes",
+    "expect",
     "faults",
     "file_of",
     "follows",

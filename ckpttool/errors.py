@@ -48,6 +48,21 @@ class DamagedError(CkptError):
     code = "malformed"
 
 
+class InternalError(CkptError):
+    """ckpttool or an adapter failed in a way that it did not expect. It says nothing about the checkpoint."""
+
+    code = "internal"
+
+    @classmethod
+    def of(cls, error: Exception, file: object = None) -> InternalError:
+        return cls(
+            f"an unexpected {type(error).__name__}: {str(error)[:200]}",
+            file=file,
+            remedy="This is a bug in ckpttool or in an adapter, and no verdict on the checkpoint. "
+            "`ckpttool --debug ...` shows where.",
+        )
+
+
 class RefusedError(CkptError):
     """Going on would lose data or overwrite something."""
 

@@ -12,7 +12,7 @@ from ckpttool import registry
 from ckpttool.entry_points import entry_points
 
 PACKAGE = """
-    Checkpoint CkptError DamagedError Layout RefusedError Tensor UnsupportedError UsageError convert diff
+    Checkpoint CkptError DamagedError InternalError Layout RefusedError Tensor UnsupportedError UsageError convert diff
     inspect latest list_formats list_run open prune reshard seal validate verify
 """
 ADAPTER = """
@@ -20,7 +20,7 @@ ADAPTER = """
     Group Instance Job Layout Location Match MemorySource Move Operation Optimizer Option Ordered OutputFile
     Packed ReadRequest Reader Ref RefusedError Replicas Report Rule Save Segment Size Source Split Tensor
     TrainerState UnsupportedError UsageError View WriteRequest assemble bytes_of cast checked_shape concat
-    counted dtypes even_sizes faults file_of follows from_bytes from_numpy full interleave item json_file limits
+    counted dtypes even_sizes expect faults file_of follows from_bytes from_numpy full interleave item json_file limits
     loaded locate mapped missing_fact natural_order parse_size read_ahead rearrange rebuilt renamed
     require_names require_ranks require_scalar round_up row_major size_of some stage_layers stored stream
     striped tree_json unknown_choice unwrapped_names walk weighted_sum without zeros

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from .. import __version__, registry
-from ..errors import CkptError, unknown_choice
+from ..errors import CkptError, InternalError, unknown_choice
 from .console import tell
 
 _COMMANDS = {
@@ -72,7 +72,7 @@ def _explained(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    return f"an unexpected {type(error).__name__}: {error}. This is a bug in ckpttool; --debug shows where."
+    return str(InternalError.of(error))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
