@@ -56,9 +56,8 @@ class _Commands(click.Group):
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(_PIPE_CLOSED)
-        except KeyboardInterrupt:
-            writes = ctx.invoked_subcommand in ("convert", "reshard")
-            tell("interrupted" + "; nothing was committed. A long write can go on with --resume." * writes)
+        except KeyboardInterrupt as interrupt:
+            tell(f"interrupted; {interrupt}." if interrupt.args else "interrupted")
             ctx.exit(_INTERRUPTED)
         except Exception as error:
             if ctx.meta.get("debug"):

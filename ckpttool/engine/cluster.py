@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
 from itertools import islice
 from typing import Any
 
@@ -42,6 +43,8 @@ class Cluster:
     ) -> Generator[tuple[int, Result], None, None]:
         try:
             from distributed import Client, KilledWorker, as_completed
+            from distributed.client import ClosedClientError
+            from distributed.comm import CommClosedError
         except ImportError:
             raise UsageError("--cluster needs Dask", remedy='Install the extra: pip install ".[cluster]".') from None
         try:
@@ -58,8 +61,8 @@ class Cluster:
                     indices[future.key] = index
                     running.add(future)
 
-            submit(_TASKS_IN_FLIGHT)
             try:
+                submit(_TASKS_IN_FLIGHT)
                 for future in running:
                     yield indices.pop(future.key), future.result()
                     submit(1)
@@ -67,3 +70,6 @@ class Cluster:
                 raise CkptError(
                     f"workers keep dying: {error}", remedy="Give them more memory, or lower --memory."
                 ) from None
+            except (CancelledError, ClosedClientError, CommClosedError):
+                message = f"the Dask scheduler at {self.address} went away, or cancelled the work"
+                raise CkptError(message, remedy="Start it again. A write can go on with --resume.") from None

@@ -9,14 +9,15 @@ from __future__ import annotations
 import errno
 import os
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from ..errors import RefusedError, StaleJournalError
-from ..text import format_size
-from . import local
+from ..errors import DamagedError, RefusedError
+from ..text import format_size, some
+from . import local, permissions
 from .crc import crc32
 from .location import STAGING_SUFFIX, locate, safe_parts
 from .output import OutputFile
@@ -27,10 +28,25 @@ _WORTH_RESUMING_SECONDS = 20
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
+Listing = Mapping[str, object]
+"""The entries at DST by their path from its parent, each with a stamp that changes when the entry does."""
+
+
+def require_unchanged(before: Listing, now: Listing, parent: str) -> None:
+    """A commit removes only what was there when DST was checked."""
+    if arrived := [name for name, stamp in now.items() if name not in before or before[name] != stamp]:
+        raise RefusedError(
+            f"{some(arrived)} appeared or changed while the output was being written, and would be lost",
+            file=parent,
+            remedy="Write to another place, or move that away and run the command again.",
+        )
+
 
 class Staging:
-    def __init__(self, destination: str, sync: bool) -> None:
-        self.sync, self.reused = sync, 0
+    def __init__(self, destination: str, sync: bool, resume: bool) -> None:
+        self.sync, self.resume, self.reused = sync, resume, 0
+        self.has_started = False
+        self._last_entry: tuple[str, os.stat_result] | None = None
         self.parent, self.name = os.path.split(os.path.realpath(destination))
         # The name must stay within the file system's limit, and differ for destinations that start alike.
         short = self.name if len(self.name) <= 50 else f"{self.name[:41]}-{crc32(os.fsencode(self.name)):08x}"
@@ -43,7 +59,21 @@ class Staging:
         parts = safe_parts(file.path, self.name) if file.path else []
         return os.path.join(self.new if file.beside else self.output.path, *parts)
 
+    def _names(self, files: Sequence[OutputFile]) -> list[str]:
+        return list(dict.fromkeys(file.path if file.beside else self.name for file in files))
+
+    def listing(self, files: Sequence[OutputFile]) -> Listing:
+        return _listing(self.parent, self._names(files))
+
     def write(self, work: Work, resources: Resources) -> Results:
+        if not (self.resume and self.can_resume()):
+            self.clear()
+            os.mkdir(self.new)
+        self.has_started = True
+        # What replaces a private checkpoint is private while it is being written too.
+        with suppress(OSError):
+            if not os.stat(os.path.join(self.parent, self.name)).st_mode & stat.S_IROTH:
+                os.chmod(self.new, stat.S_IMODE(os.stat(self.new).st_mode) & ~0o077)
         paths = [self.path_of(file) for file in work.files]
         self._require_space(
             sum(file.size for file, path in zip(work.files, paths, strict=True) if not os.path.exists(path))
@@ -57,30 +87,45 @@ class Staging:
             message = f"the output needs {format_size(size)}, but only {format_size(free)} is free"
             raise RefusedError(message, file=self.parent, remedy="Free some space, or write to another disk.")
 
-    def commit(self, files: Sequence[OutputFile], *, replace: bool) -> None:
+    def commit(self, files: Sequence[OutputFile], replaced: Listing) -> None:
         """Move the output into place. Of several entries, the one with the last file arrives last and leaves first."""
-        names = list(dict.fromkeys(file.path if file.beside else self.name for file in files))
-        existing = [name for name in names if os.path.lexists(os.path.join(self.parent, name))]
-        if existing and not replace:
-            message = "it appeared while the output was being written"
-            raise RefusedError(
-                message, file=os.path.join(self.parent, existing[0]), remedy="Pass --force to replace it."
-            )
+        names, target = self._names(files), os.path.join(self.parent, self.name)
         if self.sync:
             for folder, _, _ in os.walk(self.new):
                 local.sync(folder)
+        require_unchanged(replaced, self.listing(files), self.parent)
+        existing = [name for name in names if os.path.lexists(os.path.join(self.parent, name))]
+        for name in names if existing else ():
+            old = os.path.join(self.parent, name if name in existing else existing[0])
+            permissions.inherit(os.path.join(self.new, name), old)
         with suppress(FileNotFoundError):
             os.remove(self.journal)
-        if len(names) > 1 or not _swap_in(self.output.path, os.path.join(self.parent, self.name)):
+        self._last_entry = names[-1], os.lstat(os.path.join(self.new, names[-1]))
+        # What was moved out is listed once more, since something may have arrived at the last moment.
+        if len(names) == 1 and _swap_in(self.output.path, target):
+            try:
+                require_unchanged(replaced, _listing(self.new, names), self.parent)
+            except RefusedError:
+                _swap_in(self.output.path, target)
+                raise
+        else:
             os.mkdir(self.old)
             for name in reversed(existing):
                 os.rename(os.path.join(self.parent, name), os.path.join(self.old, name))
+            require_unchanged(replaced, _listing(self.old, names), self.parent)
             with open(os.path.join(self.folder, "names"), "wb") as record:
                 record.write(b"\0".join(map(os.fsencode, names)))
             for name in names:
                 os.rename(os.path.join(self.new, name), os.path.join(self.parent, name))
         if self.sync:
             local.sync(self.parent)
+
+    def is_committed(self) -> bool:
+        """Asked of the disk, because a signal can come between any two statements."""
+        if self._last_entry:
+            with suppress(FileNotFoundError):
+                return os.path.samestat(self._last_entry[1], os.lstat(os.path.join(self.parent, self._last_entry[0])))
+        return False
 
     def recover(self) -> None:
         """Undo a replacement that stopped halfway."""
@@ -95,6 +140,9 @@ class Staging:
                     os.rename(os.path.join(self.parent, name), os.path.join(self.new, name))
             os.remove(record)
         for name in os.listdir(self.old):
+            if os.path.lexists(path := os.path.join(self.parent, name)):
+                message = f"it appeared after an interrupted write had moved the earlier one to {self.old}"
+                raise RefusedError(message, file=path, remedy="Remove the one of the two that you do not need.")
             os.rename(os.path.join(self.old, name), os.path.join(self.parent, name))
 
     def clear(self) -> None:
@@ -109,10 +157,23 @@ class Staging:
         return os.path.exists(self.journal) and os.path.isdir(self.new) and not os.path.exists(self.old)
 
 
+def _listing(folder: str, names: Sequence[str]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name in names:
+        with suppress(FileNotFoundError):
+            status = os.lstat(os.path.join(folder, name))
+            if stat.S_ISDIR(status.st_mode):
+                found[name] = "folder"
+                found |= _listing(folder, [f"{name}/{inner}" for inner in os.listdir(os.path.join(folder, name))])
+            else:
+                found[name] = status.st_size, status.st_mtime_ns
+    return found
+
+
 @contextmanager
 def staged(destination: str, *, sync: bool, resume: bool) -> Iterator[Staging]:
     """A staging folder that no other run is using. It is gone afterwards, unless it holds work worth resuming."""
-    staging, started = Staging(destination, sync), time.monotonic()
+    staging, started = Staging(destination, sync, resume), time.monotonic()
     made = []
     folder = staging.parent
     while not os.path.exists(folder):
@@ -120,26 +181,33 @@ def staged(destination: str, *, sync: bool, resume: bool) -> Iterator[Staging]:
         folder = os.path.dirname(folder)
     lock, keep = _lock(staging, destination), False
     try:
-        if not (resume and staging.can_resume()):
-            staging.clear()
-            os.mkdir(staging.new)
+        staging.recover()
         yield staging
     except BaseException as error:
-        worth_keeping = resume or time.monotonic() - started > _WORTH_RESUMING_SECONDS
-        keep = worth_keeping and isinstance(error, KeyboardInterrupt | StaleJournalError) and staging.can_resume()
+        # Nobody asked for a full disk to stay full.
+        is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        is_long = time.monotonic() - started > _WORTH_RESUMING_SECONDS
+        worth_keeping = resume or not staging.has_started or (is_long and not is_disk_full)
+        keep = worth_keeping and not isinstance(error, DamagedError) and staging.can_resume()
         raise
     finally:
         local.close_idle_files()
         try:
             if not keep:
                 staging.clear()
-            with suppress(OSError):
-                os.remove(os.path.join(staging.folder, "lock"))
+        except KeyboardInterrupt:
+            # Removing the replaced checkpoint can take long, and hidden remains would never be noticed.
+            staging.clear()
+            raise
         finally:
-            os.close(lock)
-        with suppress(OSError):
-            for folder in (staging.folder, *made):
-                os.rmdir(folder)
+            try:
+                with suppress(OSError):
+                    os.remove(os.path.join(staging.folder, "lock"))
+            finally:
+                os.close(lock)
+            with suppress(OSError):
+                for folder in (staging.folder, *made):
+                    os.rmdir(folder)
 
 
 def _lock(staging: Staging, destination: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 import threading
 import time
 from collections import OrderedDict
@@ -56,6 +57,13 @@ def file_system(protocol: str) -> Any:
         raise UsageError(f"{protocol}:// paths cannot be used: {error}", remedy=remedy) from None
 
 
+def canonical(url: str) -> str:
+    """One spelling for `s3a://b//x/` and `s3://b/x`; a plain path if the protocol is the local disk's."""
+    system = file_system(url.partition("://")[0])
+    path = posixpath.normpath("/" + system._strip_protocol(url).lstrip("/"))
+    return path if getattr(system, "local_file", False) else f"{type(system).__name__}:/{path}"
+
+
 def retried(url: str, request: Callable[[], Result]) -> Result:
     """Make a request, again after a pause if the failure may pass."""
     for pause in (*_PAUSES, None):
@@ -73,7 +81,7 @@ def retried(url: str, request: Callable[[], Result]) -> Result:
     raise AssertionError
 
 
-def _version(info: dict[str, Any]) -> dict[str, str]:
+def version(info: dict[str, Any]) -> dict[str, str]:
     """The marks that change with a file's content, the most telling first."""
     marks = {key: info[key] for key in _VERSION_KEYS if info.get(key)}
     return {
@@ -132,7 +140,7 @@ class RemoteStorage(Storage):
         info = self._about(path) or {}
         if info.get("size") is None:
             raise CkptError("the server does not say how large it is", file=path, remedy="Download it first.")
-        return RemoteFile(path, info["size"], _version(info))
+        return RemoteFile(path, info["size"], version(info))
 
     def remove(self, path: str) -> None:
         retried(path, lambda: file_system(self.protocol).rm(path, recursive=True))
@@ -221,7 +229,7 @@ class RemoteFile(Source):
     def require_unchanged(self) -> None:
         info = fresh_info(self.name)
         # A listing and a direct request do not always give the same marks.
-        now = _version(info or {})
+        now = version(info or {})
         same = next((mark == now[key] for key, mark in self.version.items() if key in now), True)
         if info is None or info.get("size") != self.size or not same:
             raise faults.SOURCE_CHANGED.error("it changed or was removed after it was opened", file=self.name)

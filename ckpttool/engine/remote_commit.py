@@ -3,7 +3,8 @@
 On S3 the files are uploaded to their final names and stay invisible until all are whole; then they are completed, the
 one that marks the checkpoint last. Elsewhere, and when the output is to be read before the commit, they go to a staging
 prefix and are copied by the server. What is being replaced is first copied to `old/` there, and a later run that finds
-`old/` with the mark `replacing` puts it back.
+`old/` with the mark `replacing` puts it back, unless DST holds anything that is neither the old checkpoint nor that
+commit's output.
 """
 
 from __future__ import annotations
@@ -11,18 +12,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import Any
 
-from ..errors import CkptError, RefusedError, UnsupportedError
+from ..errors import CkptError, DamagedError, RefusedError, UnsupportedError
+from ..text import some
+from .commit import Listing, require_unchanged
 from .executors import REQUESTS_AT_ONCE, Threads
 from .location import STAGING_SUFFIX, Location, locate, safe_parts
 from .output import OutputFile
 from .parts import write_parts
-from .remote import file_system, fresh_info, retried
+from .remote import file_system, fresh_info, retried, version
 from .runner import Resources, Results
-from .uploads import S3_PROTOCOLS, Multipart, Stream, part_size, unfinished
+from .uploads import S3_PROTOCOLS, Multipart, Stream, etag_of, part_size, unfinished
 from .writer import Work
 
 _READ_ONLY = ("http", "https", "hf")
+_COMPARED_BYTES = 8 << 20
 
 
 class RemoteStaging:
@@ -39,6 +44,8 @@ class RemoteStaging:
         self.uploads: dict[str, Multipart | Stream] = {}
         self.receipts: dict[str, list[tuple[str, int]]] = {}
         self.reused = 0
+        self._published: set[str] = set()
+        self._last_file: tuple[str, object] | None = None
 
     @property
     def output(self) -> Location:
@@ -88,46 +95,100 @@ class RemoteStaging:
         self.uploads[name].finish(self.receipts[name])
         del self.uploads[name]
 
-    def commit(self, files: Sequence[OutputFile], *, replace: bool) -> None:
-        names = [self._relative(file) for file in files]
-        tops = list(dict.fromkeys(name.partition("/")[0] for name in names))
-        old = [name for top in tops for name in self._below(self.parent, top)]
-        if old and not replace:
-            message = "it appeared while the output was being written"
-            raise RefusedError(message, file=f"{self.parent}/{old[0]}", remedy="Pass --force to replace it.")
-        publish = self._finish if self.base == self.parent else partial(self._copy, self.base, self.parent)
+    def listing(self, files: Sequence[OutputFile]) -> Listing:
+        tops = dict.fromkeys(self._relative(file).partition("/")[0] for file in files)
+        return {name: _stamp(info) for top in tops for name, info in self._below(self.parent, top).items()}
+
+    def commit(self, files: Sequence[OutputFile], replaced: Listing) -> None:
+        names, now = [self._relative(file) for file in files], self.listing(files)
+        require_unchanged(replaced, now, self.parent)
+        old = list(now)
+        # What a dead commit left is now being replaced as it is.
+        for top in "replacing", "old":
+            self._delete(self.folder, list(self._below(self.folder, top)))
         if len(names) == 1 and old in ([], names):
-            publish(names[0])
+            self._last_file = names[0], now.get(names[0])
+            self._publish(names[0])
             return
-        self._each(partial(self._copy, self.parent, f"{self.folder}/old"), old)
-        retried(self.folder, lambda: self.system.pipe_file(f"{self.folder}/replacing", "\n".join(tops).encode()))
+        if old:
+            self._each(partial(self._copy, self.parent, f"{self.folder}/old"), old)
+            require_unchanged(replaced, self.listing(files), self.parent)
+        if self.base == self.parent:
+            self._put("etags", [etag_of(self.receipts[name]) for name in names])
+        self._put("replacing", list(dict.fromkeys(name.partition("/")[0] for name in names)))
         self._delete(self.parent, [name for name in old if name == names[-1]])
         self._delete(self.parent, [name for name in old if name != names[-1]])
-        self._each(publish, names[:-1])
-        publish(names[-1])
+        self._each(self._publish, names[:-1])
+        self._publish(names[-1])
+        self._last_file = names[-1], None
         self._delete(self.folder, ["replacing"])
 
-    def clear(self) -> None:
-        """Undo a commit that stopped halfway, and remove the staging prefix."""
-        if fresh_info(f"{self.folder}/replacing"):
-            tops = retried(self.folder, lambda: self.system.cat_file(f"{self.folder}/replacing")).decode().split("\n")
-            for top in tops:
-                self._delete(self.parent, self._below(self.parent, "/".join(safe_parts(top, self.folder))))
-                self._each(
-                    partial(self._copy, f"{self.folder}/old", self.parent), self._below(f"{self.folder}/old", top)
-                )
-            self._delete(self.folder, ["replacing"])
-        parent, _, name = self.folder.rpartition("/")
-        self._delete(parent, self._below(parent, name))
+    def _publish(self, name: str) -> None:
+        if self.base == self.parent:
+            self._finish(name)
+        else:
+            self._copy(self.base, self.parent, name)
+        self._published.add(name)
 
-    def _below(self, base: str, top: str) -> list[str]:
+    def is_committed(self) -> bool:
+        """Asked of the storage, because a request that was interrupted may still have been carried out."""
+        if self._last_file is None or fresh_info(f"{self.folder}/replacing"):
+            return False
+        info = fresh_info(f"{self.parent}/{self._last_file[0]}")
+        return info is not None and _stamp(info) != self._last_file[1]
+
+    def recover(self) -> list[str]:
+        """Undo a commit that stopped halfway. If others have written to DST since, only return those files."""
+        if not (tops := ["/".join(safe_parts(top, self.folder)) for top in self._get("replacing")]):
+            return []
+        present = {name: info for top in tops for name, info in self._below(self.parent, top).items()}
+        etags = set(self._get("etags"))
+        foreign = [
+            name
+            for name, info in present.items()
+            if name not in self._published and version(info).get("ETag") not in etags
+            if not any(self._is_copy(f"{self.folder}/{side}/{name}", name, info) for side in ("old", "new"))
+        ]
+        if not foreign:
+            self._last_file = None
+            self._delete(self.parent, list(present))
+            old = [name for top in tops for name in self._below(f"{self.folder}/old", top)]
+            self._each(partial(self._copy, f"{self.folder}/old", self.parent), old)
+            self._delete(self.folder, ["replacing"])
+        return foreign
+
+    def clear(self) -> None:
+        """Remove the staging prefix, but for a replaced checkpoint that could not be put back."""
+        folder, _, name = (f"{self.folder}/new" if self.recover() else self.folder).rpartition("/")
+        self._delete(folder, list(self._below(folder, name)))
+
+    def _is_copy(self, url: str, name: str, info: dict[str, Any]) -> bool:
+        """Whether the file at `url` has the bytes of DST's file `name`."""
+        other = fresh_info(url)
+        if other is None or other["size"] != info["size"]:
+            return False
+        if "ETag" in version(info) and version(info)["ETag"] == version(other).get("ETag"):
+            return True
+        first, second = locate(url).source(), locate(f"{self.parent}/{name}").source()
+        spans = ((at, min(_COMPARED_BYTES, first.size - at)) for at in range(0, first.size, _COMPARED_BYTES))
+        return all(first.read(*span) == second.read(*span) for span in spans)
+
+    def _put(self, name: str, lines: Sequence[str]) -> None:
+        retried(self.folder, lambda: self.system.pipe_file(f"{self.folder}/{name}", "\n".join(lines).encode()))
+
+    def _get(self, name: str) -> list[str]:
+        url = f"{self.folder}/{name}"
+        return retried(url, lambda: self.system.cat_file(url)).decode().split("\n") if fresh_info(url) else []
+
+    def _below(self, base: str, top: str) -> dict[str, dict[str, Any]]:
         """The files at or under `top`, relative to `base`."""
         url = f"{base}/{top}"
         info = fresh_info(url)
         if info is None or info["type"] != "directory":
-            return [top] if info else []
+            return {top: info} if info else {}
         prefix = self.system._strip_protocol(url)
-        return [top + path.removeprefix(prefix) for path in retried(url, lambda: self.system.find(url))]
+        found = retried(url, lambda: self.system.find(url, detail=True))
+        return {top + path.removeprefix(prefix): info for path, info in found.items()}
 
     def _copy(self, source: str, target: str, name: str) -> None:
         if not self.is_s3:
@@ -142,15 +203,25 @@ class RemoteStaging:
         list(Threads(REQUESTS_AT_ONCE).map(action, names))
 
 
+def _stamp(info: dict[str, Any]) -> object:
+    return info.get("size"), version(info)
+
+
 @contextmanager
-def staged(destination: str, *, readable: bool, resume: bool) -> Iterator[RemoteStaging]:
-    """With `readable`, `output` can be opened before the commit. A failed upload is aborted."""
+def staged(destination: str, *, readable: bool, resume: bool, force: bool) -> Iterator[RemoteStaging]:
+    """With `readable`, `output` can be opened before the commit. Only `resume` keeps a failed upload."""
     staging = RemoteStaging(destination, readable, resume)
+    if (foreign := staging.recover()) and not force:
+        raise RefusedError(
+            f"it already exists, and {some(foreign)} arrived after an interrupted write to it",
+            file=destination,
+            remedy=f"Pass --force to replace it. What that write was replacing is in {staging.folder}/old.",
+        )
     staging.clear()
     try:
         yield staging
-    except KeyboardInterrupt:
-        if resume:
+    except BaseException as error:
+        if resume and staging.is_s3 and not isinstance(error, DamagedError):
             staging.uploads.clear()
         raise
     finally:

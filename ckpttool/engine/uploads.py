@@ -51,6 +51,14 @@ def unfinished(url: str) -> list[tuple[str, str]]:
         markers = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
+def etag_of(receipts: list[tuple[str, int]]) -> str:
+    """The tag that S3 will give to the object of these parts."""
+    with suppress(ValueError):
+        digests = b"".join(bytes.fromhex(tag.strip('"')) for tag, _ in receipts)
+        return f"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(receipts)}"
+    return "unknown"
+
+
 class Multipart:
     """Picklable, so that any machine can send any part. With the `upload_id` of an earlier run it continues that."""
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from .. import registry
-from ..engine.location import Location, locate
+from ..engine.location import STAGING_SUFFIX, Location, locate
 from ..engine.output import OutputFile
 from ..errors import RefusedError
 from ..format import ReadRequest
@@ -33,23 +34,43 @@ def require_apart(destinations: Iterable[Location], sources: Iterable[object]) -
 
 
 def _real(path: str) -> str:
+    """One spelling for each place."""
+    if not locate(path).is_local:
+        from ..engine.remote import canonical
+
+        path = canonical(path)
     return (path.rstrip("/") if "://" in path else os.path.realpath(path).rstrip(os.sep).replace(os.sep, "/")) + "/"
 
 
-def require_replaceable(destination: Location, force: bool) -> bool:
-    """Say whether something is there to replace. That may be one file, or one recognised checkpoint."""
+def require_replaceable(destination: Location, force: bool) -> None:
+    """What is there may be an empty folder or, with `force`, one file or one recognised checkpoint."""
     if not destination.exists():
         if destination.is_local and os.path.exists(destination.path):
             raise RefusedError("it is neither a file nor a folder", file=destination, remedy="Write to another place.")
-        return False
-    if destination.is_dir() and not destination.names():
-        return True
+        return
+    if destination.is_dir():
+        _require_unused(destination)
+        if not destination.names():
+            return
     if not force:
         raise RefusedError("it already exists", file=destination, remedy="Pass --force to replace it.")
     if destination.is_dir() and (problem := _more_than_a_checkpoint(destination)):
         remedy = "--force replaces only one checkpoint. Write to another place, or remove the folder yourself."
         raise RefusedError(problem, file=destination, remedy=remedy)
-    return True
+
+
+def _require_unused(folder: Location) -> None:
+    """A commit replaces the folder itself, with the entries that reading passes over."""
+    remedy = f"Name a new folder, such as {folder / 'out'}."
+    with suppress(FileNotFoundError):
+        if folder.is_local and _real(os.getcwd()).startswith(_real(folder.path)):
+            message = "it is or holds the working directory, and replacing it would leave the shell in a deleted folder"
+            raise RefusedError(message, file=folder, remedy=remedy)
+    hidden = (
+        name for name in folder.storage.names(folder.path) if name.endswith((STAGING_SUFFIX, ".ipynb_checkpoints"))
+    )
+    if in_use := [name for name in hidden if folder.storage.names((folder / name).path)]:
+        raise RefusedError(f"it holds {some(in_use)}, which would be lost", file=folder, remedy=remedy)
 
 
 def _more_than_a_checkpoint(folder: Location) -> str | None:

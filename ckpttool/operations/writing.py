@@ -50,12 +50,11 @@ class Plan(NamedTuple):
         files = sources_of(tensor for tensor in held if isinstance(tensor, Tensor))
         require_apart(targets, filter(None, (source.path, *(f.name for f in files if not isinstance(f, MemorySource)))))
 
-    def require_replaceable(self, force: bool) -> bool:
-        """Say whether the write replaces anything."""
+    def require_replaceable(self, force: bool) -> None:
         if self.destination.is_dir() and any(not file.path for file in self.files):
             raise RefusedError("it is a folder, but the output is a file", file=self.destination, remedy="Name a file.")
-        replaced = [require_replaceable(target, force) for target in entries(self.destination, self.files)]
-        return any(replaced)
+        for target in entries(self.destination, self.files):
+            require_replaceable(target, force)
 
     def judge(self, results: Results, report: Report) -> None:
         for finding in checksum_findings(self.source, results.corrupt):
@@ -93,12 +92,14 @@ def execute(
     else:
         from ..engine import remote_commit
 
-        staging = remote_commit.staged(plan.destination.path, readable=bool(before_commit), resume=resume)
+        staging = remote_commit.staged(plan.destination.path, readable=bool(before_commit), resume=resume, force=force)
     work = Work(plan.files, [check.job for check in plan.checks], plan.source.checksums, report.lose, plan.intent)
+    stage, replaced = None, None
     try:
         with staging as stage:
             # Only now, because entering may have put back a checkpoint that a killed run was replacing.
-            replace = plan.require_replaceable(force)
+            replaced = stage.listing(plan.files)
+            plan.require_replaceable(force)
             plan.judge(stage.write(work, resources), report)
             if resume:
                 report.add(
@@ -107,13 +108,22 @@ def execute(
                 )
             for hook in before_commit:
                 hook(stage.output)
-            stage.commit(plan.files, replace=replace)
+            stage.commit(plan.files, replaced)
+    except KeyboardInterrupt:
+        if stage and stage.is_committed():
+            raise KeyboardInterrupt(f"{plan.destination} was already committed, and is whole") from None
+        raise KeyboardInterrupt("nothing was committed. A long write can go on with --resume") from None
     except OSError as error:
         message = f"it could not be written: {error.strerror or error}"
         raise CkptError(message, file=plan.destination, remedy="Check the free space and permissions.") from error
-    if replace and not fnmatchcase(plan.destination.name, SEAL_PATTERN):
-        from .seals import seals_of
+    finally:
+        if stage and replaced and stage.is_committed():
+            _remove_seals(plan.destination, report)
 
-        for seal in seals_of(locate(plan.destination.path)):
-            seal.storage.remove(seal.path)
-            report.add("dropped", "the seal of the replaced checkpoint")
+
+def _remove_seals(destination: Location, report: Report) -> None:
+    from .seals import seals_of
+
+    for seal in () if fnmatchcase(destination.name, SEAL_PATTERN) else seals_of(locate(destination.path)):
+        seal.storage.remove(seal.path)
+        report.add("dropped", "the seal of the replaced checkpoint")

@@ -6,15 +6,21 @@ from pathlib import Path
 
 from ..errors import RefusedError
 
-DOCTYPE = "<!doctype html>"
+HEAD = (
+    '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+"""How every page of ours starts, byte for byte."""
 
 
 def write_page(path: str, page: str) -> None:
-    """Only an earlier page is replaced, so that a slip of the hand cannot cost a checkpoint."""
+    """Only an earlier page of ours is replaced, so that a slip of the hand cannot cost another file."""
     target = Path(path)
     if target.is_file():
         with target.open("rb") as file:
-            start = file.read(len(DOCTYPE))
-        if start and start.lower() != DOCTYPE.encode():
-            raise RefusedError("it exists, and is no HTML page", file=path, remedy="Give --html another name.")
+            start = file.read(len(HEAD))
+        if start and start != HEAD.encode():
+            raise RefusedError(
+                "it exists, and is no HTML page of ckpttool's", file=path, remedy="Give --html another name."
+            )
     target.write_text(page, encoding="utf-8")

@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 
 from ..text import natural_order, printable
-from . import DOCTYPE
+from . import HEAD
 
 _MOST_ROWS = 200
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 500, 210, 58, 34, 10
@@ -31,9 +31,8 @@ def document(title: str, sections: Iterable[str], verdict: tuple[bool, str] | No
     style = Path(__file__).with_name("page.css").read_text()
     line = f'<h2 class="{"good" if verdict[0] else "bad"}">{text(verdict[1])}</h2>' if verdict else ""
     return (
-        f'{DOCTYPE}<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
-        f"<title>{text(title)}</title><style>{style}</style><h1>{text(title)}</h1>{line}<main>{''.join(sections)}</main></html>\n"
+        f"{HEAD}<title>{text(title)}</title><style>{style}</style>"
+        f"<h1>{text(title)}</h1>{line}<main>{''.join(sections)}</main></html>\n"
     )
 
 

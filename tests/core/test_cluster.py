@@ -61,3 +61,22 @@ def test_tasks_and_results_carry_no_tensor_bytes(source):
     checkpoint = ckpttool.open(source)
     tasks, *_ = plan([Job(Crc32(), [t]) for t in checkpoint.tensors().values()], Resources(), checkpoint.checksums)
     assert len(pickle.dumps([(task, task.run()) for task in tasks])) < source.stat().st_size / 500
+
+
+def test_a_lost_scheduler_leaves_work_to_resume(source, tmp_path):
+    options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "processes": False}
+    with LocalCluster(n_workers=1, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **options) as doomed:
+
+        def lose_it(done, total):
+            doomed.sync(doomed.scheduler.close)
+
+        with pytest.raises(ckpttool.CkptError, match="went away"):
+            ckpttool.convert(
+                source,
+                tmp_path / "out.pt",
+                cluster=doomed.scheduler_address,
+                memory="48KiB",
+                resume=True,
+                progress=lose_it,
+            )
+    assert "resumed after" in run("convert", source, tmp_path / "out.pt", "--resume").out

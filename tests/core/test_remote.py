@@ -18,6 +18,7 @@ from werkzeug.serving import make_server
 
 import ckpttool
 from ckpttool.engine import remote, uploads
+from ckpttool.engine.remote_commit import RemoteStaging
 
 
 class Store:
@@ -202,6 +203,40 @@ def test_a_failed_upload_is_aborted_and_the_old_checkpoint_stays(store, tmp_path
         "out/ranks.json",
     ]
     run("diff", tmp_path / "new.pt", f"{store.url}/out")
+
+
+@pytest.mark.parametrize("protocol", ["s3", "memory"])
+@pytest.mark.parametrize("then_uploaded", [False, True])
+def test_a_dead_commit_is_undone_only_over_its_own_files(store, tmp_path, monkeypatch, protocol, then_uploaded):
+    url, system = f"{store.url.replace('s3', protocol, 1)}/out", remote.file_system(protocol)
+    old, new, newer = (written(tmp_path / f"{seed}", to="hf", seed=seed) for seed in range(3))
+    run("convert", old, url, "--to", "hf")
+    publish = RemoteStaging._publish
+
+    def die_after_one_file(staging, name):
+        publish(staging, name)
+        patch.setattr(RemoteStaging, "clear", lambda _: None)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RemoteStaging, "_publish", die_after_one_file)
+        assert "nothing was committed" in run("convert", new, url, "--to", "hf", "--force", status=130).err
+    for name, data in files_of(newer).items() if then_uploaded else ():
+        system.pipe_file(f"{url}/{name}", data)
+    assert "--force" in run("convert", new, url, "--to", "hf", status=2).err
+    run("diff", newer if then_uploaded else old, url)
+    run("convert", new, url, "--to", "hf", "--force")
+    run("diff", new, url)
+    assert not [path for path in system.find(url.removesuffix("/out")) if "partial" in path]
+
+
+def test_an_object_that_arrives_during_the_write_stays(store, tmp_path):
+    source, url = written(tmp_path / "in.pt"), f"{store.url}/out"
+    run("convert", source, url, "--to", "hf")
+    with pytest.raises(ckpttool.RefusedError, match="appeared"):
+        ckpttool.convert(source, url, to="hf", force=True, progress=lambda *_: store.fs.pipe_file(f"{url}/a", b"a"))
+    assert objects(store)["out/a"] == b"a"
+    assert "never modified" in run("convert", url, url.replace("s3", "s3a", 1), "--to", "hf", "--force", status=2).err
 
 
 def test_a_source_that_changes_is_an_error(store, large, tmp_path):
