@@ -20,8 +20,10 @@ from .model.build import assemble, bytes_of, checked_shape, file_of, from_bytes,
 from .model.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
 from .model.dtypes import DType
 from .model.elementwise import Operation, cast, mapped, weighted_sum
+from .model.facts import Facts
 from .model.inert import Global, Instance, Ordered, Ref, Size, rebuilt, walk
 from .model.interleave import interleave
+from .model.optimizer_settings import complete_groups
 from .model.rearrange import (
     Move,
     follows,
@@ -52,6 +54,7 @@ __all__ = [
     "DType",
     "DamagedError",
     "Digest",
+    "Facts",
     "Finding",
     "Format",
     "Gap",
@@ -92,6 +95,7 @@ __all__ = [
     "bytes_of",
     "cast",
     "checked_shape",
+    "complete_groups",
     "concat",
     "counted",
     "dtypes",

@@ -51,7 +51,7 @@ class Option(NamedTuple):
 
 class ReadRequest(NamedTuple):
     facts: Mapping[str, Any]
-    """From --config and --assume. The core merges them over `Checkpoint.config` after the read."""
+    """From --config and --assume. The core adds them to the checkpoint after the read."""
     options: Mapping[str, Any]
     metadata_only: bool = False
     """Few values will be read, if any, so requests that only serve a copy can wait until a tensor is used."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Facts,
     Group,
     Layout,
     Optimizer,
@@ -23,11 +24,23 @@ from ckpttool.adapter import (
 VERSION = 1
 METADATA_KEY = "ckpttool"
 _SLOT_KEY = re.compile(r"optim/(?:@(\d{1,3})/)?(.+)/([^/]+)", re.DOTALL)
+_WEIGHT_FACTS = ("padded_vocab_size", "computes_differently")
+_STATE_FACTS = (
+    *("grad_accum", "global_batch_size", "train_batch_size", "mini_batch_size", "tokenizer_type"),
+    *("logging_steps", "save_steps", "eval_steps", "root_random_seed", "random_seed", "data_seq_random_seed"),
+)
+_FACTS_IN_CONFIG = (
+    *_WEIGHT_FACTS,
+    *_STATE_FACTS,
+    *("vpp", "grid_height", "mixed_dtypes", "input_shape", "base_model_prefix"),
+    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "sgd_momentum"),
+)
+"""A description with no `facts` has these among the keys of its `config`."""
 
 
 def flatten(checkpoint: Checkpoint, with_state: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors by key, and their description. Without state the keys are the weights' own names."""
-    model = {"ties": checkpoint.ties, "config": checkpoint.config, "naming": checkpoint.naming}
+    model = {"ties": checkpoint.ties, **_model_of(checkpoint, with_state)}
     if not with_state:
         return dict(checkpoint.weights), {"version": VERSION, "form": "weights", **tree_json.encode(model, str)}
     tensors = {**checkpoint.tensors(), **{f"files/{name}": data for name, data in checkpoint.files.items()}}
@@ -88,7 +101,7 @@ def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | No
 
     whole = tree_json.decode(dict(description), tensor_of)
     checkpoint = Checkpoint(dict(tensors)) if whole["form"] == "weights" else _from_keys(tensors)
-    checkpoint.config, checkpoint.naming = dict(whole["config"]), whole["naming"]
+    _read_model(checkpoint, whole)
     if whole["form"] != "weights":
         checkpoint.weights = {**{name: tensor_of(f"model/{name}") for name in whole["weights"]}, **checkpoint.weights}
         checkpoint.optimizers = [
@@ -114,6 +127,19 @@ def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | No
         alias: owner for alias, owner in whole["ties"].items() if owner in weights and alias not in weights
     }
     return checkpoint
+
+
+def _model_of(checkpoint: Checkpoint, with_state: bool) -> dict[str, Any]:
+    keys = (*_WEIGHT_FACTS, *_STATE_FACTS) if with_state else _WEIGHT_FACTS
+    facts = {key: checkpoint.facts[key] for key in keys if key in checkpoint.facts}
+    return {"config": checkpoint.config, "facts": facts, "naming": checkpoint.naming}
+
+
+def _read_model(checkpoint: Checkpoint, description: Mapping[str, Any]) -> None:
+    config, facts = dict(description["config"]), description.get("facts")
+    if facts is None:
+        facts = {key: config.pop(key) for key in _FACTS_IN_CONFIG if key in config}
+    checkpoint.config, checkpoint.facts, checkpoint.naming = config, Facts.from_file(facts), description["naming"]
 
 
 def require_version(description: Mapping[str, Any], file: object, newest: int = VERSION) -> None:
@@ -147,7 +173,7 @@ def _in_index_order(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def note_of(checkpoint: Checkpoint) -> bytes | None:
-    """What a container with no place for it keeps on the side: the config, naming and update rules."""
+    """What a container with no place for it keeps on the side: the config, facts, naming and update rules."""
     # The momentum's scale is left out because writing converts the momentum.
     rules = [
         {
@@ -156,9 +182,10 @@ def note_of(checkpoint: Checkpoint) -> bytes | None:
         }
         for optimizer in checkpoint.optimizers
     ]
-    if not (checkpoint.config or checkpoint.naming or rules):
+    model = _model_of(checkpoint, with_state=bool(rules or checkpoint.trainer.known()))
+    if not (any(model.values()) or rules):
         return None
-    note = {"version": VERSION, "config": checkpoint.config, "naming": checkpoint.naming, "optimizers": rules}
+    note = {"version": VERSION, **model, "optimizers": rules}
     return json.dumps(tree_json.encode(note, str)).encode()
 
 
@@ -167,6 +194,6 @@ def apply_note(checkpoint: Checkpoint, data: bytes) -> None:
     if "config" not in note:
         return
     require_version(note, None)
-    checkpoint.config, checkpoint.naming = dict(note["config"]), note["naming"]
+    _read_model(checkpoint, note)
     for optimizer, entry in zip(checkpoint.optimizers, note["optimizers"], strict=False):
         optimizer.kind, optimizer.rule = entry["kind"], dict(entry["rule"])

@@ -32,15 +32,14 @@ def start(request, tmp_path_factory):
 @pytest.mark.oracle
 def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
     model_type, folder = start
-    facts = {
-        "config": folder / "checkpoint-2" / "config.json",
-        "assume": {"global_batch_size": 2, "learning_rate": 0.01, "adam_beta2": 0.999, "weight_decay": 0},
-    }
+    facts = {"config": folder / "checkpoint-2" / "config.json"}
+    unstored = {"llmc": {"learning_rate": 0.01, "adam_beta2": 0.999, "weight_decay": 0}}
     for first in HOLDS[model_type]:
         ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, **facts)
     for first, second in itertools.permutations(HOLDS[model_type], 2):
         out = tmp_path / f"{first} to {second}"
-        ckpttool.convert(tmp_path / first, out, to=second, sync=False, **facts)
+        assume = None if second in ("infinitrain", "llmc") else unstored.get(first)
+        ckpttool.convert(tmp_path / first, out, to=second, assume=assume, sync=False, **facts)
         differences = ckpttool.diff(tmp_path / "hf-trainer", out, **facts).differences
         assert [
             d for d in differences if d.name.startswith(("model/", "optim/")) and not d.name.endswith("/master")

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from .computation import TANH_GELU as TANH_GELU
     from .computation import rope_scaling as rope_scaling
     from .computation import unusual_settings as unusual_settings
-    from .config import RUN_FACTS as RUN_FACTS
     from .config import config_ties as config_ties
     from .config import dimension as dimension
     from .config import implied_ties as implied_ties
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "computation": ("LLAMA3_ROPE", "TANH_GELU", "rope_scaling", "unusual_settings"),
-    "config": ("RUN_FACTS", "config_ties", "dimension", "implied_ties", "with_facts"),
+    "config": ("config_ties", "dimension", "implied_ties", "with_facts"),
     "families": ("LLAMA",),
     "live_names": ("as_saved", "has_experts_of", "has_live_names", "in_live_names", "in_saved_names"),
     "order": ("Order", "decay_groups", "parameter_order", "parameter_orders", "parameters", "why_unknown"),

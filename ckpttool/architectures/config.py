@@ -5,27 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-RUN_FACTS = (
-    *("padded_vocab_size", "vpp", "grad_accum", "global_batch_size", "train_batch_size", "computes_differently"),
-    *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("logging_steps", "save_steps", "eval_steps"),
-)
-"""Facts about a run that `Checkpoint.config` may hold, though no config.json does.
+from ..model.facts import COUNT, FACTS
 
-`computes_differently` lists, as phrases, what the model does that its family's config cannot express.
-"""
-
-SYNONYMS = {
-    "hidden_size": ("n_embd", "d_model", "dim"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads"),
-    "num_key_value_heads": ("n_kv_head", "n_kv_heads"),
-    "intermediate_size": ("n_inner",),
-    "max_position_embeddings": ("n_positions", "block_size"),
-    "num_local_experts": ("num_experts",),
-    "rms_norm_eps": ("norm_eps",),
-}
-COUNTS = (*(key for key in SYNONYMS if key != "rms_norm_eps"), "vocab_size", "head_dim")
+SYNONYMS = {key: fact.synonyms for key, fact in FACTS.items() if fact.about == "model" and fact.synonyms}
+COUNTS = tuple(key for key, fact in FACTS.items() if fact.about == "model" and fact.type is COUNT)
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 _SHARED = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _TIED_BY_DEFAULT = ("gpt2", "t5", "opt", "bert", "bloom", "gemma", "gemma2")

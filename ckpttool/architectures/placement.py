@@ -83,7 +83,7 @@ def place(
             continue
         length = tensors[name].shape[split.axis]
         if rule.pad:
-            padded = checkpoint.config.get("padded_vocab_size") or round_up(length, tp)
+            padded = checkpoint.facts.get("padded_vocab_size") or round_up(length, tp)
             if padded < length or padded % tp:
                 raise UsageError(
                     f"padded_vocab_size {padded} must be at least {length} and a multiple of --tp {tp}", tensor=name

@@ -154,7 +154,7 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
         if dimension(config, key) not in (None, value)
     }
     rows, vocabulary = sizes["vocabulary_rows"], sizes.get("vocab_size")
-    may_be_padded = architecture.naming != OWN or config.get("padded_vocab_size") == rows
+    may_be_padded = architecture.naming != OWN or ("padded_vocab_size", rows) in checkpoint.facts.items()
     if vocabulary is not None and (vocabulary > rows or (vocabulary < rows and not may_be_padded)):
         wrong["vocab_size"] = f"the embedding has {rows} rows"
     for key, width, what in (

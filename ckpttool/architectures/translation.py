@@ -104,18 +104,20 @@ def in_own_names(
         head, base = found.family.roles["head"], found.family.base * found.headless
         return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
     scheme, config = found.family.schemes[found.naming], dict(checkpoint.config)
-    if differences := config.pop("computes_differently", None):
+    if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
     for key, value in scheme.defaults.items():
         if dimension(config, key) is None:
             config[key] = value
             report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
-    if "vocab_size" in config or "padded_vocab_size" in config or scheme.pads_vocabulary:
+    if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or scheme.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report
         )
-    config.pop("padded_vocab_size", None)
-    own = _rearranged(replace(checkpoint, config=config), scheme, report, to_native=False, keep_strays=keep_strays)
+    checkpoint = replace(
+        checkpoint, config=config, facts=checkpoint.facts.without("padded_vocab_size", "computes_differently")
+    )
+    own = _rearranged(checkpoint, scheme, report, to_native=False, keep_strays=keep_strays)
     own.naming = None
     head, embedding = (f"{found.family.roles[role]}.weight" for role in ("head", "embedding"))
     if head not in own.weights and embedding in own.weights and config.get("tie_word_embeddings") is not False:

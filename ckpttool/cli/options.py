@@ -87,7 +87,7 @@ opening = together(
         multiple=True,
         metavar="KEY=VALUE",
         callback=typed_pairs,
-        help="One such fact: a config.json key, padded_vocab_size, vpp, grad_accum or global_batch_size. Repeatable.",
+        help="One such fact: a config.json key, or one about the run, such as vpp or learning_rate. Repeatable.",
     ),
     format_options("read"),
 )

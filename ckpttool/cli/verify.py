@@ -59,8 +59,8 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
 def verify_command(context: click.Context, /, as_json: bool, html: str | None, **arguments: Any) -> None:
     """Prove a checkpoint by resuming training from it.
 
-    Exits with 1 if the resume fails. --assume also takes optimizer, betas, eps, weight_decay, momentum,
-    max_grad_norm and other optimizer settings. Under torchrun it trains with DDP.
+    Exits with 1 if the resume fails. --assume gives the optimizer's settings that the files lack, such as
+    weight_decay or max_grad_norm. Under torchrun it trains with DDP.
 
     \b
     Examples:

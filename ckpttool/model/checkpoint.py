@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .. import faults
 from ..errors import missing_fact
 from ..findings import Finding, Rule
+from .facts import Facts, is_about_model
 from .source import Source
 from .tensor import Tensor
 
@@ -151,9 +152,11 @@ class Checkpoint:
     findings: list[Finding] = field(default_factory=list)
     """What reading noticed. With an error among them the checkpoint can be validated but not converted."""
     details: dict[str, Any] = field(default_factory=dict)
-    """Further facts for `inspect` to show, as JSON data."""
+    """More for `inspect` to show, as JSON data."""
     format: str = ""
     path: str = ""
+    facts: Facts = field(default_factory=Facts)
+    """What is known of the run, such as `padded_vocab_size`. None of it belongs in a `config.json`."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.format}, {self.path!r}, {len(self.weights)} weights, step {self.trainer.step})"
@@ -164,10 +167,10 @@ class Checkpoint:
         return self.weights[owner] if owner in self.weights else self.tensors()[name]
 
     def fact(self, key: str, why: str) -> Any:
-        """A value of `config`, or a refusal that names the flag. `why` completes "... is needed"."""
-        if self.config.get(key) is None:
+        """A value of `config` or `facts`, or a refusal that names the flag. `why` completes "... is needed"."""
+        if (value := (self.config if is_about_model(key) else self.facts).get(key)) is None:
             raise missing_fact(key, why)
-        return self.config[key]
+        return value
 
     def with_aliases(self) -> dict[str, Tensor]:
         """The weights as a state dict lists them: a tied tensor under each of its names."""

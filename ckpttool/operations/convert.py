@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
 from ..engine.location import Location, PathLike, locate
+from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
 from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
@@ -16,7 +17,7 @@ from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
 from ..text import some
 from . import transforms
-from .facts import given_facts
+from .facts import given_facts, require_used
 from .integrity import replica_checks
 from .naming import translated
 from .opening import Opened, adopt, open_sound
@@ -97,26 +98,31 @@ def convert(
     target_layout = _target_layout(opened, target, layout)
     _report_reading(opened, report)
 
-    checkpoint = selection = transforms.selected(opened.checkpoint, _listed(include), _listed(exclude), report)
-    if dtype:
-        checkpoint = transforms.with_dtype(checkpoint, dtype, report)
-        if state and "masters" in target.keeps:
-            checkpoint = transforms.with_originals_as_masters(checkpoint, selection, report)
-    if not state:
-        checkpoint = transforms.weights_only(checkpoint, report)
-    elif state_dtype:
-        checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
-    for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
-        if optimizer.names_assumed and not optimizer.unnamed:
-            report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
-    checkpoint = transforms.fitted_to(checkpoint, target, state, report)
-    checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
-
     template_path = None if template is None else locate(template)
     request = WriteRequest(target_path.name, target_layout, state, report, options, template_path, layout is not None)
+
+    def plan_write(original: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
+        checkpoint = selection = transforms.selected(original, _listed(include), _listed(exclude), report)
+        if dtype:
+            checkpoint = transforms.with_dtype(checkpoint, dtype, report)
+            if state and "masters" in target.keeps:
+                checkpoint = transforms.with_originals_as_masters(checkpoint, selection, report)
+        if not state:
+            checkpoint = transforms.weights_only(checkpoint, report)
+        elif state_dtype:
+            checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
+        for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
+            if optimizer.names_assumed and not optimizer.unnamed:
+                report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
+        checkpoint = transforms.fitted_to(checkpoint, target, state, report)
+        checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
+        with faults.blamed_on(opened.path):
+            checkpoint = target.prepare(checkpoint, request._replace(report=report))
+            return selection, checkpoint, target.lay_out(checkpoint, request._replace(report=report))
+
+    selection, checkpoint, files = plan_write(opened.checkpoint, report)
+    require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
     with faults.blamed_on(opened.path):
-        checkpoint = target.prepare(checkpoint, request)
-        files = target.lay_out(checkpoint, request)
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
     intent = (target.name, target_layout, state, dtype, state_dtype, names, allow_loss, sorted(options.items()))
     plan = Plan(

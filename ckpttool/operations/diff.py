@@ -25,6 +25,7 @@ from ..model.rearrange import renamed, unwrapped_names
 from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
+from .facts import given_facts
 from .naming import with_naming
 from .opening import open_sound
 
@@ -87,7 +88,10 @@ def diff(
     """Compare two checkpoints. Values differ if `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may too."""
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative")
-    opened = [open_sound(path, source_format, config, assume, options) for path in (a, b)]
+    opened = [
+        open_sound(path, source_format, None, given_facts(config, assume, shared=assume or ()), options)
+        for path in (a, b)
+    ]
     comparison = compare(
         opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress, cluster), weights_only, atol, rtol
     )

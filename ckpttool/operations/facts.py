@@ -1,22 +1,49 @@
-"""Facts that the files lack, given by --config and --assume."""
+"""Applying --config and --assume: a fact fills what the files lack, and a write uses it or refuses it."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from ..engine.location import PathLike, locate
-from ..errors import DamagedError, UsageError
+from ..errors import CkptError, DamagedError, UsageError
 from ..model.checkpoint import Checkpoint
+from ..model.facts import COUNT, FACTS, NAMES, Facts, agree, check_facts, is_about_model
+
+if TYPE_CHECKING:
+    from ..engine.output import OutputFile
+
+_OF_ONE_LAYOUT = ("vpp", "grad_accum")
+"""Two checkpoints of one run may differ in these, so when given for both they apply to the one that lacks them."""
+_ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
 
 
-def given_facts(config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None) -> dict[str, Any]:
-    _warn_of_typos(assume or {})
+class Given(Facts):
+    """What readers are told: the facts of --assume, over the model's keys from --config."""
+
+    def __init__(self, config: Mapping[str, Any], assumed: Mapping[str, Any], shared: Collection[str] = ()) -> None:
+        super().__init__({**{key: value for key, value in config.items() if is_about_model(key)}, **assumed})
+        self.config, self.assumed, self.shared = config, assumed, shared
+
+
+class _Applied(Facts):
+    """The facts of an opened checkpoint, which remember what was given and what the files said without it."""
+
+    given: Given
+    as_read: Checkpoint
+
+
+def given_facts(
+    config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None, shared: Collection[str] = ()
+) -> Given:
+    """Checked once, to pass on as `assume`. `shared` are the keys that were given for two checkpoints at once."""
+    if isinstance(assume, Given):
+        return assume
     stored = {} if config is None else config if isinstance(config, Mapping) else _read_config(config)
-    facts = {**stored, **(assume or {})}
     # Meta's params.json leaves the vocabulary to the tokenizer with -1.
-    return {key: value for key, value in facts.items() if (key, value) != ("vocab_size", -1)}
+    values = {key: _config_value(key, value) for key, value in stored.items() if (key, value) != ("vocab_size", -1)}
+    return Given(values, check_facts(assume or {}), shared)
 
 
 def _read_config(config: PathLike) -> dict[str, Any]:
@@ -27,26 +54,185 @@ def _read_config(config: PathLike) -> dict[str, Any]:
         raise UsageError(error.message, file=error.file, remedy="--config takes a model's config.json.") from error
 
 
-def _warn_of_typos(assume: Mapping[str, Any]) -> None:
-    """Any config key is allowed, so a near miss of a common one can only be pointed out."""
-    for key in assume:
-        from difflib import get_close_matches
-
-        from ..architectures.config import COUNTS, RUN_FACTS, SYNONYMS
-
-        known = [*COUNTS, *RUN_FACTS, *SYNONYMS, *(name for names in SYNONYMS.values() for name in names), "rope_theta"]
-        if key not in known and (close := get_close_matches(key, known, n=1, cutoff=0.88)):
-            warnings.warn(f"--assume {key} is no key that ckpttool knows. Did you mean {close[0]}?", stacklevel=2)
+def _config_value(key: str, value: Any) -> Any:
+    """Some families give these keys a list or 0, so a config is not held to the table's ranges."""
+    if key not in NAMES or not is_about_model(key):
+        return value
+    expected = FACTS[NAMES[key]].type
+    if expected.number and isinstance(expected.convert(value), str):
+        raise UsageError(f"{key} must be {expected.expected}, not {value!r}", remedy="Check --config.")
+    return expected.convert(value) if expected is COUNT or isinstance(value, str) else value
 
 
 def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
-    """Add the facts to the checkpoint's config. One that the tensors contradict is an error."""
-    if not facts:
-        return
+    """Fill in what the checkpoint lacks. A fact that is unknown, or that its files contradict, is an error."""
+    given = facts if isinstance(facts, Given) else given_facts(None, facts)
+    # A reader may have a key of its own, for which it asked with `missing_fact`.
+    own = {key for key in given.used if key not in NAMES}
+    assumed = {key: value for key, value in given.assumed.items() if key not in own}
+    of_model = {key: value for key, value in assumed.items() if is_about_model(key)}
+    of_run = {key: value for key, value in assumed.items() if key not in of_model}
+    if "optimizer" in of_run and "optimizer" in given.used:
+        del of_run["optimizer"]
+    applied = _Applied(checkpoint.facts, set(given.used))
+    applied.given, applied.as_read = given, replace(checkpoint)
+    if of_model or given.config:
+        _apply_to_config(checkpoint, given.config, of_model)
+    if "optimizer" in of_run:
+        of_run["optimizer"] = _optimizer_kind(of_run["optimizer"], checkpoint)
+    for key, value in of_run.items():
+        stored = _stored(checkpoint, key)
+        if FACTS[key].overrides or not stored or any(agree(value, known) for known in stored):
+            applied[key] = value
+        elif not (key in _OF_ONE_LAYOUT and key in given.shared):
+            raise _contradiction(checkpoint, key, value, stored[0], "--assume")
+    checkpoint.facts = applied
+    if applied:
+        _fill(checkpoint, dict(applied.items()))
+
+
+def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
     from ..architectures.config import with_facts
     from ..architectures.recognition import contradictions
 
-    checkpoint.config = with_facts(checkpoint.config, facts)
+    as_read = replace(checkpoint)
+    checkpoint.config = with_facts(checkpoint.config, config)
+    for key in assumed:
+        _require_known(key, checkpoint)
+    checkpoint.config = with_facts(checkpoint.config, assumed)
     for key, message in contradictions(checkpoint):
-        if key in facts:
+        if key in config or key in assumed:
             raise UsageError(message, file=checkpoint.path, remedy="Check --config and --assume.")
+    # A whole config has much that varies between saves of one model, so only the numbers that it computes with count.
+    numbers = {
+        key: value
+        for key, value in config.items()
+        if is_about_model(key)
+        and NAMES.get(key) not in (None, "max_position_embeddings", "pad_token_id")
+        and FACTS[NAMES[key]].type.number
+        and value is not None
+    }
+    for key, value in {**numbers, **assumed}.items():
+        stored = _stored(as_read, key)
+        if stored and not agree(value, stored[0]) and not (key in NAMES and FACTS[NAMES[key]].overrides):
+            raise _contradiction(checkpoint, key, value, stored[0], "--assume" if key in assumed else "--config")
+
+
+def _require_known(key: str, checkpoint: Checkpoint) -> None:
+    if key in NAMES or key in checkpoint.config:
+        return
+    from difflib import get_close_matches
+
+    known = {*NAMES, "betas", *checkpoint.config}
+    if key not in known:
+        guess = "".join(f"Did you mean {name}? " for name in get_close_matches(key, sorted(known), n=1))
+        raise UsageError(
+            f"--assume {key} is neither a fact that ckpttool knows nor a key of this model's config",
+            remedy=f"{guess}--config FILE gives any other key of a config.json.",
+        )
+
+
+def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
+    from ..errors import unknown_choice
+    from ..model.optimizer_settings import KINDS
+
+    known = {*KINDS, *(optimizer.kind for optimizer in checkpoint.optimizers if optimizer.kind)}
+    if name.lower() not in known:
+        raise unknown_choice("optimizer", name, known)
+    return name.lower()
+
+
+def _stored(checkpoint: Checkpoint, key: str) -> list[Any]:
+    """The values that the files give a fact. Groups may differ in a setting, and a rate has a peak."""
+
+    def values() -> Iterator[Any]:
+        trainer = checkpoint.trainer
+        if is_about_model(key):
+            from ..architectures.config import dimension
+
+            yield (
+                checkpoint.config[key] if checkpoint.config.get(key) is not None else dimension(checkpoint.config, key)
+            )
+            return
+        if FACTS[key].about == "optimizer":
+            from ..model.optimizer_settings import stored_facts
+
+            yield from (value for o in checkpoint.optimizers for name, value in stored_facts(o) if name == key)
+        yield {
+            "learning_rate": trainer.learning_rate,
+            "step": trainer.step,
+            "global_batch_size": trainer.batch_size,
+            "vpp": checkpoint.layout.vpp,
+        }.get(key)
+        yield dict(checkpoint.facts.items()).get(key)
+
+    return [value for value in values() if value is not None]
+
+
+def _contradiction(checkpoint: Checkpoint, key: str, value: Any, stored: Any, flag: str) -> UsageError:
+    message = f"{flag} gives {key} as {value!r}, but the files store {stored!r}"
+    return UsageError(message, file=checkpoint.path, remedy=f"{_ONLY_FILLS} Correct it, or leave it out.")
+
+
+def _fill(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
+    from ..model.optimizer_settings import fill_settings
+
+    trainer = replace(checkpoint.trainer)
+    trainer.step = facts.get("step") if trainer.step is None else trainer.step
+    trainer.batch_size = trainer.batch_size or facts.get("global_batch_size")
+    if trainer.samples is None and trainer.batches is not None and trainer.batch_size:
+        trainer.samples = round(trainer.batches * trainer.batch_size)
+    checkpoint.trainer = trainer
+    # The run's own rate is stored, and so comes before a fact that agrees with its peak.
+    if "learning_rate" in facts and trainer.learning_rate is not None:
+        facts = {**facts, "learning_rate": trainer.learning_rate}
+    checkpoint.optimizers = [fill_settings(optimizer, facts) for optimizer in checkpoint.optimizers]
+
+
+def require_used(
+    source: Checkpoint,
+    files: Sequence[OutputFile],
+    lay_out: Callable[[Checkpoint], Sequence[OutputFile]],
+    target: str,
+    with_state: bool,
+) -> None:
+    """Refuse a fact of --assume that the files do not bear out and that makes no difference to `files`.
+
+    Unless a reader or writer looked it up, the proof is that `lay_out` fails or gives other files without it.
+    """
+    applied = source.facts
+    if not isinstance(applied, _Applied):
+        return
+    given, as_read, used = applied.given, applied.as_read, set(applied.used)
+    for key, value in given.assumed.items():
+        stored = _stored(as_read, key)
+        if any(agree(value, known) for known in stored) or (key, value, stored) == ("vpp", 1, []):
+            continue
+        # Readers look the accumulation up for the data position, which is part of the state.
+        if (key in used and (with_state or key != "grad_accum")) or _fits_tensors(source, key):
+            continue
+        other, fewer = replace(as_read), Given(given.config, {k: v for k, v in given.assumed.items() if k != key})
+        fewer.used = given.used
+        try:
+            apply_facts(other, fewer)
+            if _content(lay_out(other)) != _content(files):
+                continue
+        except CkptError:
+            continue
+        raise UsageError(
+            f"--assume {key} would change nothing: this {target} output has no use for it",
+            remedy="Leave it out, or write a format or a part of the state that holds it.",
+        )
+
+
+def _fits_tensors(checkpoint: Checkpoint, key: str) -> bool:
+    """Whether it is a size of the model that was checked against the tensors."""
+    from ..architectures.config import COUNTS
+    from ..architectures.recognition import recognise
+
+    return NAMES.get(key) in (*COUNTS, "tie_word_embeddings") and recognise(checkpoint) is not None
+
+
+def _content(files: Sequence[OutputFile]) -> list[Any]:
+    """Headers and small files, which is where a fact ends up, and the size of everything else."""
+    return [(file.path, file.size, [part for part in file.segments if isinstance(part, bytes)]) for file in files]

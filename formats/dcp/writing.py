@@ -17,6 +17,7 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
+    complete_groups,
     dtypes,
     full,
     rebuilt,
@@ -29,7 +30,7 @@ from ckpttool.architectures import in_live_names
 from ..flat import note_of
 from ..pickles.numpy_values import count
 from ..torch.composing import compose, spelling, state_dict
-from ..torch.optimizers import ADAM_FACTS, SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -39,13 +40,6 @@ from .reading import NOTE, STYLE
 from .state import COUNTER
 
 _STYLES = ("names", "flat", "indices")
-_NUMBERS: dict[str | None, tuple[str, ...]] = {
-    **dict.fromkeys(("adam", "adamw", "adamax"), ("betas", "eps")),
-    "sgd": ("momentum",),
-    "rmsprop": ("momentum", "alpha", "eps"),
-    "adagrad": ("lr_decay", "eps", "initial_accumulator_value"),
-    "adadelta": ("rho", "eps"),
-}
 
 
 def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
@@ -81,25 +75,14 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 
 def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     report, groups = request.report, []
-    numbers = ("lr", "weight_decay", *_NUMBERS.get(optimizer.kind, ()))
-    facts = {key: _facts_for(key, optimizer.kind) for key in numbers}
     base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
-    for number, (params, stored) in enumerate(optimizer.groups or [Group(list(optimizer.state), {})]):
-        given = {key: _given(checkpoint, facts[key]) for key in numbers if key not in stored}
-        given = {key: value for key, value in given.items() if value is not None}
-        settings = {**SWITCHES.get(optimizer.kind, {}), **given, **stored}
-        if added := [key for key in SWITCHES.get(optimizer.kind, {}) if key not in stored]:
-            report.add("assumed", f"PyTorch's defaults for the optimizer's {some(added, 8)}")
-        if isinstance(settings.get("betas"), list):
-            settings["betas"] = tuple(settings["betas"])
+    switches = SWITCHES.get(optimizer.kind, {})
+    for number, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, "dcp.load")):
+        settings = {**switches, **stored}
+        if added := [key for key in switches if key not in stored]:
+            report.add("made up", f"the optimizer's {some(added, 8)}, which dcp.load asks for")
         if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
             settings.setdefault("initial_lr", base_rates[number])
-        if unknown := [key for key in numbers if key not in settings and optimizer.kind in _NUMBERS]:
-            flags = ", ".join(fact for key in unknown for fact in facts[key])
-            remedy = f"give {flags} with --assume KEY=VALUE, or load with allow_partial_load"
-            report.add(
-                "note", f"dcp.load will ask for the optimizer's {some(unknown)}, which the source lacks: {remedy}"
-            )
         groups.append(Group(params, settings))
     if len(groups) > 1:
         sizes = some(len(group.params) for group in groups)
@@ -111,21 +94,6 @@ def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReque
         if step is not None and getattr(step, "shape", None) != () and (updates := count(step)) is not None:
             slots["step"] = full(dtypes.FLOAT32, (), updates)
     return replace(optimizer, groups=groups)
-
-
-def _facts_for(setting: str, kind: str | None) -> tuple[str, ...]:
-    """A setting that Adam lacks, or another optimizer's `eps`, is `<kind>_<setting>`, such as `sgd_momentum`."""
-    is_adams = setting in ADAM_FACTS and (setting != "eps" or "betas" in _NUMBERS[kind])
-    return ADAM_FACTS[setting] if is_adams else (f"{kind}_{setting}",)
-
-
-def _given(checkpoint: Checkpoint, facts: tuple[str, ...]) -> Any:
-    """The number of one fact, or a tuple for several. None unless all are known."""
-    values = tuple(checkpoint.config.get(fact) for fact in facts)
-    for fact, value in zip(facts, values, strict=True):
-        if value is not None and not (type(value) in (int, float) and value >= 0):
-            raise UsageError(f"{fact} must be a number of 0 or more, not {value!r}", remedy="Check --assume.")
-    return None if None in values else values if len(values) > 1 else values[0]
 
 
 @dataclass

@@ -88,8 +88,8 @@ def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Ch
         new_head, new = _VALUE_HEAD, _PREFIXES[naming]
         config = checkpoint.config if prefix else _base_config(checkpoint.config)
     else:
-        new_head, new = _SCORE, f"{_backbone(checkpoint.config)[1]}." if prefix else old
-        config = _classifier_config(checkpoint.config, report) if prefix else checkpoint.config
+        new_head, new = _SCORE, f"{_backbone(checkpoint)[1]}." if prefix else old
+        config = _classifier_config(checkpoint, report) if prefix else checkpoint.config
     result = renamed(_headless(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old))
 
     def place(name: str) -> int:
@@ -118,22 +118,25 @@ def _classifier_prefix(checkpoint: Checkpoint) -> str:
     return prefixes.pop()
 
 
-def _backbone(config: dict[str, Any]) -> tuple[str, str]:
-    if config.get("model_type") in _BACKBONES:
-        return _BACKBONES[config["model_type"]]
-    for key in "model_type", "base_model_prefix", "architectures":
-        if not config.get(key):
-            raise missing_fact(key, "to name the backbone of a sequence-classification model")
-    return re.sub(r"(ForCausalLM|LMHeadModel|Model)$", "", config["architectures"][0]), config["base_model_prefix"]
+def _backbone(checkpoint: Checkpoint) -> tuple[str, str]:
+    why = "to name the backbone of a sequence-classification model"
+    if known := _BACKBONES.get(checkpoint.fact("model_type", why)):
+        return known
+    # A config may state the prefix, though transformers keeps it with the model's class.
+    prefix = checkpoint.config.get("base_model_prefix") or checkpoint.fact("base_model_prefix", why)
+    if not (classes := checkpoint.config.get("architectures")):
+        raise missing_fact("architectures", why)
+    return re.sub(r"(ForCausalLM|LMHeadModel|Model)$", "", classes[0]), prefix
 
 
-def _classifier_config(config: dict[str, Any], report: Report) -> dict[str, Any]:
+def _classifier_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
+    config = checkpoint.config
     if config.get("pad_token_id") is None:
         report.add(
             "note", "the config has no pad_token_id, which scoring a batch needs; --assume pad_token_id=N sets it"
         )
-    kept = {key: value for key, value in config.items() if key not in (*_LABEL_KEYS, "base_model_prefix")}
-    classes = [_backbone(config)[0] + _CLASSIFIER]
+    kept = {key: value for key, value in config.items() if key not in _LABEL_KEYS}
+    classes = [_backbone(checkpoint)[0] + _CLASSIFIER]
     return {**kept, "architectures": classes, "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
 
 

@@ -16,9 +16,9 @@ from ckpttool.adapter import (
     RefusedError,
     UsageError,
     WriteRequest,
+    complete_groups,
     dtypes,
     locate,
-    missing_fact,
     renamed,
     require_names,
     some,
@@ -26,7 +26,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import in_live_names, parameter_orders, parameters
 
 from ..torch.naming import given_order
-from ..torch.optimizers import ADAM_FACTS, in_torch_terms
+from ..torch.optimizers import in_torch_terms
 from . import settings
 from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
 from .layer_names import prefix_of
@@ -120,14 +120,10 @@ class Target:
             return replace(optimizer, groups=[group for group in optimizer.groups if group.params or keeps_empty])
         require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
         optimizer = in_torch_terms(optimizer, report)
-        groups = optimizer.groups or [Group(list(optimizer.state), {})]
+        groups = complete_groups(optimizer, checkpoint.trainer.learning_rate, "DeepSpeed")
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
             raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
-        groups = [
-            Group(names, self._complete(g.settings, optimizer))
-            for g in groups
-            if (names := self._unfrozen(g, optimizer))
-        ]
+        groups = [Group(names, g.settings) for g in groups if (names := self._unfrozen(g, optimizer))]
         return replace(optimizer, groups=self._in_order(groups))
 
     def _unfrozen(self, group: Group, optimizer: Optimizer) -> list[str]:
@@ -137,20 +133,6 @@ class Target:
             return group.params
         self.request.report.add("assumed", f"{some(stateless)} is frozen, since the optimizer has no state for it")
         return [name for name in group.params if optimizer.state.get(name)]
-
-    def _complete(self, stored: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-        """Saved settings replace the script's, so none may be absent."""
-        is_adam = optimizer.kind in ("adam", "adamw") or any("exp_avg_sq" in s for s in optimizer.state.values())
-        facts = {"learning_rate": self.checkpoint.trainer.learning_rate, **self.checkpoint.config}
-        complete = dict(stored)
-        for key in ADAM_FACTS if is_adam and "relative_step" not in stored else ("lr",):
-            if key not in complete:
-                names = ADAM_FACTS[key]
-                for name in names:
-                    if facts.get(name) is None:
-                        raise missing_fact(name, "because DeepSpeed takes the optimizer's settings from the checkpoint")
-                complete[key] = tuple(facts[name] for name in names) if key == "betas" else facts[names[0]]
-        return complete
 
     def _in_order(self, groups: list[Group]) -> list[Group]:
         """The loader ignores names, so each group must be in the order in which the resuming script builds it."""

@@ -158,7 +158,11 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
         **(dimensions if native.get("records_dimensions", True) else {}),
         "ds_config": target.config,
     }
-    note = note_of(Checkpoint(config=checkpoint.config)) if TRAINER not in checkpoint.native else None
+    note = (
+        note_of(Checkpoint(config=checkpoint.config, facts=checkpoint.facts))
+        if TRAINER not in checkpoint.native
+        else None
+    )
     if target.stage < 3:
         fragments = {"frozen_param_fragments": Ordered(frozen) if saves_frozen else None}
         tree = {**common, **fragments, **_client_state(target, stage, target.stages)}

@@ -15,7 +15,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures import RUN_FACTS, complete_config, implied_ties
+from ckpttool.architectures import complete_config, implied_ties
 
 from ..safetensors import container as safetensors
 from . import ADAPTER_FILES
@@ -37,8 +37,7 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
 
 def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
     """The config to write. With no facts at all there is none, since even the model's type would be a guess."""
-    known = complete_config(checkpoint) if checkpoint.config.keys() - RUN_FACTS else {}
-    config = {key: value for key, value in known.items() if key not in RUN_FACTS}
+    config = complete_config(checkpoint) if checkpoint.config else {}
     tied = {**config, "tie_word_embeddings": True}
     if config and implied_ties(tied, checkpoint.weights).items() & checkpoint.ties.items():
         return config if implied_ties(config, checkpoint.weights) else tied

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Instance, UsageError, rebuilt
+from ckpttool.adapter import Instance, rebuilt
 
 _SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 
@@ -38,13 +38,6 @@ def for_processes(arguments: Any, count: int, per_device: int, accumulation: int
     if accumulation:
         fields(copy).update(gradient_accumulation_steps=accumulation)
     return copy
-
-
-def given_number(checkpoint: Checkpoint, key: str, *, whole: bool = False) -> Any:
-    value = checkpoint.config.get(key)
-    if value is not None and not (positive(value) if whole else type(value) in (int, float) and value >= 0):
-        raise UsageError(f"{key} must be a positive {'whole ' * whole}number, not {value!r}", remedy="Check --assume.")
-    return value
 
 
 def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int | None) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ckpttool.adapter import Checkpoint, Report
 
 from . import NATIVE
-from .arguments import fields, given_number, positive, splits_batches
+from .arguments import fields, positive, splits_batches
 
 _DEFAULT_ROWS = 8
 
@@ -27,11 +27,11 @@ def batch_for(checkpoint: Checkpoint, processes: int, report: Report) -> Batch:
     native = checkpoint.native.get(NATIVE, {})
     rows = positive(fields(native.get("state")).get("train_batch_size"))
     accumulation = positive(fields(native.get("arguments")).get("gradient_accumulation_steps"))
-    accumulation = accumulation or given_number(checkpoint, "grad_accum", whole=True)
+    accumulation = accumulation or checkpoint.facts.get("grad_accum")
     before, total = native.get("processes"), checkpoint.trainer.batch_size
     if rows and (before in (None, processes) or splits_batches(native["arguments"])):
         return Batch(rows, accumulation)
-    given = given_number(checkpoint, "train_batch_size", whole=True)
+    given = checkpoint.facts.get("train_batch_size")
     on = f"on {processes} process{'es' * (processes > 1)}"
     if rows and not total:
         return _for_unknown_accumulation(rows, rows * before, processes, on, report)

@@ -13,9 +13,9 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     WriteRequest,
+    complete_groups,
     dtypes,
     full,
-    missing_fact,
     require_names,
     some,
     zeros,
@@ -26,13 +26,12 @@ from ..pickles.numpy_values import number
 from ..torch.naming import given_order
 from ..torch.optimizers import SWITCHES
 from . import EXTRA_STEPS, NATIVE
-from .arguments import given_number
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "adamw": {"weight_decay": 0.0, "betas": (0.9, 0.999), "eps": 1e-8},
-    "sgd": {"weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0, "nesterov": False},
-    "adagrad": {"weight_decay": 0.0, "lr_decay": 0.0, "eps": 1e-10, "initial_accumulator_value": 0.0},
-    "rmsprop": {"weight_decay": 0.0, "momentum": 0.0, "alpha": 0.99, "eps": 1e-8, "centered": False},
+_SETTINGS: dict[str, tuple[str, ...]] = {
+    "adamw": ("betas", "eps", "amsgrad"),
+    "sgd": ("momentum", "dampening", "nesterov"),
+    "adagrad": ("eps", "lr_decay", "initial_accumulator_value"),
+    "rmsprop": ("momentum", "alpha", "eps", "centered"),
 }
 """The optimizers that Trainer's `optim` can name, and the settings that their updates read."""
 
@@ -68,7 +67,7 @@ def _own_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Gro
 def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
     if "correct_bias" in groups[0].settings:
         report.add("assumed", "that the state of Habana's FusedAdamW means what the state of torch's AdamW does")
-        groups = [Group(g.params, _settings(g.settings, checkpoint, optimizer, report)) for g in groups]
+        groups = _converted(checkpoint, replace(optimizer, groups=groups), report)
     if len(groups) != 1:
         return groups
     report.add("made up", "the optimizer's empty group, which optimum-habana leaves out")
@@ -79,11 +78,10 @@ def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimize
 def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> list[Group]:
     require_names(replace(checkpoint, optimizers=[optimizer]), "to put them in Trainer's order")
     report = request.report
-    old = optimizer.groups or [Group(list(optimizer.state), {})]
-    converted = [Group(group.params, _settings(group.settings, checkpoint, optimizer, report)) for group in old]
+    converted = _converted(checkpoint, optimizer, report)
     settings = {checkpoint.ties.get(name, name): group.settings for group in converted for name in group.params}
     given = given_order(checkpoint, request.options)
-    lists = given if len(given) > 1 else decay_groups(given[0] if given else _order(checkpoint, old, report))
+    lists = given if len(given) > 1 else decay_groups(given[0] if given else _order(checkpoint, converted, report))
     placed = {name for names in lists for name in names}
     if strays := [name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed]:
         report.lose(f"the optimizer has state for {some(strays)}, which Trainer's model has no parameter for")
@@ -137,35 +135,24 @@ def _order(checkpoint: Checkpoint, groups: list[Group], report: Report) -> list[
     return parameter_order(checkpoint)
 
 
-def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> dict[str, Any]:
+def _converted(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
     """A loaded group replaces the live one whole, so it needs every setting that the update reads."""
-    kind = _kind(optimizer, report)
-    facts = {key: given_number(checkpoint, key) for key in ("learning_rate", "weight_decay")}
-    betas = [given_number(checkpoint, key) for key in ("adam_beta1", "adam_beta2")]
-    if kind == "adamw":
-        facts["eps"] = given_number(checkpoint, "adam_epsilon")
-        if any(beta is not None for beta in betas):
-            facts["betas"] = tuple(d if b is None else b for b, d in zip(betas, _DEFAULTS[kind]["betas"], strict=True))
-    rates = (number(source.get("lr")), checkpoint.trainer.learning_rate, facts["learning_rate"])
-    rate = next((rate for rate in rates if rate is not None), None)
-    if rate is None:
-        raise missing_fact("learning_rate", "for Trainer's next update")
-    settings = {"lr": rate}
-    if kind not in _DEFAULTS:
-        settings = {**source, **settings}
-    for key, default in _DEFAULTS.get(kind, {}).items():
-        value = next((value for value in (source.get(key), facts.get(key)) if value is not None), None)
-        if value is None and key in ("weight_decay", "betas", "eps"):
-            flag = {"betas": "adam_beta1 and adam_beta2", "eps": "adam_epsilon"}.get(key, key)
-            report.add("assumed", f"{key} = {default}, Trainer's default; --assume changes it as {flag}")
-        settings[key] = default if value is None else tuple(value) if key == "betas" else value
-    for key, default in SWITCHES[kind].items() if kind in _DEFAULTS else ():
-        settings.setdefault(key, source.get(key, default) if key in ("amsgrad", "maximize") else default)
+    groups = complete_groups(optimizer, checkpoint.trainer.learning_rate, "Trainer")
+    return [Group(group.params, _settings(group.settings, checkpoint, optimizer, report)) for group in groups]
+
+
+def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> dict[str, Any]:
+    kind, rate = _kind(optimizer, report), number(source["lr"])
+    if kind in _SETTINGS:
+        kept = ("weight_decay", "maximize", *_SETTINGS[kind])
+        settings = {**SWITCHES[kind], **{key: source[key] for key in kept if source.get(key) is not None}, "lr": rate}
+    else:
+        settings = {**source, "lr": rate}
     if optimizer.kind == "adam" and settings["weight_decay"]:
         report.lose("the source adds weight decay to the gradient, and Trainer's AdamW decouples it")
     if kind == "adamw" and False in (source.get("bias_correction"), source.get("correct_bias")):
         report.lose("the source's Adam has no bias correction, and Trainer's has")
-    if (peak := _peak(source, rate, optimizer, facts["learning_rate"])) is not None:
+    if (peak := _peak(source, rate, optimizer, checkpoint.facts.get("learning_rate"))) is not None:
         settings["initial_lr"] = peak
     # Bias correction stays ahead of the step for good, and Trainer saves a group's unknown keys again.
     return settings | {key: value for key, value in optimizer.rule.items() if key == EXTRA_STEPS and value}
@@ -186,7 +173,7 @@ def _kind(optimizer: Optimizer, report: Report) -> str:
         report.add("assumed", "that the optimizer, which has Adam's moments, is AdamW")
     if optimizer.kind in ("adam", "adamw") or (optimizer.kind is None and has_moments):
         return "adamw"
-    how = f'optim="{optimizer.kind}"' if optimizer.kind in _DEFAULTS else "an optimizer of the source's class"
+    how = f'optim="{optimizer.kind}"' if optimizer.kind in _SETTINGS else "an optimizer of the source's class"
     report.add("note", f"the optimizer is not AdamW: resume with {how}")
     return optimizer.kind or "unknown"
 

@@ -26,7 +26,6 @@ from .arguments import (
     arguments_for,
     fields,
     for_processes,
-    given_number,
     positive,
     process_count,
     schedule_of,
@@ -75,7 +74,7 @@ def read_trainer_files(folder: Location, checkpoint: Checkpoint, facts: Mapping[
     checkpoint.native[NATIVE] = {"state": state, "arguments": arguments, "scaler": scaler, "processes": processes}
     if state is not None:
         _read_progress(state, checkpoint, folder / STATE_FILE)
-        _read_batch(checkpoint, (facts or {}).get("grad_accum"))
+        _read_batch(checkpoint, facts or {})
     schedule = schedule_of(arguments, scheduler, positive(fields(state).get("max_steps")))
     for optimizer in checkpoint.optimizers:
         if "max_grad_norm" in fields(arguments):
@@ -98,13 +97,13 @@ def _read_progress(state: dict[str, Any], checkpoint: Checkpoint, file: Location
     trainer.best_loss = min((loss for loss in evaluations if loss is not None and math.isfinite(loss)), default=None)
 
 
-def _read_batch(checkpoint: Checkpoint, assumed_accumulation: object) -> None:
+def _read_batch(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     native, trainer = checkpoint.native[NATIVE], checkpoint.trainer
     given = fields(native["arguments"])
     rows = positive(native["state"].get("train_batch_size"))
-    accumulation = positive(given.get("gradient_accumulation_steps")) or positive(assumed_accumulation)
-    if accumulation and accumulation > 1:
-        checkpoint.config["grad_accum"] = accumulation
+    if accumulation := positive(given.get("gradient_accumulation_steps")):
+        checkpoint.facts["grad_accum"] = accumulation
+    accumulation = accumulation or facts.get("grad_accum")
     copies = 1 if splits_batches(native["arguments"]) else native["processes"]
     # With tensor or context parallelism, several processes share each row.
     if rows and accumulation and copies and not given.get("parallelism_config"):
@@ -192,7 +191,7 @@ def _progress(checkpoint: Checkpoint, batch: Batch, report: Report) -> dict[str,
 
 
 def _first_state(checkpoint: Checkpoint, step: int, report: Report) -> dict[str, Any]:
-    intervals = {key: given_number(checkpoint, key, whole=True) or value for key, value in _INTERVALS.items()}
+    intervals = {key: checkpoint.facts.get(key, value) for key, value in _INTERVALS.items()}
     report.add(
         "made up",
         f"{STATE_FILE} at step {step}, with {', '.join(f'{key} {value}' for key, value in intervals.items())}. Trainer "

@@ -11,7 +11,7 @@ from ckpttool.adapter import Checkpoint, Report, WriteRequest, missing_fact, rou
 from ckpttool.architectures import dimension
 
 from ..llmc.position import Batching, batches_read
-from ..llmc.transformer import HEAD, LLAMA_DEFAULTS, VOCABULARY_MULTIPLE, count_fact
+from ..llmc.transformer import HEAD, LLAMA_DEFAULTS, VOCABULARY_MULTIPLE
 from . import trainer_state
 from .sharding import Place
 from .target import NAME, Target
@@ -76,7 +76,7 @@ def _dimensions(
         raise missing_fact("num_attention_heads", f"for {NAME}'s trainer state")
     rows = model.rows
     if model.is_gpt2 and target.grid.tp == 1:
-        rows = count_fact(checkpoint.config, "padded_vocab_size") or round_up(rows, VOCABULARY_MULTIPLE)
+        rows = checkpoint.facts.get("padded_vocab_size") or round_up(rows, VOCABULARY_MULTIPLE)
     sizes = (model.layers, model.heads, model.key_heads, model.width, rows)
     if sizes != STOCK[model.family]:
         message = f"{NAME} is built with this model's dimensions; for its unedited example pass --infinitrain-stock"
@@ -106,7 +106,7 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
     if not old.values:
         batching = Batching.for_foreign(checkpoint, grid.dp)
     else:
-        accumulation = count_fact(checkpoint.config, "grad_accum")
+        accumulation = checkpoint.facts.get("grad_accum")
         per_update = accumulation * old.degree("ddp") if accumulation else target.native["micro_batches"]
         if per_update is None:
             raise missing_fact("grad_accum", "to turn a pipeline's data position into micro-batches")

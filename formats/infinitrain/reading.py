@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Facts,
     Group,
     Layout,
     Location,
@@ -22,7 +23,7 @@ from ckpttool.architectures import dimension, tie
 
 from ..llmc.model_file import header_findings
 from ..llmc.position import micro_batches, position_findings, set_position
-from ..llmc.transformer import EMBEDDING, HEAD, Model, count_fact, resized
+from ..llmc.transformer import EMBEDDING, HEAD, Model, resized
 from . import STATE_FILE, adam, leaves
 from .adam import AdamFile
 from .leaves import Leaf
@@ -40,8 +41,9 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     found = leaves.load(path) if path.is_dir() else [leaves.lone_model(path)]
     first, grid = found[0], leaves.grid_of(found[0].state)
     noted = first.state.noted()
-    facts = {**noted, **request.facts}
-    checkpoint = Checkpoint(naming="llmc", findings=list(leaves.findings(found, grid)))
+    of_run = Facts({key: noted[key] for key in ("vpp", "grad_accum", "global_batch_size") if key in noted})
+    facts = {**noted, **request.facts, **of_run}
+    checkpoint = Checkpoint(naming="llmc", facts=of_run, findings=list(leaves.findings(found, grid)))
     model = model_of(found, grid)
     vpp = _virtual_stages(checkpoint, model, grid, facts)
     merger = Merger(checkpoint, found, grid, model, vpp)
@@ -49,7 +51,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     checkpoint.config = _config(checkpoint, first, model, noted, request.facts)
     if path.is_dir():
         checkpoint.layout = Layout(grid.dp, grid.tp, grid.pp, vpp, zero=0 if grid.dp == 1 else None)
-        _add_trainer(checkpoint, found, grid, facts)
+        _add_trainer(checkpoint, found, grid, of_run if "grad_accum" in of_run else request.facts)
         _add_optimizer(checkpoint, merger)
     if model.is_gpt2:
         checkpoint = _with_head(checkpoint, first, grid, facts)
@@ -60,7 +62,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
 
 
 def _virtual_stages(checkpoint: Checkpoint, model: Model, grid: Grid, facts: Mapping[str, Any]) -> int:
-    vpp = count_fact(facts, "vpp") if grid.pp > 1 else 1
+    vpp = facts.get("vpp") if grid.pp > 1 else 1
     if vpp is None and model.layers > grid.pp:
         message = "vpp = 1, InfiniTrain's default: the files do not record it, and it decides the order of the layers"
         checkpoint.findings.append(faults.ASSUMED.finding(f"{message}; --assume vpp=N changes it"))
@@ -74,6 +76,7 @@ def _config(
 ) -> dict[str, Any]:
     if first.header:
         checkpoint.findings += header_findings(first.header, facts)
+        checkpoint.facts.update(first.header.facts())
         return first.header.config()
     heads = noted.get("num_attention_heads")
     if all(key in first.state.values for key in DIMENSIONS):
@@ -103,7 +106,7 @@ def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Grid, fact
     best = found[-1].state.number("best_loss")
     trainer.best_loss = best if best is not None and math.isfinite(best) else None
     per_update, batches = _position(state, grid, facts)
-    set_position(trainer, batches, facts)
+    set_position(trainer, batches)
     checkpoint.findings += position_findings(batches, state.step, first.beside(STATE_FILE))
     native = checkpoint.native["infinitrain"] = {
         "generation": generation,
@@ -224,7 +227,7 @@ def _with_vocabulary(
     checkpoint: Checkpoint, first: Leaf, model: Model, grid: Grid, facts: Mapping[str, Any]
 ) -> Checkpoint:
     config = checkpoint.config
-    vocabulary = count_fact(facts, "vocab_size") or config.get("vocab_size")
+    vocabulary = facts.get("vocab_size") or config.get("vocab_size")
     is_padded = model.is_gpt2 and grid.tp > 1
     # A GPT-2 that started without an llm.c file has the built-in, padded size even on one rank.
     may_be_padded = is_padded or (model.is_gpt2 and model.rows == first.state.values.get("vocab_size"))
@@ -233,7 +236,7 @@ def _with_vocabulary(
         message = f"vocab_size is {vocabulary}, but the embedding has {model.rows} rows"
         raise UsageError(message, file=first.path, remedy=_CHECK_FACTS)
     if is_padded or (vocabulary or model.rows) < model.rows:
-        config["padded_vocab_size"] = model.rows
+        checkpoint.facts["padded_vocab_size"] = model.rows
     if is_padded and vocabulary is None:
         checkpoint.findings.append(PADDED.finding(f"the {model.rows} rows of the embedding include any padding"))
         return checkpoint

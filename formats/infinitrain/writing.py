@@ -25,7 +25,7 @@ from ckpttool.architectures import rope_scaling, tie
 from ..llmc import model_file
 from ..llmc.moments import Moments, adam_moments
 from ..llmc.position import with_step
-from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, count_fact, fitted, resized
+from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage
 from .sharding import Misaligned, causal_mask, split_of, stages, stored_names, zero_pieces
@@ -54,7 +54,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 def _with_rows(checkpoint: Checkpoint, target: Target, report: Report) -> Checkpoint:
     """GPT-2 has its true vocabulary on one TP rank, and on more the padded one of the run's llm.c file."""
     config, tp = dict(checkpoint.config), target.grid.tp
-    rows = count_fact(config, "padded_vocab_size")
+    rows = checkpoint.facts.get("padded_vocab_size")
     if rows is None:
         config.setdefault("vocab_size", target.model.rows)
     checkpoint = replace(checkpoint, config=config)

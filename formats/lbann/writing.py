@@ -16,12 +16,10 @@ from ckpttool.adapter import (
     Segment,
     Source,
     Tensor,
-    UsageError,
     WriteRequest,
     cast,
     dtypes,
     faults,
-    missing_fact,
     require_names,
     some,
     zeros,
@@ -46,7 +44,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
-        template = _read_template(request.template, checkpoint.config)
+        template = _read_template(request.template, checkpoint.facts)
     elif "lbann" not in checkpoint.native or not request.with_state:
         if distributed:
             remedy = (
@@ -180,13 +178,9 @@ def _trainer_files(
 
 
 def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int | None, report: Report) -> bytes:
-    size = batch_size or checkpoint.config.get("mini_batch_size")
-    if not isinstance(size, int):
-        raise missing_fact("mini_batch_size", "for the trainer's file")
-    seeds = [checkpoint.config.get(name, 0) for name in small_files.SEEDS]
-    if not all(isinstance(seed, int) and -(1 << 31) <= seed < 1 << 31 for seed in seeds):
-        raise UsageError(f"{', '.join(small_files.SEEDS)} must be 32-bit integers")
-    if unknown := [name for name in small_files.SEEDS if name not in checkpoint.config]:
+    size = batch_size or checkpoint.fact("mini_batch_size", "for the trainer's file")
+    seeds = [checkpoint.facts.get(name, 0) for name in small_files.SEEDS]
+    if unknown := [name for name in small_files.SEEDS if name not in checkpoint.facts]:
         report.add("made up", f"0 for {some(unknown)}, which LBANN did not save; --assume gives them")
     return small_files.new_trainer(context_file, size, seeds)
 

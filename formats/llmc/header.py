@@ -6,7 +6,7 @@ import struct
 from math import prod
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import DType, Source, UnsupportedError, dtypes, faults, limits, round_up
+from ckpttool.adapter import DType, Facts, Source, UnsupportedError, dtypes, faults, limits, round_up
 
 from . import GPT2_MAGIC, LLAMA_MAGIC
 from .transformer import EMBEDDING, HEAD, MOST_LAYERS, SCALED_ROPE, Model, Shape, in_layer
@@ -76,10 +76,11 @@ class Header(NamedTuple):
             names.sort(key=lambda name: ".ln_" in name)
         return [Entry(name, shapes[name], self.dtype_of(name)) for name in names]
 
+    def facts(self) -> Facts:
+        return Facts({"padded_vocab_size": self.model.rows} if self.model.rows != self.vocabulary else {})
+
     def config(self) -> dict[str, Any]:
         config = {**self.model.config(), "vocab_size": self.vocabulary, "tie_word_embeddings": self.model.is_gpt2}
-        if self.model.rows != self.vocabulary:
-            config["padded_vocab_size"] = self.model.rows
         config |= {key: float(self.settings[key]) for key in ("rope_theta", "rms_norm_eps") if self.settings.get(key)}
         if self.settings.get("scaled_rope") and self.dialect != "float":
             config["rope_scaling"] = dict(SCALED_ROPE)

@@ -11,21 +11,18 @@ from typing import Any, NamedTuple
 from ckpttool.adapter import Checkpoint, Finding, RefusedError, Report, TrainerState
 
 from . import DATA_POSITION
-from .transformer import count_fact
 
 
 def micro_batches(consumed: int, step: int, dp: int, facts: Mapping[str, Any]) -> int | None:
     """How many micro-batches of all ranks make an update, if it is given or `consumed` of them in `step` show it."""
-    if accumulation := count_fact(facts, "grad_accum"):
-        return accumulation * dp
+    if accumulation := facts.get("grad_accum"):
+        return int(accumulation) * dp
     return consumed // step if consumed and step and consumed % (step * dp) == 0 else None
 
 
-def set_position(trainer: TrainerState, batches: Fraction | None, facts: Mapping[str, Any]) -> None:
-    trainer.batch_size = count_fact(facts, "global_batch_size")
+def set_position(trainer: TrainerState, batches: Fraction | None) -> None:
     if batches is not None:
         trainer.batches = int(batches) if batches.denominator == 1 else float(batches)
-        trainer.samples = None if trainer.batch_size is None else int(batches * trainer.batch_size)
 
 
 def position_findings(batches: Fraction | None, step: int, file: object) -> list[Finding]:
@@ -73,7 +70,7 @@ class Batching(NamedTuple):
     @classmethod
     def for_foreign(cls, checkpoint: Checkpoint, dp: int) -> Batching:
         """For another framework's run: its own accumulation if that is known, and otherwise none."""
-        accumulation = count_fact(checkpoint.config, "grad_accum")
+        accumulation = checkpoint.facts.get("grad_accum")
         per_update = accumulation * (checkpoint.layout.dp or 1) if accumulation else dp
         return cls.of(per_update, dp, checkpoint.trainer)
 

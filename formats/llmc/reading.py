@@ -28,9 +28,7 @@ from .header import Entry, Header, parse
 from .model_file import header_findings, tensors_of
 from .position import micro_batches, set_position
 from .state_file import ADAMW, StateFile
-from .transformer import EMBEDDING, HEAD, count_fact, resized
-
-_BETAS = ("adam_beta1", "adam_beta2")
+from .transformer import EMBEDDING, HEAD, resized
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
@@ -46,6 +44,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
         tensors_of(path.source(), header),
         ties={HEAD: EMBEDDING} if header.model.is_gpt2 else {},
         config=header.config(),
+        facts=header.facts(),
         naming="llmc",
         native={"llmc": header.tree()},
         findings=header_findings(header, request.facts),
@@ -53,7 +52,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     )
     if member:
         _add_state(checkpoint, header, folder, int(member["step"]), request.facts)
-    vocabulary = count_fact(request.facts, "vocab_size") or header.vocabulary
+    vocabulary = request.facts.get("vocab_size") or header.vocabulary
     if vocabulary not in (header.vocabulary, header.model.rows):
         message = f"vocab_size is {vocabulary}, but the header says {header.vocabulary}"
         raise UsageError(message, file=path, remedy="Check --config and --assume.")
@@ -73,18 +72,19 @@ def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: i
     entries = header._replace(norms_last=False).entries()
     files = [state_file.parse(path, entries) for _, path in paths]
     _require_one_save(files, [rank for rank, _ in paths], step, folder)
-    first, settings = files[0], _settings(facts)
-    checkpoint.optimizers = [_optimizer(checkpoint, files, entries, settings)]
+    first = files[0]
+    checkpoint.optimizers = [_optimizer(checkpoint, files, entries)]
     checkpoint.layout = Layout(dp=len(files), tp=1, pp=1, zero=int(first.parts > 1))
     checkpoint.native["llmc"]["ranks"] = [file.tree() for file in files]
     checkpoint.trainer.step = step
     checkpoint.trainer.rng = [{"stochastic_rounding": file.state.rng} for file in files]
-    set_position(checkpoint.trainer, _batches(first.state, facts), facts)
+    set_position(checkpoint.trainer, _batches(first.state, facts))
     checkpoint.details |= {"master weights": bool(first.state.has_masters), "shuffled": bool(first.state.shuffles)}
     if not first.state.has_byte_offset:
         checkpoint.details |= {"data shard": first.state.shard, "loader sample": first.state.sample}
-    message = f"AdamW has the betas {settings['betas']}, and llm.c's built-in epsilon and clipping"
-    checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
+    if not facts.keys() & {"adam_beta1", "adam_beta2"}:
+        message = f"AdamW has the betas {ADAMW['betas']}, epsilon and clipping that llm.c's source fixes"
+        checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
     if not done.exists():
         checkpoint.findings.append(faults.UNFINISHED.finding("the mark of a finished save is missing", file=done))
     if not first.state.has_masters and header.version != 3:
@@ -117,18 +117,7 @@ def _require_one_save(files: Sequence[StateFile], named: Sequence[int], step: in
     require_ranks(named, files[0].state.ranks, folder)
 
 
-def _settings(facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The files hold none. The betas are the program's own, unless the user knows that the run had others."""
-    given = {key: facts[key] for key in _BETAS if facts.get(key) is not None}
-    for key, beta in given.items():
-        if type(beta) not in (int, float) or not 0 <= beta < 1:
-            raise UsageError(f"{key} must be a number from 0 to below 1, not {beta!r}", remedy="Check --assume.")
-    return {**ADAMW, "betas": tuple(map(given.get, _BETAS, ADAMW["betas"]))}
-
-
-def _optimizer(
-    checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequence[Entry], settings: dict[str, Any]
-) -> Optimizer:
+def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequence[Entry]) -> Optimizer:
     pieces: dict[tuple[str, str], list[Tensor]] = {}
     for file in files:
         for name, slot, piece in file.pieces(entries):
@@ -139,7 +128,8 @@ def _optimizer(
             copies = [(f"rank {rank}", part) for rank, part in enumerate(parts)]
             checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies))
         state[name][slot] = concat(parts[: files[0].parts]).reshape(*checkpoint.weights[name].shape)
-    group, rule = Group(list(state), settings), {"max_grad_norm": 1.0, "assumed_betas": True}
+    group = Group(list(state), dict(ADAMW))
+    rule = {"max_grad_norm": 1.0, "assumed_betas": True, "decays_only_matrices": True}
     return Optimizer("adamw", [group], state, files[0].state.step, rule, named_by="llm.c's fixed order")
 
 

@@ -12,7 +12,6 @@ from ckpttool.adapter import (
     RefusedError,
     Report,
     UnsupportedError,
-    UsageError,
     rearrange,
     some,
     without,
@@ -123,13 +122,6 @@ class Model(NamedTuple):
             if self.is_gpt2:
                 shapes[f"{module}.bias"] = shape[:1]
         return shapes
-
-
-def count_fact(facts: Mapping[str, Any], key: str) -> int | None:
-    value = facts.get(key)
-    if value is not None and (type(value) is not int or value < 1):
-        raise UsageError(f"{key} must be a positive whole number, not {value!r}", remedy="Check --config and --assume.")
-    return value
 
 
 def resized(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> Checkpoint:

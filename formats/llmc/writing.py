@@ -29,7 +29,7 @@ from .loader import loaders
 from .moments import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .position import with_step
 from .state_file import ADAMW, State
-from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, count_fact, fitted, measured, resized
+from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, fitted, measured, resized
 
 _NAME = "llm.c"
 _FIRST_RNG_SEED = 13371337
@@ -52,7 +52,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     if HEAD in checkpoint.weights:
         checkpoint = tie(checkpoint, HEAD, EMBEDDING)
     vocabulary = model.rows
-    if "padded_vocab_size" in checkpoint.config:
+    if "padded_vocab_size" in checkpoint.facts:
         vocabulary = checkpoint.fact("vocab_size", "to tell tokens from padding rows")
     checkpoint = replace(checkpoint, config={"vocab_size": vocabulary, **checkpoint.config})
     vocabulary = checkpoint.config["vocab_size"]
@@ -82,7 +82,7 @@ def _native(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _padded_rows(checkpoint: Checkpoint, vocabulary: int) -> int:
     old = _native(checkpoint)
-    rows = count_fact(checkpoint.config, "padded_vocab_size") or (old["rows"] if old.get("version", 0) > 2 else None)
+    rows = checkpoint.facts.get("padded_vocab_size") or (old["rows"] if old.get("version", 0) > 2 else None)
     if rows is not None and rows < vocabulary:
         raise UsageError(f"padded_vocab_size is {rows}, but there are {vocabulary} tokens", remedy="Check --assume.")
     return rows or round_up(vocabulary, VOCABULARY_MULTIPLE)

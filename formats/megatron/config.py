@@ -55,10 +55,10 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
             message = "rope_theta = 10000, Megatron's default; --assume rope_theta=VALUE changes it"
             checkpoint.findings.append(faults.ASSUMED.finding(message))
     if differences := [*_differences(checkpoint, args)] if args else []:
-        config[DIFFERENCES] = differences
+        checkpoint.facts[DIFFERENCES] = differences
     if EMBEDDING in weights:
         config |= {key: weights[EMBEDDING].dtype.name for key in ("dtype", "torch_dtype") if key in config}
-        config["padded_vocab_size"] = weights[EMBEDDING].shape[0]
+        checkpoint.facts["padded_vocab_size"] = weights[EMBEDDING].shape[0]
         config["tie_word_embeddings"] = HEAD in checkpoint.ties
     checkpoint.config = config
 

@@ -8,7 +8,6 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, some
 from ckpttool.architectures import (
     LLAMA3_ROPE,
-    RUN_FACTS,
     TANH_GELU,
     dimension,
     dimensions,
@@ -20,8 +19,6 @@ from ckpttool.architectures import (
 from .config import DIFFERENCES, OURS
 from .names import POSITIONS, QKV, expert_count, parse
 
-_RUN_ARGS = ("tokenizer_type", "sgd_momentum")
-
 
 def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """The model's args, under the names that `--use-checkpoint-args` reads."""
@@ -29,11 +26,11 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         raise UnsupportedError("args can be derived only for GPT-2, Llama and Mixtral models, and it has none")
     config, sizes = checkpoint.config, dimensions(checkpoint)
     lost = _beyond_megatron(config)
-    if differences := [*(f"{key}={value}" for key, value in lost.items()), *config.get(DIFFERENCES, ())]:
+    if differences := [*(f"{key}={value}" for key, value in lost.items()), *checkpoint.facts.get(DIFFERENCES, ())]:
         report.lose(f"the model uses {some(differences, 6)}, so Megatron would compute other results from its weights")
     if "rope_parameters" in lost:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
-    config = {key: value for key, value in config.items() if key not in (*lost, *RUN_FACTS, *_RUN_ARGS)}
+    config = {key: value for key, value in config.items() if key not in lost}
     if "sliding_window" in lost and config.get("model_type") != "llama":
         # Left out, it would be Mistral's or Qwen's default.
         config["sliding_window"] = None
@@ -54,7 +51,7 @@ def derived_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         **_bias_args(checkpoint),
         **(_gpt2_args(config, report) if POSITIONS in checkpoint.weights else _llama_args(config)),
         "num_experts": None,
-        "tokenizer_type": checkpoint.config.get("tokenizer_type"),
+        "tokenizer_type": checkpoint.facts.get("tokenizer_type"),
         OURS: config,
     }
     args["norm_epsilon"] = args["layernorm_epsilon"]

@@ -16,6 +16,7 @@ from ckpttool.adapter import (
     Tensor,
     WriteRequest,
     cast,
+    complete_groups,
     counted,
     dtypes,
     follows,
@@ -33,7 +34,6 @@ from .rules import OPTIMIZER_UNMATCHED
 from .schedule import RULE_ARGS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-_FACT_OF_ARG = {"lr": "learning_rate", "adam_eps": "adam_epsilon"}
 _WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
 
 
@@ -129,7 +129,7 @@ def _groups(
     if is_own and all(found.values()):
         settings = {role: dict(found[role]) for role in members}
     else:
-        shared = _shared_settings(checkpoint, source, found[Role.DECAYED], args, report)
+        shared = _shared_settings(checkpoint, source, found[Role.DECAYED], args)
         settings = {role: _settings(shared, role) for role in members}
     changed = [
         f"{key} of {name}"
@@ -144,31 +144,18 @@ def _groups(
 
 
 def _shared_settings(
-    checkpoint: Checkpoint, source: Optimizer, given: Mapping[str, Any], args: dict[str, Any], report: Report
+    checkpoint: Checkpoint, source: Optimizer, given: dict[str, Any], args: dict[str, Any]
 ) -> dict[str, Any]:
-    def setting(arg: str, stored: Any, default: float) -> float:
-        fact = _FACT_OF_ARG.get(arg, arg)
-        value = checkpoint.config.get(fact, number(stored))
-        if value is None:
-            report.add("assumed", f"{fact} = {default:g}; --assume {fact}=VALUE changes it")
-        args[arg] = default if value is None else float(value)
-        return float(args[arg])
-
-    shared = {
-        "lr": setting("lr", given.get("lr", checkpoint.trainer.learning_rate), 0.0),
-        "weight_decay": setting("weight_decay", given.get("weight_decay"), 0.0),
-    }
+    one_group = replace(source, groups=[Group(list(source.state), given)])
+    given = complete_groups(one_group, checkpoint.trainer.learning_rate, "Megatron")[0].settings
+    shared: dict[str, Any] = {key: float(number(given[key])) for key in ("lr", "weight_decay")}
+    args.update(shared)
     if source.kind == "sgd":
-        momentum = setting("sgd_momentum", given.get("momentum"), 0.0)
+        args["sgd_momentum"] = momentum = float(number(given["momentum"]))
         return {**shared, "momentum": momentum, **{key: given.get(key, 0) for key in ("dampening", "nesterov")}}
-    first, second = given.get("betas") or (None, None)
-    return {
-        **shared,
-        "betas": (setting("adam_beta1", first, 0.9), setting("adam_beta2", second, 0.999)),
-        "eps": setting("adam_eps", given.get("eps"), 1e-8),
-        "bias_correction": True,
-        "decoupled_weight_decay": True,
-    }
+    first, second, eps = (float(number(value)) for value in (*given["betas"], given["eps"]))
+    args.update(adam_beta1=first, adam_beta2=second, adam_eps=eps)
+    return {**shared, "betas": (first, second), "eps": eps, "bias_correction": True, "decoupled_weight_decay": True}
 
 
 def _settings(shared: Mapping[str, Any], role: Role) -> dict[str, Any]:

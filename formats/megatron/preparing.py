@@ -218,7 +218,7 @@ def _padded(
     old_divisor, tp = args.get("make_vocab_size_divisible_by") or _DEFAULT_DIVISOR, args["tensor_model_parallel_size"]
     divisor = _count_option(request, "make_vocab_size_divisible_by") or old_divisor
     step, old_step = divisor * tp, old_divisor * (before.tp if before else 1)
-    vocabulary = config.get("vocab_size") or (None if "padded_vocab_size" in config else rows)
+    vocabulary = config.get("vocab_size") or (None if "padded_vocab_size" in checkpoint.facts else rows)
     if vocabulary:
         wanted = round_up(vocabulary, step)
         args[OURS] = {**args.get(OURS, {}), "vocab_size": vocabulary}

@@ -49,7 +49,7 @@ def findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding]:
     trainer, args = checkpoint.trainer, checkpoint.native[NATIVE]["args"]
     if re.fullmatch(folders.SAVE_FOLDER, path.name):
         yield from _tracker_findings(path)
-    rows = checkpoint.config.get("padded_vocab_size")
+    rows = checkpoint.facts.get("padded_vocab_size")
     if rows and args.get("padded_vocab_size") not in (None, rows):
         message = f"padded_vocab_size is {args['padded_vocab_size']}, but the embedding has {rows} rows"
         yield ARGS_MISMATCH.finding(message, file=path)

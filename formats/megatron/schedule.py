@@ -34,12 +34,12 @@ def neutral_rules(checkpoint: Checkpoint, args: Mapping[str, Any]) -> dict[str, 
 
 def with_counters(checkpoint: Checkpoint, args: dict[str, Any], report: Report) -> Checkpoint:
     """Set the iteration, data position and scheduler. A checkpoint with no step becomes a `release`."""
-    trainer, config = checkpoint.trainer, checkpoint.config
+    trainer = checkpoint.trainer
     step = trainer.step if trainer.step is not None else next((o.step or 0 for o in checkpoint.optimizers), None)
     if not step and not checkpoint.optimizers:
         args.update(consumed_train_samples=0, consumed_valid_samples=0, skipped_train_samples=0, iteration=0)
         return replace(checkpoint, trainer=replace(trainer, step=None, scheduler=None, rng=[]))
-    batch, samples = config.get("global_batch_size") or trainer.batch_size, trainer.samples
+    batch, samples = trainer.batch_size, trainer.samples
     if not batch and samples and step and not samples % step:
         batch = samples // step
     if samples is None:

@@ -75,17 +75,11 @@ def test_biases_that_qwen3_would_ignore_are_refused(tmp_path):
         ckpttool.convert(model, tmp_path / "out", to="hf")
 
 
-def test_megatron_takes_the_facts_that_trainer_does(tmp_path):
-    facts = {"learning_rate": 0.25, "adam_epsilon": 0.5}
-    ckpttool.convert(LLMC_RUN, tmp_path / "out", to="megatron", assume=facts, sync=False)
-    settings = ckpttool.open(tmp_path / "out").optimizers[0].groups[0].settings
-    assert (settings["lr"], settings["eps"]) == (0.25, 0.5)
-
-
 def test_megatron_goes_on_from_the_batches_read_rather_than_the_step(tmp_path):
     source = ckpttool.open(LLMC_RUN)
     source.trainer.batches = source.trainer.step + 2
-    ckpttool.convert(source, tmp_path / "out", to="megatron", assume={"global_batch_size": 4}, sync=False)
+    facts = {"global_batch_size": 4, "learning_rate": 0.1, "weight_decay": 0}
+    ckpttool.convert(source, tmp_path / "out", to="megatron", assume=facts, sync=False)
     assert ckpttool.open(tmp_path / "out").trainer.samples == 4 * source.trainer.batches
 
 
@@ -119,7 +113,7 @@ def test_a_tie_that_the_weights_contradict_names_the_way_out(tmp_path):
 
 def test_the_data_position_survives_infinitrain(tmp_path):
     ckpttool.convert(LLMC_RUN, tmp_path / "step", to="infinitrain", assume={"global_batch_size": 4}, sync=False)
-    ckpttool.convert(tmp_path / "step", tmp_path / "out", to="megatron", sync=False)
+    ckpttool.convert(tmp_path / "step", tmp_path / "out", to="megatron", assume={"learning_rate": 0.1}, sync=False)
     assert ckpttool.open(tmp_path / "out").trainer.samples == 12
 
 

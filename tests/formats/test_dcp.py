@@ -258,7 +258,8 @@ def test_empty_dicts_come_back_though_dcp_has_no_key_for_them(tmp_path):
 
 def test_master_weights_become_the_weights(tmp_path):
     master = full(dtypes.FLOAT32, (2, 3), 1.001)
-    optimizer = Optimizer("sgd", [Group(["w"], {"lr": 0.1})], {"w": {"master": master, "momentum_buffer": master}})
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0}
+    optimizer = Optimizer("sgd", [Group(["w"], settings)], {"w": {"master": master, "momentum_buffer": master}})
     source = Checkpoint({"w": full(dtypes.BFLOAT16, (2, 3), 1)}, optimizers=[optimizer])
     ckpttool.convert(source, tmp_path / "out", to="dcp")
     written = ckpttool.open(tmp_path / "out")
@@ -337,9 +338,8 @@ def test_reshard_keeps_the_keys_that_the_script_asks_for(tmp_path, case):
 def test_missing_settings_are_given_by_the_keys_that_other_writers_take(tmp_path):
     optimizer = Optimizer("adamw", [Group(["w"], {})], {"w": {"exp_avg": MATRIX, "exp_avg_sq": MATRIX}}, step=3)
     source = Checkpoint({"w": MATRIX}, optimizers=[optimizer], config={"eps": 0.5})
-    report = ckpttool.convert(source, tmp_path / "bare", to="dcp").report
-    assert "adam_beta1, adam_beta2, adam_epsilon" in str(report)
-    assert "eps" not in ckpttool.open(tmp_path / "bare").optimizers[0].groups[0].settings
+    with pytest.raises(ckpttool.RefusedError, match="adam_beta1, adam_beta2, adam_epsilon"):
+        ckpttool.convert(source, tmp_path / "bare", to="dcp")
     facts = {"learning_rate": 0.1, "weight_decay": 0, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-6}
     ckpttool.convert(source, tmp_path / "out", to="dcp", assume=facts)
     settings = ckpttool.open(tmp_path / "out").optimizers[0].groups[0].settings
@@ -362,7 +362,7 @@ def test_an_untied_head_that_equals_the_embedding_stays_untied(tmp_path):
 def test_resharding_does_not_make_an_unordered_state_dict_name_the_indices(tmp_path):
     weights = {"a.weight": full(dtypes.FLOAT32, (2, 2), 1), "b.weight": full(dtypes.FLOAT32, (2, 2), 2)}
     state = {f"#{index}": {"momentum_buffer": full(dtypes.FLOAT32, (2, 2), 2 - index)} for index in range(2)}
-    optimizer = Optimizer("sgd", [Group(list(state), {"lr": 0.1})], state)
+    optimizer = Optimizer("sgd", [Group(list(state), {"lr": 0.1, "momentum": 0.9, "weight_decay": 0})], state)
     ckpttool.convert(Checkpoint(weights, optimizers=[optimizer]), tmp_path / "in", to="dcp")
     (tmp_path / "order").write_text("b.weight a.weight")
     run("reshard", tmp_path / "in", tmp_path / "out", "--dp", "2", "--param-order", tmp_path / "order")

@@ -103,11 +103,6 @@ def test_diff_notes_configs_that_compute_differently(tmp_path):
     assert "rms_norm_eps 1e-05 against 1e-06" in run("diff", first, second).out
 
 
-def test_a_mistyped_fact_is_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="Did you mean vocab_size"):
-        ckpttool.open(saved(tmp_path / "in"), assume={"vocab_sise": 4})
-
-
 def test_an_adapter_beside_the_weights_is_not_dropped_silently(tmp_path):
     source = saved(tmp_path / "in")
     save_file({"base_model.model.q.lora_A.weight": torch.ones(2, 3)}, source / "adapter_model.safetensors")

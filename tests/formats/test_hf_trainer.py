@@ -142,9 +142,10 @@ def test_fused_moments_without_a_config_ask_for_the_models_type(tmp_path, out):
 
 
 def test_fused_moments_of_an_unknown_model_stay_with_version_5(tmp_path, out):
-    unknown = ("--assume", "model_type=some_new_moe")
-    assert "is not known" in write(OLMOE, out, *unknown, "--transformers", "4", status=2)
-    assert "from_pretrained" in write(OLMOE, out, *unknown)
+    source = writable_copy(OLMOE, tmp_path / "source")
+    edit_json(source / "config.json", model_type="some_new_moe")
+    assert "is not known" in write(source, out, "--transformers", "4", status=2)
+    assert "from_pretrained" in write(source, out)
 
 
 def test_moments_of_single_experts_show_version_4_without_a_config(tmp_path, out):
@@ -238,7 +239,9 @@ def foreign():
         "model": {name: cast(weight, dtypes.BFLOAT16, name) for name, weight in source.weights.items()},
         "optimizer": {
             "state": state,
-            "param_groups": [{"params": sorted(state), "lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-6}],
+            "param_groups": [
+                {"params": sorted(state), "lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0}
+            ],
         },
         "step": 5,
     }
@@ -246,7 +249,7 @@ def foreign():
 
 def test_another_frameworks_state_is_reordered_with_masters_as_weights(foreign, tmp_path, out):
     text = write(save_tree(foreign, tmp_path / "script.pt"), out, "--config", LLAMA, "--assume", "save_steps=7")
-    assert all(part in text for part in ("master weights", "weight_decay = 0.0", "scheduler.pt at step 5"))
+    assert all(part in text for part in ("master weights", "scheduler.pt at step 5"))
     written, original = (load_tree(folder / "optimizer.pt") for folder in (out, LLAMA))
     for index, slots in original["state"].items():
         assert written["state"][index]["exp_avg"].tobytes() == slots["exp_avg"].tobytes()
@@ -260,6 +263,7 @@ def test_another_frameworks_state_is_reordered_with_masters_as_weights(foreign, 
     ("change", "complaint"),
     [
         (lambda groups: groups[0].pop("lr"), "--assume learning_rate="),
+        (lambda groups: groups[0].pop("weight_decay"), "--assume weight_decay="),
         (lambda groups: groups[0].update(decoupled_weight_decay=False, weight_decay=0.1), "decouples"),
         (lambda groups: groups.append({**groups[0], "lr": 0.5, "params": [groups[0]["params"].pop(0)]}), "lr differ"),
     ],

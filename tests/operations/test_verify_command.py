@@ -230,7 +230,7 @@ def test_remote_code_is_never_run(tmp_path):
         (["--model", "support.resuming:absent"], "has no function absent"),
         (["--model", FACTORY], "--names or --rename"),
         (["--assume", "optimizer=adamx"], "Did you mean"),
-        (["--against", STEP, "--against-assume", "eps=0.1"], "--against-assume cannot set eps"),
+        (["--against", STEP, "--against-assume", "eps=0.1"], "--against-assume cannot set adam_epsilon"),
         (["--assume", "betas=0.9"], "betas=[0.9,0.95]"),
     ],
 )

@@ -86,6 +86,9 @@ def test_a_wrong_qkv_order(trained, tmp_path):
 def test_a_wrong_virtual_pipeline_size(trained, tmp_path):
     out = trained.resharded(tmp_path / "out", "infinitrain", pp=2, vpp=2)
     flags = ["verify", trained.path, "--config", trained.folder, "--against", out, "--no-reload", "--json"]
+    assert "the files store 2" in run(*flags, "--against-assume", "vpp=1", status=2).text
+    for path in out.rglob("trainer_state.json"):
+        path.write_text(path.read_text().replace("vpp=2", ""))
     assert run(*flags, "--against-assume", "vpp=2").json["ok"]
     result = run(*flags, "--against-assume", "vpp=1", status=1).json
     assert (result["failed_step"], result["failed_tensor"]) == (26, "model.layers.1.self_attn.q_proj.weight")

@@ -7,9 +7,11 @@ from typing import Any
 
 from ...engine.location import PathLike
 from ...errors import UsageError
+from ...model.facts import FACTS, check_facts
 from ...text import some
+from ..facts import given_facts
 from ..opening import open_sound
-from .request import Request, Setup, numbers, require_extra, split_assumptions
+from .request import Request, Setup, numbers, require_extra
 from .results import Step, Verification
 
 __all__ = ["Setup", "Step", "Verification", "verify"]
@@ -53,9 +55,8 @@ def verify(
 
     A resume that goes wrong is a result whose `ok` is false; only one that cannot be tried raises.
     """
-    facts, settings = split_assumptions(assume)
-    other_facts, other_settings = split_assumptions(against_assume)
-    if other_settings:
+    facts, other_facts = check_facts(assume or {}), check_facts(against_assume or {})
+    if other_settings := _optimizer_facts(other_facts):
         remedy = "Give it with --assume, which applies to both."
         raise UsageError(f"--against-assume cannot set {some(other_settings)}", remedy=remedy)
     request = Request(
@@ -72,7 +73,6 @@ def verify(
         rates=numbers(lr, "--lr"),
         expected=numbers(expect_loss, "--expect-loss"),
         tolerance=tolerance,
-        settings=settings,
         weights_only=weights_only,
         dropout=dropout,
         names=names,
@@ -86,10 +86,21 @@ def verify(
         memory=memory,
     )
     require_extra()
-    opened = [open_sound(path, source_format, config, facts, options)]
+    # These describe a new optimizer, so the stored one cannot contradict them.
+    new = {key: facts.pop(key) for key in _optimizer_facts(facts)} if weights_only else {}
+    opened = [
+        open_sound(path, source_format, None, given_facts(config, facts, () if against is None else facts), options)
+    ]
     if against is not None:
-        opened.append(open_sound(against, None, config, {**facts, **other_facts}, options))
+        given = given_facts(config, {**facts, **other_facts}, shared=facts.keys() - other_facts.keys())
+        opened.append(open_sound(against, None, None, given, options))
+    for each in opened:
+        each.checkpoint.facts.update(new)
     from .session import run_session
 
     remarks = [remark for each in opened for remark in each.remarks()]
     return run_session([each.checkpoint for each in opened], request, remarks)
+
+
+def _optimizer_facts(facts: Mapping[str, Any]) -> list[str]:
+    return [key for key in facts if key in FACTS and FACTS[key].about == "optimizer"]

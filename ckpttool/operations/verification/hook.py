@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ...architectures.config import RUN_FACTS
 from ...engine.location import Location
 from ...errors import CkptError, MissingFactError, UnsupportedError
 from ...format import Format, WriteRequest
@@ -80,5 +79,4 @@ def reopened(path: Location, format_name: str | None, source: Checkpoint, vpp: i
     try:
         return open_sound(path, format_name, assume=layout).checkpoint
     except MissingFactError:
-        facts = {key: value for key, value in source.config.items() if key not in RUN_FACTS}
-        return open_sound(path, format_name, facts, layout).checkpoint
+        return open_sound(path, format_name, source.config, layout).checkpoint

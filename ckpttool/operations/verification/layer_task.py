@@ -51,7 +51,7 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
 
 class LayerTask(Task):
     def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
-        self.config, self.report = checkpoint.config, report
+        self.config, self.facts, self.report = checkpoint.config, checkpoint.facts, report
         self.layers = self.config["layers"]
         with foreign_code("building the stored layers"):
             self.model = _Chain(self.layers)
@@ -107,14 +107,14 @@ class LayerTask(Task):
             except (RuntimeError, ValueError, IndexError):
                 continue
             if len(output) == 2:
-                if "input_shape" not in self.config:
+                if "input_shape" not in self.facts:
                     self.report.add("assumed", f"a row has the shape {list(shape)}; --assume input_shape=[...] sets it")
                 return shape, tuple(output.shape[1:])
         raise missing_fact("input_shape", "in a form that the layers accept, such as [3,32,32], to make up data")
 
     def _candidates(self) -> Iterator[tuple[int, ...]]:
-        if "input_shape" in self.config:
-            yield tuple(self.config["input_shape"])
+        if "input_shape" in self.facts:
+            yield tuple(self.facts["input_shape"])
             return
         sides = range(1, _LARGEST_SIDE + 1)
         for layer in self.layers:

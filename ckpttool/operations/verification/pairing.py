@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ...architectures.config import RUN_FACTS, dimension
+from ...architectures.config import dimension
 from ...architectures.recognition import recognise
 from ...architectures.translation import tie
 from ...model.checkpoint import Checkpoint
+from ...model.facts import Facts
 from ...report import Report
 from .naming import softmax_rows
 
@@ -17,15 +18,13 @@ _OF_THE_SCRIPT = ("max_grad_norm", "schedule")
 
 
 def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
-    """Fill in what a checkpoint does not say about the model."""
+    """Fill in what a checkpoint does not say about the model and the run."""
+    checkpoint = replace(checkpoint, facts=Facts({**lender.facts.without(*_OF_ONE_LAYOUT), **checkpoint.facts}))
     own = checkpoint.config
     if "architectures" in own and "model_type" in own:
         # A config.json is whole: where it is silent, its loader takes a default, whatever the lender says.
-        return replace(
-            checkpoint,
-            config={**{k: v for k, v in lender.config.items() if k in RUN_FACTS and k not in _OF_ONE_LAYOUT}, **own},
-        )
-    withheld = (*_OF_ONE_LAYOUT, *(_SHOWN_BY_TENSORS if recognise(checkpoint) else ()))
+        return checkpoint
+    withheld = _SHOWN_BY_TENSORS if recognise(checkpoint) else ()
     # Where it has a value under another spelling, the lender's spelling gets that value.
     lent = {
         key: value if dimension(own, key) is None else dimension(own, key)

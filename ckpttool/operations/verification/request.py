@@ -16,7 +16,6 @@ GROUP_SETTINGS = (
     *("alpha", "centered", "lr_decay", "rho", "momentum_decay", "decoupled_weight_decay"),
 )
 """The settings of PyTorch's optimizers, besides `lr`, that change an update."""
-_TRAINING_FACTS = (*GROUP_SETTINGS, "lr", "optimizer", "max_grad_norm", "eps_before_correction", "loss_factor")
 
 
 class Setup(NamedTuple):
@@ -49,7 +48,6 @@ class Request:
     rates: Sequence[float] = ()
     expected: Sequence[float] = ()
     tolerance: float | None = None
-    settings: Mapping[str, Any] = field(default_factory=dict)
     weights_only: bool = False
     dropout: bool = True
     names: str | None = None
@@ -92,21 +90,6 @@ def numbers(given: float | Iterable[float] | str | None, flag: str) -> list[floa
     if not all(map(math.isfinite, values)):
         raise UsageError(f"{flag} takes numbers joined by commas, not {given!r}")
     return values
-
-
-def split_assumptions(assume: Mapping[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The facts about the model and its layout, and those about the optimizer."""
-    given = assume or {}
-    settings = {key: value for key, value in given.items() if key in _TRAINING_FACTS}
-    for key, value in settings.items():
-        if key == "betas":
-            fits = isinstance(value, list | tuple) and [isinstance(beta, int | float) for beta in value] == [True] * 2
-        else:
-            fits = isinstance(value, str if key == "optimizer" else int | float)
-        if not fits:
-            examples = "optimizer=sgd, momentum=0.9, nesterov=true or betas=[0.9,0.95]"
-            raise UsageError(f"{key} cannot be {value!r}", remedy=f"Write it like {examples}.")
-    return {key: value for key, value in given.items() if key not in settings}, settings
 
 
 def require_extra(package: str = "torch") -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...errors import UnsupportedError, unknown_choice
 from ...model.build import item
 from ...model.checkpoint import Checkpoint, Group, Optimizer
+from ...model.optimizer_settings import facts_of, fill_settings
 from ...model.tensor import Tensor
 from ...report import Report
 from ...text import some
@@ -32,7 +33,7 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 _DEFAULT_RATE = 1e-5
 _UNDERSTOOD = (
     *("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "loss_factor"),
-    *("decay_assumed", "assumed_betas", "extra_steps", "saves_no_history"),
+    *("decay_assumed", "assumed_betas", "decays_only_matrices", "extra_steps", "saves_no_history"),
 )
 """The keys of `Optimizer.rule` that are applied, and those that do not change an update."""
 _START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
@@ -79,17 +80,16 @@ def rules_of(
 
 
 def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report) -> Rule:
-    given = request.settings
-    kind = _kind(optimizer, other, given, report)
+    kind = _kind(optimizer, other, source.facts, report)
+    optimizer = fill_settings(replace(optimizer, kind=kind), source.facts.without("optimizer"))
     rule = {key: value for key, value in other.rule.items() if key in ("max_grad_norm", "schedule")} | optimizer.rule
-    rule |= {key: given[key] for key in ("max_grad_norm", "eps_before_correction", "loss_factor") if key in given}
     if rule.get("max_grad_norm") is None:
         rule["max_grad_norm"] = 0.0
         report.add("assumed", "gradients are not clipped; --assume max_grad_norm=VALUE changes that")
-    if rule.get("decay_assumed") and "optimizer" not in given:
+    if rule.get("decay_assumed"):
         report.add("assumed", f"weight decay is decoupled ({kind}); --assume optimizer=adam adds it to the gradient")
-    if rule.get("assumed_betas") and "betas" not in given:
-        report.add("assumed", "the betas are the framework's usual ones; --assume betas=[A,B] changes them")
+    if rule.get("assumed_betas"):
+        report.add("assumed", "the betas are the framework's usual ones; --assume adam_beta2=VALUE changes one")
     if ignored := [key for key, value in rule.items() if value and key not in _UNDERSTOOD]:
         report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
@@ -98,14 +98,15 @@ def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, reque
     borrowed, groups = other.settings_of(), []
     for group in optimizer.groups:
         fallback = next((borrowed[name] for name in group.params if name in borrowed), {})
-        settings = {**_numbers(fallback), **_numbers(group.settings), **_numbers(given)}
+        settings = {**_numbers(fallback), **_numbers(group.settings)}
         if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
             raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_START_ANEW)
         for key, value in KINDS[kind][1].items():
             if key not in settings:
                 settings[key] = value
-                report.add("assumed", f"{key} = {value}; --assume {key}=VALUE changes it")
-        if "lr" not in _numbers(group.settings) | _numbers(given) and source.trainer.learning_rate is not None:
+                flags = " ".join(f"--assume {fact}=VALUE" for fact in facts_of(key))
+                report.add("assumed", f"{key} = {value}; {flags} changes it")
+        if "lr" not in _numbers(group.settings) and source.trainer.learning_rate is not None:
             settings["lr"] = source.trainer.learning_rate
         groups.append(Group(group.params, settings))
 
@@ -166,15 +167,14 @@ def _rates(optimizer: Optimizer, finished: int, request: Request, report: Report
     stored, count = first.get("lr"), request.steps + 1
     if request.rates:
         leading = [request.rates[min(step, len(request.rates) - 1)] for step in range(count)]
-    elif schedule and "lr" not in request.settings:
+    elif schedule:
         leading = [schedules.rate(schedule, schedule.get("position", finished) + step) for step in range(count)]
         # A resumed optimizer uses its stored rate until the scheduler next steps.
         leading[0] = leading[0] if stored is None else stored
     else:
         leading = [_DEFAULT_RATE if stored is None else stored] * count
         lacking = "no learning rate is stored" if stored is None else "the schedule's shape is not stored"
-        if "lr" not in request.settings:
-            report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; --lr A,B,C gives the next rates")
+        report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; --lr A,B,C gives the next rates")
     key = next((key for key in ("lr", "initial_lr") if first.get(key) and all(key in s for s in settings)), None)
     ratios = [group[key] / first[key] if key else 1.0 for group in settings]
     return [[rate * ratio for ratio in ratios] for rate in leading]

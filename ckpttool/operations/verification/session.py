@@ -15,7 +15,7 @@ import torch
 from ... import registry
 from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
-from ...model.checkpoint import Checkpoint, Optimizer
+from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ...text import counted
 from ..convert import convert
@@ -258,7 +258,7 @@ class _Session:
         if self.other is not None:
             saved = pairing.paired(self.first, saved, Report())[1]
         # The schedule's shape, and settings that the source did not store, belong to the script that resumes.
-        request = replace(self.request, weights_only=False, rates=(), settings=self._settings_not_stored(outcome))
+        request = replace(self.request, weights_only=False, rates=())
         trainee = self._restored(saved, self.terms._replace(request=request), Report(), _as_lender(outcome))
         trainee.rules = [rule._replace(rates=rule.rates[done:]) for rule in outcome.rules]
         trainee.first_step = self.feed.first_step + done
@@ -274,12 +274,6 @@ class _Session:
         samples = expected.samples if expected.batch_size == self.feed.rows else None
         place = replace(self.saved_state, trainer=replace(expected, samples=samples), format="")
         comparison.require_same_place(place, saved, what)
-
-    def _settings_not_stored(self, outcome: Outcome) -> dict[str, Any]:
-        stored, used = next(iter(outcome.view.optimizers), Optimizer()), outcome.rules[0].optimizer
-        known = {key for group in stored.groups for key in group.settings}
-        assumed = {key: value for key, value in used.groups[0].settings.items() if key not in known}
-        return {**assumed, **({} if stored.kind else {"optimizer": used.kind}), **self.request.settings}
 
 
 def _as_lender(outcome: Outcome) -> Checkpoint:

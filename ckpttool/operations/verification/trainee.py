@@ -111,7 +111,7 @@ class Trainee:
 
     def _saved_parts(self) -> int:
         """The micro-batches of the saved run, whose ranks took them in turn. Only dropout makes them matter."""
-        return len(self.generators) * int(self.loaded.source.config.get("grad_accum") or 1)
+        return len(self.generators) * int(self.loaded.source.facts.get("grad_accum", 1))
 
     def _on_device(self, batch: Batch) -> Batch:
         device = self.ranks.device

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 
-from ...architectures.config import RUN_FACTS
 from ...errors import UnsupportedError
 from ...model.checkpoint import Checkpoint
 from ...model.rearrange import Move
@@ -30,7 +29,7 @@ def built(stored: Mapping[str, Any]) -> Any:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         what = f"transformers {transformers.__version__} has no model of the type {kind}"
         raise UnsupportedError(f"{what}, and remote code is never run", remedy=OWN_MODEL)
-    values = {key: value for key, value in _local(stored).items() if key not in (*RUN_FACTS, "torch_dtype", "dtype")}
+    values = {key: value for key, value in _local(stored).items() if key not in ("torch_dtype", "dtype")}
     with quiet(), foreign_code(f"building a {kind} model", "Check --config and --assume."):
         config = transformers.CONFIG_MAPPING[kind].from_dict(values)
         for key, _ in dropouts(config):

@@ -1,0 +1,133 @@
+"""Completing an optimizer's settings: what the files store, then the facts given. No number is ever defaulted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..errors import MissingFactError
+from .build import item
+from .checkpoint import Group, Optimizer
+from .facts import BETAS
+from .tensor import Tensor
+
+_ADAM = ("betas", "eps")
+_NUMBERS: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam"), _ADAM),
+    "sgd": ("momentum",),
+    "rmsprop": ("momentum", "alpha", "eps"),
+    "adagrad": ("eps",),
+    "adadelta": ("rho", "eps"),
+}
+"""What each kind's update reads besides `lr` and `weight_decay`."""
+_VARIANTS: dict[str | None, tuple[str, ...]] = {
+    **dict.fromkeys(("adam", "adamw"), ("amsgrad", "decoupled_weight_decay")),
+    "nadam": ("momentum_decay", "decoupled_weight_decay"),
+    "radam": ("decoupled_weight_decay",),
+    "sgd": ("dampening", "nesterov"),
+    "rmsprop": ("centered",),
+    "adagrad": ("lr_decay", "initial_accumulator_value"),
+}
+"""Settings that choose a variant of the update, which a framework that does not store them does not have."""
+_FACTS_OF = {"lr": ("learning_rate",), "betas": BETAS, "eps": ("adam_epsilon",)}
+RULE_FACTS = ("max_grad_norm", "eps_before_correction", "loss_factor")
+KINDS = tuple(kind for kind in _NUMBERS if kind)
+
+
+def facts_of(setting: str) -> tuple[str, ...]:
+    return _FACTS_OF.get(setting, (setting,))
+
+
+def required_settings(optimizer: Optimizer) -> tuple[str, ...]:
+    kind = optimizer.kind
+    if kind is None and any({"exp_avg", "exp_avg_sq"} <= slots.keys() for slots in optimizer.state.values()):
+        kind = "adam"
+    return ("lr", *_NUMBERS[kind], "weight_decay") if kind in _NUMBERS else ("lr",)
+
+
+def stored_facts(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
+    """Each fact that the optimizer's files give, with each value that agrees with them."""
+    for group in optimizer.groups:
+        for setting, value in group.settings.items():
+            names = facts_of("lr" if setting == "initial_lr" else setting)
+            if setting != "betas":
+                yield names[0], _plain(value)
+            elif isinstance(value, list | tuple) and not optimizer.rule.get("assumed_betas"):
+                yield from zip(names, map(_plain, value), strict=False)
+    yield "learning_rate", (optimizer.rule.get("schedule") or {}).get("peak")
+    yield from ((key, optimizer.rule.get(key)) for key in RULE_FACTS)
+    yield "optimizer", optimizer.kind
+    # The two differ only in their weight decay, which the files may not tell apart.
+    has_decay = any(group.settings.get("weight_decay") for group in optimizer.groups)
+    if optimizer.kind in ("adam", "adamw") and (optimizer.rule.get("decay_assumed") or not has_decay):
+        yield from (("optimizer", kind) for kind in ("adam", "adamw"))
+
+
+def fill_settings(optimizer: Optimizer, facts: Mapping[str, Any]) -> Optimizer:
+    """The optimizer with the facts wherever its files have nothing, or only the framework's usual value."""
+    rule = {key: facts[key] for key in RULE_FACTS if key in facts}
+    rule = {**optimizer.rule, **{key: value for key, value in rule.items() if optimizer.rule.get(key) is None}}
+    if "optimizer" in facts:
+        optimizer = replace(optimizer, kind=facts["optimizer"])
+        rule.pop("decay_assumed", None)
+    variants = (*_VARIANTS.get(optimizer.kind, ()), "maximize") if optimizer.kind in _NUMBERS else ()
+
+    def filled(stored: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(stored)
+        for setting in (*required_settings(optimizer), *variants):
+            values = tuple(map(facts.get, facts_of(setting)))
+            if setting == "betas" and rule.get("assumed_betas") and setting in stored:
+                settings[setting] = tuple(s if v is None else v for v, s in zip(values, stored[setting], strict=True))
+            elif stored.get(setting) is None and None not in values:
+                settings[setting] = values if setting == "betas" else values[0]
+        return settings
+
+    groups = [Group(group.params, filled(group.settings)) for group in optimizer.groups]
+    if not groups and (settings := filled({})):
+        groups = [Group(list(optimizer.state), settings)]
+    if "weight_decay" in facts and rule.pop("decays_only_matrices", None) and facts["weight_decay"]:
+        groups = [part for group in groups for part in _split_by_decay(group, optimizer) if part.params]
+    if all(beta in facts for beta in BETAS):
+        rule.pop("assumed_betas", None)
+    return replace(optimizer, groups=groups, rule=rule)
+
+
+def _split_by_decay(group: Group, optimizer: Optimizer) -> tuple[Group, Group]:
+    matrices = {
+        name for name, slots in optimizer.state.items() if any(getattr(s, "ndim", 0) > 1 for s in slots.values())
+    }
+    return (
+        Group([name for name in group.params if name in matrices], group.settings),
+        Group([name for name in group.params if name not in matrices], {**group.settings, "weight_decay": 0.0}),
+    )
+
+
+def complete_groups(optimizer: Optimizer, learning_rate: float | None, loader: str) -> list[Group]:
+    """The groups for a loader that takes its settings from them, or a refusal that names the missing facts.
+
+    `learning_rate` is the run's, for a group that has none.
+    """
+    groups = []
+    for params, stored in optimizer.groups or [Group(list(optimizer.state), {})]:
+        settings = dict(stored)
+        if "lr" not in stored and learning_rate is not None:
+            settings["lr"] = learning_rate
+        if isinstance(settings.get("betas"), list):
+            settings["betas"] = tuple(settings["betas"])
+        # Any momentum leaves a buffer, so updates without one prove that there is none.
+        has_buffer = any("momentum_buffer" in optimizer.state.get(name, ()) for name in params)
+        if "momentum" in required_settings(optimizer) and optimizer.step and not has_buffer:
+            settings.setdefault("momentum", 0.0)
+        if missing := [fact for key in required_settings(optimizer) if key not in settings for fact in facts_of(key)]:
+            raise MissingFactError(
+                f"{loader} takes the optimizer's settings from the checkpoint, and the files do not record "
+                + ", ".join(missing),
+                remedy=f"Pass the run's values: {' '.join(f'--assume {fact}=VALUE' for fact in missing)}.",
+            )
+        groups.append(Group(params, settings))
+    return groups
+
+
+def _plain(value: Any) -> Any:
+    return item(value) if isinstance(value, Tensor) and value.numel == 1 else value
