@@ -45,18 +45,24 @@ def parameter_orders(checkpoint: Checkpoint) -> list[Order]:
     """Each order that `named_parameters()` may have: none for an unknown family, several if the names fit several."""
     model_type, names = checkpoint.config.get("model_type"), parameters(checkpoint)
     orders: dict[tuple[str, ...], Order] = {}
-    for number, table in enumerate(TABLES):
-        applies = model_type is None or model_type in table.model_types
-        if applies and (ordered := _sorted_by(table, _tree(number), names, checkpoint.ties)):
+    tables = {n: table for n, table in enumerate(TABLES) if model_type is None or model_type in table.model_types}
+    if model_type and isinstance(version := checkpoint.config.get("transformers_version"), str):
+        own = {n: table for n, table in tables.items() if version.startswith(table.releases)}
+        tables = own or {n: table for n, table in tables.items() if not table.releases}
+    for number, table in tables.items():
+        if ordered := _sorted_by(table, _tree(number), names, checkpoint.ties):
             how = "" if model_type else ", whose names it has"
             orders.setdefault(tuple(ordered), Order(ordered, f"the parameter order of {table.family}{how}"))
     return list(orders.values())
 
 
 def parameter_order(checkpoint: Checkpoint) -> list[str]:
-    """The order of `named_parameters()` in transformers, or a refusal that says what to pass."""
+    """The order of `named_parameters()` in transformers, or a refusal that says what to pass.
+
+    Where the config names no release, it is the order of the latest.
+    """
     orders = parameter_orders(checkpoint)
-    if len(orders) > 1:
+    if len(orders) > 1 and not checkpoint.config.get("model_type"):
         raise missing_fact("model_type", "to tell the order of the model's parameters")
     if not orders:
         raise RefusedError(why_unknown(checkpoint), remedy="Give the order with --param-order.")

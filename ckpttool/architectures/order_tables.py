@@ -15,6 +15,8 @@ class Table(NamedTuple):
     base: str
     """The prefix that a headless model's names lack."""
     modules: Sequence[str]
+    releases: tuple[str, ...] = ()
+    """The only releases of transformers that have this order, if others have another."""
 
 
 def _in(parent: str, *children: str | list[str]) -> list[str]:
@@ -51,6 +53,24 @@ TABLES = (
         "llama mistral qwen2 qwen3 olmo olmo2 olmo3 gemma gemma2 gemma3_text granite smollm3 stablelm cohere helium",
         _ATTENTION,
         _in("mlp", _GATED),
+    ),
+    _table(
+        "Gemma 2 in transformers 4.45 and 4.46",
+        "gemma2",
+        "model",
+        "embed_tokens",
+        _in("layers.#", _ATTENTION, _in("mlp", _GATED), "input_layernorm pre_feedforward_layernorm"),
+        _in("layers.#", "post_feedforward_layernorm post_attention_layernorm"),
+        "norm",
+    )._replace(releases=("4.45.", "4.46.")),
+    _table(
+        "XGLM",
+        "xglm",
+        "model",
+        "embed_tokens",
+        _in("layers.#.self_attn", "k_proj v_proj q_proj out_proj"),
+        _in("layers.#", "self_attn_layer_norm fc1 fc2 final_layer_norm"),
+        "layer_norm",
     ),
     _decoder("StarCoder2", "starcoder2", _ATTENTION, _in("mlp", "c_fc c_proj")),
     _decoder("Phi-3", "phi3", _in("self_attn", "o_proj qkv_proj"), _in("mlp", "gate_up_proj down_proj")),

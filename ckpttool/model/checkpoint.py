@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 from .. import faults
 from ..errors import missing_fact
 from ..findings import Finding, Rule
+from . import dtypes, optimizer_kinds
 from .facts import Facts, is_about_model
+from .inert import walk
+from .masters import from_remainder
 from .source import Source
 from .tensor import Tensor
 
@@ -47,6 +50,7 @@ class Optimizer:
     """Slots by parameter name, or by `#<index>` where no name is provable: PyTorch's slot names, plus `master`.
 
     A slot shaped like its weight follows it through every transform. Others, such as `step`, are scalars or trees.
+    `master_remainder` is a master stored as the low bits that its bfloat16 weight lacks.
     """
     step: int | None = None
     """The count that bias correction uses."""
@@ -68,6 +72,29 @@ class Optimizer:
 
     def settings_of(self) -> dict[str, dict[str, Any]]:
         return {name: group.settings for group in self.groups for name in group.params}
+
+    def recognised_kind(self) -> str | None:
+        """The kind that the slots and settings show, if they are in PyTorch's terms."""
+        return optimizer_kinds.recognise(self.slot_names(), [group.settings for group in self.groups])
+
+    def presumed_kind(self) -> str | None:
+        """The kind; or where too little is stored to tell, `adamw` or `sgd` if nothing that is stored denies it."""
+        return self.kind or optimizer_kinds.presume(self.slot_names(), [group.settings for group in self.groups])
+
+    def slot_names(self) -> set[str]:
+        """A slot that is a tree of tensors, as a quantized moment is, is not what its name means to PyTorch."""
+        return {
+            f"{slot} (nested)" if any(tensors_inside(value)) and slot != "step" else slot
+            for slots in self.state.values()
+            for slot, value in slots.items()
+            if value is not None
+        }
+
+
+def tensors_inside(slot: object) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in a slot that is a dict, a list or an object, each with its dotted path."""
+    if not isinstance(slot, Tensor | int | float):
+        yield from ((".".join(map(str, path)), node) for path, node in walk(slot) if isinstance(node, Tensor))
 
 
 @dataclass(eq=False, repr=False)
@@ -178,24 +205,38 @@ class Checkpoint:
 
     def masters(self) -> dict[str, Tensor]:
         """The optimizers' precise copies of the weights, by the weight's name."""
-        return {
-            name: master
-            for optimizer in self.optimizers
-            for name, slots in optimizer.state.items()
-            if isinstance(master := slots.get("master"), Tensor)
-            and name in self.weights
-            and master.shape == self.weights[name].shape
-        }
+        masters = {}
+        for name, slots in (entry for optimizer in self.optimizers for entry in optimizer.state.items()):
+            weight, stored = self.weights.get(name), slots.get("master", slots.get("master_remainder"))
+            if weight is None or not isinstance(stored, Tensor) or stored.shape != weight.shape:
+                continue
+            if "master" in slots:
+                masters[name] = stored
+            elif weight.dtype == dtypes.BFLOAT16:
+                masters[name] = from_remainder(weight, stored, name)
+        return masters
 
     def slots(self) -> Iterator[tuple[str, Optimizer, str, str]]:
-        """The flat key, optimizer, parameter and slot name of every tensor of optimizer state."""
+        """The flat key, optimizer, parameter and slot name of every slot that is a tensor."""
+        for prefix, optimizer, name in self._entries():
+            for slot, value in optimizer.state[name].items():
+                if isinstance(value, Tensor):
+                    yield f"{prefix}/{slot}", optimizer, name, slot
+
+    def nested_state(self) -> dict[str, Tensor]:
+        """The tensors inside slots that are trees, by flat key. They can be copied and compared, but not rearranged."""
+        return {
+            f"{prefix}/{slot}.{path}": tensor
+            for prefix, optimizer, name in self._entries()
+            for slot, value in optimizer.state[name].items()
+            for path, tensor in tensors_inside(value)
+        }
+
+    def _entries(self) -> Iterator[tuple[str, Optimizer, str]]:
         taken: set[str] = set()
         for number, optimizer in enumerate(self.optimizers):
-            for name, slots in optimizer.state.items():
-                prefix = f"optim/@{number}/{name}" if name in taken else f"optim/{name}"
-                for slot, value in slots.items():
-                    if isinstance(value, Tensor):
-                        yield f"{prefix}/{slot}", optimizer, name, slot
+            for name in optimizer.state:
+                yield f"optim/@{number}/{name}" if name in taken else f"optim/{name}", optimizer, name
             taken.update(optimizer.state)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -203,5 +244,6 @@ class Checkpoint:
         return {
             **{f"model/{name}": tensor for name, tensor in self.weights.items()},
             **{key: optimizer.state[name][slot] for key, optimizer, name, slot in self.slots()},
+            **self.nested_state(),
             **{f"extra/{name}": tensor for name, tensor in self.extras.items()},
         }

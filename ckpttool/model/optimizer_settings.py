@@ -40,9 +40,7 @@ def facts_of(setting: str) -> tuple[str, ...]:
 
 
 def required_settings(optimizer: Optimizer) -> tuple[str, ...]:
-    kind = optimizer.kind
-    if kind is None and any({"exp_avg", "exp_avg_sq"} <= slots.keys() for slots in optimizer.state.values()):
-        kind = "adam"
+    kind = optimizer.presumed_kind() if optimizer.state else optimizer.kind
     return ("lr", *_NUMBERS[kind], "weight_decay") if kind in _NUMBERS else ("lr",)
 
 

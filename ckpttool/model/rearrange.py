@@ -11,8 +11,11 @@ from .. import faults
 from ..errors import RefusedError
 from ..text import some
 from .checkpoint import Checkpoint, Group, Optimizer, Replicas
+from .inert import walk
 from .tensor import Tensor
 
+_SAME_FOR_ALL = ("step", "mu_product", "eta", "mu")
+"""Scalar slots that depend on the count of updates alone."""
 _WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
 
 
@@ -142,6 +145,9 @@ def _move_slots(
             results: Sequence[Any] = _apply(move, [entry[slot] for entry in entries])
         else:
             require_scalar(first, slot, value)
+            if len(entries) > 1 and slot not in _SAME_FOR_ALL and value is not None:
+                message = f"{some(move.sources)} must be fused, but the optimizer keeps a {slot} of its own for each"
+                raise RefusedError(message, remedy="Pass --weights-only to leave the optimizer behind.")
             results = [value] * len(moved)
         for entry, result in zip(moved, results, strict=True):
             entry[slot] = result
@@ -149,10 +155,13 @@ def _move_slots(
 
 
 def require_scalar(name: str, slot: str, value: object) -> None:
-    """A slot that is neither a scalar nor shaped like its weight, such as a factored moment, cannot follow it."""
-    if isinstance(value, Tensor) and value.numel > 1:
-        message = f"its optimizer slot {slot} has shape {list(value.shape)}, so it cannot be rearranged with the weight"
-        raise RefusedError(message, tensor=name, remedy="Pass --weights-only to leave the optimizer behind.")
+    """A slot that is neither a scalar nor shaped like its weight, as a factored or quantized moment, cannot follow."""
+    for path, node in walk(value):
+        # A pickled numpy array holds its values as bytes.
+        if (isinstance(node, Tensor) and node.numel > 1) or (isinstance(node, bytes) and len(node) > 16):
+            form = "holds tensors in a form of its own" if path else f"has shape {list(getattr(node, 'shape', ()))}"
+            message = f"its optimizer slot {slot} {form}, so it cannot be rearranged with the weight"
+            raise RefusedError(message, tensor=name, remedy="Pass --weights-only to leave the optimizer behind.")
 
 
 def require_names(checkpoint: Checkpoint, why: str) -> None:
@@ -161,7 +170,10 @@ def require_names(checkpoint: Checkpoint, why: str) -> None:
         if unnamed := optimizer.unnamed:
             reason = f" ({optimizer.named_by})" if optimizer.named_by else ""
             # Where the reason is the model's type, neither flag can help.
-            flags = "Say what was frozen with --frozen, give the order with --param-order, or pass --weights-only."
+            flags = (
+                "Say what was frozen with --frozen, give the order with --param-order or an adapter's base model with "
+                "--config, or pass --weights-only."
+            )
             raise RefusedError(
                 f"the optimizer's entries {some(unnamed)} have no parameter names{reason}, which are needed {why}",
                 remedy="Give the model's type, or pass --weights-only." if "model_type" in reason else flags,

@@ -14,10 +14,12 @@ from ..format import Format
 from ..model import dtypes
 from ..model.checkpoint import Checkpoint, TrainerState
 from ..model.elementwise import cast
+from ..model.optimizer_kinds import MASTER_SLOTS
 from ..model.rearrange import renamed, require_names, without
 from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
+from .masters import checked_master, with_whole_masters
 
 _DIVISORS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
 """An update divides by these slots, so rounding one to zero would blow it up."""
@@ -107,7 +109,7 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
             return tensor
         if name in masters and dtype.itemsize > tensor.dtype.itemsize:
             from_master.append(name)
-            return cast(masters[name], dtype, name)
+            return cast(checked_master(masters[name], tensor, name), dtype, name)
         changed.append(name)
         return cast(tensor, dtype, name)
 
@@ -118,7 +120,9 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.add("cast", f"{counted(len(changed), 'tensor')} to {dtype}")
     if from_master:
         report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
-    elif changed and any("master" in o.state.get(name, ()) for o in checkpoint.optimizers for name in o.unnamed):
+    elif changed and any(
+        MASTER_SLOTS.intersection(o.state.get(name, ())) for o in checkpoint.optimizers for name in o.unnamed
+    ):
         report.add("note", "the master weights were not used, because they have no parameter names")
     if changed and dtype.itemsize == 1:
         report.add("note", "every float weight is rounded with no scales, which is not quantization")
@@ -128,6 +132,7 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.add("note", f"quantized weights and their scales are not cast: {some(sorted(quantized))}")
     config = _with_dtype_fields(checkpoint.config, dtype.name)
     packed = {name: form for name, form in checkpoint.packed.items() if name not in sparse}
+    checkpoint = with_whole_masters(checkpoint, {*changed, *from_master})
     return replace(checkpoint, weights=weights, config=config, packed=packed)
 
 
@@ -157,13 +162,17 @@ def _with_dtype_fields(config: Mapping[str, Any], name: str) -> dict[str, Any]:
 def with_state_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
     """Cast optimizer slots. Scalars such as `step`, and master weights, keep their type."""
     dtype = _float_type(name)
+    codes = (key for key, o, parameter, slot in checkpoint.slots() if o.state[parameter][slot].dtype == dtypes.UINT8)
+    if quantized := [*checkpoint.nested_state(), *codes]:
+        message = f"the optimizer keeps {some(quantized, 2)} in a form of its own, which cannot be cast"
+        raise RefusedError(message, remedy="Leave out --state-dtype.")
     optimizers = [
         replace(old, state={name: dict(slots) for name, slots in old.state.items()}) for old in checkpoint.optimizers
     ]
     result, count = replace(checkpoint, optimizers=optimizers), 0
     for key, optimizer, parameter, slot in list(result.slots()):
         tensor = optimizer.state[parameter][slot]
-        if tensor.ndim and tensor.dtype.is_float and tensor.dtype != dtype and slot not in ("master", "step"):
+        if tensor.ndim and tensor.dtype.is_float and tensor.dtype != dtype and slot not in (*MASTER_SLOTS, "step"):
             optimizer.state[parameter][slot] = cast(tensor, dtype, key, keep_nonzero=slot in _DIVISORS)
             count += 1
     if count:
@@ -198,6 +207,8 @@ def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: 
         checkpoint = replace(checkpoint, packed={})
     if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
         report.lose(f"{cannot} optimizer state", "Pass --weights-only if only the weights are wanted.")
+    if "masters" in target.keeps:
+        checkpoint = with_whole_masters(checkpoint, checkpoint.weights)
     if checkpoint.extras and "extras" not in target.keeps:
         report.lose(f"{cannot} the tensors {some(checkpoint.extras)}", "Leave them out with --exclude.")
     if checkpoint.format != target.name and target.name not in checkpoint.native:

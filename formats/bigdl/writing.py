@@ -143,7 +143,8 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
         rewritten = JavaObject(method.kind)
         rewritten.fields = {**method.fields, "state": table_like(method.fields["state"], values)}
         files[f"{name.rpartition('.')[0]}.{counters['neval']}"] = serialized(rewritten)
-    if lost := [key for key, _, _, slot in checkpoint.slots() if key not in kept and slot not in ("step", "master")]:
+    history = [key for key, *_, slot in checkpoint.slots() if slot not in ("step", "master", "master_remainder")]
+    if lost := [key for key in (*history, *checkpoint.nested_state()) if key not in kept]:
         report.lose(
             f"BigDL starts every run without optimizer history, so {some(lost)} cannot be kept",
             "Pass --weights-only to leave it, and the step, behind.",

@@ -99,11 +99,12 @@ class ModelFiles:
             first,
             *map(self._further, self.paths[1:], load_dicts(self.paths[1:], checkpoint, *_REQUIRED_KEYS)),
         ]
-        if not (self.stores_config or self.per_rank) and self._shows_round_robin():
+        self.round_robin = None if self.stores_config or self.per_rank else self._shown_round_robin()
+        if self.round_robin:
             self.config = {"zero_optimization": {"round_robin_gradients": True}}
 
-    def _shows_round_robin(self) -> bool:
-        """Whether the flat buffers are out of the module's order, and undoing a round robin puts them all into it."""
+    def _shown_round_robin(self) -> bool | None:
+        """Whether the flat buffers are in the module's order with a round robin or without. None if both or neither."""
         groups = [list(group) for stage in range(self.stages) for group in self.flat_groups(stage)]
         if self.is_pipeline:
             # A module lists its tied layers before the others.
@@ -112,7 +113,8 @@ class ModelFiles:
             places = {name: place for place, name in enumerate(self.first["module"])}
         stored = [[places.get(name, -1) for name in group] for group in groups]
         in_order = [sorted(group) for group in stored]
-        return stored != in_order and [before_round_robin(group, self.ranks) for group in stored] == in_order
+        with_it = [before_round_robin(group, self.ranks) for group in stored] == in_order
+        return None if with_it == (stored == in_order) else with_it
 
     def _refuse_by_content(self, several_model_ranks: bool) -> None:
         first, config = self.first, self.config
@@ -156,6 +158,7 @@ class ModelFiles:
         return {
             "config": self.config,
             "lacks_config": not self.stores_config,
+            "round_robin_unknown": not (self.stores_config or self.per_rank) and self.round_robin is None,
             "clients": clients[:1] if all(client == clients[0] for client in clients) else clients,
             "buffers": list(dict.fromkeys(name for tree in self.trees for name in tree.get("buffer_names") or ())),
             "extra_state": {name: value for name, value in module.items() if name not in tensors},

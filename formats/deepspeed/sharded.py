@@ -21,6 +21,7 @@ from ckpttool.adapter import (
     faults,
     loaded,
     some,
+    walk,
 )
 
 from ..pickles.numpy_values import number
@@ -206,9 +207,14 @@ def _slots(
     odd = [
         slot for slot in flat if slot not in ("master", "exp_avg", "exp_avg_sq") and first[slot].numel not in lengths[0]
     ]
+    odd += dict.fromkeys(path[0] for path, node in walk(first) if len(path) > 1 and isinstance(node, Tensor))
     if odd:
         for rank, entry in enumerate(entries):
-            checkpoint.extras |= {f"zero.{label}.rank{rank}.{slot}": entry[slot] for slot in flat if slot != "master"}
+            checkpoint.extras |= {
+                ".".join(map(str, (f"zero.{label}.rank{rank}", *path))): node
+                for path, node in walk(entry)
+                if isinstance(node, Tensor) and path[0] != "master" and (len(path) > 1 or path[0] in flat)
+            }
         message = f"the optimizer's {some(odd)} cannot be divided among parameters, so its state is shown rank by rank"
         checkpoint.findings.append(rules.OPAQUE_STATE.finding(message, file=paths[0]))
     state: dict[str, dict[str, Any]] = {name: {} for name in buffer.shapes}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, follows, some, zeros
+from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, follows, require_scalar, some, zeros
 
 from ..pickles.numpy_values import number
 from .target import Target
@@ -44,6 +44,7 @@ def _one_scalar(slot: str, values: dict[str, Any], target: Target) -> Any:
         if isinstance(value, Tensor) and value.numel != 1:
             message = f"its optimizer slot {slot} has shape {list(value.shape)}, so ZeRO cannot flatten it"
             raise RefusedError(message, tensor=name, remedy="Pass --zero 0, or --weights-only.")
+        require_scalar(name, slot, value)
     distinct = {number(value): value for value in {id(value): value for value in values.values()}.values()}
     if len(distinct) > 1:
         listed = some(sorted(map(str, distinct)))

@@ -30,6 +30,7 @@ from ..torch.optimizers import in_torch_terms
 from . import settings
 from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
 from .layer_names import prefix_of
+from .partitions import before_round_robin, round_robin
 
 _VERSION = "0.20.3"
 """The release whose files are imitated when the source is not DeepSpeed's."""
@@ -68,6 +69,8 @@ class Target:
         was_sharded = self.native.get("sharded") and checkpoint.layout.zero == 0 and self.precision == dtypes.BFLOAT16
         self.is_sharded = bool(self.optimizer.groups) and bool(self.stage or was_sharded)
         self._require_possible()
+        if self.native.get("round_robin_unknown") and self.native.get("sharded") and checkpoint.layout.zero in (1, 2):
+            self._settle_round_robin(given)
 
     @property
     def is_adam(self) -> bool:
@@ -203,6 +206,23 @@ class Target:
         if stored and stored["dynamic"]:
             self.request.report.add("dropped", f"the dynamic loss scaler, which {self.precision} training does not use")
         return None if self.stage in (1, 2) else {"cur_scale": 1.0, "dynamic": False}
+
+    def _settle_round_robin(self, given: dict[str, Any]) -> None:
+        """The source's buffers do not show whether a round robin ordered them, so its config must say."""
+        groups, ranks = self.optimizer.groups, self.checkpoint.layout.dp or 1
+        undone = [Group(before_round_robin(group.params, ranks), group.settings) for group in groups]
+        if given:
+            if settings.arranges(given, self.checkpoint.layout.zero or 0, "round_robin_gradients"):
+                self.optimizer = replace(self.optimizer, groups=undone)
+            return
+        new_ranks = self.ranks if self.stage in (1, 2) else 1
+        if not self.universal and [round_robin(g.params, new_ranks) for g in undone] != [g.params for g in groups]:
+            raise RefusedError(
+                "the new order of the flat buffers depends on round_robin_gradients, and the checkpoint neither stores "
+                "its config nor shows that setting",
+                file=self.checkpoint.path,
+                remedy="Pass the run's DeepSpeed config with --ds-config.",
+            )
 
     def _require_possible(self) -> None:
         if self.stages > 1 and not self.is_pipeline:

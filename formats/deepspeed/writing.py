@@ -27,7 +27,7 @@ from .folders import LATEST, TRAINER
 from .layer_names import prefix_of
 from .partitions import Shape, SideBySide
 from .reward import is_reward_model, reward_files
-from .settings import SUB_GROUP_SIZE, zero_setting
+from .settings import SUB_GROUP_SIZE
 from .sharded import buffers_of, rank_files
 from .stages import Layers
 from .target import Target
@@ -58,9 +58,16 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
         report.add("made up", "global_steps = 0, since the source has no step")
     if target.stage == 3 and not target.config_is_known:
         report.add("assumed", f"sub_group_size = {SUB_GROUP_SIZE:g}, DeepSpeed's default; --ds-config changes it")
-    order_is_known = target.config_is_known or zero_setting(target.config, "round_robin_gradients")
-    if target.stage in (1, 2) and not (order_is_known or target.universal):
-        report.add("assumed", "round_robin_gradients is off, as it is by default; --ds-config changes it")
+    is_new_run = not (target.native.get("sharded") and checkpoint.layout.zero in (1, 2))
+    if target.stage in (1, 2) and is_new_run and not (target.config_is_known or target.universal):
+        report.add("note", "the files are for a config without round_robin_gradients; --ds-config gives another")
+    was_flat = target.native.get("sharded")
+    if target.is_sharded and not was_flat and optimizer.presumed_kind() in (None, "muon", "adafactor"):
+        report.lose(
+            f"ZeRO hands its optimizer flat pieces of the weights, on which {optimizer.kind or 'this unknown one'} may "
+            "compute other updates than on whole tensors",
+            "Pass --zero 0, or --weights-only.",
+        )
     weights = {name: checkpoint.weights.get(name) for name in optimizer.params}
     rounded = [
         name

@@ -103,7 +103,7 @@ def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteReque
 def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report) -> Optimizer:
     """torch's Adam does not load moments that have no count beside them."""
     uncounted = [name for name, slots in optimizer.state.items() if "exp_avg_sq" in slots and "step" not in slots]
-    if not uncounted or optimizer.kind not in ("adam", "adamw", None):
+    if not uncounted or optimizer.presumed_kind() not in ("adam", "adamw"):
         return optimizer
     step = run_step if optimizer.step is None else optimizer.step
     if step is None:
@@ -168,10 +168,10 @@ def _peak(source: dict[str, Any], rate: float, optimizer: Optimizer, given: floa
 
 
 def _kind(optimizer: Optimizer, report: Report) -> str:
-    has_moments = any({"exp_avg", "exp_avg_sq"} <= slots.keys() for slots in optimizer.state.values())
-    if optimizer.kind is None and has_moments:
-        report.add("assumed", "that the optimizer, which has Adam's moments, is AdamW")
-    if optimizer.kind in ("adam", "adamw") or (optimizer.kind is None and has_moments):
+    if optimizer.kind in ("adam", "adamw"):
+        return "adamw"
+    if optimizer.state and optimizer.presumed_kind() == "adamw":
+        report.add("assumed", "that the optimizer, which has Adam's moments and no other settings, is AdamW")
         return "adamw"
     how = f'optim="{optimizer.kind}"' if optimizer.kind in _SETTINGS else "an optimizer of the source's class"
     report.add("note", f"the optimizer is not AdamW: resume with {how}")

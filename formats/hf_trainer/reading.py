@@ -52,6 +52,14 @@ class _View(NamedTuple):
     model: Checkpoint
 
 
+class _Origin(NamedTuple):
+    """What the files say of the order in which the optimizer got its parameters."""
+
+    order: list[str] | None
+    """That of the state dict, if it is kept."""
+    by_script: bool
+
+
 def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     stored = Checkpoint()
     read_companions(folder, stored)
@@ -66,7 +74,9 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     view, groups = views[0], None
     if (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
         stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
-        view, groups = _add_optimizer(checkpoint, tree, views, request, stored_order)
+        # Trainer builds two groups, of which optimum-habana drops an empty one. Any other optimizer is a script's.
+        by_script = _is_accelerates(folder) or (len(tree["param_groups"]) != 2 and GAUDI_CONFIG not in names)
+        view, groups = _add_optimizer(checkpoint, tree, views, request, _Origin(stored_order, by_script))
     read_trainer_files(folder, checkpoint, request.facts)
     _require_finished(folder, checkpoint)
 
@@ -134,7 +144,7 @@ def _keeps_order(folder: Location) -> bool:
 
 
 def _add_optimizer(
-    checkpoint: Checkpoint, tree: Any, views: list[_View], request: ReadRequest, stored_order: list[str] | None
+    checkpoint: Checkpoint, tree: Any, views: list[_View], request: ReadRequest, origin: _Origin
 ) -> tuple[_View, list[list[str]]]:
     """Add it under the saved names. The result is the view that it fits, and its groups in that view's names."""
     model_type = {**checkpoint.config, **request.facts}.get("model_type")
@@ -143,7 +153,7 @@ def _add_optimizer(
         view, optimizer.named_by = _View(5, checkpoint), why_unnamed(model_type)
         checkpoint.optimizers = [optimizer]
     else:
-        view, matched = _matched(tree, views, request, stored_order)
+        view, matched = _matched(tree, views, request, origin)
         try:
             checkpoint.optimizers = in_saved_names(replace(view.model, optimizers=[matched]), model_type).optimizers
             optimizer = matched
@@ -158,16 +168,14 @@ def _add_optimizer(
     return view, [list(group.params) for group in optimizer.groups]
 
 
-def _matched(
-    tree: Any, views: list[_View], request: ReadRequest, stored_order: list[str] | None
-) -> tuple[_View, Optimizer]:
+def _matched(tree: Any, views: list[_View], request: ReadRequest, origin: _Origin) -> tuple[_View, Optimizer]:
     """The optimizer, named for the view that it fits."""
     results, errors = [], []
     for view in views:
         optimizer = read_optimizer(tree, _spellings(tree, view.model))
         model = replace(view.model, optimizers=[optimizer], replicas=[])
         try:
-            name_entries(model, request, stored_order=stored_order == list(model.weights))
+            name_entries(model, request, stored_order=origin.order == list(model.weights), by_script=origin.by_script)
         except UsageError as error:
             errors.append(error)
             continue
@@ -190,7 +198,7 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
     names = folder.names()
     if STATE_FILE in names:
         return
-    if _ACCELERATES_SCHEDULER in names or folder.glob("random_states_*.pkl"):
+    if _is_accelerates(folder):
         # accelerate's own `save_state` stores the model and optimizer as Trainer does.
         checkpoint.details["kind"] = "accelerate's save_state; its RNG and sampler files are not read"
         if _ACCELERATES_SCHEDULER in names:
@@ -204,6 +212,11 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
                 remedy="Use an earlier checkpoint, or take the weights alone with --from hf.",
             )
         )
+
+
+def _is_accelerates(folder: Location) -> bool:
+    names = folder.names()
+    return STATE_FILE not in names and (_ACCELERATES_SCHEDULER in names or bool(folder.glob("random_states_*.pkl")))
 
 
 def _is_step_folder(folder: Location) -> bool:

@@ -171,8 +171,10 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
 def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:
     """Whether a reader could not work the names out. Trainer loads `param_names` and saves them again."""
     written = [group.params for group in optimizer.groups if group.params]
-    orders = [order.names for order in parameter_orders(checkpoint)]
-    if not orders:
+    # An adapter's folder has no config to name its family.
+    as_read = replace(checkpoint, config={}) if is_adapter(checkpoint) else checkpoint
+    orders = [order.names for order in parameter_orders(as_read)]
+    if not orders or len(optimizer.groups) > 2:
         return True
     orders += [parameters(checkpoint)] if wants_torch_files(request) else []
     return any(written != [names for names in decay_groups(order) if names] for order in orders)

@@ -92,6 +92,7 @@ class Entries:
     def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
         self.checkpoint, self.report = checkpoint, report
         self.owners = {name: found for found in checkpoint.optimizers for name in (*found.settings_of(), *found.state)}
+        self.kinds: dict[Optimizer | None, str | None] = {o: o.presumed_kind() for o in checkpoint.optimizers}
         self.settings = {name: it for found in checkpoint.optimizers for name, it in found.settings_of().items()}
 
     def state(self, record: Weights) -> dict[str, Any]:
@@ -101,11 +102,17 @@ class Entries:
         """All of the record's slots from the source, or none. The template's own belong to other weights."""
         weight, state, owner = self.checkpoint[record.name], self.state(record), self.owners.get(record.name)
         present = [
-            slot for slot, value in state.items() if isinstance(value, Tensor) and slot not in ("step", "master")
+            slot
+            for slot, value in state.items()
+            if not isinstance(value, int | float | None) and slot not in ("step", "master", "master_remainder")
         ]
-        if record.optimizer and owner and owner.kind not in (None, record.optimizer, record.optimizer + "w"):
+        if (
+            record.optimizer
+            and owner
+            and (kind := self.kinds[owner]) not in (record.optimizer, record.optimizer + "w", "")
+        ):
             raise RefusedError(
-                f"it is trained by {owner.kind}, but by {record.optimizer} in the template, and that cannot be changed",
+                f"it is trained by {kind or 'an unknown optimizer'}, but the template is fixed to {record.optimizer}",
                 tensor=record.name,
                 remedy="Use a template with the same optimizer, or pass --weights-only.",
             )

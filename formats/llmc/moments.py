@@ -37,8 +37,8 @@ class Moments(NamedTuple):
 
 
 def has_trained_state(checkpoint: Checkpoint) -> bool:
-    return any(
-        slot != "master" and optimizer.step != 0 and optimizer.state[name][slot].numel > 1
+    return bool(checkpoint.nested_state()) or any(
+        not slot.startswith("master") and optimizer.step != 0 and optimizer.state[name][slot].numel > 1
         for _, optimizer, name, slot in checkpoint.slots()
     )
 
@@ -50,19 +50,18 @@ def adam_moments(
     require_names(checkpoint, f"to place them in {framework}'s order")
     weights = checkpoint.with_aliases()
     found: dict[str, dict[str, Tensor]] = {}
-    lost: dict[str, None] = {}
+    lost = dict.fromkeys(key.rpartition("/")[2] for key in checkpoint.nested_state())
+    adams = [optimizer for optimizer in checkpoint.optimizers if optimizer.presumed_kind() in ("adam", "adamw")]
     steps = set()
     for _, optimizer, name, slot in checkpoint.slots():
         tensor = optimizer.state[name][slot]
         if slot in found.get(name, ()):
             lost["those of a second optimizer of the same parameter"] = None
-        elif (
-            slot in MOMENTS and optimizer.kind in ("adam", "adamw", None) and follows(tensor, weights.get(name, tensor))
-        ):
+        elif slot in MOMENTS and optimizer in adams and follows(tensor, weights.get(name, tensor)):
             found.setdefault(name, {})[slot] = tensor
             steps.add(checkpoint.trainer.step if optimizer.step is None else optimizer.step)
-        elif slot != "master" and tensor.numel > 1:
-            lost[f"{slot} of {optimizer.kind or 'the optimizer'}"] = None
+        elif not slot.startswith("master") and tensor.numel > 1:
+            lost[f"{slot} of {optimizer.kind or 'an unknown optimizer'}"] = None
     if lost:
         report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", WEIGHTS_ONLY)
     if not found:

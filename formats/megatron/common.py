@@ -12,7 +12,7 @@ from .config import OURS, read_config
 from .folders import RELEASE, save_folder
 from .grid import Grid
 from .names import Dialect
-from .optimizer_reading import placement_checks
+from .optimizer_reading import find_remainders, placement_checks
 from .rules import NATIVE
 from .schedule import neutral_rules
 
@@ -63,6 +63,7 @@ def finished(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
     read_config(checkpoint, args, request.facts)
     for optimizer in checkpoint.optimizers:
         optimizer.rule |= neutral_rules(checkpoint, args)
+    find_remainders(checkpoint)
     if checkpoint.layout.zero and OURS not in args and not args.get("fp8_param_gather"):
         checkpoint.replicas += placement_checks(checkpoint)
     return checkpoint

@@ -30,7 +30,7 @@ from ..pickles.numpy_values import count, number
 from ..torch.optimizers import in_torch_terms
 from .groups import GROUP_SETTINGS, Role, role_of_parameter, setting_of
 from .names import ENGINE, Dialect, parse
-from .rules import OPTIMIZER_UNMATCHED
+from .rules import NATIVE, OPTIMIZER_UNMATCHED
 from .schedule import RULE_ARGS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -51,6 +51,12 @@ def with_megatron_optimizer(
     for finding in checkpoint.findings:
         if finding.code == OPTIMIZER_UNMATCHED.code:
             report.lose(f"{finding.message}, so its groups and their settings cannot be kept", _WEIGHTS_ONLY)
+    if checkpoint.native.get(NATIVE, {}).get("remainders"):
+        report.lose(
+            "its precision-aware optimizer stores master weights as remainders, and only whole ones can be written",
+            "Pass --allow-loss, and resume without --use-precision-aware-optimizer.",
+        )
+        args["use_precision_aware_optimizer"] = False
     adam = source.kind != "sgd"
     if zero and not adam:
         raise RefusedError("Megatron's distributed optimizer is only for Adam", remedy="Pass --zero 0.")
@@ -98,9 +104,9 @@ def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
         return None
     first = optimizers[0]
     state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
-    kind = first.kind or ("adamw" if any(slots.keys() >= {*_MOMENTS} for slots in state.values()) else None)
+    kind = first.presumed_kind()
     if kind not in ("adam", "adamw", "sgd"):
-        report.lose(f"Megatron has Adam and SGD, but not {first.kind or 'this optimizer'}", _WEIGHTS_ONLY)
+        report.lose(f"Megatron has Adam and SGD, but not {first.kind or 'an unknown optimizer'}", _WEIGHTS_ONLY)
         return None
     overlapping = len(state) < sum(len(optimizer.state) for optimizer in optimizers)
     if overlapping or any((other.kind, other.step) != (first.kind, first.step) for other in optimizers):

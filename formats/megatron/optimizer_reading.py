@@ -171,6 +171,30 @@ def _finish(checkpoint: Checkpoint, optimizer: Optimizer, chain: Sequence[Stored
         checkpoint.trainer.loss_scale = number(scaler.get("scale"))
 
 
+def find_remainders(checkpoint: Checkpoint) -> None:
+    """Gathering copies a precision-aware optimizer's remainders into float32 buffers, under the name of the masters.
+
+    Whether it kept remainders depends on versions that are not stored, but a row of values shows it.
+    """
+    native = checkpoint.native[NATIVE]
+    for optimizer in checkpoint.optimizers if native["args"].get("use_precision_aware_optimizer") else ():
+        narrow = {
+            name: weight
+            for name, weight in checkpoint.weights.items()
+            if weight.dtype == dtypes.BFLOAT16 and follows(optimizer.state.get(name, {}).get("master"), weight)
+        }
+        sample = next((name for name, weight in narrow.items() if weight.ndim == 2 and weight.numel), None)
+        if sample is None:
+            continue
+        row = optimizer.state[sample]["master"][0]
+        values, weight = (cast(each, dtypes.FLOAT32, sample).numpy() for each in (row, narrow[sample][0]))
+        if (values == values.round()).all() and (values != weight).any():
+            for name in narrow:
+                optimizer.state[name]["master_remainder"] = optimizer.state[name].pop("master")
+    if any("master_remainder" in slots for optimizer in checkpoint.optimizers for slots in optimizer.state.values()):
+        native["remainders"] = True
+
+
 def placement_checks(checkpoint: Checkpoint) -> Iterator[Replicas]:
     """One row of each master weight against its weight: enough to show state that was cut at the wrong offsets."""
     for optimizer in checkpoint.optimizers:

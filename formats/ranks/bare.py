@@ -31,6 +31,8 @@ from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise
 from ..hf.folder import read_companions
 from ..safetensors import Safetensors, is_safetensors_file
 from ..torch import Torch, is_torch_file
+from ..torch.finding import RNG_KEY
+from ..torch.training import NATIVE as TORCH
 from . import KEPT_RULES
 from .reading import joined
 
@@ -51,7 +53,11 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     if len(steps := {rank.trainer.step for rank in ranks}) > 1:
         raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {some(steps)}", file=folder)
     tp = len(paths) // rules.pp
-    whole = Checkpoint(trainer=ranks[0].trainer, layout=Layout(tp=tp, pp=rules.pp), config=_params_json(folder))
+    whole = Checkpoint(
+        trainer=replace(ranks[0].trainer, rng=_generators(ranks)),
+        layout=Layout(tp=tp, pp=rules.pp),
+        config=_params_json(folder),
+    )
     whole.optimizers = [replace(o, state={}, groups=[]) for o in ranks[0].optimizers]
     whole.native[KEPT_RULES] = rules.to_tree()
     read_companions(folder, whole)
@@ -77,6 +83,23 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     note = f"the {tp} files of a stage are taken to be all of its ranks"
     whole.findings.append(faults.ASSUMED.finding(note, file=folder))
     return whole
+
+
+def _generators(ranks: list[Checkpoint]) -> list[Any]:
+    """One tree for each rank. A script may save its rank's own state, under any name, or gather those of all ranks."""
+
+    def own(rank: Checkpoint) -> Any:
+        if stored := rank.trainer.rng:
+            return stored[0] if len(stored) == 1 else stored
+        tree = rank.native.get(TORCH, {}).get("tree")
+        entries = tree.items() if isinstance(tree, dict) else ()
+        return {key: value for key, value in entries if RNG_KEY.search(str(key).lower())}
+
+    states = [own(rank) for rank in ranks]
+    gathered = ranks[0].trainer.rng
+    if len(gathered) == len(ranks) and all(_plain(state) == _plain(gathered) for state in states):
+        return gathered
+    return states if any(rank.trainer.rng for rank in ranks) or any(states) else []
 
 
 def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
@@ -168,8 +191,10 @@ def _add_groups(optimizer: Optimizer, groups: list[Group]) -> None:
             optimizer.groups.append(Group(names, settings))
 
 
-def _plain(settings: dict[str, Any]) -> Any:
-    return tree_json.encode(dict(sorted(settings.items())), lambda tensor: tensor.tobytes().hex())
+def _plain(tree: Any) -> Any:
+    return tree_json.encode(
+        dict(sorted(tree.items())) if isinstance(tree, dict) else tree, lambda tensor: tensor.tobytes().hex()
+    )
 
 
 def _require_consistent(whole: Checkpoint, folder: Location, rules: SplitRules) -> None:

@@ -18,7 +18,7 @@ Path = tuple[Any, ...]
 _SEARCH_DEPTH = 12
 _MODEL_KEY = re.compile(r"(model|module|net|network|student)?_?(state_?dict|state|weights|params)?")
 _COPY_KEY = re.compile(r"(^|[^a-z])(ema|swa|shadow|teacher|avg|averaged?|best|target)([^a-z]|$)")
-_RNG_KEY = re.compile(r"rng|random|seed|generator_state")
+RNG_KEY = re.compile(r"rng|random|seed|generator_state")
 _BOOKKEEPING_KEY = re.compile(
     r"callback|loop|loss|score|metric|acc|best|step|epoch|iter|lr|scaler|sched|optim|sampler|loader"
 )
@@ -46,7 +46,7 @@ def is_bookkeeping(path: Path, tensor: Tensor) -> bool:
     key = dotted(path).lower()
     if tensor.dtype.is_float and tensor.numel > 1:
         return False
-    return bool(_RNG_KEY.search(key) or _BOOKKEEPING_KEY.search(key))
+    return bool(RNG_KEY.search(key) or _BOOKKEEPING_KEY.search(key))
 
 
 class Network(NamedTuple):

@@ -1,6 +1,7 @@
 """Giving parameter names to the entries of optimizers that were saved by index.
 
-Shapes can refute a map but not prove it, so a map is taken only if it is the single one that fits a known order.
+Shapes can refute a map but not prove it, so a map is taken only if it fits a known order, and no other usual order
+gives another.
 """
 
 from __future__ import annotations
@@ -22,13 +23,16 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     locate,
+    natural_order,
     some,
     unwrapped_names,
+    walk,
 )
 from ckpttool.architectures import Order, decay_groups, parameter_orders, parameters, why_unknown
 
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
+_FORCED = ", which the entries' shapes fit in only one way"
 _GIVEN = "the order given by --param-order"
 _LIKE_THE_WEIGHT = ("exp_avg_sq", "exp_avg", "momentum_buffer", "square_avg", "sum", "master", "state1")
 
@@ -43,26 +47,38 @@ class _Fit(NamedTuple):
     how: str
 
 
-def name_entries(checkpoint: Checkpoint, request: ReadRequest, *, stored_order: bool = True) -> None:
+def name_entries(
+    checkpoint: Checkpoint, request: ReadRequest, *, stored_order: bool = True, by_script: bool = True
+) -> None:
     """Name the `#<index>` entries of every optimizer in place, and set `named_by` to how, or to why not.
 
     Call it once the weights, ties and config are set. `stored_order` says that `checkpoint.weights` is in the order of
-    `state_dict()`; otherwise the order comes from the model's family. Options `frozen` and `param_order` apply.
+    `state_dict()`; otherwise the order comes from the model's family. `by_script` says that a training script, which
+    may sort its parameters, built the optimizer. Options `frozen` and `param_order` apply.
     """
     nameless = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(o.params)]
     if not nameless:
         return
-    model = Checkpoint(checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **request.facts})
+    # The version in a config from elsewhere is not that of the run.
+    facts = {key: value for key, value in request.facts.items() if key != "transformers_version"}
+    model = Checkpoint(checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **facts})
     given = given_order(model, request.options)
     if given:
         orders = [Order([name for group in given for name in group], _GIVEN)]
     else:
         orders = [Order(parameters(model), _STORED)] if stored_order else parameter_orders(model)
+    rivals = [rival for order in orders for rival in _reordered(order)] if by_script and not given else []
+    if stored_order and not given and orders[0].names == sorted(orders[0].names):
+        # A state dict that has been through safetensors is sorted, whatever order the model had.
+        rivals += parameter_orders(model)
     frozen = frozen_names(model, request.options)
     suffix = ", without what --frozen names" if frozen else ""
-    orders = [Order([name for name in order.names if name not in frozen], order.source + suffix) for order in orders]
+    orders, rivals = (
+        [Order([name for name in order.names if name not in frozen], order.source + suffix) for order in each]
+        for each in (orders, rivals)
+    )
     shapes = {name: tensor.shape for name, tensor in model.weights.items()}
-    fits = [_only_fit(o, orders, shapes) if orders else _Fit(None, why_unknown(model)) for o in nameless]
+    fits = [_only_fit(o, orders, rivals, shapes) if orders else _Fit(None, why_unknown(model)) for o in nameless]
     claims = Counter(name for fit in fits for name in fit.names or ())
     for optimizer, (names, how) in zip(nameless, fits, strict=True):
         if (given or frozen) and how.startswith(DOES_NOT_FIT):
@@ -126,7 +142,8 @@ def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]
 
 def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
     """The shape of an entry's parameter, where its slots reveal it."""
-    shapes = {slot: value.shape for slot, value in slots.items() if isinstance(value, Tensor)}
+    # bitsandbytes nests its moments in a dict.
+    shapes = {path[-1]: node.shape for path, node in walk(slots) if isinstance(node, Tensor) and len(path) <= 2}
     if {"exp_avg_sq_row", "exp_avg_sq_col"} <= shapes.keys():
         return shapes["exp_avg_sq_row"] + shapes["exp_avg_sq_col"][-1:]
     if {"row_var", "col_var"} <= shapes.keys():
@@ -137,20 +154,37 @@ def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
     return others.pop() if len(others) == 1 else None
 
 
-def _only_fit(optimizer: Optimizer, orders: list[Order], shapes: Mapping[str, Shape]) -> _Fit:
-    """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out."""
+def _reordered(order: Order) -> list[Order]:
+    """What scripts do to `named_parameters()`, as minGPT sorts them."""
+    return [
+        Order(sorted(order.names), "the order of their names"),
+        Order(sorted(order.names, key=natural_order), "the order of their names"),
+        Order(order.names[::-1], f"the reverse of {order.source}"),
+    ]
+
+
+def _only_fit(optimizer: Optimizer, orders: list[Order], rivals: list[Order], shapes: Mapping[str, Shape]) -> _Fit:
+    """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out.
+
+    `rivals` never give the names, but a map stands only if none of them gives others.
+    """
     wanted = [
         [parameter_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params
     ]
     searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
     count, available = len(optimizer.params), len(orders[0].names)
     for search in searches:
-        if fits := [fit for order in orders for fit in search(order, wanted, shapes)]:
-            if fits[0].names and all(fit.names == fits[0].names for fit in fits):
+        fits, others = ([fit for order in each for fit in search(order, wanted, shapes)] for each in (orders, rivals))
+        if not fits and others and search is _whole_fits:
+            return _Fit(None, f"{DOES_NOT_FIT} in {orders[0].source}, but do in {others[0].how}")
+        if fits:
+            rival = next((fit for fit in (*fits, *others) if fit.names != fits[0].names), None)
+            if fits[0].names and not rival:
                 return fits[0]
-            if count < available:
+            if count < available and not (rival and rival in others and fits[0].names):
                 return _Fit(None, f"it covers {count} of {available} parameters, and the files do not say which")
-            return _Fit(None, "its groups fit the parameters in more than one way")
+            ways = f": {fits[0].how}; or {rival.how}" if rival else ""
+            return _Fit(None, f"its groups fit the parameters in more than one way{ways}".replace(_FORCED, ""))
     return _Fit(None, f"{DOES_NOT_FIT}: {count} entries were tried on {available} parameters in {orders[0].source}")
 
 
@@ -189,7 +223,7 @@ def _partial_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> 
         forced &= earliest == latest[::-1]
         chosen += earliest
     if len(chosen) <= len(order.names) and (not forced or len(set(chosen)) == len(chosen)):
-        yield _Fit(tuple(chosen) if forced else None, f"{order.source}, which the entries' shapes fit in only one way")
+        yield _Fit(tuple(chosen) if forced else None, order.source + _FORCED)
 
 
 def _earliest(group: list[Shape | None], names: list[str], shapes: Mapping[str, Shape]) -> list[str]:

@@ -24,13 +24,9 @@ from ckpttool.adapter import (
 from ..pickles.numpy_values import count, number
 from .tensors import unwrapped
 
-_KIND_BY_SLOT = {
-    "mu_product": "nadam",
-    "exp_inf": "adamax",
-    "acc_delta": "adadelta",
-    "sum": "adagrad",
-    "square_avg": "rmsprop",
-}
+_MASTERS = ("master", "master_remainder")
+_ENGINES_MASTER = "master_param"
+"""Transformer Engine's name for both."""
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False}
 _ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": None}
 SWITCHES: dict[str | None, dict[str, Any]] = {
@@ -84,7 +80,10 @@ def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = 
             optimizer.named_by = "it has state for an index that no group lists"
         name = names.get(key) or spelled.get(key, key)
         entries = slots.items() if isinstance(slots, dict) else [("value", slots)]
-        optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
+        entry = optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
+        if isinstance(master := entry.get(_ENGINES_MASTER), Tensor) and entry.keys().isdisjoint(_MASTERS):
+            entry["master" if master.dtype.is_float else "master_remainder"] = entry.pop(_ENGINES_MASTER)
+            optimizer.rule["master_slot"] = _ENGINES_MASTER
     if names and not optimizer.unnamed:
         optimizer.named_by = "names stored with the optimizer"
     describe(optimizer)
@@ -93,22 +92,13 @@ def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = 
 
 def describe(optimizer: Optimizer) -> None:
     """Work out the kind and step of an optimizer whose groups and slots are PyTorch's."""
-    settings = optimizer.groups[0].settings if optimizer.groups else {}
-    slots = {slot for entry in optimizer.state.values() for slot in entry}
-    optimizer.kind = next((kind for slot, kind in _KIND_BY_SLOT.items() if slot in slots), None)
-    if optimizer.kind is None and "betas" in settings and "eps" in settings and (not slots or "exp_avg_sq" in slots):
-        decoupled = settings.get("decoupled_weight_decay", settings.get("adam_w_mode"))
-        optimizer.kind = (
-            "radam"
-            if "foreach" in settings and "amsgrad" not in settings
-            else "adam"
-            if decoupled is False
-            else "adamw"
-        )
-        if decoupled is None and any(group.settings.get("weight_decay") for group in optimizer.groups):
-            optimizer.rule["decay_assumed"] = True
-    elif optimizer.kind is None and ("nesterov" in settings or "dampening" in settings) and "ns_steps" not in settings:
-        optimizer.kind = "sgd"
+    optimizer.kind = optimizer.recognised_kind()
+    groups = [group.settings for group in optimizer.groups]
+    is_silent = optimizer.kind in ("adamw", "radam") and groups[0].keys().isdisjoint(
+        ("decoupled_weight_decay", "adam_w_mode")
+    )
+    if is_silent and any(settings.get("weight_decay") for settings in groups):
+        optimizer.rule["decay_assumed"] = True
     # A few entries are enough: each is a read, which on an object store is a request.
     entries = list(optimizer.state.values())
     steps = [
@@ -135,7 +125,7 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
                 report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
             else:
                 slots["momentum_buffer"] = zeros(momentum.dtype, momentum.shape)
-        if optimizer.kind in _COUNTS_STEPS and optimizer.step is not None and slots.keys() - {"master"}:
+        if optimizer.kind in _COUNTS_STEPS and optimizer.step is not None and slots.keys() - _MASTERS:
             slots.setdefault("step", full(dtypes.FLOAT32, (), optimizer.step))
     if rule.get("eps_before_correction"):
         report.add(
@@ -147,12 +137,14 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
 
 def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
-    if not (taken := checkpoint.masters()):
+    # An optimizer that keeps masters in its own state dict needs them there.
+    wrapped = [optimizer for optimizer in checkpoint.optimizers if "master_slot" not in optimizer.rule]
+    if not (taken := replace(checkpoint, optimizers=wrapped).masters()):
         return checkpoint
     optimizers = []
     for optimizer in checkpoint.optimizers:
         state = {
-            name: {slot: value for slot, value in slots.items() if slot != "master" or name not in taken}
+            name: {slot: value for slot, value in slots.items() if slot not in _MASTERS or name not in taken}
             for name, slots in optimizer.state.items()
         }
         optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
@@ -174,9 +166,11 @@ def optimizer_tree(
     order = dict.fromkeys([*(name for group in groups for name in group.params), *optimizer.state])
     keys = {name: spell(name) if by_name else index for index, name in enumerate(order)}
     named = with_names and not optimizer.unnamed
+    stored = dict.fromkeys(_MASTERS, optimizer.rule["master_slot"]) if "master_slot" in optimizer.rule else {}
     return {
         "state": {
-            keys[name]: {slot: _own(value) for slot, value in slots.items()} for name, slots in optimizer.state.items()
+            keys[name]: {stored.get(slot, slot): _own(value) for slot, value in slots.items()}
+            for name, slots in optimizer.state.items()
         },
         "param_groups": [
             {

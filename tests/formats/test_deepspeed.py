@@ -190,7 +190,19 @@ def test_round_robin_shows_without_a_stored_config(sample, round_robin, tmp_path
     said = run("reshard", with_config_by_path(tmp_path / "source"), out, "--dp", 3).text
     found, expected = ([*map(list, load_tree(path / MODEL)["param_shapes"])] for path in (out, tmp_path / "expected"))
     assert found == expected
-    assert ("round_robin_gradients is off" in said) != round_robin
+    assert "round_robin_gradients is off" not in said
+
+
+def test_round_robin_that_one_rank_cannot_show_is_asked_for(tmp_path, out):
+    config = config_file(tmp_path, zero_optimization={"round_robin_gradients": True})
+    ckpttool.reshard(ZERO2, tmp_path / "source", dp=1, ds_config=config)
+    ckpttool.reshard(ZERO2, tmp_path / "expected", dp=3, ds_config=config)
+    source = with_config_by_path(tmp_path / "source")
+    run("reshard", source, tmp_path / "same", "--dp", 1)
+    assert "--ds-config" in run("reshard", source, out, "--dp", 3, status=2).err
+    run("reshard", source, out, "--dp", 3, "--ds-config", config)
+    found, expected = ([*map(list, load_tree(path / MODEL)["param_shapes"])] for path in (out, tmp_path / "expected"))
+    assert found == expected
 
 
 def test_round_robin_that_the_resuming_run_would_ignore_is_refused(tmp_path, out):

@@ -72,11 +72,11 @@ def groups_of(optimizer):
         [MATRICES, VECTORS],
         [VECTORS, MATRICES],
         [list(MODEL), []],
-        [list(MODEL)[1:]],
+        [list(MODEL)[:-1]],
         [["head.weight"], list(MODEL)[:-1]],
         [["head.weight"]],
     ],
-    ids=["one", "by rank", "vectors first", "an empty group", "frozen embedding", "head apart", "head alone"],
+    ids=["one", "by rank", "vectors first", "an empty group", "frozen head", "head apart", "head alone"],
 )
 def test_usual_groupings_are_named(groups):
     (optimizer,) = named(training_dict(groups))
@@ -105,8 +105,58 @@ def test_one_of_several_equal_layers_frozen_needs_the_user():
         named(training_dict(groups), frozen=["embed"])
 
 
+@pytest.mark.parametrize(
+    ("model", "arrange"),
+    [
+        ({"q.weight": (4, 4), "k.weight": (4, 4), "v.weight": (4, 4), "w.weight": (7, 4)}, sorted),
+        ({f"{n}.{kind}": (4, 4) for n in range(11) for kind in ("a", "b")} | {"z": (4,)}, sorted),
+        ({"a.weight": (4, 4), "b.weight": (3, 4), "c.weight": (4, 4)}, reversed),
+        (MODEL, lambda names: sorted(names[1:])),
+    ],
+    ids=["sorted", "layer 10 before 2", "reversed", "sorted and frozen"],
+)
+def test_a_script_that_reordered_its_parameters_gets_no_wrong_names(tmp_path, model, arrange):
+    names = list(arrange(list(model)))
+    source = save_tree(training_dict([names], model=model), tmp_path / "in.pt")
+    assert len(ckpttool.open(source).optimizers[0].unnamed) == len(names)
+    assert "--param-order" in run("convert", source, tmp_path / "out", "--to", "deepspeed", status=2).err
+    (tmp_path / "order").write_text("\n".join(names))
+    assert ckpttool.open(source, param_order=tmp_path / "order").optimizers[0].params == names
+
+
+def trainer_folder(folder, model, groups, file="model.safetensors", **config):
+    tree = training_dict(groups, model=model)
+    folder.mkdir()
+    ckpttool.convert(Checkpoint(tree["model"]), folder / file)
+    save_tree(tree["optimizers"][0], folder / "optimizer.pt")
+    (folder / "trainer_state.json").write_text('{"global_step": 1, "train_batch_size": 2}')
+    (folder / ("adapter_config.json" if "adapter" in file else "config.json")).write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("version", ["4.44.2", "4.46.3", "4.47.0", None])
+def test_gemma_2_has_the_order_of_the_release_that_saved_it(tmp_path, version):
+    kinds = ["input", "post_attention", "pre_feedforward", "post_feedforward"]
+    if version == "4.46.3":
+        kinds.append(kinds.pop(1))
+    groups = [["model.embed_tokens.weight"], [f"model.layers.0.{kind}_layernorm.weight" for kind in kinds]]
+    model = {groups[0][0]: (9, 4), **dict.fromkeys(groups[1], (4,))}
+    config = {"model_type": "gemma2", "transformers_version": version}
+    checkpoint = ckpttool.open(trainer_folder(tmp_path / "checkpoint-1", model, groups, **config))
+    assert_no_wrong_name(checkpoint)
+    assert bool(checkpoint.optimizers[0].unnamed) == (version is None)
+
+
+def test_an_adapter_that_fits_two_families_needs_its_base_config(tmp_path):
+    names = [f"base_model.model.model.layers.0.self_attn.{p}_proj.lora_{m}.weight" for p in "vq" for m in "AB"]
+    model = {name: (2, 4) if "lora_A" in name else (4, 2) for name in names}
+    folder = trainer_folder(tmp_path / "checkpoint-1", model, [names, []], "adapter_model.safetensors")
+    assert len(ckpttool.open(folder).optimizers[0].unnamed) == 4
+    assert ckpttool.open(folder, config={"model_type": "xglm"}).optimizers[0].params == names
+
+
 def test_buffers_are_passed_over():
-    model = {"bn.weight": (4,), "bn.running_mean": (4,), "pe": (9, 4), "attn.bias": (1, 1, 3, 3), "fc.bias": (4,)}
+    model = {"bn.weight": (4,), "bn.running_mean": (4,), "pe": (9, 4), "attn.bias": (1, 1, 3, 3), "fc.bias": (5,)}
     groups = [["bn.weight", "fc.bias"]]
     assert groups_of(named(training_dict(groups, model=model))[0]) == groups
 

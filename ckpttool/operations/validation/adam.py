@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...model.checkpoint import Optimizer
+from ...model.optimizer_kinds import MASTER_SLOTS, presume
 
 KINDS = ("adam", "adamw", "radam", "nadam")
-SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", "master"))
+SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", *MASTER_SLOTS))
 """An entry with any other slot belongs to an optimizer that only resembles Adam."""
-_OTHER_UPDATE_SETTINGS = ("clip_lambda", "clip_exp", "initial_accumulator", "rank", "precondition_frequency")
 _LOOSEST_USUAL_BETAS = 0.8, 0.999
 
 
@@ -26,8 +26,7 @@ class Limit(NamedTuple):
 
 def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, Any], step: int | None) -> Limit | None:
     """The bound for one parameter after at most `step` updates, or None if it has none."""
-    resembles = any(key in settings for key in _OTHER_UPDATE_SETTINGS) or settings.get("grad_averaging") is False
-    if optimizer.kind not in (*KINDS, None) or resembles or not SLOTS.issuperset(slots):
+    if (optimizer.kind or presume({*slots}, [settings])) not in KINDS or not SLOTS.issuperset(slots):
         return None
     betas = None if optimizer.rule.get("assumed_betas") else settings.get("betas")
     if isinstance(betas, list | tuple) and len(betas) != 2:

@@ -84,7 +84,7 @@ class Count(Action[Counts]):
             return Counts(
                 [tallies.get(at) or _tally(bits[at], dtypes[at], is_squares=False) for at in range(len(bits))],
                 [excess or Excess() for excess in beyond],
-                [_from_master(bits[0], dtypes[0], bits[place], dtypes[place]) for place in self.masters],
+                [from_master(bits[0], dtypes[0], bits[place], dtypes[place]) for place in self.masters],
                 _holes(bits[0], start) if self.holes else None,
             )
 
@@ -131,7 +131,7 @@ def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess
     return excess
 
 
-def _from_master(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) -> Excess:
+def from_master(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) -> Excess:
     """Either neighbour of the master passes, since some trainers round stochastically."""
     if dtype == master_dtype and np.array_equal(weight, master):
         return Excess()

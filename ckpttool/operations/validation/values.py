@@ -178,6 +178,8 @@ def _members(checkpoint: Checkpoint) -> Iterator[tuple[str, _Member]]:
         yield name, _Member(f"model/{name}", tensor)
     for key, optimizer, name, slot in checkpoint.slots():
         yield name, _Member(key, optimizer.state[name][slot], optimizer, slot)
+    for key, tensor in checkpoint.nested_state().items():
+        yield key, _Member(key, tensor)
     for name, tensor in checkpoint.extras.items():
         yield f"extra/{name}", _Member(f"extra/{name}", tensor)
 

@@ -132,18 +132,19 @@ def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) ->
             yield name, f"the optimizer's step count of {name} is {count} against {second.counts.get(name)}"
 
 
-def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str | None, str]]:
-    def gap(a: Tensor, b: object) -> str | None:
-        if not isinstance(b, Tensor) or a.shape != b.shape:
-            return "is missing from one, or has another shape"
-        ours, theirs = a.torch().double(), b.torch().double()
-        if torch.equal(ours, theirs):
-            return None
-        relative = norm(ours - theirs) / (max(norm(ours), norm(theirs)) or 1)
-        return None if relative <= tolerance.rounding else f"differs by {relative:.2g} of its norm"
+def _gap(a: object, b: object, allowed: float) -> str | None:
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor)) or a.shape != b.shape:
+        return "is missing from one, or has another shape"
+    ours, theirs = a.torch().double(), b.torch().double()
+    if torch.allclose(ours, theirs, rtol=0, atol=0, equal_nan=True):
+        return None
+    relative = norm(ours - theirs) / (max(norm(ours), norm(theirs)) or 1)
+    return None if relative <= allowed else f"differs by {relative:.2g} of its norm"
 
+
+def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str | None, str]]:
     for name in filter(first.view.weights.__contains__, first.values[WEIGHT]):
-        if found := gap(first.view.weights[name], second.view.weights.get(name)):
+        if found := _gap(first.view.weights[name], second.view.weights.get(name), tolerance.rounding):
             yield name, f"{name} {found}"
     for rule, other_rule in zip(first.rules, second.rules, strict=False):
         ours, theirs = rule.optimizer, other_rule.optimizer
@@ -151,7 +152,7 @@ def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -
             for slot, value in slots.items():
                 stored = theirs.state.get(name, {}).get(slot)
                 compared = isinstance(value, Tensor) and value.ndim and (slot != "master" or stored is not None)
-                if compared and (found := gap(value, stored)):
+                if compared and (found := _gap(value, stored, tolerance.rounding)):
                     yield name, f"{slot} of {name} {found}"
         if ours.step != theirs.step:
             yield None, f"the optimizer's step count is {ours.step} against {theirs.step}"
@@ -196,6 +197,22 @@ def _first_difference(a: object, b: object) -> str | None:
     else:
         differs = isinstance(a, int | str) and isinstance(b, int | float | str) and a != b
     return f"{a} against {b}" if differs else None
+
+
+def require_same_beside_model(first: Checkpoint, second: Checkpoint, what: str) -> None:
+    """The steps here neither average weights nor scale the loss, so what a real run stores for that is compared."""
+    for name in {**first.extras, **second.extras}:
+        pair = first.extras.get(name), second.extras.get(name)
+        floats = {tensor.dtype.name for tensor in pair if tensor is not None and tensor.dtype.is_float}
+        rounding = max(torch.finfo(getattr(torch, dtype)).eps for dtype in floats) if len(floats) > 1 else 0.0
+        if found := _gap(*pair, rounding):
+            reason = f"{what} differ beside the model: {name} {found}; --exclude leaves it out"
+            raise ResumeFailedError(reason, tensor=f"extra/{name}")
+    ours, theirs = first.trainer.loss_scale, second.trainer.loss_scale
+    # Another format, or a run in another type, may have no use for a scale.
+    forms = [(each.format, {weight.dtype for weight in each.weights.values()}) for each in (first, second)]
+    if (ours or 1) != (theirs or 1) and (None not in (ours, theirs) or forms[0] == forms[1]):
+        raise ResumeFailedError(f"{what} store different loss scales: {ours or 'none'} against {theirs or 'none'}")
 
 
 def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None:

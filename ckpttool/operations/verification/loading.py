@@ -9,6 +9,7 @@ from ...errors import UnsupportedError
 from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ...text import some
+from ..masters import with_whole_masters
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError
@@ -38,7 +39,7 @@ class Loaded(NamedTuple):
 
 
 def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
-    request = terms.request
+    request, source = terms.request, with_whole_masters(source, source.weights)
     chosen = naming.chosen(source, request, report)
     task: Task | None = None
     translates = True

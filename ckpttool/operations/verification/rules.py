@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...errors import UnsupportedError, unknown_choice
 from ...model.build import item
 from ...model.checkpoint import Checkpoint, Group, Optimizer
+from ...model.optimizer_kinds import MASTER_SLOTS, foreign_slots
 from ...model.optimizer_settings import facts_of, fill_settings
 from ...model.tensor import Tensor
 from ...report import Report
@@ -33,7 +34,7 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 _DEFAULT_RATE = 1e-5
 _UNDERSTOOD = (
     *("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "loss_factor"),
-    *("decay_assumed", "assumed_betas", "decays_only_matrices", "extra_steps", "saves_no_history"),
+    *("decay_assumed", "assumed_betas", "decays_only_matrices", "extra_steps", "saves_no_history", "master_slot"),
 )
 """The keys of `Optimizer.rule` that are applied, and those that do not change an update."""
 _START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
@@ -130,18 +131,23 @@ def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, reque
 
 
 def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], report: Report) -> str:
+    kind = optimizer.presumed_kind()
     if "optimizer" in given:
         if given["optimizer"].lower() not in KINDS:
             raise unknown_choice("optimizer", given["optimizer"], KINDS)
-        return str(given["optimizer"].lower())
-    kind = optimizer.kind or other.kind
-    slots = sorted(_slots(optimizer) - {"master"})
-    if kind is None and slots in ([], ["exp_avg", "exp_avg_sq"], ["momentum_buffer"]):
-        kind = "sgd" if slots == ["momentum_buffer"] else "adamw"
-        report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
-    if kind is None or kind not in KINDS:
-        what = kind or f"an optimizer with the slots {some(slots)}"
-        raise UnsupportedError(f"the update rule of {what} is not known", remedy=_START_ANEW)
+        kind = str(given["optimizer"].lower())
+    elif kind and not optimizer.kind:
+        kind = other.kind or kind
+        if not other.kind:
+            report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
+    slots = sorted(_slots(optimizer) - MASTER_SLOTS)
+    if kind not in KINDS:
+        settings = [key for group in optimizer.groups[:1] for key in group.settings]
+        what = kind or f"an unknown optimizer, with the slots {some(slots, 6)} and the settings {some(settings, 12)}"
+        remedy = _START_ANEW if kind else f"{_START_ANEW} If it is one of those, say so with --assume optimizer=KIND."
+        raise UnsupportedError(f"verify trains with {', '.join(KINDS)}, and not with {what}", remedy=remedy)
+    if foreign := foreign_slots(kind, optimizer.slot_names()):
+        raise UnsupportedError(f"the optimizer stores {some(foreign)}, which {kind} does not use", remedy=_START_ANEW)
     return kind
 
 

@@ -207,6 +207,7 @@ class _Session:
         comparison.require_same(outcome, theirs, tolerance, "the two checkpoints", same_start=True)
         if not self.request.weights_only:
             comparison.require_same_place(self.first, other, "the two checkpoints")
+            comparison.require_same_beside_model(outcome.view, theirs.view, "the two checkpoints")
 
     def _save(self, trainee: Trainee) -> None:
         feed, machine = self.feed, socket.gethostname()

@@ -1,0 +1,61 @@
+"""Using master weights: in the place of their weights, or in a format that stores them whole."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..model.checkpoint import Checkpoint
+from ..model.elementwise import Mapped, Operation, mapped
+from ..model.source import Reader
+from ..model.tensor import Tensor
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class _CheckMaster(Operation):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        from .validation.numbers import SPACING, from_master
+        from .validation.rules import MASTER_MISMATCH
+
+        master, weight = inputs
+        bits = master.bits(reader)
+        if {master.dtype, weight.dtype} <= SPACING.keys():
+            excess = from_master(weight.bits(reader).reshape(-1), weight.dtype, bits.reshape(-1), master.dtype)
+            if excess.elements:
+                raise MASTER_MISMATCH.error(
+                    f"its master copy, from which --dtype takes the precise values, is up to {excess.worst:.3g} away "
+                    f"from the {weight.dtype} weight",
+                    tensor=self.name,
+                    remedy="Convert with --weights-only and without --dtype; then cast that result.",
+                )
+        out[...] = bits
+
+
+def checked_master(master: Tensor, weight: Tensor, name: str) -> Tensor:
+    """The master, which fails as it is read unless it rounds to the weight."""
+    for derived, origin in (weight, master), (master, weight):
+        if isinstance(derived, Mapped) and derived.inputs[0] is origin:
+            return master
+    return mapped(_CheckMaster(name), [master, weight], master.dtype)
+
+
+def with_whole_masters(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """A remainder means something only beside its bfloat16 weight, and to the optimizer that wrote it."""
+    masters = checkpoint.masters()
+
+    def whole(name: str, slots: dict[str, Any]) -> dict[str, Any]:
+        if "master_remainder" not in slots or name not in names or name not in masters:
+            return slots
+        return {**{slot: value for slot, value in slots.items() if slot != "master_remainder"}, "master": masters[name]}
+
+    optimizers = [
+        replace(optimizer, state={name: whole(name, slots) for name, slots in optimizer.state.items()})
+        for optimizer in checkpoint.optimizers
+    ]
+    return replace(checkpoint, optimizers=optimizers)
