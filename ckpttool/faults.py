@@ -46,7 +46,7 @@ UNKNOWN_CALL = Rule(
     "unknown-call",
     "warning",
     "A pickle calls something that is not known to be safe.",
-    "Load it only if you trust its author. A rewrite drops the call unless you pass --keep-calls.",
+    "Load it only if you trust its author. A rewrite needs --keep-calls, or --allow-loss to drop it.",
 )
 CHECKSUM = Rule("checksum", "error", "Stored bytes do not match their checksum.", COPY_AGAIN)
 UNCHECKED = Rule("unchecked", "note", "The file was saved with its checksums turned off.")

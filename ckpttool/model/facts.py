@@ -139,7 +139,7 @@ def check_facts(given: Mapping[str, Any]) -> dict[str, Any]:
 def agree(first: Any, second: Any) -> bool:
     """Whether two values of a fact are the same, although a file may hold one in float32."""
     if isinstance(first, int | float) and isinstance(second, int | float):
-        return math.isclose(first, second, rel_tol=1e-7 if float in (type(first), type(second)) else 0)
+        return math.isclose(first, second, rel_tol=1e-6 if float in (type(first), type(second)) else 0)
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(agree, first, second))
     return bool(first == second)

@@ -127,7 +127,12 @@ def trainer_files(checkpoint: Checkpoint, request: WriteRequest, *, gaudi: bool 
         report.add("dropped", "the loss scale, since a scaler.pt stops a resume that does not use fp16")
     if checkpoint.trainer.rng or checkpoint.optimizers:
         trees |= _rng_files(checkpoint, processes, gaudi, report)
-    files = [OutputFile(name, save(tree, request)) for name, tree in trees.items() if tree is not None]
+    # The arguments are only a record: a resumed run has its own.
+    files = [
+        OutputFile(name, save(tree, request._replace(with_state=name != ARGUMENTS_FILE)))
+        for name, tree in trees.items()
+        if tree is not None
+    ]
     return [*files, json_file(STATE_FILE, _progress(checkpoint, batch, report), sort_keys=True)]
 
 
@@ -195,11 +200,16 @@ def _first_state(checkpoint: Checkpoint, step: int, report: Report) -> dict[str,
     report.add(
         "made up",
         f"{STATE_FILE} at step {step}, with {', '.join(f'{key} {value}' for key, value in intervals.items())}. Trainer "
-        "takes these over its arguments, and --assume sets them. It skips that many updates of its own data order",
+        "takes these over its arguments, and --assume sets them. It skips that many updates of its own data order. "
+        "A callback of your own that saves state needs an entry in stateful_callbacks",
     )
     return {
         **intervals,
         "global_step": step,
         "epoch": checkpoint.trainer.epoch,
-        "stateful_callbacks": {"TrainerControl": {"args": dict.fromkeys(_CONTROL, False), "attributes": {}}},
+        # Trainer's next save fails unless each of its callbacks has an entry. An empty list restores nothing.
+        "stateful_callbacks": {
+            "TrainerControl": {"args": dict.fromkeys(_CONTROL, False), "attributes": {}},
+            "EarlyStoppingCallback": [],
+        },
     }

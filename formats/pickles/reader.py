@@ -227,8 +227,8 @@ class Unpickler:
     def _global(self, module: str, name: str) -> Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("a global's name is not text")
-        if module in ("__builtin__", "copy_reg", "exceptions", "cPickle", "UserDict"):
-            module, name = NAME_MAPPING.get((module, name)) or (IMPORT_MAPPING.get(module, module), name)
+        # Protocol 2, which torch.save uses, has Python 2's names, and the loader maps them back.
+        module, name = NAME_MAPPING.get((module, name)) or (IMPORT_MAPPING.get(module, module), name)
         return require_harmless(Global(module, name))
 
     def _named_global(self) -> Global:

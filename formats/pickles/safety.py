@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
-from ckpttool.adapter import Finding, Global, Instance, Report, faults, rebuilt, some, walk
+from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, rebuilt, some, walk
 
 _DANGEROUS_MODULES = frozenset(
     [
@@ -14,12 +15,12 @@ _DANGEROUS_MODULES = frozenset(
         "nt",
         "subprocess",
         "_posixsubprocess",
-        "commands",
         "popen2",
         "pty",
         "shutil",
         "socket",
         "_socket",
+        "socketserver",
         "ssl",
         "sys",
         "runpy",
@@ -44,10 +45,9 @@ _DANGEROUS_MODULES = frozenset(
         "pydoc",
         "webbrowser",
         "urllib",
-        "urllib2",
         "urllib3",
         "http",
-        "httplib",
+        "xmlrpc",
         "requests",
         "aiohttp",
         "httpx",
@@ -98,6 +98,7 @@ _SAFE_CALLS = re.compile(
     |datetime\.(datetime|date|time|timedelta|timezone)|decimal\.Decimal|fractions\.Fraction
     |pathlib(\._local)?\.(Pure)?(Posix|Windows)?Path|types\.SimpleNamespace|argparse\.Namespace|signal\.Signals
     |numpy\.(dtype|ndarray)|numpy\._?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer)
+    |random\.Random|array\.array|re\._compile|torch\.(_C\.)?Generator
     |torch\.(Size|device)|torch\.serialization\._get_layout|torch\._utils\._rebuild_\w+|torch\.jit\._pickle\.\w+
     |torch\.distributed\._?tensor\.(_dtensor_spec|placement_types)\.(TensorMeta|ShardOrderEntry)
     |torch\.torch_version\.TorchVersion|torch\.nn\.parameter\.Parameter""",
@@ -108,6 +109,12 @@ _ENUMS = re.compile(
     |accelerate\.utils\.dataclasses|peft\.utils\.peft_types|megatron\.[\w.]*enums
     |deepspeed\.runtime\.zero\.(config|offload_config)|(pytorch_lightning|lightning\.pytorch)\.trainer\.states
     |torch\.distributed\.checkpoint\.(metadata|planner)|torch\.distributed\.fsdp\.api)\._?[A-Z]\w*""",
+    re.VERBOSE,
+)
+_NUMPY_RANDOM = re.compile(
+    r"""numpy\.random\.(_pickle\.__(generator|bit_generator|randomstate)_ctor
+    |_?bit_generator\.(__pyx_unpickle_)?(Seedless)?SeedSequence
+    |_?(mt19937|pcg64|philox|sfc64)\.(MT19937|PCG64|PCG64DXSM|Philox|SFC64))""",
     re.VERBOSE,
 )
 RECONSTRUCTOR = Global("copyreg", "_reconstructor")
@@ -130,6 +137,12 @@ def is_safe(node: Instance) -> bool:
     plain = all(isinstance(arg, str | int | float) or arg is None for arg in args)
     if node.how == "external" or (node.how == "new" and not args):
         return True
+    if node.how == "new" and maker.module.partition(".")[0] not in sys.stdlib_module_names and _only_numbers(args):
+        return True  # A namedtuple. With text, a `__new__` such as numpy.memmap's could be given a path.
+    if _NUMPY_RANDOM.fullmatch(str(maker)):
+        # These call their arguments.
+        names = (arg.maker if isinstance(arg, Instance) else arg for arg in args)
+        return all(isinstance(name, str | int | None) or _is_numpy_random(name) for name in names)
     if maker == RECONSTRUCTOR:
         return len(args) == 3 and isinstance(args[1], Global) and bool(_SAFE_CALLS.fullmatch(str(args[1])))
     if maker == FROM_TYPE:
@@ -137,13 +150,21 @@ def is_safe(node: Instance) -> bool:
     return bool(_SAFE_CALLS.fullmatch(str(maker)) or (len(args) == 1 and plain and _ENUMS.fullmatch(str(maker))))
 
 
+def _is_numpy_random(name: object) -> bool:
+    return isinstance(name, Global) and bool(_NUMPY_RANDOM.fullmatch(str(name)))
+
+
+def _only_numbers(args: tuple[Any, ...]) -> bool:
+    return all(type(node) in (tuple, list) or isinstance(node, int | float | Tensor | None) for _, node in walk(args))
+
+
 def call_findings(objects: list[Instance], file: object) -> list[Finding]:
     names = sorted({node.class_name for node in objects if not is_safe(node)})
     return [faults.UNKNOWN_CALL.finding(f"loading its pickle would call {some(names)}", file=file)] if names else []
 
 
-def fit_to_write(tree: Any, report: Report, keep_calls: bool) -> Any:
-    """The tree with None in place of each call that is not known to be safe."""
+def fit_to_write(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -> Any:
+    """The tree with None in place of each call that is not known to be safe, which is a loss if it is `needed`."""
     unknown = [node for _, node in walk(tree) if isinstance(node, Instance) and not is_safe(node)]
     if not unknown:
         return tree
@@ -151,5 +172,9 @@ def fit_to_write(tree: Any, report: Report, keep_calls: bool) -> Any:
     if keep_calls:
         report.add("note", f"kept calls of {names}, which whoever loads the output will run")
         return tree
-    report.add("dropped", f"calls of {names}, which are not known to be safe; --keep-calls keeps them")
+    message = f"objects made by {names} would become None, since those calls are not known to be safe"
+    if needed:
+        report.lose(message, "If you trust the source, --keep-calls keeps them.")
+    else:
+        report.add("dropped", f"{message}; --keep-calls keeps them")
     return rebuilt(tree, lambda node: None if isinstance(node, Instance) and not is_safe(node) else node)

@@ -200,7 +200,8 @@ def save(tree: Any, request: WriteRequest, note: bytes | None = None, root: str 
             contents[-1].nbytes // storage_dtype(storage.maker).itemsize,
         )
 
-    pickled = dumps(fit_to_write(tree, request.report, bool(request.options.get("keep_calls"))), tensor_call, external)
+    tree = fit_to_write(tree, request.report, bool(request.options.get("keep_calls")), needed=request.with_state)
+    pickled = dumps(tree, tensor_call, external)
     # No `.format_version`: it promises torch's exact layout, and lets a loader compute offsets without reading them.
     members: Mapping[str, bytes | Tensor] = {
         "data.pkl": pickled,

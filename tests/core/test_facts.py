@@ -4,13 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from support import FIXTURES, run, writable_copy
+from support import FIXTURES, ROOT, run, writable_copy
 from support.synthetic import llama
 
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import from_numpy, stream
 from ckpttool.formats.safetensors import container
+from ckpttool.model.facts import NAMES
 
 TRAINER = FIXTURES / "hf-trainer/llama-ddp2/checkpoint-5"
 LLMC = next(path for path in sorted((FIXTURES / "llmc").rglob("model_*.bin")) if any(path.parent.glob("state_*")))
@@ -152,3 +153,8 @@ def test_a_fact_for_two_checkpoints_goes_to_the_one_that_lacks_it(tmp_path):
     source = writable_copy(TRAINER, tmp_path / "copy")
     (source / "training_args.bin").unlink()
     assert ckpttool.diff(TRAINER, source, assume={"grad_accum": 7}, weights_only=True).identical
+
+
+def test_the_docs_list_every_fact():
+    page = (ROOT / "docs/facts.md").read_text()
+    assert [name for name in NAMES if f"`{name}`" not in page] == []

@@ -3,6 +3,7 @@ import collections
 import enum
 import os
 import pickle
+import random
 import sys
 import zipfile
 
@@ -16,9 +17,10 @@ from support import FIXTURES, contents, run
 from support.models import raw_bytes, tiny, train, trained
 
 import ckpttool
-from ckpttool.adapter import Group, MemorySource, Optimizer, dtypes, full, locate, zeros
+from ckpttool.adapter import Global, Group, Instance, MemorySource, Optimizer, dtypes, full, locate, zeros
 from ckpttool.formats import zips
 from ckpttool.formats.pickles.reader import loads
+from ckpttool.formats.pickles.safety import is_safe
 from ckpttool.formats.pickles.writer import dumps
 from ckpttool.formats.torch.container import load_files
 
@@ -221,7 +223,7 @@ def test_a_hostile_pickle_is_named_and_never_run(tmp_path, save):
     assert os.listdir(tmp_path) == ["in.pt"]
 
 
-def test_unknown_calls_are_dropped_unless_kept(tmp_path, monkeypatch):
+def test_an_unknown_call_is_a_loss_unless_kept(tmp_path, monkeypatch):
     module = type(sys)("uninstalled")
     module.Mode = enum.Enum("Mode", "FAST", module="uninstalled")
     monkeypatch.setitem(sys.modules, "uninstalled", module)
@@ -229,10 +231,45 @@ def test_unknown_calls_are_dropped_unless_kept(tmp_path, monkeypatch):
     torch.save({"model": {"weight": torch.ones(2)}, "args": arguments}, tmp_path / "in.pt")
     with monkeypatch.context() as without_module:
         without_module.delitem(sys.modules, "uninstalled")
-        assert "uninstalled.Mode" in run("convert", tmp_path / "in.pt", tmp_path / "dropped.pt").out
+        assert "uninstalled.Mode" in run("convert", tmp_path / "in.pt", tmp_path / "dropped.pt", status=2).err
+        run("convert", tmp_path / "in.pt", tmp_path / "weights.pt", "--weights-only")
+        run("convert", tmp_path / "in.pt", tmp_path / "dropped.pt", "--allow-loss")
         run("convert", tmp_path / "in.pt", tmp_path / "kept.pt", "--keep-calls")
     assert torch.load(tmp_path / "kept.pt", weights_only=False)["args"] == arguments
     assert vars(torch.load(tmp_path / "dropped.pt", weights_only=False)["args"]) == {**vars(arguments), "mode": None}
+
+
+Position = collections.namedtuple("Position", "shard offset")
+
+
+def test_generators_and_a_data_position_survive_a_rewrite(tmp_path):
+    def draws(tree):
+        numbers = [tree[name].random() for name in ("python", "numpy", "philox", "legacy")]
+        return [*numbers, torch.rand(1, generator=tree["torch"]).item(), tree["position"]]
+
+    tree = {
+        "model": {"weight": torch.ones(2)},
+        "python": random.Random(1),
+        "numpy": np.random.default_rng(2),
+        "philox": np.random.Generator(np.random.Philox(3)),
+        "legacy": np.random.RandomState(4),
+        "torch": torch.Generator().manual_seed(5),
+        "position": Position(3, 128),
+    }
+    torch.save(tree, tmp_path / "in.pt")
+    run("validate", tmp_path / "in.pt", "--strict")
+    run("convert", tmp_path / "in.pt", tmp_path / "out.pt", "--dtype", "bf16")
+    assert draws(torch.load(tmp_path / "out.pt", weights_only=False)) == draws(tree)
+
+
+def test_a_safe_call_is_not_safe_with_any_arguments():
+    assert not is_safe(Instance(Global("numpy.random._pickle", "__bit_generator_ctor"), (Global("some", "Class"),)))
+    assert not is_safe(Instance(Global("numpy", "memmap"), ("some.bin",), how="new"))
+
+
+def test_python_2_names_are_judged_as_the_loader_maps_them():
+    with pytest.raises(ckpttool.DamagedError, match=r"urllib\.robotparser"):
+        loads(b"crobotparser\nRobotFileParser\n.", "test")
 
 
 def test_meta_tensors_are_refused_by_name(tmp_path):
