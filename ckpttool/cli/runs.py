@@ -20,6 +20,11 @@ if TYPE_CHECKING:
     from ..operations.runs import Entry
 
 _RUN = click.argument("path", metavar="RUN", type=options.PATH)
+_ORDER = click.option(
+    "--order",
+    type=click.Choice(["step", "time"]),
+    help="What makes a checkpoint newer where the two disagree: step for a copied run, time for a restarted one.",
+)
 
 
 @click.command("list")
@@ -58,6 +63,7 @@ def _name(entry: Entry, run: str) -> str:
 @click.command("latest")
 @_RUN
 @click.option("--check", is_flag=True, help="Read checksums and values too, as a full validate does.")
+@_ORDER
 @options.opening
 @options.resources
 @options.reporting
@@ -97,14 +103,15 @@ def latest_command(context: click.Context, /, as_json: bool, **arguments: Any) -
 @click.option("--yes", "-y", is_flag=True, help="Delete without asking.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and delete nothing.")
 @click.option("--quick", is_flag=True, help="Do not read the values of the newest checkpoint before trusting it.")
+@_ORDER
 @options.opening
 @options.resources
 @options.reporting
 def prune_command(as_json: bool, yes: bool, **arguments: Any) -> None:
     """Delete the old checkpoints of a run folder.
 
-    The newest valid checkpoint always stays. So do the best one, any that a pointer file or link names, any that may
-    still be being written, and whatever is not recognised.
+    One goes only if a valid one that stays has the same tensors, was written later and holds at least as much state.
+    The best one stays too, and any that a pointer file or link names, or that may still be being written.
 
     \b
     Example:

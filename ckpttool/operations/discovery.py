@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
 
 from .. import faults, registry
 from ..engine.location import Location
-from ..errors import UsageError
+from ..errors import CkptError, UsageError
 from ..format import Format, Match, ReadRequest, Save
+from ..model.checkpoint import Checkpoint
+from .save_names import SaveName, parse
 
-_NUMBERED = r"(?i)(?:.*[^a-z])?(step|iter|iteration|epoch|ckpt|checkpoint)[-_=.]?([0-9]{1,18})(?![0-9]).*"
+_RANK = re.compile(r"rank|shard|-of-|(?<![a-z])(part|[tpdm]p|gpu|node|worker|proc|process)[-_=]?[0-9]", re.IGNORECASE)
+_STATE = re.compile(r"optim(?!ized|al)|(?<![a-z])(opt|sched|scheduler|rng|scaler)(?![a-z])", re.IGNORECASE)
+_COPY = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
+_METADATA = ReadRequest({}, {}, metadata_only=True)
+_MOST_LOOKS = 4
+"""How many saves of a series are looked into: each look is a request on an object store."""
+
+_Series = list[tuple[SaveName, Location]]
 
 
 def detect(path: Location, request: ReadRequest) -> Format | None:
@@ -23,34 +35,116 @@ def detect(path: Location, request: ReadRequest) -> Format | None:
     return winners[0] if winners else None
 
 
-def saves_in(folder: Location) -> list[Save]:
-    """The checkpoints of a run folder, oldest first."""
+def match(path: Location, request: ReadRequest = _METADATA) -> Match:
+    """How clearly any format recognises the path."""
+    with faults.blamed_on(path):
+        return max(adapter.detect(path, request) for adapter in registry.formats().values())
+
+
+def saves_in(folder: Location, request: ReadRequest = _METADATA) -> list[Save]:
+    """The checkpoints of a run folder in the order of their steps."""
     with faults.blamed_on(folder):
-        found = {save.path: save for adapter in registry.formats().values() for save in adapter.saves(folder)}
-    return sorted(found.values(), key=lambda save: save.step) or _numbered_saves(folder)
+        lists = [saves for adapter in registry.formats().values() if (saves := adapter.saves(folder))]
+    if len(lists) > 1:
+        return sorted({save.path: save for saves in lists for save in saves}.values(), key=lambda save: save.step)
+    return lists[0] if lists else _script_saves(folder, request)
 
 
-def _numbered_saves(folder: Location) -> list[Save]:
-    """What a script of the user's own leaves: `step_100.pt`, `ckpt-100/`, `epoch=1-step=100.ckpt`."""
-    series: dict[str, list[Save]] = {}
-    for match, path in folder.matches(_NUMBERED):
-        if not re.search("rank|shard|part|optim|rng|-of-", path.name.lower()):
-            series.setdefault(re.sub(r"[0-9]+(\.[0-9]+)?", "#", path.name), []).append(
-                Save(_number_after("step|iter|iteration", path.name, int(match[2])), path)
-            )
-    request = ReadRequest({}, {})
-    known = {name: saves for name, saves in series.items() if any(detect(save.path, request) for save in saves)}
-    if len(known) != 1:
-        return []
-    name, saves = known.popitem()
-    # ckpt_0, ckpt_1, ... may as well be the ranks of one save, and one rank must never pass for the whole.
-    may_be_ranks = sorted(save.step for save in saves) == list(range(len(saves))) and not re.search(
-        "step|iter|epoch", name
-    )
+def _script_saves(folder: Location, request: ReadRequest) -> list[Save]:
+    """What a script of the user's own leaves: `step_100.pt`, `ckpt-100/`, `7.pt`, `epoch=1-step=100.ckpt`."""
+    named = [(name, folder / entry) for entry in folder.names() if not _RANK.search(entry) and (name := parse(entry))]
     # Some scripts count the steps of each epoch anew.
-    return [] if may_be_ranks else sorted(saves, key=lambda s: (_number_after("epoch", s.path.name, 0), s.step))
+    named.sort(key=lambda item: (item[0].epoch, item[0].step))
+    series: dict[str, _Series] = {}
+    for name, path in named:
+        if not _STATE.search(path.name):
+            series.setdefault(name.series, []).append((name, path))
+    labelled = [found for found in series.values() if found[0][0].label in ("step", "checkpoint")]
+    runs = list(filter(_is_run, labelled))
+    # The parts of one checkpoint are numbered too.
+    if not runs and len(series) > len(labelled) and not match(folder, request):
+        runs = [found for found in series.values() if found not in labelled and _is_run(found)]
+    runs = [found for found in runs if not _COPY.search(found[0][1].name)] or runs
+    paths = {path for found in runs for _, path in found}
+    companions: dict[tuple[int, int], list[Location]] = {}
+    for name, path in named if len(runs) == 1 else ():
+        if path not in paths and (_STATE.search(path.name) or _COPY.search(path.name)):
+            companions.setdefault((name.epoch, name.step), []).append(path)
+    return [Save(name.step, path, companions.get((name.epoch, name.step), ())) for name, path in named if path in paths]
 
 
-def _number_after(labels: str, name: str, otherwise: int) -> int:
-    found = re.findall(rf"(?i)(?<![a-z])(?:{labels})[-_=.]?([0-9]{{1,18}})(?![0-9])", name)
-    return int(found[-1]) if found else otherwise
+class Sample(NamedTuple):
+    """A save that was looked into, with the number in its name."""
+
+    number: int
+    checkpoint: Checkpoint
+
+
+def _is_run(series: _Series) -> bool:
+    """`ckpt_0`, `ckpt_1`, ... may as well be the ranks of one save, and one rank must never pass for the whole."""
+    # The newest may be unfinished.
+    looked_at = series[-_MOST_LOOKS:]
+    if not any(match(path) > Match.WEAK for _, path in reversed([series[0], *looked_at])):
+        return False
+    label, numbers = series[0][0].label, [name.step for name, _ in series]
+    from_zero = numbers == list(range(len(numbers)))
+    is_dense = any(later - earlier == 1 for earlier, later in pairwise(numbers))
+    if label == "step" or not (from_zero or is_dense or (label == "name" and len(series) > 1)):
+        return True
+    samples = [Sample(name.step, checkpoint) for name, path in looked_at if (checkpoint := _read(path))]
+    pairs = list(pairwise(samples))
+    if label == "name" or (from_zero and label == "other"):
+        return bool(pairs) and all(counts_progress(*pair) for pair in pairs)
+    if any(a.checkpoint.weights.keys() != b.checkpoint.weights.keys() for a, b in pairs if label != "checkpoint"):
+        return False
+    if any(_is_same_moment(a.checkpoint, b.checkpoint) for a, b in pairs):
+        return False
+    if not from_zero or (label == "checkpoint" and any(_is_whole(checkpoint) for _, checkpoint in samples)):
+        return True
+    if len(series) == 1:
+        return any(checkpoint.trainer.epoch in (0, 1) or checkpoint.trainer.step == 0 for _, checkpoint in samples)
+    return bool(pairs) and all(progress(a.checkpoint) < progress(b.checkpoint) for a, b in pairs)
+
+
+def _read(path: Location) -> Checkpoint | None:
+    with suppress(CkptError), faults.blamed_on(path):
+        if (adapter := detect(path, _METADATA)) and adapter.can_read:
+            checkpoint = adapter.read(path, _METADATA)
+            checkpoint.path = str(path)
+            return checkpoint
+    return None
+
+
+def _is_whole(checkpoint: Checkpoint) -> bool:
+    """A model that comes with its config is saved by one rank for all."""
+    return "model_type" in checkpoint.config
+
+
+def progress(checkpoint: Checkpoint) -> tuple[float, int]:
+    """The stored epoch and step; 0 where unknown."""
+    return checkpoint.trainer.epoch or 0, checkpoint.trainer.step or 0
+
+
+def _is_same_moment(first: Checkpoint, second: Checkpoint) -> bool:
+    """Other weights at the same step are another rank's, or another run's."""
+    return progress(first) == progress(second) != (0, 0) and not have_equal_weights(first, second)
+
+
+def counts_progress(earlier: Sample, later: Sample) -> bool:
+    """Whether the stored step or epoch grows as the number in the name does, counted from 0 or from 1."""
+    return any(
+        a < b and any(a * (later.number + shift) == b * (earlier.number + shift) for shift in (-1, 0, 1))
+        for a, b in zip(progress(earlier.checkpoint), progress(later.checkpoint), strict=True)
+    )
+
+
+def have_equal_weights(first: Checkpoint, second: Checkpoint) -> bool:
+    """It stops at the first tensor that differs."""
+    from ..engine.jobs import Job
+    from ..engine.measures import Compare
+    from ..engine.runner import Resources, run
+
+    pairs = ([tensor, second.weights[name]] for name, tensor in first.weights.items() if tensor.numel)
+    return first.weights.keys() == second.weights.keys() and all(
+        a.shape == b.shape and not run([Job(Compare(), [a, b])], Resources()).values[0][0].differing for a, b in pairs
+    )

@@ -12,6 +12,7 @@ from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageEr
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import Checkpoint
 from ..text import some
+from .chronology import one_series, require_newest
 from .discovery import detect, saves_in
 from .facts import apply_facts, given_facts
 
@@ -58,20 +59,34 @@ def open_path(
         remedy = "Run the write again, with --resume to go on where it stopped."
         raise faults.UNFINISHED.error("it is what an interrupted write left behind", file=location, remedy=remedy)
     detected = forced if forced and forced.detect(location, request) else detect(location, request)
-    saves = saves_in(location) if location.is_dir() and not (forced and detected is forced) else []
+    # Trainers leave a final model beside their checkpoints; the folder is then still a run.
+    is_one = detected is forced if forced else detected and detected.detect(location, request) > Match.MODEL
+    saves = saves_in(location, request) if location.is_dir() and not is_one else []
     if forced:
         saves = [save for save in saves if forced.detect(save.path, request)] or saves
-    # Trainers leave a final model beside their checkpoints; the folder is then still a run.
-    if not saves or (detected and (not forced and detected.detect(location, request) > Match.MODEL)):
+    if not saves:
         return _read(location, forced or detected, request)
+    if not any(adapter.saves(location) for adapter in registry.formats().values()):
+        saves = one_series(saves, location)
+    return _open_newest(saves, request, forced)
+
+
+def _open_newest(saves: list[Save], request: ReadRequest, forced: Format | None) -> Opened:
+    from ..engine.resources import Resources
+    from .divergence import require_finite
+
     skipped: list[tuple[Save, DamagedError]] = []
-    for save in reversed(saves):
+    for number, save in reversed(list(enumerate(saves))):
         try:
             opened = open_save(save, request, forced)
             require_sound(opened.checkpoint)
+            # With nothing else to choose, it is for the command to say what NaN means.
+            if len(saves) > 1:
+                require_finite(opened.checkpoint, Resources())
         except DamagedError as error:
             skipped.append((save, error))
         else:
+            require_newest(save, saves[:number])
             return opened._replace(skipped=tuple(skipped))
     raise skipped[0][1]
 

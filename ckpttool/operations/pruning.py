@@ -1,4 +1,4 @@
-"""Deleting the old checkpoints of a run. Whatever is in doubt is kept."""
+"""Deleting the old checkpoints of a run. One goes only when a kept, valid one is shown to replace it."""
 
 from __future__ import annotations
 
@@ -7,24 +7,30 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from ..engine.local import close_idle_files, sync
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status, locate
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, RefusedError, UsageError
-from ..format import Save
+from ..format import Match, Save
 from ..model.build import file_of
+from ..model.checkpoint import Checkpoint
 from ..model.inert import walk
 from ..text import some
 from . import seals
-from .runs import Entry, Run, members
+from .chronology import members
+from .discovery import match
+from .replacing import Contents, why_poorer, why_unrelated
+from .runs import Entry, Run
+from .save_names import series_of
 
 _QUIET_SECONDS = 3600
 """An incomplete save that was touched more recently may still have a writer."""
-_POINTER = r"(?i).*(latest|last|best|current|resume).*|checkpoint"
+_POINTER = r"(?i).*(latest|last|best|current|resume|top[-_]?k).*|checkpoint"
 _SCORE = re.compile(r"([A-Za-z]*)[-_=]?([0-9]+\.[0-9]+)")
-_POINTER_BYTES = 512
+_POINTER_BYTES = 64 << 20
 _MOST_LINKS = 40
 _UNFINISHED = (".tmp", ".partial", ".incomplete", ".lock", STAGING_SUFFIX)
 _NEWEST, _RECENT = "it is the newest valid checkpoint", "it is among the newest"
@@ -63,6 +69,7 @@ def prune(
     confirm: Callable[[Pruning], bool] | None = None,
     dry_run: bool = False,
     quick: bool = False,
+    order: str | None = None,
     jobs: int | None = None,
     memory: int | str | None = None,
     progress: Progress | None = None,
@@ -70,23 +77,20 @@ def prune(
 ) -> Pruning:
     """Plan to keep the newest `keep` checkpoints of a run. It deletes only with `yes`, or if `confirm` agrees.
 
-    The newest that is kept must pass `validate`; with `quick`, without its values being read.
+    A checkpoint goes only if one that stays replaces it and passes `validate`; with `quick`, without its values being
+    read. That one must have both a higher step and a later time, unless `order` says that `step` or `time` decides.
     """
     if keep < 0:
         raise UsageError(f"--keep must not be negative, but it is {keep}")
-    run = Run(path, **opening)
+    run = Run(path, order=order, **opening)
     before = [_stamps(save) for save in run.saves]
     entries = [run.entry(save) for save in run.saves]
-    reasons = _newest(run, entries, keep, Resources(jobs, memory, progress), quick)
-    best = _best(entries) | _best_by_name(run.saves) | _best_by_record(run, reasons)
-    for number, (save, entry) in enumerate(zip(run.saves, entries, strict=True)):
-        protected = save.pinned or best.get(number) or _doubt(run, save, entry)
-        reasons[number] = reasons[number] or protected or None
-    _keep_what_is_referred_to(run.folder, run.saves, reasons)
+    judge = _Judge(run, entries, max(keep, 1), Resources(jobs, memory, progress), quick)
+    reasons = judge.reasons()
     result = Pruning(str(run.folder), list(map(Decision, entries, reasons)))
     if dry_run or not (yes or (confirm and confirm(result))):
         return result
-    _require_unchanged(run, before, reasons)
+    _require_unchanged(run, before, reasons, judge.relied_on)
     for name in run.folder.storage.names(run.folder.path):
         if name.startswith(".") and name.endswith(_TRASH):
             run.folder.storage.remove((run.folder / name).path)
@@ -96,56 +100,112 @@ def prune(
     return result._replace(done=True)
 
 
-def _newest(run: Run, entries: list[Entry], keep: int, resources: Resources, quick: bool) -> list[str | None]:
-    """Count steps from the newest valid checkpoint down, so that broken ones never take the place of good ones."""
-    reasons: list[str | None] = [None] * len(entries)
-    steps: set[int] = set()
-    for number in reversed(range(len(entries))):
-        entry = entries[number]
-        if steps and len(steps) >= keep and entry.step not in steps:
-            break
-        if fault := entry.problem or run.fault(run.saves[number], resources, quick or bool(steps)):
-            reasons[number] = f"it is too new to delete, though not valid: {fault}"
-        else:
-            reasons[number] = _RECENT if steps else _NEWEST
-            steps.add(entry.step)
-    return reasons
+class _Judge:
+    """Goes from the newest save down, so that each one meets only the later saves that stay."""
+
+    def __init__(self, run: Run, entries: list[Entry], keep: int, resources: Resources, quick: bool) -> None:
+        self.run, self.entries, self.keep, self.resources, self.quick = run, entries, keep, resources, quick
+        self.kept: list[Contents] = []
+        """The later saves that stay and pass a quick validation, the newest first."""
+        self.relied_on: set[Location] = set()
+        self._faults: dict[tuple[Location, bool], str | None] = {}
+
+    def reasons(self) -> list[str | None]:
+        run, reasons = self.run, list[str | None]()
+        best = _best(run.saves, self.entries) | _best_by_name(run.saves)
+        for number, save in reversed(list(enumerate(run.saves))):
+            entry, contents = self.entries[number], None
+            try:
+                contents = Contents.of(save, run.read_anyway(save), is_script=not run.frameworks)
+                needed = self._why_needed(contents, entry)
+            except (CkptError, OSError) as error:
+                needed = f"it could not be checked: {entry.problem or error}"
+            reason = needed or save.pinned or best.get(number) or _doubt(run, save, entry)
+            if reason and contents and not entry.problem and not self._fault(save, quick=True):
+                self.kept.append(contents)
+            reasons.insert(0, reason)
+        newest = [
+            save for save, reason in zip(run.saves, reasons, strict=True) if reason == _NEWEST and not run.frameworks
+        ]
+        recorded = _best_by_record(run, [contents.checkpoint for contents in self.kept])
+        for number, save in enumerate(run.saves):
+            # A script may save two networks side by side, and have written only one of the next pair so far.
+            partners = (f"it may belong with {other.path.name}" for other in newest if other.step == save.step)
+            reasons[number] = reasons[number] or recorded.get(save.path.name) or next(partners, None)
+        _keep_what_is_referred_to(run.folder, run.saves, reasons)
+        return reasons
+
+    def _why_needed(self, old: Contents, entry: Entry) -> str | None:
+        series = [new for new in self.kept if series_of(new.save) == series_of(old.save)]
+        objections = [why_unrelated(old, new, self.run.order) for new in series]
+        later = [new for new, objection in zip(series, objections, strict=True) if not objection]
+        # Only the first that passes has its values read, so broken saves never take the place of good ones.
+        later = list(dropwhile(lambda new: self._fault(new.save, self.quick), later))
+        steps = {new.save.step for new in later}
+        if len(steps) < self.keep or old.save.step in steps:
+            if fault := entry.problem or self._fault(old.save, self.quick or bool(later)):
+                return f"it is too new to delete, though not valid: {fault}"
+            return _RECENT if later else next(filter(None, objections), _NEWEST)
+        # It may be damaged, but this raises if it cannot be judged.
+        self.run.fault(old.save, self.resources, quick=True)
+        if elsewhere := old.files_elsewhere():
+            return f"its tensors are also in {some(elsewhere)}"
+        for new in later:
+            if not why_poorer(old, new) and not self._fault(new.save, self.quick):
+                self.relied_on.add(new.save.path)
+                return None
+        return why_poorer(old, later[0])
+
+    def _fault(self, save: Save, quick: bool) -> str | None:
+        """A save that cannot be judged replaces nothing."""
+        if (save.path, quick) not in self._faults:
+            try:
+                fault = self._faults.get((save.path, False)) or self.run.fault(save, self.resources, quick)
+            except (CkptError, OSError) as error:
+                fault = f"it could not be checked: {error}"
+            self._faults[save.path, quick] = fault
+        return self._faults[save.path, quick]
 
 
-def _best(entries: list[Entry]) -> dict[int, str]:
+def _best(saves: list[Save], entries: list[Entry]) -> dict[int, str]:
     """Each save records the best loss so far, so the first with the lowest is the one that reached it."""
     if any("best" in (entry.pinned or "") for entry in entries):
         return {}
-    losses = [(e.best_loss, n) for n, e in enumerate(entries) if e.best_loss is not None and e.best_loss < float("inf")]
-    return {min(losses)[1]: "it has the best loss"} if losses else {}
+    losses: dict[str, list[tuple[float, int]]] = {}
+    for number, (save, entry) in enumerate(zip(saves, entries, strict=True)):
+        if entry.best_loss is not None and entry.best_loss < float("inf"):
+            losses.setdefault(series_of(save), []).append((entry.best_loss, number))
+    return {min(series)[1]: "it has the best loss" for series in losses.values()}
 
 
 def _best_by_name(saves: list[Save]) -> dict[int, str]:
     """Callbacks put scores in names: `model-07-0.31.keras`. Unless one is called a loss, either end may be the best."""
-    series: dict[tuple[int, str], list[tuple[float, int]]] = {}
+    series: dict[tuple[str, int, str], list[tuple[float, int]]] = {}
     for number, save in enumerate(saves):
         for place, (label, score) in enumerate(_SCORE.findall(save.path.name)):
-            series.setdefault((place, label.lower()), []).append((float(score), number))
+            series.setdefault((series_of(save), place, label.lower()), []).append((float(score), number))
     return {
         extreme(scores)[1]: "its name may hold the best score"
-        for (_, label), scores in series.items()
+        for (_, _, label), scores in series.items()
         if min(scores)[0] < max(scores)[0]
         for extreme in ((min,) if "loss" in label else (min, max))
     }
 
 
-def _best_by_record(run: Run, reasons: list[str | None]) -> dict[int, str]:
-    """A callback's state in the newest save may name the best one, as `best_model_path` does."""
-    if _NEWEST not in reasons:
-        return {}
-    newest = run.saves[reasons.index(_NEWEST)]
-    named = {
-        re.split(r"[/\\]", value.rstrip("/"))[-1]
-        for where, value in walk(run.open(newest).checkpoint.native)
-        if isinstance(value, str) and where and str(where[-1]).startswith("best")
+def _best_by_record(run: Run, kept: list[Checkpoint]) -> dict[str, str]:
+    """The names in a callback's state, such as Lightning's `best_k_models`. Its `last.ckpt` has the newest record."""
+    others = []
+    for _, path in run.folder.matches(_POINTER):
+        with suppress(CkptError):
+            others += [run.read_anyway(Save(0, path))] if match(path) > Match.WEAK else []
+    return {
+        re.split(r"[/\\]", text.rstrip("/"))[-1]: f"{locate(checkpoint.path).name} records it among the best"
+        for checkpoint in (*kept, *others)
+        for where, value in walk(checkpoint.native)
+        if any("best" in key for key in where[-2:] if isinstance(key, str))
+        for text in (where[-1], value)
+        if isinstance(text, str)
     }
-    why = f"{newest.path.name} records it as the best"
-    return {number: why for number, save in enumerate(run.saves) if save.path.name in named}
 
 
 def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
@@ -181,11 +241,12 @@ def _keep_what_is_referred_to(folder: Location, saves: list[Save], reasons: list
     entries = [folder / name for name in sorted(folder.storage.names(folder.path)) if not name.endswith(_TRASH)]
     others = [entry for entry in entries if entry.path not in owned]
     for pointer in others:
-        if re.fullmatch(_POINTER, pointer.name) and pointer.is_file() and pointer.source().size <= _POINTER_BYTES:
-            text = pointer.head().decode(errors="replace")
+        if re.fullmatch(_POINTER, pointer.name) and (encoding := _text_encoding(pointer)):
+            is_too_long = pointer.source().size > _POINTER_BYTES
+            text = "" if is_too_long else pointer.source().head(_POINTER_BYTES).decode(encoding, "replace")
             for number, save in enumerate(saves):
-                if _names(text, save):
-                    reasons[number] = reasons[number] or f"{pointer.name} names it"
+                if not reasons[number] and (is_too_long or _names(text, save)):
+                    reasons[number] = f"{pointer.name} " + ("is too long to search" if is_too_long else "names it")
     holders = [(other.name, [other]) for other in others]
     holders += [(save.path.name, members(save)) for save, reason in zip(saves, reasons, strict=True) if reason]
     places = [tuple(map(_real, members(save))) for save in saves]
@@ -195,6 +256,11 @@ def _keep_what_is_referred_to(folder: Location, saves: list[Save], reasons: list
             if reasons[number] is None and any(target.startswith(places[number]) for target in targets):
                 reasons[number] = f"{name} refers to it"
                 holders.append((save.path.name, members(save)))
+
+
+def _text_encoding(file: Location) -> str | None:
+    head = file.head()
+    return "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8" if head and b"\0" not in head else None
 
 
 def _names(text: str, save: Save) -> bool:
@@ -229,14 +295,16 @@ def _stamps(save: Save) -> dict[str, Status | None]:
     return {file.path: file.status() for file in seals.files_of(fresh)}
 
 
-def _require_unchanged(run: Run, before: list[dict[str, Status | None]], reasons: list[str | None]) -> None:
+def _require_unchanged(
+    run: Run, before: list[dict[str, Status | None]], reasons: list[str | None], relied_on: set[Location]
+) -> None:
     """A confirmation can take long, and the trainer may be saving or pruning meanwhile."""
     now = Run(run.folder.path)
     referred = [save.pinned for save in now.saves]
     _keep_what_is_referred_to(now.folder, now.saves, referred)
     pinned = {save.path for save, reason in zip(now.saves, referred, strict=True) if reason}
     for save, stamps, reason in zip(run.saves, before, reasons, strict=True):
-        changed = reason in (None, _NEWEST, _RECENT) and _stamps(save) != stamps
+        changed = (reason in (None, _NEWEST, _RECENT) or save.path in relied_on) and _stamps(save) != stamps
         if changed or (reason is None and save.path in pinned):
             raise RefusedError("it changed after the plan was made", file=save.path, remedy="Nothing was deleted.")
 

@@ -7,16 +7,20 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import registry
-from ..engine.location import Location, PathLike, locate
+from ..engine.location import PathLike, locate
 from ..engine.resources import Progress, Resources
-from ..errors import CkptError, DamagedError, UsageError
+from ..errors import CkptError, DamagedError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
-from ..model.checkpoint import TrainerState
+from ..model.checkpoint import Checkpoint, TrainerState
 from ..text import some
+from .chronology import members, one_series, require_newest, written_at
 from .discovery import detect, saves_in
+from .divergence import require_finite
 from .facts import given_facts
 from .opening import Opened, open_save, require_sound
 from .seals import files_of, seals_of
+
+_ORDERS = ("step", "time")
 
 
 class Entry(NamedTuple):
@@ -55,19 +59,27 @@ class Run:
         source_format: str | None = None,
         config: PathLike | Mapping[str, Any] | None = None,
         assume: Mapping[str, Any] | None = None,
+        order: str | None = None,
         **options: Any,
     ) -> None:
-        self.folder = locate(path)
+        if order not in (None, *_ORDERS):
+            raise unknown_choice("order", str(order), _ORDERS)
+        self.folder, self.order = locate(path), order
         self.request = ReadRequest(given_facts(config, assume), registry.given_options(options))
         self._forced = registry.get(source_format) if source_format else None
         if not self.folder.is_dir():
             problem = "it is a file, not a run folder" if self.folder.exists() else "there is no such folder"
             raise UsageError(problem, file=self.folder)
-        self.saves = saves_in(self.folder)
+        self.saves = saves_in(self.folder, self.request)
         if not self.saves:
             holds = f"it holds {some(self.folder.names(), 5)}" if self.folder.names() else "it is empty"
-            remedy = "Give the folder that the trainer saves its checkpoints into."
+            remedy = (
+                "Give the folder that the trainer saves into. Numbers that may count ranks or models, as in ckpt_0.pt, "
+                "are taken for steps only if the stored step or epoch grows with them."
+            )
             raise UsageError(f"no numbered checkpoints are in this folder; {holds}", file=self.folder, remedy=remedy)
+        if order == "time":
+            self.saves.sort(key=written_at)
 
     def open(self, save: Save, metadata_only: bool = True) -> Opened:
         opened = open_save(save, self.request._replace(metadata_only=metadata_only), self._forced)
@@ -82,6 +94,12 @@ class Run:
             return None
         return adapter if adapter and adapter.detect(save.path, self.request) > Match.WEAK else None
 
+    def read_anyway(self, save: Save) -> Checkpoint:
+        """What can be read of a save, even of an unfinished one."""
+        return open_save(
+            save._replace(problem=None), self.request._replace(metadata_only=True), self._forced
+        ).checkpoint
+
     @cached_property
     def frameworks(self) -> list[Format]:
         """The formats whose naming the folder follows."""
@@ -92,6 +110,7 @@ class Run:
         try:
             checkpoint = self.open(save).checkpoint
             name, trainer = checkpoint.format, checkpoint.trainer
+            require_finite(checkpoint, Resources())
         except CkptError as error:
             state, problem = "broken" if isinstance(error, DamagedError) else "unknown", _brief(error, save)
         except OSError as error:
@@ -108,15 +127,13 @@ class Run:
         from .validation import findings_of
 
         try:
-            errors = (f.error() for f in findings_of(self.open(save, quick), resources, quick) if f.severity == "error")
-            error = next(errors, None)
+            opened = self.open(save, quick)
+            error = next((f.error() for f in findings_of(opened, resources, quick) if f.severity == "error"), None)
+            if quick and not error:
+                require_finite(opened.checkpoint, resources)
         except DamagedError as stopped:
             error = stopped
         return _brief(error, save) if error else None
-
-
-def members(save: Save) -> list[Location]:
-    return list(dict.fromkeys([save.path, *save.members]))
 
 
 def _brief(error: CkptError, save: Save) -> str:
@@ -134,6 +151,7 @@ def latest(
     path: PathLike,
     *,
     check: bool = False,
+    order: str | None = None,
     on_skip: Callable[[str, str], None] | None = None,
     jobs: int | None = None,
     memory: int | str | None = None,
@@ -142,12 +160,16 @@ def latest(
 ) -> str | None:
     """The path of the newest checkpoint that passes `validate --quick`, or with `check` all of `validate`.
 
-    None if there is none. `on_skip` gets the path of each newer checkpoint, and what is wrong with it.
+    None if there is none. `on_skip` gets the path of each newer checkpoint, and what is wrong with it. If a lower
+    step was written later, `order` must say whether `step` or `time` decides.
     """
-    run, resources = Run(path, **opening), Resources(jobs, memory, progress)
-    for save in reversed(run.saves):
+    run, resources = Run(path, order=order, **opening), Resources(jobs, memory, progress)
+    saves = run.saves if run.frameworks else one_series(run.saves, run.folder)
+    for number, save in reversed(list(enumerate(saves))):
         fault = run.fault(save, resources, quick=not check)
         if fault is None:
+            if order is None:
+                require_newest(save, saves[:number])
             return str(save.path)
         if on_skip:
             on_skip(str(save.path), fault)

@@ -76,9 +76,8 @@ def by_iteration(folder: Location) -> dict[int, list[Location]]:
 
 
 def saves(folder: Location) -> list[Save]:
-    """DistriOptimizer puts each run's snapshots in a folder named by the time."""
-    found = [save for inner in (folder, *(run for _, run in folder.matches(_TIMESTAMP))) for save in _saves_in(inner)]
-    return sorted(found, key=lambda save: save.step)
+    """DistriOptimizer puts each run's snapshots in a folder named by the time, which orders them."""
+    return [save for inner in (folder, *(run for _, run in folder.matches(_TIMESTAMP))) for save in _saves_in(inner)]
 
 
 def _saves_in(folder: Location) -> list[Save]:

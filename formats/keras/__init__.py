@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import re
-
-from ckpttool.adapter import Checkpoint, Format, Location, Match, ReadRequest, Rule, Save
+from ckpttool.adapter import Checkpoint, Format, Location, Match, ReadRequest, Rule
 
 from ..hdf5 import H5PY_ERRORS, is_hdf5_file
 from ..torch import FROZEN, PARAM_ORDER
@@ -12,9 +10,6 @@ from ..torch import FROZEN, PARAM_ORDER
 WEIGHTS, CONFIG, METADATA = "model.weights.h5", "config.json", "metadata.json"
 LEGACY_MARKS = frozenset(("layer_names", "layer_names0", "model_config"))
 """Root attributes that only the layout of Keras 2 has."""
-_SAVE_NAME = (
-    r"(?P<stem>.*?)(?<!\d)(?<!\d\.)(?P<epoch>\d{1,9})([-_]\D*\d+\.\d+)*(?P<ending>\.keras|\.weights\.h5|\.h5|\.hdf5)"
-)
 
 VARIABLE_MISSING = Rule(
     "keras-variable-missing",
@@ -73,24 +68,7 @@ class Keras(Format):
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .reading import read_checkpoint
 
-        checkpoint = read_checkpoint(path, request)
-        if re.fullmatch(_SAVE_NAME, path.name):
-            checkpoint.details["numbered by"] = "epoch"
-        return checkpoint
-
-    def saves(self, folder: Location) -> list[Save]:
-        """ModelCheckpoint's files, such as `model-07.keras`. Their numbers count epochs."""
-        series: dict[str, list[Save]] = {}
-        for match, file in folder.matches(_SAVE_NAME):
-            if not (re.fullmatch(r".*_\d{5}\.weights\.h5", match[0]) and folder.glob("*.weights.json")):
-                series.setdefault(match["stem"] + match["ending"], []).append(Save(int(match["epoch"]), file))
-        if len(series) != 1:
-            return []
-        name, saves = series.popitem()
-        is_ours = name.endswith((".keras", ".weights.h5")) or any(
-            is_hdf5_file(save.path) and _has_keras_groups(save.path) for save in saves[:3]
-        )
-        return sorted(saves, key=lambda save: save.step) if is_ours else []
+        return read_checkpoint(path, request)
 
     def rules(self) -> list[Rule]:
         return [VARIABLE_MISSING, LEGACY_OPTIMIZER, OTHER_UPDATE]

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+import re
+
 from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
 
 KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be safe, instead of dropping them.", None)
 FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
 PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
+_ENDING = r"\.(pt|pth|bin|ckpt|pth\.tar)"
+_MODEL_FILE = rf"(model|net|weights|checkpoint|ckpt)(_state|_state_dict|_weights)?{_ENDING}"
+_STATE_FILE = (
+    rf"\D*(opt|sched|rng|random|scaler|ema|state|meta|args|config|sampler|loader|train|step|extra)\D*{_ENDING}"
+)
 _LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 
 
@@ -19,12 +26,23 @@ def is_torch_file(path: Location) -> bool:
     return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
+def parts_of(folder: Location) -> list[Location]:
+    """The files of a save that a script spread over a folder: `model.pt`, with `optimizer.pt` and the like."""
+    files = [file for _, file in folder.matches(rf".*{_ENDING}")]
+    models = [file for file in files if re.fullmatch(_MODEL_FILE, file.name)]
+    others = [file for file in files if file not in models]
+    if len(models) != 1 or re.search("rank|shard", folder.name.lower()):
+        return []
+    return [*models, *others] if all(re.fullmatch(_STATE_FILE, file.name) for file in others) else []
+
+
 class Torch(Format):
     name = "torch"
     summary = "torch.save files: state dicts, training dicts, Lightning, whole modules, TorchScript"
     extensions = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
     keeps = ("optimizer", "scheduler", "rng", "extras", "packed")
     is_container = True
+    member_patterns = tuple(f"*{ending}" for ending in extensions)
     options = (
         KEEP_CALLS,
         FROZEN,
@@ -36,6 +54,9 @@ class Torch(Format):
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if is_torch_file(path):
             return Match.CONTAINER
+        # With rules, the files of a folder are ranks.
+        if not request.options.get("rules") and any(map(is_torch_file, parts_of(path))):
+            return Match.CONTAINER
         # A bare pickle is claimed so that the reader can say what it is, and whether it is hostile.
         return (
             Match.WEAK
@@ -44,9 +65,13 @@ class Torch(Format):
         )
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .folders import read_folder
         from .training import read_file
 
-        return read_file(path, request)
+        return read_folder(parts_of(path), request) if parts_of(path) else read_file(path, request)
+
+    def strangers(self, folder: Location) -> list[str]:
+        return [name for name in folder.names() if folder / name not in parts_of(folder)]
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .composing import compose_file

@@ -1,0 +1,76 @@
+"""The order in which a run's saves were written, and whether the highest step is also the newest."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Sequence
+
+from ..engine.location import Location, Status
+from ..errors import RefusedError
+from ..format import Save
+from ..text import some
+from .save_names import series_of
+
+SAME_TIME = 1.0
+"""Seconds. A small run that was just copied has its times in any order, and object stores round to a second."""
+_COPY_SECONDS, _COPY_BYTES_PER_SECOND = 10, 50e6
+_RESTART = re.compile(r"20[0-9]{2}(?:[-_T.:]?[0-9]{2}){2,5}|-v[0-9]+(?=\.)")
+"""What a script adds to tell a restart's names from the earlier ones: the date, or a version."""
+
+
+def members(save: Save) -> list[Location]:
+    return list(dict.fromkeys([save.path, *save.members]))
+
+
+def _statuses(save: Save) -> list[Status]:
+    return [status for member in members(save) for file in member.files() if (status := file.status())]
+
+
+def written_at(save: Save) -> float:
+    """The time of its largest file, since people add notes and scores to old saves."""
+    return max(((status.size, status.modified) for status in _statuses(save)), default=(0, 0))[1]
+
+
+def _run_of(save: Save) -> str:
+    return _RESTART.sub("", series_of(save))
+
+
+def one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
+    """A script's saves without its copies of the best one. Of several models, none is the latest."""
+    ordinary = [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
+    newest = {_run_of(save): save.path.name for save in ordinary}
+    if len(newest) > 1:
+        message = f"it holds {len(newest)} series of checkpoints, which end in {some(newest.values(), 5)}"
+        raise RefusedError(message, file=folder, remedy="Give the path of the checkpoint that you mean.")
+    return ordinary
+
+
+def require_newest(chosen: Save, earlier: Sequence[Save]) -> None:
+    """After a restart or a rollback, the highest step belongs to a run that was given up."""
+    # A copy in another form, made later from an old save, is of another series.
+    earlier = [
+        save for save in earlier if _run_of(save) == _run_of(chosen) or (save.pinned and save.step < chosen.step)
+    ]
+    last = max(earlier, key=written_at, default=chosen)
+    gap = written_at(last) - written_at(chosen)
+    if gap <= SAME_TIME:
+        return
+    message = f"{last.path.name} was written {_duration(gap)} after {chosen.path.name}"
+    between = (save for save in earlier if written_at(save) > written_at(chosen))
+    copied = sum(status.size for save in between for status in _statuses(save))
+    if gap > _COPY_SECONDS + copied / _COPY_BYTES_PER_SECOND:
+        raise RefusedError(
+            f"{message}, so the run may have been restarted or rolled back",
+            file=chosen.path.parent,
+            remedy="Give the path of the checkpoint that you mean; `latest` takes --order time or --order step.",
+        )
+    warnings.warn(
+        f"{message}, as when a run is copied. {chosen.path} is used; if the run was restarted, it is the abandoned one",
+        stacklevel=2,
+    )
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next((f"{seconds / n:.0f} {unit}" for unit, n in units if seconds >= 2 * n), f"{seconds:.1f} seconds")

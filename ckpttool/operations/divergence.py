@@ -1,0 +1,64 @@
+"""Finding a model that has diverged: from its log, from a sample of its weights, and while it is copied."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from ..engine.jobs import Check, Job, judged
+from ..engine.runner import Resources, run
+from ..findings import Finding
+from ..model.checkpoint import Checkpoint
+from ..model.inert import walk
+from ..model.tensor import Tensor
+
+_LOGGED = re.compile(r"(?!.*(best|min))(.*[_/])?(loss|losses|grad_norm)")
+
+
+def logs_divergence(checkpoint: Checkpoint) -> bool:
+    """Whether any recorded loss or gradient norm is not finite. A step that a loss scaler skipped logs that too."""
+    logged = (
+        value
+        for where, value in walk(checkpoint.native)
+        if isinstance(value, float) and not math.isfinite(value)
+        if any(isinstance(key, str) and _LOGGED.fullmatch(key.lower()) for key in where[-2:])
+    )
+    return not math.isfinite(checkpoint.trainer.loss or 0) or next(logged, None) is not None
+
+
+def _sample_has_nan(checkpoint: Checkpoint) -> bool:
+    """One step with a NaN loss spreads NaN to nearly every weight, so a few elements show it."""
+    floats = [tensor for tensor in checkpoint.weights.values() if tensor.dtype.is_float and tensor.numel]
+    chosen = dict.fromkeys(floats[place] for place in (0, len(floats) // 2, -1) if floats)
+    elements = (tensor[tuple(slice(n // 2, n // 2 + 1) for n in tensor.shape)] for tensor in chosen)
+    return any(math.isnan(element.numpy().item()) for element in elements)
+
+
+def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
+    """Read all weights only if the log or a sample gives a reason to."""
+    if logs_divergence(checkpoint) or _sample_has_nan(checkpoint):
+        checks = finite_checks(checkpoint)
+        for finding in judged(checks, run([check.job for check in checks], resources).values):
+            raise finding.error()
+
+
+def finite_checks(checkpoint: Checkpoint) -> list[Check]:
+    """For NaN and Inf in the weights. Masks and the like may be infinite, as in `validate`."""
+    from .validation.numbers import Count
+    from .validation.rules import NON_FINITE
+    from .validation.values import ValueScan
+
+    def judge(name: str, tensor: Tensor, counts: Any) -> Iterator[Finding]:
+        (tally,) = counts.tallies
+        if tally.nan or tally.positive_infinity or tally.negative_infinity:
+            findings = ValueScan(Checkpoint({name: tensor})).findings([counts])
+            yield from (finding for finding in findings if finding.code == NON_FINITE.code)
+
+    return [
+        Check(Job(Count((), (), (), holes=False), [tensor]), partial(judge, name, tensor))
+        for name, tensor in checkpoint.weights.items()
+        if tensor.dtype.is_float
+    ]
