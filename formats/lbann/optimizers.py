@@ -106,13 +106,13 @@ class Entries:
             for slot, value in state.items()
             if not isinstance(value, int | float | None) and slot not in ("step", "master", "master_remainder")
         ]
-        if (
-            record.optimizer
-            and owner
-            and (kind := self.kinds[owner]) not in (record.optimizer, record.optimizer + "w", "")
-        ):
+        # Slots that come with no kind and no settings are taken for the template's own.
+        is_described = owner and (owner.kind or self.settings.get(record.name))
+        kind = self.kinds.get(owner)
+        if record.optimizer and is_described and kind not in (record.optimizer, record.optimizer + "w"):
             raise RefusedError(
-                f"it is trained by {kind or 'an unknown optimizer'}, but the template is fixed to {record.optimizer}",
+                f"it is trained by {kind or 'an unknown optimizer'}, but by {record.optimizer} in the template, and "
+                "that cannot be changed",
                 tensor=record.name,
                 remedy="Use a template with the same optimizer, or pass --weights-only.",
             )
