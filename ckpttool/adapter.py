@@ -33,6 +33,7 @@ from .model.rearrange import (
     require_scalar,
     unwrapped_names,
     without,
+    wrapper_entries,
 )
 from .model.shapes import round_up, row_major
 from .model.sharding import Split, even_sizes, require_ranks, stage_layers
@@ -138,5 +139,6 @@ __all__ = [
     "walk",
     "weighted_sum",
     "without",
+    "wrapper_entries",
     "zeros",
 ]

@@ -69,6 +69,8 @@ class WriteRequest(NamedTuple):
     template: Location | None = None
     resharding: bool = False
     """`reshard` keeps the source's form, where `convert` writes the format's plain one."""
+    unwrap: bool = False
+    """A wrapper prefix that the source's reader took off the names is not put back."""
 
 
 class Save(NamedTuple):

@@ -24,7 +24,7 @@ ADAPTER = """
     counted dtypes even_sizes expect faults file_of follows from_bytes from_numpy full interleave item json_file limits
     loaded locate mapped missing_fact natural_order parse_size read_ahead rearrange rebuilt renamed
     require_names require_ranks require_scalar round_up row_major size_of some stage_layers stored stream
-    striped tree_json unknown_choice unwrapped_names walk weighted_sum without zeros
+    striped tree_json unknown_choice unwrapped_names walk weighted_sum without wrapper_entries zeros
 """
 
 

@@ -28,6 +28,7 @@ _writing = options.together(
     click.option(
         "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
     ),
+    click.option("--unwrap", is_flag=True, help="Take wrapper prefixes (module., _orig_mod.) off the names."),
     click.option("--template", type=options.PATH, help="A checkpoint of the target format to put the values into."),
     options.format_options("write"),
     options.opening,

@@ -17,6 +17,7 @@ from .tensor import Tensor
 _SAME_FOR_ALL = ("step", "mu_product", "eta", "mu")
 """Scalar slots that depend on the count of updates alone."""
 _WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
+_COUNT = "n_averaged"
 
 
 class Move(NamedTuple):
@@ -201,9 +202,15 @@ def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
 
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:
-    """Each name without what DDP, FSDP and torch.compile put in it; unchanged if two names would then collide."""
+    """Each name without what DDP, FSDP, torch.compile and AveragedModel put in it, unless two would then collide."""
     parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
-    while parts and all(len(name) > 1 and name[0] == "module" for name in parts):
-        parts = [name[1:] for name in parts]
+    while (inner := [name for name in parts if name != [_COUNT]]) and all(n[0] == "module" and n[1:] for n in inner):
+        parts = [name[1:] or name for name in parts]
     plain = [".".join(name) for name in parts]
     return dict(zip(names, plain if len(set(plain)) == len(plain) else names, strict=True))
+
+
+def wrapper_entries(names: Collection[str]) -> list[str]:
+    """The names that belong to a wrapper and not to the model in it: AveragedModel's count of its updates."""
+    plain = unwrapped_names(names)
+    return [name for name in names if plain[name] == _COUNT] if list(plain) != list(plain.values()) else []

@@ -61,6 +61,7 @@ def convert(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     rename: Mapping[str, str] | None = None,
+    unwrap: bool = False,
     layout: Layout | None = None,
     template: PathLike | None = None,
     source_format: str | None = None,
@@ -99,10 +100,13 @@ def convert(
     _report_reading(opened, report)
 
     template_path = None if template is None else locate(template)
-    request = WriteRequest(target_path.name, target_layout, state, report, options, template_path, layout is not None)
+    request = WriteRequest(
+        target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
+    )
 
     def plan_write(original: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
-        checkpoint = selection = transforms.selected(original, _listed(include), _listed(exclude), report)
+        checkpoint = transforms.unwrap(original, report) if unwrap else original
+        checkpoint = selection = transforms.selected(checkpoint, _listed(include), _listed(exclude), report)
         if dtype:
             checkpoint = transforms.with_dtype(checkpoint, dtype, report)
             if state and "masters" in target.keeps:
@@ -124,7 +128,7 @@ def convert(
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
     with faults.blamed_on(opened.path):
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
-    intent = (target.name, target_layout, state, dtype, state_dtype, names, allow_loss, sorted(options.items()))
+    intent = (target.name, target_layout, state, dtype, state_dtype, names, unwrap, allow_loss, sorted(options.items()))
     plan = Plan(
         opened.checkpoint,
         files,
@@ -145,13 +149,14 @@ def convert(
         if verify:
             from .verification.hook import ResumeCheck
 
+            original = transforms.unwrap(opened.checkpoint, report) if unwrap else opened.checkpoint
             hooks.append(
                 ResumeCheck(
-                    opened.checkpoint,
+                    original,
                     target,
                     request,
                     model=model,
-                    exclude=_left_out(opened.checkpoint, selection) if include else _listed(exclude),
+                    exclude=_left_out(original, selection) if include else _listed(exclude),
                     names=names,
                     rename=rename,
                 )

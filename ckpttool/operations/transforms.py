@@ -15,7 +15,7 @@ from ..model import dtypes
 from ..model.checkpoint import Checkpoint, TrainerState
 from ..model.elementwise import cast
 from ..model.optimizer_kinds import MASTER_SLOTS
-from ..model.rearrange import renamed, require_names, without
+from ..model.rearrange import renamed, require_names, unwrapped_names, without, wrapper_entries
 from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
@@ -23,6 +23,14 @@ from .masters import checked_master, with_whole_masters
 
 _DIVISORS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
 """An update divides by these slots, so rounding one to zero would blow it up."""
+
+
+def unwrap(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """Take wrapper prefixes off the names, where the format's reader has not."""
+    if entries := wrapper_entries(checkpoint.with_aliases()):
+        report.add("dropped", f"{some(entries)}, which belongs to the wrapper and not to the model")
+    plain = unwrapped_names(checkpoint.with_aliases())
+    return renamed(without(checkpoint, entries), plain.__getitem__)
 
 
 def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str], report: Report) -> Checkpoint:

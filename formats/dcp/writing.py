@@ -157,7 +157,7 @@ def _weights_tree(checkpoint: Checkpoint, native: dict[str, Any] | None) -> dict
 
 def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
     """get_state_dict leaves wrapper prefixes out, so only a raw save that stays raw keeps them."""
-    return STYLE in native and request.options.get("optimizer_keys") not in ("names", "flat")
+    return STYLE in native and not request.unwrap and request.options.get("optimizer_keys") not in ("names", "flat")
 
 
 def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
@@ -165,7 +165,7 @@ def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequ
         return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
 
     if not _keeps_wrappers(native, request):
-        request = request._replace(options={**request.options, "unwrap": True})
+        request = request._replace(unwrap=True)
     skeleton = {**native, "tree": rebuilt(native["tree"], kept_open)}
     return compose(replace(checkpoint, native={NATIVE: skeleton}), request)
 

@@ -43,7 +43,7 @@ class Target:
         self.request, self.universal = request, universal
         self.native: dict[str, Any] = checkpoint.native.get(NATIVE) or {}
         wrapped = self.native.get("wrapped") or {}
-        if wrapped.keys() >= checkpoint.with_aliases().keys():
+        if wrapped.keys() >= checkpoint.with_aliases().keys() and not request.unwrap:
             checkpoint = renamed(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
@@ -124,6 +124,9 @@ class Target:
         require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
         optimizer = in_torch_terms(optimizer, report)
         groups = complete_groups(optimizer, checkpoint.trainer.learning_rate, "DeepSpeed")
+        if optimizer.presumed_kind() in ("adam", "adamw", "lamb"):
+            # DeepSpeed's own optimizers read this from each group, with no default.
+            groups = [Group(p, {"bias_correction": s.get("correct_bias", True), **s}) for p, s in groups]
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
             raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
         groups = [Group(names, g.settings) for g in groups if (names := self._unfrozen(g, optimizer))]

@@ -9,6 +9,7 @@ from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, bytes_of
 from ckpttool.architectures import implied_ties
 
 from ..safetensors import container as safetensors
+from ..safetensors import dcp_shards
 from . import ADAPTER_FILES, COMPANION_PATTERNS
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -58,6 +59,7 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
         raise faults.FILE_MISSING.error(
             "the shards' index is missing", file=folder / f"{match[1]}.{match[2]}.index.json"
         )
+    dcp_shards.require_consolidated(folder)
     others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".h5"))]
     remedy = f"If {some(others)} holds them, give that file as the path." if others else None
     raise faults.FILE_MISSING.error(
@@ -72,6 +74,7 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
     named: dict[str, Any]
     if path.name.endswith(".safetensors") and not is_torch_file(path):
         named, metadata = safetensors.load(path.open())
+        dcp_shards.require_whole_tensors(path, metadata, in_folder=True)
         checkpoint.findings += safetensors.shard_findings(metadata, path)
         checkpoint.weights.update(named)
     else:

@@ -48,7 +48,6 @@ class Torch(Format):
         FROZEN,
         PARAM_ORDER,
         Option("model_key", "Where the model is in a torch file that holds several, such as `ema`.", "KEY", "read"),
-        Option("unwrap", "Leave out wrapper prefixes (module., _orig_mod.) when rewriting a torch file.", None),
     )
 
     def detect(self, path: Location, request: ReadRequest) -> Match:

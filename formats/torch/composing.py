@@ -20,6 +20,7 @@ from ckpttool.adapter import (
     rebuilt,
     some,
     walk,
+    wrapper_entries,
 )
 
 from ..flat import note_of
@@ -27,6 +28,7 @@ from ..pickles.numpy_values import number, numpy_tensor
 from .container import save
 from .finding import dotted
 from .optimizers import in_torch_terms, optimizer_tree
+from .state_dicts import is_tensor
 from .training import NATIVE, ORDER_LOST
 
 _GONE = Ref("gone")
@@ -84,7 +86,7 @@ def _array_as_list(node: Any) -> Any:
 
 def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
     weights = state_dict(checkpoint)
-    wrapped = {} if request.options.get("unwrap") else native["wrapped"]
+    wrapped = {} if request.unwrap else native["wrapped"]
     same_model = (native["names"], native["ties"], native["wrapped"]) == (
         list(checkpoint.weights),
         checkpoint.ties,
@@ -124,6 +126,13 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
             )
         shares[prefix][wrapped.get(name, name.removeprefix(prefix))] = tensor
     for path, prefix in models:
+        node = reduce(getitem, path, tree)
+        if native["wrapped"] and not wrapped and isinstance(node, dict):
+            for name in wrapper_entries(
+                [key for key, value in node.items() if isinstance(key, str) and is_tensor(value)]
+            ):
+                request.report.add("dropped", f"{name}, which belongs to the wrapper and not to the model")
+                del node[name]
         tree = _with_model(tree, path, shares[prefix], {id(tensor) for tensor in weights.values()}, request)
     elsewhere = [
         dotted(where)

@@ -20,7 +20,7 @@ _MODEL_KEY = re.compile(r"(model|module|net|network|student)?_?(state_?dict|stat
 _COPY_KEY = re.compile(r"(^|[^a-z])(ema|swa|shadow|teacher|avg|averaged?|best|target)([^a-z]|$)")
 RNG_KEY = re.compile(r"rng|random|seed|generator_state")
 _BOOKKEEPING_KEY = re.compile(
-    r"callback|loop|loss|score|metric|acc|best|step|epoch|iter|lr|scaler|sched|optim|sampler|loader"
+    r"callback|loop|loss|score|metric|acc|best|step|epoch|iter|lr|scaler|sched|optim|sampler|loader|n_averaged"
 )
 
 

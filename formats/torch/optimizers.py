@@ -28,7 +28,8 @@ _MASTERS = ("master", "master_remainder")
 _ENGINES_MASTER = "master_param"
 """Transformer Engine's name for both."""
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False}
-_ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": None}
+# Any Adam runs a loaded group that is fused, but a fused one under a GradScaler crashes on a group that is not.
+_ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": True}
 SWITCHES: dict[str | None, dict[str, Any]] = {
     "adam": {**_ADAM, "decoupled_weight_decay": False},
     "adamw": {**_ADAM, "decoupled_weight_decay": True},

@@ -1,0 +1,57 @@
+"""Files of DCP's `HuggingFaceStorageWriter`, each of which holds one rank's pieces under the whole tensors' names."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+
+from ckpttool.adapter import Location, UnsupportedError
+
+_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
+
+MARK = "DCP_SHARDING_INFO"
+"""The metadata with each piece's offsets. The whole shapes are stored nowhere."""
+_INDEX = "model.safetensors.index.json"
+
+
+def _not_consolidated(path: Location, why: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"it was written by DCP's HuggingFaceStorageWriter, and {why}",
+        file=path,
+        remedy="Join the folder of all ranks' files with consolidate_safetensors_files from "
+        "torch.distributed.checkpoint._consolidate_hf_safetensors, or save with save_distributed=True and "
+        "enable_consolidation=True.",
+    )
+
+
+def require_consolidated(folder: Location) -> None:
+    if folder.glob(_RANK_FILES):
+        raise _not_consolidated(folder, "has a file for each rank")
+
+
+def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_folder: bool = False) -> None:
+    """Rank 0's pieces start at 0, as whole tensors do. Only the index, which counts all ranks' bytes, tells them apart.
+
+    `in_folder` says that the other files of the index are read too, so one of them can do the counting.
+    """
+    if MARK not in metadata:
+        return
+    for name, piece in json.loads(metadata[MARK]).items():
+        if any(piece["saved_offsets"]):
+            raise _not_consolidated(path, f"holds only the part of {name} that starts at {piece['saved_offsets']}")
+    index = (path.parent / _INDEX).read_json() if _INDEX in path.parent.names() else {}
+    files = sorted(set(index.get("weight_map", {}).values()))
+    if path.name not in files:
+        raise _not_consolidated(path, f"may hold only the first rank's part of each tensor, as no {_INDEX} lists it")
+    if not in_folder or path.name == files[0]:
+        found, total = (
+            sum(_data_size(path.parent / file) for file in files),
+            index.get("metadata", {}).get("total_size"),
+        )
+        if found != total:
+            raise _not_consolidated(path, f"its folder has {found:,} bytes of the {total} that all ranks saved")
+
+
+def _data_size(path: Location) -> int:
+    source = path.open()
+    return source.size - 8 - int.from_bytes(source.read(0, 8, "its header"), "little")
