@@ -85,6 +85,8 @@ class Save(NamedTuple):
     """Why it must be kept, such as `latest names it`."""
     problem: str | None = None
     """Why it is incomplete, if that shows without opening it."""
+    series: str | None = None
+    """The same for saves of one run, where their names differ in more than the step, epoch and scores."""
 
 
 class Format:

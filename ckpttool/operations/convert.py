@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
+from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
@@ -17,6 +18,7 @@ from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
 from ..text import some
 from . import transforms
+from .divergence import copy_checks
 from .facts import given_facts, require_used
 from .integrity import replica_checks
 from .naming import translated
@@ -128,11 +130,12 @@ def convert(
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
     with faults.blamed_on(opened.path):
         checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
-    intent = (target.name, target_layout, state, dtype, state_dtype, names, unwrap, allow_loss, sorted(options.items()))
+        finite = copy_checks(selection, dtype)
+    intent = (target.name, target_layout, state, dtype, state_dtype, names, unwrap, sorted(options.items()))
     plan = Plan(
         opened.checkpoint,
         files,
-        checks,
+        [*checks, *finite],
         target_path,
         repr(intent),
         None if isinstance(source, Checkpoint) else locate(source),
@@ -163,7 +166,7 @@ def convert(
             )
         execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
     sizes = {file.path or target_path.name: file.size for file in files}
-    pending = _pending(checkpoint, plan, bool(dtype or state_dtype)) if dry_run else []
+    pending = _pending(checkpoint, checks, bool(dtype or state_dtype)) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
     written = target_layout._replace(zero=target_layout.zero and min(target_layout.zero, target.highest_zero))
     return Conversion(*where, written, sizes, report.entries, dry_run, pending)
@@ -269,10 +272,10 @@ def _report_reading(opened: Opened, report: Report) -> None:
             report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
 
 
-def _pending(checkpoint: Checkpoint, plan: Plan, casts: bool) -> list[str]:
+def _pending(checkpoint: Checkpoint, planned: Sequence[Check], casts: bool) -> list[str]:
     checks = {
         "casts do not overflow": casts,
         "replicas and tied copies are equal": checkpoint.replicas,
-        "stored checksums match": checkpoint.checksums or len(plan.checks) > len(checkpoint.replicas),
+        "stored checksums match": checkpoint.checksums or len(planned) > len(checkpoint.replicas),
     }
     return [what for what, applies in checks.items() if applies]

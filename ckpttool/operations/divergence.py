@@ -11,6 +11,7 @@ from typing import Any
 from ..engine.jobs import Check, Job, judged
 from ..engine.runner import Resources, run
 from ..findings import Finding
+from ..model import dtypes
 from ..model.checkpoint import Checkpoint
 from ..model.inert import walk
 from ..model.tensor import Tensor
@@ -40,12 +41,22 @@ def _sample_has_nan(checkpoint: Checkpoint) -> bool:
 def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
     """Read all weights only if the log or a sample gives a reason to."""
     if logs_divergence(checkpoint) or _sample_has_nan(checkpoint):
-        checks = finite_checks(checkpoint)
+        checks = _finite_checks(checkpoint.weights)
         for finding in judged(checks, run([check.job for check in checks], resources).values):
             raise finding.error()
 
 
-def finite_checks(checkpoint: Checkpoint) -> list[Check]:
+def copy_checks(checkpoint: Checkpoint, dtype: str | None) -> list[Check]:
+    """A cast makes a model for use, so it must be finite. A plain copy is looked at only if its log gives a reason."""
+    if not dtype:
+        return _finite_checks(checkpoint.weights) if logs_divergence(checkpoint) else []
+    # A wider type is made from the masters, so those are what the copy reads.
+    size, weights = dtypes.parse(dtype).itemsize, checkpoint.weights
+    masters = {name: master for name, master in checkpoint.masters().items() if size > weights[name].dtype.itemsize}
+    return _finite_checks(weights | masters)
+
+
+def _finite_checks(weights: dict[str, Tensor]) -> list[Check]:
     """For NaN and Inf in the weights. Masks and the like may be infinite, as in `validate`."""
     from .validation.numbers import Count
     from .validation.rules import NON_FINITE
@@ -59,6 +70,6 @@ def finite_checks(checkpoint: Checkpoint) -> list[Check]:
 
     return [
         Check(Job(Count((), (), (), holes=False), [tensor]), partial(judge, name, tensor))
-        for name, tensor in checkpoint.weights.items()
+        for name, tensor in weights.items()
         if tensor.dtype.is_float
     ]

@@ -128,7 +128,10 @@ class _Judge:
             save for save, reason in zip(run.saves, reasons, strict=True) if reason == _NEWEST and not run.frameworks
         ]
         recorded = _best_by_record(run, [contents.checkpoint for contents in self.kept])
+        used = {file: f"{new.save.path.name} has tensors in it" for new in self.kept for file in new.files_elsewhere()}
         for number, save in enumerate(run.saves):
+            users = (used[file.path] for member in members(save) for file in member.files() if file.path in used)
+            reasons[number] = reasons[number] or next(users, None)
             # A script may save two networks side by side, and have written only one of the next pair so far.
             partners = (f"it may belong with {other.path.name}" for other in newest if other.step == save.step)
             reasons[number] = reasons[number] or recorded.get(save.path.name) or next(partners, None)

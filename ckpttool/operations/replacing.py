@@ -86,8 +86,8 @@ def why_unrelated(old: Contents, new: Contents, order: str | None) -> str | None
     stored = [(a, b) for a, b in zip(progress(old.checkpoint), progress(new.checkpoint), strict=True) if a and b]
     if order != "time" and next((a > b for a, b in stored if a != b), False):
         return f"it holds a later step than {name}"
-    if old.is_script and not _numbers_are_steps(old, new):
-        return f"nothing shows that the numbers in its name and in {name} count steps"
+    if order != "step" and old.is_script and not _numbers_are_steps(old, new):
+        return f"nothing shows that the numbers in its name and in {name} count steps; if they do, pass --order step"
     return None
 
 

@@ -69,6 +69,8 @@ def parse(name: str) -> SaveName | None:
 
 def series_of(save: Save) -> str:
     """What the saves of one run share: their folder, and their name but for the step, epoch and scores."""
+    if save.series:
+        return save.series
     name = parse(save.path.name)
     # Some frameworks name a save after the step that comes next.
     is_counted = name and (name.label == "step" or name.step - save.step in (0, 1))

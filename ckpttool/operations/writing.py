@@ -59,7 +59,11 @@ class Plan(NamedTuple):
     def judge(self, results: Results, report: Report) -> None:
         for finding in checksum_findings(self.source, results.corrupt):
             raise finding.error()
-        for finding in judged(self.checks, results.values):
+        findings = judged(self.checks, results.values)
+        if diverged := [finding for finding in findings if finding.code == "non-finite"]:
+            first, more = diverged[0], f", and {len(diverged) - 1:,} more weights are not finite" * (len(diverged) > 1)
+            report.lose(f"{first.tensor}: {first.message}{more}", "Use an earlier checkpoint.")
+        for finding in (finding for finding in findings if finding not in diverged):
             if finding.code in (faults.REPLICAS_DIFFER.code, faults.REPLICAS_DRIFTED.code):
                 own_remedy = finding.remedy if finding.remedy != faults.REPLICAS_DIFFER.remedy else None
                 report.lose(f"{finding.tensor}: {finding.message}; only the first can be kept", own_remedy or "")

@@ -98,7 +98,7 @@ class InfiniTrain(Format):
             stated = re.search(rb'"global_step"\s*:\s*([0-9]{1,18})', (_leaves(path)[0] / STATE_FILE).head())
             step = int(stated[1]) if stated else max((save.step for save in saves), default=0)
             saves.append(Save(step, path, pinned="it is the run's final save", problem=_problem(path)))
-        return sorted(saves, key=lambda save: save.step)
+        return sorted((save._replace(series=self.name) for save in saves), key=lambda save: save.step)
 
     def strangers(self, folder: Location) -> list[str]:
         inner = [(leaf, name) for _, leaf in folder.matches(RANK_FOLDER) for name in leaf.names()]

@@ -163,7 +163,7 @@ class Trainer(NamedTuple):
             if pointed and file and moment.time > pointed.time:
                 problem = f"it is newer than {file.name}, which is written last, so its save was probably interrupted"
             pinned = f"{named[moment].name} names it" if moment in named else None
-            save = Save(moment.step, ranks[min(ranks)], list(ranks.values()), pinned, problem)
+            save = Save(moment.step, ranks[min(ranks)], list(ranks.values()), pinned, problem, moment.algorithm)
             ordered.append(((moment.step, moment.epoch, moment in named, not moment.distributed), save))
         for moment, file in named.items():
             # A shared pointer with no folder is how LBANN is steered to a distributed checkpoint.

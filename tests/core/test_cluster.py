@@ -2,6 +2,7 @@ import os
 import pickle
 import signal
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 from support import run
@@ -63,7 +64,9 @@ def test_tasks_and_results_carry_no_tensor_bytes(source):
     assert len(pickle.dumps([(task, task.run()) for task in tasks])) < source.stat().st_size / 500
 
 
-def test_a_lost_scheduler_leaves_work_to_resume(source, tmp_path):
+def test_a_lost_scheduler_leaves_work_to_resume(source, tmp_path, monkeypatch):
+    monkeypatch.setattr("ckpttool.engine.cluster._CONNECT_SECONDS", 3)
+    monkeypatch.setitem(dask.config.config["distributed"]["comm"]["timeouts"], "connect", "3s")
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0", "processes": False}
     with LocalCluster(n_workers=1, threads_per_worker=1, worker_dashboard_address="127.0.0.1:0", **options) as doomed:
 

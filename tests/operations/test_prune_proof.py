@@ -113,6 +113,13 @@ def test_models_named_by_their_depth_are_no_run(tmp_path):
     assert len(left(tmp_path, status=2)) == 2
 
 
+def test_a_file_that_a_kept_save_reads_stays(tmp_path):
+    save(tmp_path / "in.pt", state(1)["model"])
+    for step in 1, 2:
+        run("convert", tmp_path / "in.pt", tmp_path / f"run/step_{step}.json", "--to", "raw")
+    assert len(left(tmp_path / "run")) == 4
+
+
 def test_other_tensors_replace_nothing(tmp_path):
     for step, width in (1, 4), (2, 4), (3, 5):
         save(tmp_path / f"step_{step}.pt", state(step, width))
@@ -208,3 +215,19 @@ def test_a_log_that_is_not_finite_has_the_values_read(tmp_path, key):
     poison(folder / "checkpoint-20/model.safetensors")
     assert [entry.state for entry in ckpttool.list_run(folder).checkpoints] == ["complete", "broken"]
     assert latest(folder) == "checkpoint-10"
+    assert "NaN" in run("convert", folder / "checkpoint-20", tmp_path / "nan.pt", status=2).err
+    run("convert", folder / "checkpoint-10", tmp_path / "sound.pt")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_cast_refuses_weights_that_are_not_finite(tmp_path, dtype, value):
+    weights = {**state(1)["model"], "attn_mask": torch.full((4, 4), -torch.inf).triu(1)}
+    save(tmp_path / "sound.pt", weights)
+    run("convert", tmp_path / "sound.pt", tmp_path / "sound.safetensors", "--dtype", dtype)
+    weights["weight"][2, 1] = value
+    save(tmp_path / "in.pt", weights)
+    command = ("convert", tmp_path / "in.pt", tmp_path / "out.safetensors", "--dtype", dtype)
+    assert "weight: it holds" in run(*command, status=2).err
+    assert not (tmp_path / "out.safetensors").exists()
+    run(*command, "--allow-loss")
