@@ -16,6 +16,11 @@ if TYPE_CHECKING:
 
 _OF_ONE_LAYOUT = ("vpp", "grad_accum")
 """Two checkpoints of one run may differ in these, so when given for both they apply to the one that lacks them."""
+_MODEL_NUMBERS = [
+    key
+    for key, fact in FACTS.items()
+    if fact.about == "model" and fact.type.number and key not in ("max_position_embeddings", "pad_token_id")
+]
 _ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
 
 
@@ -104,18 +109,25 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
         if key in config or key in assumed:
             raise UsageError(message, file=checkpoint.path, remedy="Check --config and --assume.")
     # A whole config has much that varies between saves of one model, so only the numbers that it computes with count.
-    numbers = {
-        key: value
-        for key, value in config.items()
-        if is_about_model(key)
-        and NAMES.get(key) not in (None, "max_position_embeddings", "pad_token_id")
-        and FACTS[NAMES[key]].type.number
-        and value is not None
-    }
-    for key, value in {**numbers, **assumed}.items():
-        stored = _stored(as_read, key)
-        if stored and not agree(value, stored[0]) and not (key in NAMES and FACTS[NAMES[key]].overrides):
-            raise _contradiction(checkpoint, key, value, stored[0], "--assume" if key in assumed else "--config")
+    for key in (*assumed, *_MODEL_NUMBERS):
+        value, stored = assumed.get(key, _config_entry(checkpoint, key)), _config_entry(as_read, key)
+        if stored is not None and not agree(value, stored) and not _gives_way(as_read, key, value):
+            raise _contradiction(checkpoint, key, value, stored, "--assume" if key in assumed else "--config")
+
+
+def _config_entry(checkpoint: Checkpoint, key: str) -> Any:
+    from ..architectures.config import dimension
+
+    config = checkpoint.config
+    if key == "rope_scaling" and config.get("rope_parameters") and not config.get(key):
+        return {name: value for name, value in config["rope_parameters"].items() if name != "rope_theta"}
+    return config[key] if key != "rope_theta" and config.get(key) is not None else dimension(config, key)
+
+
+def _gives_way(checkpoint: Checkpoint, key: str, value: Any) -> bool:
+    if key == "vocab_size" and not _fits_tensors(checkpoint, key):
+        return any(weight.shape[:1] == (value,) for weight in checkpoint.weights.values())
+    return key in FACTS and FACTS[key].overrides
 
 
 def _require_known(key: str, checkpoint: Checkpoint) -> None:
@@ -148,11 +160,7 @@ def _stored(checkpoint: Checkpoint, key: str) -> list[Any]:
     def values() -> Iterator[Any]:
         trainer = checkpoint.trainer
         if is_about_model(key):
-            from ..architectures.config import dimension
-
-            yield (
-                checkpoint.config[key] if checkpoint.config.get(key) is not None else dimension(checkpoint.config, key)
-            )
+            yield _config_entry(checkpoint, key)
             return
         if FACTS[key].about == "optimizer":
             from ..model.optimizer_settings import stored_facts
@@ -226,11 +234,11 @@ def require_used(
 
 
 def _fits_tensors(checkpoint: Checkpoint, key: str) -> bool:
-    """Whether it is a size of the model that was checked against the tensors."""
+    """Whether it is one of those by which a known model's tensors were checked, arranged or named."""
     from ..architectures.config import COUNTS
     from ..architectures.recognition import recognise
 
-    return NAMES.get(key) in (*COUNTS, "tie_word_embeddings") and recognise(checkpoint) is not None
+    return NAMES.get(key) in (*COUNTS, "tie_word_embeddings", "model_type") and recognise(checkpoint) is not None
 
 
 def _content(files: Sequence[OutputFile]) -> list[Any]:

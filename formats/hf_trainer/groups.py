@@ -107,7 +107,7 @@ def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report
         return optimizer
     step = run_step if optimizer.step is None else optimizer.step
     if step is None:
-        remedy = "Pass --weights-only if only the weights are wanted."
+        remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
         raise RefusedError("Trainer needs Adam's step count, and the source has none", remedy=remedy)
     if optimizer.step is None:
         report.add("assumed", f"that Adam has taken {step} steps, as the run has")

@@ -28,7 +28,7 @@ from .model_file import Weights
 
 _POWERS = ("beta1_power", "beta2_power")
 _SMALLEST_POWER = 1e-30
-_IMPLIED = {"sgd": {"dampening": 0.0, "weight_decay": 0.0}, "adam": {"weight_decay": 0.0}}
+_IMPLIED = {"sgd": {"dampening": 0.0}}
 _NO_PLACE = ("weight_decay", "dampening", "momentum", "centered", "amsgrad", "maximize", "lr_decay")
 """Settings that change the update unless they are zero or false."""
 
@@ -37,7 +37,8 @@ def settings_of(record: Weights) -> dict[str, Any]:
     settings = {key: field.value for key, field in record.settings.items() if key not in _POWERS}
     if "beta1" in settings:
         settings["betas"] = (settings.pop("beta1"), settings.pop("beta2"))
-    return {**_IMPLIED.get(record.optimizer or "", {}), **settings}
+    # Only Adam can have a weight decay of its own: LBANN's is otherwise a term of the loss.
+    return {**_IMPLIED.get(record.optimizer or "", {}), "weight_decay": 0.0, **settings}
 
 
 def updates_of(record: Weights, step: int | None) -> int | None:
@@ -165,7 +166,7 @@ class Entries:
             raise RefusedError(
                 "Adam's bias correction needs the number of updates, and the source does not record it",
                 tensor=record.name,
-                remedy="Pass --weights-only to start the optimizer afresh.",
+                remedy="Pass --assume step=N, or --weights-only to start the optimizer afresh.",
             )
         return int(count)
 

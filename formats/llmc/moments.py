@@ -68,7 +68,8 @@ def adam_moments(
         return None
     known = [step for step in steps if step is not None]
     if not known:
-        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=WEIGHTS_ONLY)
+        remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
+        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=remedy)
     if len(known) > 1:
         report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(known))}")
     chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}

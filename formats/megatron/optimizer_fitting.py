@@ -69,8 +69,9 @@ def with_megatron_optimizer(
 
     parameters = {name: tensor for name, tensor in checkpoint.weights.items() if parse(name).is_parameter}
     is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)
-    if source.step is None and checkpoint.trainer.step is None:
-        report.add("made up", "step 0, because the source records none: Adam's bias correction starts again")
+    if adam and source.step is None and checkpoint.trainer.step is None:
+        remedy = "Pass --assume step=N, or --weights-only to leave the optimizer behind."
+        raise RefusedError("Megatron needs Adam's step count, and the source has none", remedy=remedy)
     step = source.step if source.step is not None else checkpoint.trainer.step or 0
     if len(steps := _steps(source)) > 1:
         report.lose(f"its parameters are at steps {some(sorted(steps))}, but Megatron's all get {step}", _WEIGHTS_ONLY)

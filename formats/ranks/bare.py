@@ -61,7 +61,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     whole.optimizers = [replace(o, state={}, groups=[]) for o in ranks[0].optimizers]
     whole.native[KEPT_RULES] = rules.to_tree()
     read_companions(folder, whole)
-    whole.config = with_facts(whole.config, request.facts)
+    stored, whole.config = whole.config, with_facts(whole.config, request.facts)
     for rank in ranks:
         require_names(rank, "to join the ranks' optimizer state")
         whole.checksums += rank.checksums
@@ -82,7 +82,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     _require_consistent(whole, folder, rules)
     note = f"the {tp} files of a stage are taken to be all of its ranks"
     whole.findings.append(faults.ASSUMED.finding(note, file=folder))
-    return whole
+    return replace(whole, config=stored)
 
 
 def _generators(ranks: list[Checkpoint]) -> list[Any]:

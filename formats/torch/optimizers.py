@@ -35,7 +35,7 @@ SWITCHES: dict[str | None, dict[str, Any]] = {
     "adamw": {**_ADAM, "decoupled_weight_decay": True},
     "sgd": {**_COMMON, "dampening": 0, "nesterov": False, "fused": None},
     "rmsprop": {**_COMMON, "centered": False, "capturable": False},
-    "adagrad": {**_COMMON, "fused": None},
+    "adagrad": {**_COMMON, "fused": None, "lr_decay": 0, "initial_accumulator_value": 0},
     "adamax": {**_COMMON, "capturable": False},
     "adadelta": {**_COMMON, "capturable": False},
 }

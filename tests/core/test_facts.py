@@ -158,3 +158,30 @@ def test_a_fact_for_two_checkpoints_goes_to_the_one_that_lacks_it(tmp_path):
 def test_the_docs_list_every_fact():
     page = (ROOT / "docs/facts.md").read_text()
     assert [name for name in NAMES if f"`{name}`" not in page] == []
+
+
+def test_the_rotary_base_is_one_fact_under_either_spelling():
+    source = llama()
+    source.config["rope_theta"] = 10000.0
+    for given in ({"config": {"rope_parameters": {"rope_theta": 5.0}}}, {"assume": {"rope_theta": 5}}):
+        with pytest.raises(ckpttool.UsageError, match="gives rope_theta as 5"):
+            ckpttool.convert(source, "out.pt", dry_run=True, **given)
+
+
+def test_a_vocabulary_that_no_tensor_has_cannot_replace_the_stored_one():
+    source = Checkpoint({"table": from_numpy(np.ones((8, 2)))}, config={"vocab_size": 7})
+    assert ckpttool.convert(source, "out.pt", assume={"vocab_size": 8}, dry_run=True)
+    with pytest.raises(ckpttool.UsageError, match="the files store 7"):
+        ckpttool.convert(source, "out.pt", assume={"vocab_size": 5}, dry_run=True)
+
+
+@pytest.mark.parametrize("target", ["hf-trainer", "megatron"])
+def test_adams_step_is_asked_for_and_taken(tmp_path, target):
+    source = without_settings()
+    source.trainer.step = source.optimizers[0].step = None
+    for slots in source.optimizers[0].state.values():
+        del slots["step"]
+    with pytest.raises(ckpttool.RefusedError, match="--assume step=N"):
+        ckpttool.convert(source, tmp_path / "out", to=target)
+    ckpttool.convert(source, tmp_path / "out", to=target, assume={"step": 9}, sync=False)
+    assert ckpttool.open(tmp_path / "out").optimizers[0].step == 9

@@ -74,7 +74,7 @@ def imported(folder, layout, **changes):
         arrays |= {f"model/{name}": weight, f"optim/{name}/exp_avg": -weight, f"optim/{name}/exp_avg_sq": 4 * weight**2}
     _write_safetensors(flat := folder.with_suffix(".safetensors"), arrays)
     settings = {"learning_rate": 0.001, "betas": (0.9, 0.999), "adam_epsilon": 1e-8, "weight_decay": 0}
-    ckpttool.reshard(flat, folder, config=config, assume=settings, **{"to": "megatron", **layout})
+    ckpttool.reshard(flat, folder, config=config, assume={**settings, "step": 0}, **{"to": "megatron", **layout})
     return folder
 
 
