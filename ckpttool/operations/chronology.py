@@ -55,6 +55,12 @@ def require_newest(chosen: Save, earlier: Sequence[Save]) -> None:
     last = max(earlier, key=written_at, default=chosen)
     gap = written_at(last) - written_at(chosen)
     if gap <= SAME_TIME:
+        # Rolling back may be no more than editing the framework's pointer file.
+        for save in earlier if not chosen.pinned else ():
+            if save.step < chosen.step and (save.pinned or "").endswith("names it"):
+                warnings.warn(
+                    f"{chosen.path} is used, but the run resumes from {save.path.name}: {save.pinned}", stacklevel=2
+                )
         return
     message = f"{last.path.name} was written {_duration(gap)} after {chosen.path.name}"
     between = (save for save in earlier if written_at(save) > written_at(chosen))

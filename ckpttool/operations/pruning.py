@@ -31,6 +31,9 @@ _QUIET_SECONDS = 3600
 _POINTER = r"(?i).*(latest|last|best|current|resume|top[-_]?k).*|checkpoint"
 _SCORE = re.compile(r"([A-Za-z]*)[-_=]?([0-9]+\.[0-9]+)")
 _POINTER_BYTES = 64 << 20
+_SCRIPT_STATE = re.compile(
+    r"([a-z]+_)*(scheduler|scaler|sampler|rng|states?|meta|metadata|config|args)(_[0-9]+)?\.(json|ya?ml|pkl|bin|pth?)"
+)
 _MOST_LINKS = 40
 _UNFINISHED = (".tmp", ".partial", ".incomplete", ".lock", STAGING_SUFFIX)
 _NEWEST, _RECENT = "it is the newest valid checkpoint", "it is among the newest"
@@ -231,6 +234,8 @@ def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
             return f"it may still be being written: it holds {some(busy)}"
     # What is left of a broken save may be detected as a simpler format than the one that wrote it.
     strangers = min((owner.strangers(save.path) for owner in (adapter, *run.frameworks)), key=len)
+    # What a script saves with each model is its own affair, and the save that replaces this one has those files too.
+    strangers = [name for name in strangers if run.frameworks or not _SCRIPT_STATE.fullmatch(name)]
     return f"it also holds {some(strangers)}, which is no part of a checkpoint" if strangers else None
 
 

@@ -69,6 +69,7 @@ def test_a_save_spread_over_a_folder_is_one_checkpoint(tmp_path):
     for step in 10, 20, 30:
         for part in ("model", "optimizer")[: 1 if step == 30 else 2]:
             save(tmp_path / f"step_{step}/{part}.pt", state(step)[part])
+        (tmp_path / f"step_{step}/meta.json").write_text("{}")
     opened = ckpttool.open(tmp_path / "step_20")
     assert opened.trainer.step == 20
     assert torch.equal(opened["optim/weight/exp_avg"].torch(), state(20)["optimizer"]["state"][0]["exp_avg"])
@@ -162,6 +163,14 @@ def test_a_copied_run_prunes_or_says_why_not(tmp_path):
     assert "--order step" in run("prune", tmp_path, "--keep", 1, "--yes").out
     assert set(os.listdir(tmp_path)) == {"step_10.pt", "step_30.pt"}
     assert left(tmp_path, "--order", "step") == {"step_30.pt"}
+
+
+def test_a_pointer_to_a_lower_step_is_not_passed_over_in_silence(tmp_path):
+    folder = writable_copy(FIXTURES / "deepspeed/zero3_llama_fp32_dp2/checkpoint", tmp_path / "run")
+    (folder / "global_step1").mkdir()
+    (folder / "latest").write_text("global_step1")
+    with pytest.warns(UserWarning, match="latest names it"):
+        ckpttool.open(folder)
 
 
 def test_each_of_bigdls_dated_folders_is_a_run(tmp_path):
