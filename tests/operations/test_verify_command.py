@@ -330,3 +330,12 @@ def test_a_wrong_tokenizer_folder_is_named(llama, tmp_path):
     (tmp_path / "text.txt").write_text("some words")
     with pytest.raises(ckpttool.UsageError, match="absent: --tokenizer must be a folder"):
         ckpttool.verify(llama, data=tmp_path / "text.txt", tokenizer=tmp_path / "absent")
+
+
+def test_a_new_optimizer_may_differ_from_the_stored_one_and_be_regrouped_by_the_save():
+    source, facts = FIXTURES / "hf-trainer/llama-ddp2", {"optimizer": "sgd", "sgd_momentum": 0.9, "lr": 0.01}
+    with pytest.raises(ckpttool.UsageError, match="the files store"):
+        ckpttool.verify(source, assume=facts)
+    result = ckpttool.verify(source, assume=facts, weights_only=True)
+    assert result.ok
+    assert (result.optimizer[:3], result.reloaded_steps[0].learning_rate) == ("sgd", 0.01)

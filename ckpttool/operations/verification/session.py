@@ -29,7 +29,7 @@ from .naming import BATCH_COUNTER
 from .ranks import Ranks, joined
 from .request import Request
 from .results import ResumeFailedError, Step, Verification
-from .rules import rules_of
+from .rules import Rule, rules_of
 from .saving import snapshot
 from .trainee import Trainee, stored_generators
 
@@ -261,7 +261,7 @@ class _Session:
         # The schedule's shape, and settings that the source did not store, belong to the script that resumes.
         request = replace(self.request, weights_only=False, rates=())
         trainee = self._restored(saved, self.terms._replace(request=request), Report(), _as_lender(outcome))
-        trainee.rules = [rule._replace(rates=rule.rates[done:]) for rule in outcome.rules]
+        trainee.rules = [_continued(rule, outcome.rules, done) for rule in trainee.rules]
         trainee.first_step = self.feed.first_step + done
         again = self._train(trainee, self.feed.batches[done:], self.result.reloaded_steps)
         # A format may add master weights, with which updates are no longer rounded; it may not lose them.
@@ -275,6 +275,16 @@ class _Session:
         samples = expected.samples if expected.batch_size == self.feed.rows else None
         place = replace(self.saved_state, trainer=replace(expected, samples=samples), format="")
         comparison.require_same_place(place, saved, what)
+
+
+def _continued(reloaded: Rule, rules: Sequence[Rule], done: int) -> Rule:
+    """The uninterrupted run's rule and later rates for a reloaded optimizer, whose format may have regrouped it."""
+    homes = {n: (rule, i) for rule in rules for i, group in enumerate(rule.optimizer.groups) for n in group.params}
+    places = [
+        next((homes[n] for n in group.params if n in homes), (rules[0], 0)) for group in reloaded.optimizer.groups
+    ]
+    rates = [[rule.rates[step][i] for rule, i in places] for step in range(done, len(rules[0].rates))]
+    return Rule(replace(reloaded.optimizer, rule=places[0][0].optimizer.rule), rates)
 
 
 def _as_lender(outcome: Outcome) -> Checkpoint:
