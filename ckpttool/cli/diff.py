@@ -19,7 +19,7 @@ _ROWS_PER_KIND = 20
 @click.command("diff")
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
-@click.option("--weights-only", is_flag=True, help="Ignore optimizer and trainer state.")
+@click.option("--weights-only", is_flag=True, help="Compare the model only, without optimizer and trainer state.")
 @click.option("--atol", type=float, default=0.0, metavar="X", help="The absolute gap to tolerate.")
 @click.option("--rtol", type=float, default=0.0, metavar="X", help="The gap to tolerate, relative to B's value.")
 @options.opening
@@ -59,6 +59,8 @@ def diff_command(context: click.Context, /, as_json: bool, html: str | None, **a
     for remark in result.remarks:
         show(remark, "note")
     same = "equal within the tolerance" if arguments["atol"] or arguments["rtol"] else "identical"
+    same += " in what was compared" if result.not_compared else ""
     verdict = same if result.identical else counted(len(result.differences), "difference")
-    show(f"{verdict} ({counted(result.compared, 'tensor')} compared)")
+    left_out = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
+    show(f"{verdict} ({counted(result.compared, 'tensor')} compared){left_out}")
     context.exit(int(not result.identical))

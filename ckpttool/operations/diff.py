@@ -2,52 +2,30 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import faults
-from ..architectures.config import dimension
 from ..architectures.recognition import Architecture, recognise
 from ..architectures.translation import in_own_names
-from ..engine.crc import crc32
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
-from ..engine.output import stream
 from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, UsageError
-from ..model import tree_json
-from ..model.build import item
 from ..model.checkpoint import Checkpoint
 from ..model.rearrange import renamed, unwrapped_names
 from ..model.tensor import Tensor
 from ..report import Report
 from ..text import counted, some
+from .differences import Difference, Outcome
+from .differences.configs import compare_configs
+from .differences.files import compare_files
+from .differences.state import compare_state
 from .facts import given_facts
 from .naming import with_naming
 from .opening import open_sound
-
-_COMPUTATION = (
-    *("model_type", "num_attention_heads", "num_experts_per_tok", "hidden_act", "activation_function"),
-    *("rope_theta", "rope_scaling", "rope_parameters", "sliding_window", "rms_norm_eps", "layer_norm_epsilon"),
-)
-_SETTINGS = (
-    *("lr", "betas", "eps", "weight_decay", "momentum", "dampening", "nesterov", "amsgrad", "alpha"),
-    *("maximize", "centered", "lr_decay", "rho", "momentum_decay"),
-)
-
-
-class Difference(NamedTuple):
-    kind: str
-    """`only in A`, `only in B`, `shape`, `dtype`, `values` or `state`."""
-    name: str
-    message: str
-    differing: int | None = None
-    elements: int | None = None
-    max_abs: float | None = None
-    max_rel: float | None = None
 
 
 class Comparison(NamedTuple):
@@ -56,12 +34,17 @@ class Comparison(NamedTuple):
     compared: int
     """Tensors whose values were compared."""
     differences: list[Difference]
-    """Structure first, then values from the worst down, then trainer state."""
+    """Structure first, then values from the worst down, then configs, files and trainer state."""
     remarks: list[str]
+    not_compared: list[str]
+    """What one side has no place for, or holds in terms that the other's cannot be set against."""
+
+    def __bool__(self) -> bool:
+        return self.identical
 
     @property
     def identical(self) -> bool:
-        """Equal, within any tolerance that was given."""
+        """Equal, within any tolerance that was given, in all but `not_compared`."""
         return not self.differences
 
     def to_json(self) -> dict[str, Any]:
@@ -101,12 +84,13 @@ def diff(
 def compare(
     a: Checkpoint, b: Checkpoint, resources: Resources, weights_only: bool = False, atol: float = 0.0, rtol: float = 0.0
 ) -> Comparison:
-    remarks: list[str] = []
+    outcome = Outcome()
+    remarks = outcome.remarks
     if weights_only:
         a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
-    if settings := _config_differences(a.config, b.config):
-        remarks.append(f"the configs differ, so equal weights may compute differently: {some(settings, 5)}")
-    a, b = _in_common_names(a, b, remarks)
+    compare_configs(a, b, outcome, weights_only=weights_only, any_dtype=bool(atol or rtol))
+    compare_files(a, b, outcome, resources, weights_only=weights_only)
+    a, b = _in_common_names(a, b, outcome)
     ours, theirs = _tensors(a, b), _tensors(b, a)
     structure = [Difference("only in A", key, "only in A") for key in ours if key not in theirs]
     structure += [Difference("only in B", key, "only in B") for key in theirs if key not in ours]
@@ -136,12 +120,10 @@ def compare(
     ]
     values += _drifted_replicas(a, b, pairs.keys() - {found.name for found in values}, Compare(atol, rtol), resources)
     values.sort(key=lambda difference: -(difference.max_abs or 0))
-    state = [] if weights_only else list(_state_differences(a, b, remarks))
-    if not (weights_only or structure or state) and a.layout == b.layout:
-        shared = [name for name in a.native if name in b.native]
-        if differing := [name for name in shared if _comparable(a.native[name]) != _comparable(b.native[name])]:
-            remarks.append(f"fields that only {some(differing)} has a place for differ; they do not count")
-    return Comparison(a.path, b.path, len(pairs), [*structure, *values, *state], remarks)
+    if not weights_only:
+        compare_state(a, b, outcome)
+    differences = [*structure, *values, *outcome.differences]
+    return Comparison(a.path, b.path, len(pairs), differences, remarks, outcome.not_compared)
 
 
 def _drifted_replicas(
@@ -181,16 +163,8 @@ def _values_differ(key: str, tensor: Tensor, gap: Gap, where: str = "") -> Diffe
     return Difference("values", key, message, gap.differing, tensor.numel, *gap[1:3])
 
 
-def _config_differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
-    values = {key: (dimension(a, key), dimension(b, key)) for key in _COMPUTATION}
-    return [
-        f"{key} {x} against {y}"
-        for key, (x, y) in values.items()
-        if x is not None and y is not None and not _same(x, y)
-    ]
-
-
-def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[Checkpoint, Checkpoint]:
+def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Checkpoint, Checkpoint]:
+    remarks = outcome.remarks
     prefixes = [side.details.get("wrapper prefix") for side in (a, b)]
     if a.with_aliases().keys() != b.with_aliases().keys():
         plain = [unwrapped_names(side.with_aliases()) for side in (a, b)]
@@ -225,7 +199,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> tuple[
             remarks.append("compared in PyTorch's names")
         except CkptError as error:
             remarks.append(f"the namings differ and cannot be reconciled: {error.message}")
-    remarks += [f"not compared: {entry.message}" for entry in report.entries if entry.kind == "lost"]
+    outcome.not_compared += [entry.message for entry in report.entries if entry.kind == "lost"]
     return a, b
 
 
@@ -250,61 +224,3 @@ def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
         for key, t in tensors.items()
         if not (key.startswith("optim/") and key.endswith("/step") and t.numel == 1)
     }
-
-
-def _state(checkpoint: Checkpoint) -> dict[str, Any]:
-    state = checkpoint.trainer.known()
-    state |= {f"scheduler.{key}": value for key, value in state.pop("scheduler", {}).items()}
-    for number, optimizer in enumerate(checkpoint.optimizers):
-        label = f"optimizer {number}" if number else "optimizer"
-        state |= {f"{label} {key}": value for key in ("kind", "step") if (value := getattr(optimizer, key)) is not None}
-        for name, settings in optimizer.settings_of().items():
-            state |= {f"{label} {key}/{name}": settings[key] for key in _SETTINGS if key in settings}
-        for name, slots in optimizer.state.items():
-            state |= {
-                f"{label} {slot}/{name}": value
-                for slot, value in slots.items()
-                if slot == "step" or isinstance(value, int | float)
-            }
-    return state
-
-
-def _state_differences(a: Checkpoint, b: Checkpoint, remarks: list[str]) -> Iterator[Difference]:
-    """Formats record different things, so a field that only one side knows is a remark, not a difference."""
-    ours, theirs = _state(a), _state(b)
-    if len(a.trainer.rng) != len(b.trainer.rng) or a.naming != b.naming:
-        theirs.pop("rng", None)
-    differing: dict[str, list[tuple[str, Any, Any]]] = {}
-    for key in (key for key in ours if key in theirs):
-        x, y = _comparable(ours[key]), _comparable(theirs[key])
-        if not _same(x, y):
-            field, _, name = key.partition("/")
-            differing.setdefault(field, []).append((name, x, y))
-    for field, cases in differing.items():
-        name, x, y = cases[0]
-        where = f" for {some(case[0] for case in cases)}" if name else ""
-        yield Difference(
-            "state", field, "the states differ" if field == "rng" else f"{x!r:.60} against {y!r:.60}{where}"
-        )
-    if bool(a.optimizers) != bool(b.optimizers):
-        yield Difference("state", "optimizer", f"only in {'A' if a.optimizers else 'B'}; --weights-only ignores it")
-    for label, known, other in (("A", ours, theirs), ("B", theirs, ours)):
-        fields = dict.fromkeys(key.partition("/")[0].partition(".")[0] for key in known if key not in other)
-        if fields:
-            remarks.append(f"only {label} records: {some(fields, 8)}")
-
-
-def _comparable(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.numel == 1:
-        return item(value)
-    if isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value):
-        return list(value)
-    return tree_json.encode(value, lambda tensor: str([crc32(block) for block in stream([tensor])]))
-
-
-def _same(x: Any, y: Any) -> bool:
-    if isinstance(x, list) and isinstance(y, list):
-        return len(x) == len(y) and all(map(_same, x, y))
-    # Some frameworks store their settings in float32, or with six digits.
-    inexact = isinstance(x, float) and isinstance(y, float) and not (x.is_integer() and y.is_integer())
-    return math.isclose(x, y, rel_tol=5e-6) if inexact else bool(x == y)

@@ -19,14 +19,16 @@ def page(result: Comparison) -> str:
         for d in result.differences
     ]
     summary = facts([("A", result.a), ("B", result.b), ("compared", counted(result.compared, "tensor"))])
+    left_out = [f"Not compared: {what}" for what in result.not_compared]
+    same = "No differences in what was compared" if left_out else "No differences"
     return document(
         "Comparison",
         [
-            section("Summary", summary, *result.remarks, wide=True),
+            section("Summary", summary, *result.remarks, *left_out, wide=True),
             *(section(f"Largest gap by layer: {kind}", _bars(by_layer)) for kind, by_layer in gaps.items()),
             section("Differences", table(["name", "difference", "largest gap", "relative"], rows), wide=True),
         ],
-        (result.identical, "No differences" if result.identical else counted(len(rows), "difference")),
+        (result.identical, same if result.identical else counted(len(rows), "difference")),
     )
 
 

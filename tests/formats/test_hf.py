@@ -98,9 +98,9 @@ def test_other_files_are_carried_or_reported(tmp_path):
     ]
 
 
-def test_diff_notes_configs_that_compute_differently(tmp_path):
+def test_diff_sees_configs_that_compute_differently(tmp_path):
     first, second = (saved(tmp_path / str(eps), rms_norm_eps=eps) for eps in (1e-5, 1e-6))
-    assert "rms_norm_eps 1e-05 against 1e-06" in run("diff", first, second).out
+    assert "rms_norm_eps  1e-05 against 1e-06" in run("diff", first, second, status=1).out
 
 
 def test_an_adapter_beside_the_weights_is_not_dropped_silently(tmp_path):
