@@ -41,8 +41,9 @@ def junit(validation: Validation) -> bytes:
             first = failing[0].finding
             kind = "failure" if verdict.checked else "error"
             SubElement(case, kind, type=first.code, message=printable(first)).text = _lines(failing)
-        if passing:
-            SubElement(case, "system-out").text = _lines(passing)
+        # A `skipped` element would make CI count the whole checkpoint as not tested.
+        if lines := list(filter(None, [_lines(passing), *(f"not checked: {check}" for check in verdict.skipped)])):
+            SubElement(case, "system-out").text = "\n".join(lines)
     indent(root)
     document: bytes = tostring(root, "utf-8", xml_declaration=True)
     return document + b"\n"

@@ -99,4 +99,5 @@ def _show(verdict: Verdict, quick: bool) -> None:
         *(counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]),
         "metadata only" if quick else None,
     ]
-    show(f"{verdict.path} ({', '.join(filter(None, facts))})", "ok" if verdict.ok else "failed")
+    skipped = f". Not checked: {'; '.join(verdict.skipped)}" if verdict.skipped else ""
+    show(f"{verdict.path} ({', '.join(filter(None, facts))}){skipped}", "ok" if verdict.ok else "failed")

@@ -19,6 +19,7 @@ from . import expectations, rules
 from .files import files_with_the_same_fate, seal_findings
 from .progress import progress_findings
 from .results import Validation, Verdict
+from .skipped import AFTER_DAMAGE, skipped_checks
 from .slots import slot_findings
 from .structure import structure_findings, tie_checks
 
@@ -70,7 +71,8 @@ def validate(
     verdicts = []
     for path in map(locate, paths):
         try:
-            verdicts.append(_verdict(path, request))
+            with faults.blamed_on(path):
+                verdicts.append(_verdict(path, request))
         except (CkptError, OSError) as error:
             if len(paths) == 1:
                 raise
@@ -97,7 +99,12 @@ def _verdict(path: Location, request: _Request) -> Verdict:
     except DamagedError as error:
         fatal = Finding.of(error)
         more = [*files_with_the_same_fate(path, fatal), *seal_findings(path, request.resources, request.quick)]
-        return Verdict(str(path), [fatal, *(f for f in more if f.code not in request.ignore)], request.strict)
+        return Verdict(
+            str(path),
+            [fatal, *(f for f in more if f.code not in request.ignore)],
+            request.strict,
+            skipped=[AFTER_DAMAGE],
+        )
     found, stopped = [], []
     try:
         for finding in findings_of(opened, request.resources, request.quick):
@@ -107,8 +114,11 @@ def _verdict(path: Location, request: _Request) -> Verdict:
     found += expectations.expectation_findings(opened, request.expect, str(path))
     kept = [finding for finding in dict.fromkeys(found) if finding.code not in request.ignore]
     checkpoint, remark = opened.checkpoint, opened.remarks()[-1] if opened.save else None
+    skipped = [AFTER_DAMAGE] if stopped else list(skipped_checks(checkpoint, request.quick))
+    if request.ignore:
+        skipped.append(f"{', '.join(request.ignore)}, with --ignore")
     return Verdict(
-        str(opened.path), [*stopped, *kept], request.strict, checkpoint.format, checkpoint.trainer.step, remark
+        str(opened.path), [*stopped, *kept], request.strict, checkpoint.format, checkpoint.trainer.step, remark, skipped
     )
 
 

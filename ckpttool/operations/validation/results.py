@@ -35,6 +35,11 @@ class Verdict(NamedTuple):
     step: int | None = None
     remark: str | None = None
     """Which checkpoint of a run folder this is."""
+    skipped: Sequence[str] = ()
+    """The checks that did not run, and why."""
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def fails_on(self, finding: Finding) -> bool:
         return finding.severity == "error" or (self.strict and finding.severity == "warning")
@@ -64,6 +69,9 @@ class Validation(NamedTuple):
     """One for each path, in order."""
     quick: bool = False
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def ok(self) -> bool:
         return all(verdict.ok for verdict in self.verdicts)
@@ -77,6 +85,9 @@ class Validation(NamedTuple):
             "schema_version": SCHEMA_VERSION,
             "ok": self.ok,
             "quick": self.quick,
-            "checkpoints": [{"path": v.path, "ok": v.ok, "format": v.format, "step": v.step} for v in self.verdicts],
+            "checkpoints": [
+                {"path": v.path, "ok": v.ok, "format": v.format, "step": v.step, "skipped": list(v.skipped)}
+                for v in self.verdicts
+            ],
             "findings": [{**folded.to_json(), "checkpoint": v.path} for v in self.verdicts for folded in v.folded()],
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from ...architectures.config import config_ties
 from ...architectures.families import FAMILIES, OWN
@@ -28,6 +29,10 @@ _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
 def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Finding]:
     if not checkpoint.weights and not checkpoint.tensors():
         yield rules.NO_TENSORS.finding("it holds no weights and no optimizer state", file=checkpoint.path)
+    # Another container may be any of a script's small files.
+    is_adapter = "adapter" in PurePath(checkpoint.path).name
+    if not checkpoint.weights and checkpoint.format and (is_adapter or not adapter.is_container):
+        yield rules.EMPTY_WEIGHT.finding("its weight file holds no tensors", file=checkpoint.path)
     # Any config would contradict placeholders or wrapped names, which would only hide the cause.
     causes = [*_placeholders(checkpoint), *(() if adapter.is_container else _wrapped_names(checkpoint))]
     yield from causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
@@ -50,7 +55,7 @@ def known_family(checkpoint: Checkpoint, found: Architecture | None) -> Architec
 
 def _placeholders(checkpoint: Checkpoint) -> Iterator[Finding]:
     for name, tensor in checkpoint.weights.items():
-        if not tensor.numel and tensor.dtype.is_float and name.endswith(("weight", "bias")):
+        if not tensor.numel and tensor.dtype.is_float and (name.endswith(("weight", "bias")) or ".lora_" in name):
             message = f"it has shape {list(tensor.shape)}, and so no values"
             yield rules.EMPTY_WEIGHT.finding(message, file=checkpoint.path, tensor=f"model/{name}")
 

@@ -61,6 +61,9 @@ class Verification:
     report: list[Entry] = field(default_factory=list)
     """What was assumed, and notes."""
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def losses(self) -> list[float]:
         return [step.loss for step in self.steps]

@@ -1,0 +1,25 @@
+"""The checks that did not run, so that a verdict claims no more than was looked at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ... import faults
+from ...architectures.recognition import recognise
+from ...model.checkpoint import Checkpoint
+from .structure import known_family
+
+AFTER_DAMAGE = "the rest, since damage stopped the checks"
+
+
+def skipped_checks(checkpoint: Checkpoint, quick: bool) -> Iterator[str]:
+    if quick:
+        yield "checksums, copies and values, with --quick"
+    elif any(finding.code == faults.UNCHECKED.code for finding in checkpoint.findings):
+        yield "checksums, which were not saved"
+    if checkpoint.weights and known_family(checkpoint, recognise(checkpoint)) is None:
+        yield "whether a weight is missing, since the model's architecture is not known"
+    if any(optimizer.unnamed for optimizer in checkpoint.optimizers):
+        yield "optimizer state against its weights, since its entries have no names"
+    if any(optimizer.kind is None and optimizer.state for optimizer in checkpoint.optimizers):
+        yield "whether an optimizer slot is missing, since the optimizer's kind is not known"
