@@ -17,12 +17,37 @@ from ckpttool.adapter import (
     Tensor,
     TrainerState,
     UnsupportedError,
+    expect,
     faults,
     tree_json,
 )
 
 VERSION = 1
 METADATA_KEY = "ckpttool"
+_NUMBER = int | float
+_MODEL = {"form": str, "config": {str: object}, "facts?": dict, "naming": str | None, "ties": {str: str}}
+_UPDATE = {"kind?": str, "rule": {"schedule?": dict, "extra_steps?": int, "momentum_scale?": _NUMBER}}
+_OPTIMIZER = {
+    **_UPDATE,
+    "step?": _NUMBER,
+    "named_by?": str,
+    "groups": [{"params": [str], "settings": dict}],
+    "slots": {str: {str: {"key?": str}}},
+}
+_TRAINER = {
+    **dict.fromkeys(("step?", "samples?", "batch_size?"), _NUMBER),
+    **dict.fromkeys(("epoch?", "batches?", "learning_rate?", "loss?", "best_loss?", "loss_scale?"), _NUMBER),
+    "scheduler?": dict,
+    "rng?": list,
+}
+_STATE = {
+    "weights": [str],
+    "optimizers": [_OPTIMIZER],
+    "trainer": _TRAINER,
+    "layout": {str: int},
+    "packed": {str: {"kind": str, "tree": object}},
+    "native": {str: dict},
+}
 _SLOT_KEY = re.compile(r"optim/(?:@(\d{1,3})/)?(.+)/([^/]+)", re.DOTALL)
 _WEIGHT_FACTS = ("padded_vocab_size", "computes_differently")
 _STATE_FACTS = (
@@ -99,28 +124,33 @@ def unflatten(tensors: Mapping[str, Tensor], description: Mapping[str, Any] | No
             raise faults.MALFORMED.error("the file's description lists it, but it is missing", file=file, tensor=key)
         return tensors[key]
 
-    whole = tree_json.decode(dict(description), tensor_of)
+    def slot_value(at: dict[str, Any]) -> Any:
+        return tensor_of(at["key"]) if "key" in at else expect(at, {"value": object}, "a slot", file)["value"]
+
+    whole = expect(tree_json.decode(dict(description), tensor_of), _MODEL, "its description", file)
     checkpoint = Checkpoint(dict(tensors)) if whole["form"] == "weights" else _from_keys(tensors)
     _read_model(checkpoint, whole)
     if whole["form"] != "weights":
+        expect(whole, _STATE, "its description", file)
+        if unknown := (whole["trainer"].keys() - vars(TrainerState())) | (whole["layout"].keys() - Layout._fields):
+            raise faults.MALFORMED.error(f"its description has the unknown field {min(map(str, unknown))}", file=file)
         checkpoint.weights = {**{name: tensor_of(f"model/{name}") for name in whole["weights"]}, **checkpoint.weights}
         checkpoint.optimizers = [
             Optimizer(
-                kind=entry["kind"],
+                kind=entry.get("kind"),
                 groups=[Group(list(group["params"]), dict(group["settings"])) for group in entry["groups"]],
                 state={
-                    name: {slot: tensor_of(at["key"]) if "key" in at else at["value"] for slot, at in slots.items()}
-                    for name, slots in entry["slots"].items()
+                    name: {slot: slot_value(at) for slot, at in slots.items()} for name, slots in entry["slots"].items()
                 },
-                step=entry["step"],
+                step=entry.get("step"),
                 rule=dict(entry["rule"]),
-                named_by=entry["named_by"],
+                named_by=entry.get("named_by"),
                 names_assumed=entry.get("names_assumed") is True,
             )
             for entry in whole["optimizers"]
         ]
         checkpoint.trainer, checkpoint.layout = TrainerState(**whole["trainer"]), Layout(**whole["layout"])
-        checkpoint.packed = {name: Packed(**form) for name, form in whole["packed"].items()}
+        checkpoint.packed = {name: Packed(form["kind"], form["tree"]) for name, form in whole["packed"].items()}
         checkpoint.native = dict(whole["native"])
     weights = checkpoint.weights
     checkpoint.ties = {
@@ -143,7 +173,7 @@ def _read_model(checkpoint: Checkpoint, description: Mapping[str, Any]) -> None:
 
 
 def require_version(description: Mapping[str, Any], file: object, newest: int = VERSION) -> None:
-    version = description.get("version")
+    version = expect(description, dict, "its description", file).get("version")
     if type(version) is not int or not 1 <= version <= newest:
         message = f"it has format version {version!r}, and this release reads up to {newest}"
         raise UnsupportedError(message, file=file, remedy="Upgrade ckpttool.")
@@ -190,10 +220,15 @@ def note_of(checkpoint: Checkpoint) -> bytes | None:
 
 
 def apply_note(checkpoint: Checkpoint, data: bytes) -> None:
-    note = tree_json.decode(json.loads(data), dict[str, Tensor]().__getitem__)
+    note = tree_json.decode(tree_json.parse(data), dict[str, Tensor]().__getitem__)
     if "config" not in note:
         return
     require_version(note, None)
+    expect(
+        note,
+        {"config": dict, "facts?": dict, "naming": str | None, "optimizers": [{**_UPDATE, "kind": str | None}]},
+        "its note",
+    )
     _read_model(checkpoint, note)
     for optimizer, entry in zip(checkpoint.optimizers, note["optimizers"], strict=False):
         optimizer.kind, optimizer.rule = entry["kind"], dict(entry["rule"])

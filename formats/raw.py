@@ -22,6 +22,7 @@ from ckpttool.adapter import (
     WriteRequest,
     checked_shape,
     dtypes,
+    expect,
     faults,
     json_file,
     stored,
@@ -180,7 +181,7 @@ def _choice(entry: Mapping[str, Any], key: str, meanings: Mapping[str, bool]) ->
 
 
 def _tensors(top: Mapping[str, Any], source: Source) -> tuple[dict[str, Tensor], list[tuple[int, int, str]]]:
-    listed = top["tensors"]
+    listed = expect(top, {"tensors": list | dict})["tensors"]
     entries = (
         [{"name": name, **_fields(entry)} for name, entry in listed.items()] if isinstance(listed, dict) else listed
     )

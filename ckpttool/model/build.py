@@ -44,9 +44,9 @@ Box = tuple[Sequence[int], Tensor]
 """Where a piece starts in the whole tensor, and the piece."""
 
 
-def checked_shape(numbers: Iterable[object], what: str, file: object = None) -> Shape:
+def checked_shape(numbers: object, what: str, file: object = None) -> Shape:
     """Lengths or strides from a file, as a tuple that is safe to compute with."""
-    shape: tuple[Any, ...] = tuple(numbers)
+    shape: tuple[Any, ...] = tuple(numbers) if isinstance(numbers, Iterable) else (None,)
     for number in shape:
         if type(number) is not int or not 0 <= number < 1 << 63:
             raise faults.MALFORMED.error(f"{what} has sizes or strides that are not counts", file=file)

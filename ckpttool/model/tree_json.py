@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import math
 from binascii import a2b_base64, b2a_base64
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from .. import limits
+from .. import faults, limits
+from ..schema import expect
 from .inert import Global, Instance, Ordered, Ref, Size, children, walk
 from .tensor import Tensor
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": Size}
+_SCALARS: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": a2b_base64,
+    "bytearray": lambda text: bytearray(a2b_base64(text)),
+}
+_OBJECT = {"how": str, **dict.fromkeys(("maker", "args", "state", "items", "entries"), object)}
 _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
+
+
+def parse(text: Any, schema: Any = dict, file: object = None) -> Any:
+    """The JSON that a file holds inside it, checked against a schema of `expect`."""
+    try:
+        document = json.loads(expect(text, str | bytes, "its JSON", file))
+    except (ValueError, RecursionError) as error:
+        raise faults.MALFORMED.error(f"the JSON in it is not valid: {error}", file=file) from None
+    return expect(document, schema, file=file)
 
 
 def encode(tree: object, key_of: Callable[[Tensor], str]) -> Any:
@@ -68,7 +86,7 @@ def decode(document: Any, tensor_of: Callable[[str], Tensor]) -> Any:
 
     def known(node: dict[str, Any], value: Any) -> Any:
         if "id" in node:
-            shared[node["id"]] = value
+            shared[expect(node["id"], int, "an id")] = value
         return value
 
     def visit(node: Any, depth: int) -> Any:
@@ -76,36 +94,54 @@ def decode(document: Any, tensor_of: Callable[[str], Tensor]) -> Any:
         match node:
             case list():
                 return [visit(value, depth) for value in node]
-            case {"$": "same"}:
-                return shared[node["id"]]
-            case {"$": "tensor"}:
-                return tensor_of(node["key"])
-            case {"$": "float" | "complex" as tag}:
-                return float(node["value"]) if tag == "float" else complex(node["value"])
-            case {"$": "bytes" | "bytearray" as tag}:
-                data = a2b_base64(node["value"])
-                return data if tag == "bytes" else bytearray(data)
-            case {"$": "global" | "ref" as tag}:
-                return (Global if tag == "global" else Ref)(*visit(node["items"], depth))
+            case {"$": "same", "id": int(number)} if number in shared:
+                return shared[number]
+            case {"$": "tensor", "key": str(key)}:
+                return tensor_of(key)
+            case {"$": str(tag), "value": str(text)} if tag in _SCALARS:
+                return _scalar(tag, text)
+            case {"$": "global", "items": [str(module), str(name)]}:
+                return Global(module, name)
+            case {"$": "ref", "items": [str(kind), key]}:
+                return Ref(kind, visit(key, depth))
             case {"$": "object"}:
-                instance = known(node, Instance(None, how=node["how"]))
+                instance = known(node, Instance(None, how=expect(node, _OBJECT, "an object")["how"]))
                 for field, _ in children(instance):
                     setattr(instance, field, visit(node[field], depth))
                 return instance
-            case {"$": "dict" | "ordered" as tag}:
+            case {"$": "dict" | "ordered" as tag, "items": items}:
                 mapping = known(node, {} if tag == "dict" else Ordered())
-                mapping.update([(visit(key, depth), visit(value, depth)) for key, value in node["items"]])
+                for key, value in expect(items, [(object, object)], "a dict's items"):
+                    mapping.update([(_hashable(visit(key, depth)), visit(value, depth))])
                 if tag == "ordered":
-                    mapping.state = visit(node["state"], depth)
+                    mapping.state = visit(node.get("state"), depth)
                 return mapping
-            case {"$": "list"}:
+            case {"$": "list", "items": list(items)}:
                 values = known(node, [])
-                values.extend([visit(value, depth) for value in node["items"]])
+                values.extend([visit(value, depth) for value in items])
                 return values
-            case {"$": tag}:
-                return known(node, _SEQUENCES[tag](visit(value, depth) for value in node["items"]))
+            case {"$": str(tag), "items": list(items)} if tag in _SEQUENCES:
+                values = [visit(value, depth) for value in items]
+                return known(node, _SEQUENCES[tag](map(_hashable, values) if "set" in tag else values))
+            case {"$": _}:
+                raise faults.MALFORMED.error(f"its description has an entry that means nothing: {node!r:.80}")
             case dict():
                 return {key: visit(value, depth) for key, value in node.items()}
         return node
 
     return visit(document, 0)
+
+
+def _scalar(tag: str, text: str) -> Any:
+    try:
+        return _SCALARS[tag](text)
+    except ValueError:
+        raise faults.MALFORMED.error(f"its description has {text!r:.40} for a {tag}") from None
+
+
+def _hashable(key: Any) -> Any:
+    try:
+        hash(key)
+    except TypeError:
+        raise faults.MALFORMED.error("its description has a list or a dict as a key") from None
+    return key

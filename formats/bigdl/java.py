@@ -7,7 +7,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Source, dtypes, limits, stored
+from ckpttool.adapter import Source, dtypes, faults, limits, stored
 
 from ..cursor import Cursor
 from .files import JAVA_MAGIC
@@ -57,13 +57,21 @@ class Objects(list[Any]):
     kind: JavaClass
 
 
+class _Fields(dict[str, Any]):
+    """A stream describes its own classes, so a field that every release of one has may still be absent."""
+
+    def __missing__(self, key: str) -> Any:
+        raise faults.MALFORMED.error(f"a Java object in it lacks the field {key}")
+
+
 class JavaObject:
     """`fields` has plain names, a subclass's over its base's. `written` is what `writeObject` methods added."""
 
     __slots__ = ("fields", "kind", "written")
 
     def __init__(self, kind: JavaClass, **fields: Any) -> None:
-        self.kind, self.fields = kind, fields
+        self.kind = kind
+        self.fields: dict[str, Any] = _Fields(fields)
         self.written: list[Any] = []
 
     @property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any, TypeGuard
 
-from ckpttool.adapter import Tensor, View, faults
+from ckpttool.adapter import Tensor, View, expect, faults
 
 from .java import JavaObject, Numbers
 from .modules import STATISTICS, Module, Stored, assign_names, stored_in
@@ -39,7 +39,9 @@ def unboxed(value: Any) -> Any:
 
 def entries(table: JavaObject) -> dict[Any, Any]:
     """A `Table`'s values by key."""
-    _, *items = table.fields["state"].written
+    items = expect(table.fields["state"], JavaObject, "a table's entries").written[1:]
+    if len(items) % 2:
+        raise faults.MALFORMED.error("a table has a key with no value")
     return dict(zip(items[::2], items[1::2], strict=True))
 
 

@@ -10,16 +10,19 @@ from math import prod
 from typing import Any
 
 from ckpttool.adapter import (
+    Global,
     Instance,
     Location,
     Tensor,
     UnsupportedError,
     checked_shape,
     dtypes,
+    expect,
     faults,
     limits,
     rebuilt,
     require_ranks,
+    walk,
 )
 
 from ..pickles.safety import FROM_TYPE
@@ -84,10 +87,13 @@ def _add(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: L
     contents.add_tensor(key, first.dtype, tuple(first.shape), pieces, folder)
 
 
-def _fields(node: Any) -> dict[str, Any]:
+def _fields(node: Any, schema: Any = dict) -> dict[str, Any]:
     """An object's attributes, which are pickled as a dict or, with slots, as a pair of them."""
     state = node.state if isinstance(node, Instance) else node
-    return {**(state[0] or {}), **(state[1] or {})} if isinstance(state, tuple) else dict(state or {})
+    parts = expect(state if isinstance(state, tuple) else [state], [dict | None], "a sharded tensor's fields")
+    fields = {key: value for part in parts for key, value in (part or {}).items()}
+    expect(fields, schema, "a sharded tensor")
+    return fields
 
 
 def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) -> Any:
@@ -95,24 +101,25 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
         node = unwrapped(node)
         if not (isinstance(node, Instance) and node.maker == FROM_TYPE):
             return node
-        _, kind, (_, dtype, size, *_), state = node.args
+        _, kind, arguments, state = expect(node.args, (object, Global, tuple, object), "a tensor subclass", file)
+        if kind.name not in ("DTensor", "ShardedTensor"):
+            return node
+        _, dtype, size = expect(arguments[:3], (object, Global, tuple), f"a {kind.name}", file)
         shape = checked_shape(size, "a tensor", file)
         if kind.name == "DTensor":
-            fields = _fields(state)
-            spec = _fields(fields["_spec"])
+            fields = _fields(state, {"_spec": object, "_local_tensor": object})
+            spec = _fields(fields["_spec"], {"mesh": object, "placements": [Instance], "shard_order?": [Instance]})
             mesh = _mesh_shape(_fields(spec["mesh"]), file)
             mesh_sizes.append(prod(mesh))
             pieces = list(_dtensor_pieces(fields["_local_tensor"], shape, spec, mesh, rank, file))
-        elif kind.name == "ShardedTensor":
-            shards = map(_fields, state[0])
-            pieces = [
-                Piece(
-                    rank, checked_shape(_fields(shard["metadata"])["shard_offsets"], "a shard", file), shard["tensor"]
-                )
-                for shard in shards
-            ]
         else:
-            return node
+            (shards,) = expect(expect(state, tuple, "a ShardedTensor", file)[:1], (list,), "a ShardedTensor", file)
+            pieces = []
+            for shard in (_fields(shard, {"metadata": object, "tensor": object}) for shard in shards):
+                offsets = _fields(shard["metadata"], {"shard_offsets": (int,) * len(shape)})["shard_offsets"]
+                pieces.append(Piece(rank, checked_shape(offsets, "a shard", file), shard["tensor"]))
+        if dtype.name not in dtypes.BY_NAME:
+            raise UnsupportedError(f"the dtype {dtype} is unknown", file=file)
         if not all(isinstance(piece.tensor, Tensor) for piece in pieces):
             raise UnsupportedError(f"a {kind.name} holds no plain tensor", file=file)
         return Sharded(dtypes.BY_NAME[dtype.name], shape, pieces)
@@ -123,14 +130,15 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
 def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
     """Releases of PyTorch keep it in three ways."""
 
-    def size(part: Any) -> Any:
-        return part if isinstance(part, int) else prod(map(size, part))
+    def size(part: Any) -> int:
+        sizes = (node for _, node in walk(part) if not isinstance(node, tuple))
+        return prod(checked_shape(sizes, "a device mesh", file))
 
     if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), Tensor):
         return ranks.shape
-    layout = _fields(mesh["_layout"])
-    axes = [_fields(axis)["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
-    return checked_shape(map(size, [axes] if isinstance(axes, int) else axes), "a device mesh", file)
+    layout = _fields(mesh.get("_layout"), {"axes?": list | tuple, "shape?": int | tuple})
+    axes = [_fields(axis).get("shape") for axis in layout["axes"]] if layout.get("axes") else layout.get("shape")
+    return tuple(map(size, axes if isinstance(axes, list | tuple) else [axes]))
 
 
 def _part(runs: Sequence[range], count: int, index: int) -> list[range]:
@@ -145,19 +153,24 @@ def _part(runs: Sequence[range], count: int, index: int) -> list[range]:
 def _dtensor_pieces(
     local: Any, shape: tuple[int, ...], spec: dict[str, Any], mesh: tuple[int, ...], rank: int, file: Location
 ) -> Iterator[Piece]:
-    coordinate = _fields(spec["mesh"])["_coordinate_on_dim"]
+    coordinate = _fields(spec["mesh"], {"_coordinate_on_dim": object})["_coordinate_on_dim"]
     if coordinate is None:
         return
+    expect(coordinate, (int,) * len(mesh), "the rank's place in the mesh", file)
+    if len(spec["placements"]) != len(mesh) or 0 in mesh:
+        raise faults.MALFORMED.error(f"a DTensor's placements do not fit its mesh of {list(mesh)}", file=file)
     cuts: list[list[tuple[int, int]]] = [[] for _ in shape]
     for dimension, placement in enumerate(spec["placements"]):
         kind, fields = placement.class_name.rpartition(".")[2], _fields(placement)
         if kind in ("Shard", "_StridedShard"):
-            cuts[fields["dim"]].append((dimension, limits.check(fields.get("split_factor", 1), _MAX_STRIPES, kind)))
+            stripes = expect(fields.get("split_factor", 1), int, "split_factor", file)
+            cuts[_axis(fields.get("dim"), shape, file)].append((dimension, limits.check(stripes, _MAX_STRIPES, kind)))
         elif kind != "Replicate":
             remedy = "Redistribute it to Shard or Replicate before saving."
             raise UnsupportedError(f"a DTensor has the placement {kind}", file=file, remedy=remedy)
-    for axis, order in (entry.args for entry in spec.get("shard_order") or ()):
-        if sorted((dimension, 1) for dimension in order) == cuts[axis]:
+    for entry in spec.get("shard_order") or ():
+        axis, order = expect(entry.args, (int, [int]), "shard_order", file)
+        if sorted((dimension, 1) for dimension in order) == cuts[_axis(axis, shape, file)]:
             cuts[axis] = [(dimension, 1) for dimension in order]
     runs = [_held(length, cut, mesh, coordinate) for length, cut in zip(shape, cuts, strict=True)]
     expected = tuple(sum(map(len, axis)) for axis in runs)
@@ -172,6 +185,12 @@ def _dtensor_pieces(
     for box in product(*(zip(axis, accumulate(map(len, axis)), strict=True) for axis in runs)):
         tensor = local[tuple(slice(end - len(run), end) for run, end in box)]
         yield Piece(rank, tuple(run.start for run, _ in box), tensor)
+
+
+def _axis(axis: object, shape: Sequence[int], file: Location) -> int:
+    if not (isinstance(axis, int) and -len(shape) <= axis < len(shape)):
+        raise faults.MALFORMED.error(f"a {list(shape)} DTensor is cut along the axis {axis!r:.40}", file=file)
+    return axis
 
 
 def _held(length: int, cuts: list[tuple[int, int]], mesh: Sequence[int], coordinate: Sequence[int]) -> list[range]:

@@ -17,6 +17,7 @@ from ckpttool.adapter import (
     UnsupportedError,
     checked_shape,
     dtypes,
+    expect,
     faults,
 )
 
@@ -27,6 +28,7 @@ from ..pickles.writer import dumps
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]
 _MODULE = "torch.distributed.checkpoint.metadata"
+_PLACE_KEYS = ("relative_path", "offset", "length")
 _PLACE_TYPES = (str, str, int, int)
 _FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
 
@@ -73,15 +75,22 @@ def read_index(file: Location) -> Index:
     places = _places(fields["storage_data"], file)
     entries = {str(key): _entry(key, item, places, file) for key, item in fields["state_dict_metadata"].items()}
     planned = fields.get("planner_data")
-    paths = {key: tuple(planned[key]) for key in planned if key in entries} if isinstance(planned, dict) else {}
+    paths = {key: _path(planned[key], file) for key in planned if key in entries} if isinstance(planned, dict) else {}
     attributes = {name: value for name, value in fields.items() if name not in _FIELDS}
     calls = [node for node in unpickler.objects if node.how != "new" or node.args]
     return Index(entries, paths, attributes, call_findings(calls, file))
 
 
+def _path(keys: Any, file: Location) -> Path:
+    if not expect(keys, [str | int], "a path in planner_data", file):
+        raise faults.MALFORMED.error("a path in planner_data is empty", file=file)
+    return tuple(keys)
+
+
 def _counts(numbers: Any, key: str, file: Location) -> Shape:
     """Chunks repeat a few offsets and sizes, so each is checked and held once."""
-    return _checked(numbers) if set(map(type, numbers)) <= {int} else checked_shape(numbers, key, file)
+    is_plain = isinstance(numbers, tuple) and set(map(type, numbers)) <= {int}
+    return _checked(numbers) if is_plain else checked_shape(numbers, key, file)
 
 
 @lru_cache(maxsize=1 << 12)
@@ -89,18 +98,25 @@ def _checked(numbers: Shape) -> Shape:
     return checked_shape(numbers, "a chunk")
 
 
+def _state(node: object, file: Location) -> Any:
+    # An index may have millions of objects, so only one that fails goes through `expect`.
+    state = node.state if isinstance(node, Instance) else None
+    return state if isinstance(state, dict) else expect(state, dict, "the fields of an entry", file)
+
+
 def _places(storage: Mapping[Instance, Instance], file: Location) -> dict[tuple[str, Shape | None], dict[str, Any]]:
     places = {}
     for index, info in storage.items():
-        key, place = index.state["fqn"], info.state
+        key, place = _state(index, file).get("fqn"), _state(info, file)
         if place.get("transform_descriptors"):
+            expect(place, {"transform_descriptors": list | tuple}, "a place", file)
             raise UnsupportedError(
                 f"it was saved through the stream extension {', '.join(map(str, place['transform_descriptors']))}",
                 file=file,
                 tensor=key,
                 remedy="Save it again without `_extensions`.",
             )
-        if (type(key), type(place["relative_path"]), type(place["offset"]), type(place["length"])) != _PLACE_TYPES:
+        if tuple(map(type, (key, *map(place.get, _PLACE_KEYS)))) != _PLACE_TYPES:
             raise faults.MALFORMED.error("its place is not a file name, an offset and a length", file=file, tensor=key)
         offsets = index.state.get("offset")
         places[key, None if offsets is None else _counts(offsets, key, file)] = place
@@ -115,16 +131,17 @@ def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file:
             raise faults.MALFORMED.error(f"the index does not say where {what} is stored", file=file, tensor=key)
         return Blob(place["relative_path"], place["offset"], place["length"], offsets, sizes)
 
-    if item.class_name.endswith("BytesStorageMetadata"):
+    if expect(item, Instance, key, file).class_name.endswith("BytesStorageMetadata"):
         return Entry(None, (), [blob(None, ())])
-    properties = item.state["properties"].state
-    kind = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    properties = expect(item.state, {"properties": Instance, "chunks": list, "size": tuple}, key, file)[
+        "properties"
+    ].state
+    fields = [properties.get("dtype")] if isinstance(properties, dict) else expect(properties, tuple, key, file)
+    kind = expect(next(iter(fields), None), Global, f"the dtype of {key}", file)
     if kind.name not in dtypes.BY_NAME:
         raise UnsupportedError(f"the dtype {kind} is unknown", file=file, tensor=key)
-    blobs = [
-        blob(_counts(chunk.state["offsets"], key, file), _counts(chunk.state["sizes"], key, file))
-        for chunk in item.state["chunks"]
-    ]
+    chunks = (_state(chunk, file) for chunk in item.state["chunks"])
+    blobs = [blob(_counts(chunk.get("offsets"), key, file), _counts(chunk.get("sizes"), key, file)) for chunk in chunks]
     return Entry(dtypes.BY_NAME[kind.name], checked_shape(item.state["size"], key, file), blobs)
 
 

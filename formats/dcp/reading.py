@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from ckpttool.adapter import (
     item,
     rebuilt,
     some,
+    tree_json,
     walk,
 )
 
@@ -34,6 +34,7 @@ NOTE = "ckpttool"
 """The attribute of the index that holds what DCP has no place for."""
 STYLE = "dcp"
 """The key in a torch file's native data that says that the tree came from DCP, and how."""
+_NOTE = {"rng?": str, "trainer?": dict, "layout?": {str: int}, "empty?": [list], "about?": str, "ties?": {str: str}}
 _RNG_KEY = re.compile(r"(?i)(^|[._])(rng|random)")
 
 
@@ -44,7 +45,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
         from .dtensors import read_rank_files
 
         contents = read_rank_files(folder)
-    note = json.loads(contents.attributes.get(NOTE, "{}"))
+    note = tree_json.parse(contents.attributes.get(NOTE, "{}"), _NOTE)
     config = (folder / "config.json").read_json() if "config.json" in folder.names() else {}
     checkpoint = _interpreted(contents, note, folder, request._replace(facts={**config, **request.facts}))
     checkpoint.config |= config

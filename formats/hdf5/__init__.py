@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, Rule, WriteRequest, faults
+from ckpttool.adapter import (
+    Checkpoint,
+    Format,
+    Location,
+    Match,
+    OutputFile,
+    ReadRequest,
+    Rule,
+    WriteRequest,
+    faults,
+    tree_json,
+)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 H5PY_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
@@ -37,14 +48,12 @@ class Hdf5(Format):
         return Match.CONTAINER if is_hdf5_file(path) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        import json
-
         from ..flat import METADATA_KEY, unflatten
         from .container import load
 
         contents = load(path.open())
         description = contents.attributes.get("", {}).pop(METADATA_KEY, None)
-        checkpoint = unflatten(contents.tensors, None if description is None else json.loads(description), path)
+        checkpoint = unflatten(contents.tensors, None if description is None else tree_json.parse(description), path)
         for alias, owner in contents.links.items():
             _add_link(checkpoint, alias, owner, path)
         checkpoint.findings += contents.findings

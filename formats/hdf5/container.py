@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     Tensor,
     UnsupportedError,
     dtypes,
+    expect,
     faults,
     from_numpy,
     limits,
@@ -102,6 +103,7 @@ def load(source: Source, start: int = 0, stop: int | None = None) -> Contents:
 def _attributes(node: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in node.attrs.items():
+        expect(key, str, "the name of an attribute")
         array = np.asarray(value)
         if array.dtype.name in dtypes.BY_NAME:
             found[key] = from_numpy(array.astype(array.dtype.newbyteorder("<")))

@@ -8,6 +8,8 @@ from typing import Any
 
 from ckpttool.adapter import Instance, rebuilt
 
+from ..pickles.numpy_values import number
+
 _SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 
 
@@ -48,19 +50,25 @@ def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int
     if not isinstance(kind, str) or kind not in _SHAPES or given.get("lr_scheduler_kwargs") or not end:
         return None
     # Below 1, and in transformers 4 under a name of its own, warm-up is a share of the run.
-    warmup = 0 if kind == "constant" else given.get("warmup_steps") or given.get("warmup_ratio") or 0
+    warmup = 0 if kind == "constant" else number(given.get("warmup_steps")) or number(given.get("warmup_ratio")) or 0
     warmup = math.ceil(warmup * end) if warmup < 1 else int(warmup)
-    peak, position = given.get("learning_rate"), 0
+    peak, position = number(given.get("learning_rate")), 0
     if scheduler is not None:
-        if not (scheduler.get("base_lrs") and scheduler.get("_last_lr") and "lr_lambdas" in scheduler):
+        peak, last = (_first_rate(scheduler.get(key)) for key in ("base_lrs", "_last_lr"))
+        position = number(scheduler.get("last_epoch"))
+        if None in (peak, last, position) or "lr_lambdas" not in scheduler:
             return None
-        peak, position = scheduler["base_lrs"][0], scheduler["last_epoch"]
         done = min((position - warmup) / max(end - warmup, 1), 1)
         decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[_SHAPES[kind]]
         expected = peak * (position / warmup if 0 <= position < warmup else decay)
-        if not math.isclose(expected, scheduler["_last_lr"][0], rel_tol=1e-6, abs_tol=1e-15):
+        if not math.isclose(expected, last, rel_tol=1e-6, abs_tol=1e-15):
             return None
     return {"shape": _SHAPES[kind], "peak": peak, "position": position, "warmup": warmup, "end": end}
+
+
+def _first_rate(rates: object) -> Any:
+    """torchao's and capturable optimizers keep their rates in tensors."""
+    return number(rates[0]) if isinstance(rates, list) and rates else None
 
 
 def arguments_for(rule: Mapping[str, Any]) -> str:

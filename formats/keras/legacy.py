@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from itertools import count, takewhile
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, ReadRequest, item
+from ckpttool.adapter import Checkpoint, ReadRequest, item, tree_json
 
 from ..hdf5.container import Contents
 from . import LEGACY_MARKS, LEGACY_OPTIMIZER, VARIABLE_MISSING
@@ -46,7 +45,7 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
         if not path.startswith(_OPTIMIZER):
             live_names.setdefault(path, path.partition("top_level_model_weights/")[2] or path)
     checkpoint.weights = {path: tensors[path] for path in live_names}
-    documents = {key: json.loads(text) for key, text in attributes[""].items() if key.endswith("_config")}
+    documents = {key: tree_json.parse(text) for key, text in attributes[""].items() if key.endswith("_config")}
     checkpoint.native["keras"] = documents
     checkpoint.details["Keras version"] = attributes[""].get("keras_version")
     if _OPTIMIZER[:-1] not in attributes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,10 +16,12 @@ from ckpttool.adapter import (
     Tensor,
     UnsupportedError,
     bytes_of,
+    expect,
     faults,
     item,
     natural_order,
     some,
+    tree_json,
 )
 
 from .. import zips
@@ -41,7 +42,9 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
         checkpoint.files = {file.path[len(path.path) :].lstrip("/"): bytes_of(file.source()) for file in assets}
     elif path.head().startswith(zips.MAGIC):
         archive = zips.Archive(path.open())
-        documents = {name: json.loads(archive.read(name)) for name in (CONFIG, METADATA) if name in archive.entries}
+        documents = {
+            name: tree_json.parse(archive.read(name)) for name in (CONFIG, METADATA) if name in archive.entries
+        }
         contents = _archived(archive, checkpoint)
     else:
         index = path.parent / re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", path.name)
@@ -70,7 +73,7 @@ def _archived(archive: zips.Archive, checkpoint: Checkpoint) -> Contents:
 
 def _shards(index: Location) -> Contents:
     contents = Contents({}, {}, {}, [])
-    listed = index.read_json()["weight_map"].values()
+    listed = expect(index.read_json(), {"weight_map": {str: str | list}}, file=index)["weight_map"].values()
     for name in dict.fromkeys(name for files in listed for name in ([files] if isinstance(files, str) else files)):
         shard = load((index.parent / name).open())
         if twice := shard.tensors.keys() & contents.tensors.keys():

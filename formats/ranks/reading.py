@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -14,11 +13,13 @@ from ckpttool.adapter import (
     Split,
     Tensor,
     bytes_of,
+    expect,
     faults,
     file_of,
     read_ahead,
     require_ranks,
     some,
+    tree_json,
     zeros,
 )
 
@@ -27,6 +28,20 @@ from ..safetensors import container as safetensors
 from . import MANIFEST, SHARED_STATE
 
 VERSION = 1
+
+_MANIFEST = {
+    "layout": dict.fromkeys(("dp", "tp", "pp"), int | float),
+    "rank_files": str,
+    "shared_state": object,
+    "files": [str],
+    "placements": {str: {"name": str, "stage": int, "dtype": str, "shape": [int]}},
+    "checkpoint": {
+        "weights": [str],
+        "ties": {str: str},
+        "trainer": dict,
+        "optimizers": [{"slots": {str: {str: {"key?": str}}}}],
+    },
+}
 
 Copy = tuple[str, Tensor]
 _TRAINED_PADDING = faults.TRAINED_PADDING._replace(remedy=f"To keep them, remove {MANIFEST} and pass --rules.")
@@ -54,9 +69,11 @@ def joined(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpo
 def read_ranks(folder: Location) -> Checkpoint:
     manifest = (folder / MANIFEST).read_json()
     require_version(manifest, folder / MANIFEST, VERSION)
+    expect(manifest, _MANIFEST, file=folder / MANIFEST)
     dp, tp, pp = (int(manifest["layout"][axis]) for axis in ("dp", "tp", "pp"))
     require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), dp * tp * pp, folder)
     description, found = manifest["checkpoint"], Checkpoint()
+    _require_placements(manifest, pp, folder / MANIFEST)
     ranks = _read_rank_files(folder, dp * tp * pp, manifest, found)
 
     def whole(key: str, name: str, local_key: str) -> list[Copy]:
@@ -116,6 +133,16 @@ def read_ranks(folder: Location) -> Checkpoint:
     return checkpoint
 
 
+def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -> None:
+    description, placements = manifest["checkpoint"], manifest["placements"]
+    if unplaced := [name for name in (*description["weights"], *description["ties"]) if name not in placements]:
+        raise faults.MALFORMED.error(f"it does not say where {some(unplaced)} is", file=file)
+    for name, entry in placements.items():
+        split = expect(entry, {"split": int, "parts": [int]}, name, file)["split"] if "split" in entry else None
+        if entry["stage"] not in range(stages) or split not in (None, *range(len(entry["shape"]))):
+            raise faults.MALFORMED.error("its stage or its split axis does not exist", file=file, tensor=name)
+
+
 def _unpadded(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
     """The padding was written as zeros, but a trainer may have saved these files again."""
     if key.startswith("model/"):
@@ -142,9 +169,9 @@ def _read_rank_files(
             named, mark = _read_torch(path, part, found)
         else:
             named, metadata = safetensors.load(path.open())
-            mark = json.loads(metadata.get(safetensors.RANK_KEY, "null"))
+            mark = tree_json.parse(metadata.get(safetensors.RANK_KEY, "null"), object, path)
         # A trainer that saves these files again leaves no stamp.
-        if mark and mark["rank"] != rank:
+        if mark and expect(mark, {"rank": int, "step": object}, "its stamp", path)["rank"] != rank:
             raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {mark['rank']}, not {rank}", file=path)
         if mark and mark != expected:
             raise faults.STEP_MISMATCH.error(
@@ -159,9 +186,9 @@ def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str,
     from ..torch.optimizers import read_optimizer
 
     loaded = load_file(path)
-    tree, mark = loaded.into(found), json.loads(loaded.note or "{}").get(safetensors.RANK_KEY)
+    tree, mark = loaded.into(found), tree_json.parse(loaded.note or "{}", file=path).get(safetensors.RANK_KEY)
     if part == "model":
-        return {name: value for name, value in tree.items() if isinstance(value, Tensor)}, mark
+        return {name: value for name, value in expect(tree, dict, file=path).items() if isinstance(value, Tensor)}, mark
     return {
         f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
         for number, state_dict in enumerate(tree if isinstance(tree, list) else [tree])

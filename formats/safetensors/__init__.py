@@ -5,7 +5,17 @@ from __future__ import annotations
 import json
 import re
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest, faults
+from ckpttool.adapter import (
+    Checkpoint,
+    Format,
+    Location,
+    Match,
+    OutputFile,
+    ReadRequest,
+    WriteRequest,
+    faults,
+    tree_json,
+)
 
 
 def is_safetensors_file(path: Location) -> bool:
@@ -30,7 +40,7 @@ class Safetensors(Format):
 
         tensors, metadata = load(path.open())
         description = metadata.pop(METADATA_KEY, None)
-        checkpoint = unflatten(tensors, None if description is None else json.loads(description), path)
+        checkpoint = unflatten(tensors, None if description is None else tree_json.parse(description), path)
         checkpoint.findings += shard_findings(metadata, path)
         if re.search(r"-[0-9]+-of-0*([2-9]|[1-9][0-9]+)\.", path.name):
             remedy = "Open the folder with its index."

@@ -13,7 +13,9 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     UnsupportedError,
+    checked_shape,
     dtypes,
+    expect,
     faults,
     limits,
     stored,
@@ -51,15 +53,19 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     length = int.from_bytes(source.read(0, 8, "its header"), "little")
     limits.check(length, _MAX_HEADER_BYTES, "the header's size", source)
     try:
-        header = dict(json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_no_repeats).items())
-        metadata = dict(header.pop("__metadata__", None) or {})
-        entries: dict[str, Any] = {
-            name: (entry["dtype"], list(entry["shape"]), *map(int, entry["data_offsets"]))
-            for name, entry in header.items()
-        }
-        ranges = sorted((start, stop, name) for name, (_, _, start, stop) in entries.items())
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
+        header = json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_no_repeats)
+    except (ValueError, RecursionError) as error:
         raise faults.MALFORMED.error(f"its header is not valid: {error}", file=source) from None
+    metadata = expect(header, {"__metadata__?": dict}, "header", source).pop("__metadata__", None) or {}
+    entries: dict[str, Any] = {}
+    for name, entry in header.items():
+        match entry:
+            case {"dtype": code, "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
+                entries[name] = code, shape, start, stop
+            case _:
+                message = f"its header is not valid: expected a dtype, a shape and two offsets, found {entry!r:.80}"
+                raise faults.MALFORMED.error(message, file=source, tensor=name)
+    ranges = sorted((start, stop, name) for name, (_, _, start, stop) in entries.items())
     body, position = 8 + length, 0
     for start, stop, name in ranges:
         if start != position or stop < start:
@@ -77,7 +83,7 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
             raise UnsupportedError(f"the dtype {code} cannot be read", file=source, tensor=name)
         if not isinstance(code, str) or code not in _DTYPES:
             raise faults.MALFORMED.error(f"its dtype {code!r} is unknown", file=source, tensor=name)
-        if code == "F4":
+        if code == "F4" and checked_shape(shape, name, source):
             shape[-1] //= 2
         tensors[name] = stored(source, body + start, _DTYPES[code], shape, name=name)
         if tensors[name].nbytes != stop - start:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedError, faults, limits
+from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedError, expect, faults, limits
 
 from ..pickles.numpy_values import numpy_tensor
 from ..pickles.safety import FROM_TYPE
@@ -14,6 +14,7 @@ from .tensors import unwrapped, utility
 
 _PACKED = (utility("_rebuild_sparse_tensor"), utility("_rebuild_qtensor"))
 _WITHOUT_DATA = utility("_rebuild_meta_tensor_no_storage")
+_MODULE = {"_parameters": dict, "_modules": dict, "_buffers?": dict, "_non_persistent_buffers_set?": set}
 _UNREADABLE = (FROM_TYPE, utility("_rebuild_wrapper_subclass"), utility("_rebuild_nested_tensor"))
 
 
@@ -36,7 +37,7 @@ def named_tensors(node: Any) -> dict[str, Any]:
         visited = iter(range(limits.TREE_NODES // 50))
         return dict(_module_tensors(node, "", (), visited))
     found: dict[str, Any] = {}
-    for key, value in node.items():
+    for key, value in expect(node, dict, "a state dict").items():
         if is_tensor(value) or ((array := numpy_tensor(value)) is not None and array.ndim):
             found[f"{key}#{len(found)}" if str(key) in found else str(key)] = unwrapped(value)
         elif isinstance(value, tuple) and str(key).endswith("_packed_params"):
@@ -52,8 +53,9 @@ def _module_tensors(
         raise faults.OVER_LIMIT.error("it has over a million modules")
     state = module.state
     if "_parameters" in state:
-        skipped = state.get("_non_persistent_buffers_set", ())
-        buffers = {name: buffer for name, buffer in state.get("_buffers", {}).items() if name not in skipped}
+        expect(state, _MODULE, f"the module {prefix[:-1]}".strip())
+        skipped = state.get("_non_persistent_buffers_set") or ()
+        buffers = {name: buffer for name, buffer in (state.get("_buffers") or {}).items() if name not in skipped}
         state = {**state["_parameters"], **buffers, **state["_modules"]}
     for name, value in state.items():
         if is_tensor(value):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any
 
@@ -14,6 +13,7 @@ from ckpttool.adapter import (
     Tensor,
     rebuilt,
     some,
+    tree_json,
     unwrapped_names,
     walk,
 )
@@ -49,7 +49,7 @@ def read_file(path: Location, request: ReadRequest) -> Checkpoint:
     loaded = load_file(path, keep_parameters=True)
     checkpoint = interpret(loaded.tree, path, request, note=loaded.note)
     loaded.into(checkpoint)
-    checkpoint.findings += shard_findings(json.loads(loaded.note or "{}"), path)
+    checkpoint.findings += shard_findings(tree_json.parse(loaded.note or "{}"), path)
     if loaded.is_script:
         # The code is not kept, and the objects mean nothing without it.
         del checkpoint.native[NATIVE]
