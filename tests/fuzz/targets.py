@@ -11,9 +11,19 @@ from ckpttool.operations.overview import overview
 _LARGEST_COPY = 1 << 22
 
 
+@contextlib.contextmanager
+def _intended_errors():
+    try:
+        yield
+    except ckpttool.InternalError:
+        raise
+    except ckpttool.CkptError:
+        pass
+
+
 def exercise(path, assume, scratch):
-    """Every outcome must be a result or a `CkptError`. Anything else propagates."""
-    with contextlib.suppress(ckpttool.CkptError):
+    """Every outcome must be a result, or an error that was raised on purpose. Anything else propagates."""
+    with _intended_errors():
         inspection = ckpttool.inspect(path, assume=assume)
         overview(inspection)
         json.dumps(inspection.to_json(), default=str)
@@ -21,7 +31,7 @@ def exercise(path, assume, scratch):
         if sum(tensor.nbytes for tensor in checkpoint.tensors().values()) > _LARGEST_COPY:
             return
         ckpttool.validate(path, assume=assume, jobs=1)
-        with contextlib.suppress(ckpttool.CkptError):
+        with _intended_errors():
             ckpttool.convert(
                 checkpoint,
                 scratch / "flat.safetensors",
