@@ -101,7 +101,9 @@ def _fields(checkpoint: Checkpoint, *, all_settings: bool) -> dict[str, Any]:
     state = checkpoint.trainer.known()
     state.pop("loss", None)
     scheduler = state.pop("scheduler", {})
-    state |= {f"scheduler.{key}": _one_for_all_groups(value) for key, value in scheduler.items() if key not in _IMPLEMENTATION}
+    state |= {
+        f"scheduler.{key}": _one_for_all_groups(value) for key, value in scheduler.items() if key not in _IMPLEMENTATION
+    }
     for number, optimizer in enumerate(checkpoint.optimizers):
         label = f"optimizer {number}" if number else "optimizer"
         state[label] = True
