@@ -8,6 +8,11 @@ TIED = "tied_modules."
 _PREFIX = re.compile(r"(?:tied_modules\.[^.]+|([0-9]{1,9}))\.")
 
 
+def state_dict_name(name: str) -> str:
+    """A layer in `checkpoint_wrapper` has a part in its parameters' names that its state dict leaves out."""
+    return name.replace("_checkpoint_wrapped_module.", "")
+
+
 def prefix_of(name: str) -> str:
     """The layer or tie that a weight belongs to; empty if the name is not a pipeline's."""
     match = _PREFIX.match(name)

@@ -15,6 +15,7 @@ from ckpttool.adapter import (
     UnsupportedError,
     cast,
     checked_shape,
+    expect,
     faults,
     limits,
     require_ranks,
@@ -25,11 +26,22 @@ from ..torch.container import load_file, load_files
 from ..torch.state_dicts import add_weights, named_tensors
 from . import rules
 from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
-from .layer_names import layer_of
+from .layer_names import layer_of, state_dict_name
 from .partitions import Shape, SideBySide, before_round_robin
 from .settings import setting, zero_setting
 
-_REQUIRED_KEYS = ("module", "dp_world_size", "global_steps")
+_MODEL_FILE = {
+    "module": dict | None,
+    "dp_world_size": int,
+    "global_steps": object,
+    "mp_world_size?": int,
+    "buffer_names?": [str],
+    "param_shapes?": list | dict,
+    "frozen_param_shapes?": {str: tuple},
+    "frozen_param_fragments?": dict,
+    "shared_params?": {str: str},
+    "checkpoint_parallel_dimensions?": {"tp_degree?": int},
+}
 _DERIVED_KEYS = frozenset(
     (
         *("module", "buffer_names", "optimizer", "param_shapes", "frozen_param_shapes", "frozen_param_fragments"),
@@ -40,19 +52,9 @@ _DERIVED_KEYS = frozenset(
 """The keys that a writer works out again. Any other, the client's state among them, is kept as it is."""
 
 
-def load_dict(path: Location, checkpoint: Checkpoint, *keys: str) -> dict[str, Any]:
-    return _with_keys(load_file(path).into(checkpoint), path, keys)
-
-
-def load_dicts(paths: Sequence[Location], checkpoint: Checkpoint, *keys: str) -> Iterator[dict[str, Any]]:
+def load_dicts(paths: Sequence[Location], checkpoint: Checkpoint, schema: Any) -> Iterator[dict[str, Any]]:
     for path, loaded in zip(paths, load_files(paths), strict=True):
-        yield _with_keys(loaded.into(checkpoint), path, keys)
-
-
-def _with_keys(tree: Any, path: Location, keys: Sequence[str]) -> dict[str, Any]:
-    if lacking := [key for key in keys if not isinstance(tree, dict) or key not in tree]:
-        raise faults.MALFORMED.error(f"it lacks DeepSpeed's entry {some(lacking)}", file=path)
-    return dict(tree)
+        yield dict(expect(loaded.into(checkpoint), schema, file=path))
 
 
 def shapes_in(tree: Mapping[str, Any], file: object) -> dict[str, Shape]:
@@ -83,21 +85,23 @@ class ModelFiles:
         self.paths = [path for _, path in found]
         loaded = load_file(self.paths[0])
         self.note = loaded.note
-        self.first = first = _with_keys(loaded.into(checkpoint), self.paths[0], _REQUIRED_KEYS)
+        self.first = first = dict(expect(loaded.into(checkpoint), _MODEL_FILE, file=self.paths[0]))
         # A run that was given its config as a file saves only the file's name.
         self.stores_config = isinstance(first.get("ds_config"), dict)
         self.config: dict[str, Any] = first["ds_config"] if self.stores_config else {}
         self.is_pipeline = not isinstance(first["module"], dict)
         self.ranks = limits.check(first["dp_world_size"], limits.RANKS, "dp_world_size", self.paths[0])
-        self.stages = first.get("mp_world_size", 1)
+        self.stages = first.get("mp_world_size") or 1
         self._refuse_by_content(any(int(match["mp"]) for match, _ in found))
+        self._live_names: dict[str, str] = {}
+        self._name_module(first)
         if self.per_rank:
             require_ranks((int(match["dp"]) for match, _ in found), self.ranks, tag, "the model file of rank")
         else:
             require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
         self.trees = [
             first,
-            *map(self._further, self.paths[1:], load_dicts(self.paths[1:], checkpoint, *_REQUIRED_KEYS)),
+            *map(self._further, self.paths[1:], load_dicts(self.paths[1:], checkpoint, _MODEL_FILE)),
         ]
         self.round_robin = None if self.stores_config or self.per_rank else self._shown_round_robin()
         if self.round_robin:
@@ -115,6 +119,26 @@ class ModelFiles:
         in_order = [sorted(group) for group in stored]
         with_it = [before_round_robin(group, self.ranks) for group in stored] == in_order
         return None if with_it == (stored == in_order) else with_it
+
+    def _name_module(self, tree: dict[str, Any]) -> None:
+        """Give a file's state dict the names that the rest of the file uses."""
+        groups = expect(tree.get("param_shapes") or [], [{str: tuple | list}], "param_shapes", self.tag)
+        others = (tree.get(key) or () for key in ("frozen_param_shapes", "shared_params", "buffer_names"))
+        names = (name for names in (*groups, *others) for name in names)
+        self._live_names |= {plain: name for name in names if (plain := state_dict_name(name)) != name}
+        if self.is_pipeline:
+            return
+        stored = expect(tree["module"], {str: object}, "module", self.tag)
+        tree["module"] = module = Ordered((self.live_name(key), value) for key, value in stored.items())
+        module.state = stored.state if isinstance(stored, Ordered) else None
+        # exclude_frozen_parameters removes a tied weight only under its first name.
+        for alias, owner in (tree.get("shared_params") or {}).items():
+            if owner not in module and not any(alias in group or owner in group for group in groups):
+                module.pop(alias, None)
+
+    def live_name(self, key: str) -> str:
+        """The name of a state dict's entry in `named_parameters()`."""
+        return self._live_names.get(key, key)
 
     def _refuse_by_content(self, several_model_ranks: bool) -> None:
         first, config = self.first, self.config
@@ -135,11 +159,14 @@ class ModelFiles:
             if tree[key] != self.first[key]:
                 message = f"its {key} is {tree[key]}, but that of {self.paths[0].name} is {self.first[key]}"
                 raise rule.error(f"{message}: the files are from different saves", file=path)
-        if self.per_rank:
+        if not self.per_rank:
+            self._name_module(tree)
+        else:
             if tree.get("param_shapes") != self.first.get("param_shapes"):
                 raise faults.LAYOUT_MISMATCH.error(f"its parameters are not those of {self.paths[0].name}", file=path)
             # With hundreds of ranks, what each file repeats would be most of the memory used.
-            tree["module"] = {name: tree["module"].get(name) for name in self.first.get("buffer_names") or ()}
+            module, buffers = expect(tree["module"], dict, "module", path), self.first.get("buffer_names") or ()
+            tree["module"] = {name: module.get(name, module.get(state_dict_name(name))) for name in buffers}
             for key in "param_shapes", "frozen_param_shapes", "ds_config":
                 tree[key] = self.first.get(key)
         return tree

@@ -18,12 +18,11 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..torch.container import load_files
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors
 from .folders import LAYER_FILE, NATIVE
 from .layer_names import TIED, layer_of, prefix_of
-from .models import ModelFiles
+from .models import ModelFiles, load_dicts
 from .settings import precision_of
 from .unsharded import with_names
 
@@ -41,8 +40,12 @@ def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: Read
     files = models.tag.matches(LAYER_FILE)
     if not files and not universal:
         raise faults.FILE_MISSING.error("its pipeline's layer_NN-model_states.pt files are missing", file=models.tag)
-    loaded = load_files([path for _, path in files])
-    trees = {int(match["layer"]): file.into(checkpoint) for (match, _), file in zip(files, loaded, strict=True)}
+    loaded = load_dicts([path for _, path in files], checkpoint, {str: object})
+    trees = {int(match["layer"]): tree for (match, _), tree in zip(files, loaded, strict=True)}
+    trees = {
+        layer: {models.live_name(f"{layer}.{key}").partition(".")[2]: value for key, value in tree.items()}
+        for layer, tree in trees.items()
+    }
     layers = {layer: named_tensors(tree) for layer, tree in trees.items()}
     prefixes = {layer: f"{layer}." for layer in layers} | _tied_files(layers, optimizer)
     for (_, path), (layer, tensors) in zip(files, layers.items(), strict=True):

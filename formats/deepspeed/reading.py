@@ -6,6 +6,7 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Group,
     Location,
     Optimizer,
     ReadRequest,
@@ -18,7 +19,7 @@ from ckpttool.adapter import (
 
 from ..flat import apply_note
 from ..pickles.numpy_values import count, number
-from ..torch.naming import name_entries
+from ..torch.naming import name_entries, saved_adapter_name
 from ..torch.optimizers import describe, learning_rate
 from . import folders, rules
 from .models import ModelFiles, optimizer_paths
@@ -53,10 +54,14 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
     is_sharded = models.per_rank or (
         not has_own_optimizer and bool(first.get("param_shapes") or tag.matches(folders.OPTIMIZER_FILE))
     )
-    if universal:
+    has_weights = bool(tag.matches(folders.LAYER_FILE)) if models.is_pipeline else not models.per_rank
+    if request.weights_only and has_weights and not has_own_optimizer:
+        states = [StageState(_listed_parameters(models, stage), {}) for stage in range(models.stages)]
+        is_sharded = universal = False
+    elif universal:
         from .universal import read_parameters
 
-        states = read_parameters(models)
+        states = read_parameters(models, request.weights_only)
     elif is_sharded:
         states = [read_ranks(models, stage, paths) for stage, paths in enumerate(optimizer_paths(models))]
     else:
@@ -77,6 +82,8 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
         buffers = set(native["buffers"])
         parameters = {name: tensor for name, tensor in checkpoint.weights.items() if name not in buffers}
         name_entries(Checkpoint(parameters, checkpoint.ties, [optimizer], config=checkpoint.config), request)
+    if request.weights_only and not optimizer.state:
+        optimizer = Optimizer()
     if optimizer.groups:
         checkpoint.optimizers.append(optimizer)
         _pair_masters(optimizer, models)
@@ -90,8 +97,20 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
     name = tag.name.removesuffix("_universal") if universal else tag.name
     native["tag"] = None if name == f"global_step{checkpoint.trainer.step}" else name
     plain = unwrapped_names(checkpoint.with_aliases())
+    if folders.ADAPTER_CONFIG in checkpoint.files:
+        plain = {stored: saved_adapter_name(ours) for stored, ours in plain.items()}
     native["wrapped"] = {ours: stored for stored, ours in plain.items()} if list(plain) != list(plain.values()) else {}
     return renamed(checkpoint, plain.__getitem__) if native["wrapped"] else checkpoint
+
+
+def _listed_parameters(models: ModelFiles, stage: int) -> Optimizer:
+    """What a model file says is trained. It shows a pipeline's ties, and weights that were never gathered."""
+    groups, weights = models.flat_groups(stage), models.checkpoint.with_aliases()
+    for name, shape in (item for group in groups for item in group.items() if not models.is_pipeline):
+        if name not in weights or weights[name].shape != shape:
+            message = f"the module does not hold it with the shape {list(shape)} that it is trained in"
+            raise rules.UNGATHERED.error(message, file=models.paths[stage], tensor=name, remedy="Use another save.")
+    return Optimizer(groups=[Group(list(group), {}) for group in groups])
 
 
 def _wrapper_facts(wrapper: Any, is_sharded: bool) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from ckpttool.adapter import (
     OutputFile,
     Tensor,
     dtypes,
+    expect,
     faults,
     loaded,
     some,
@@ -36,6 +37,7 @@ from .target import Target
 
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 _STAGE = Global("deepspeed.runtime.zero.config", "ZeroStageEnum")
+_WRAPPER = {"param_alignment_paddings?": [list | None], "param_slice_mappings?": [{object: Instance}]}
 _ALIGNMENT_BYTES = 16
 _FIRST_MEMBER = 128
 """The bytes of a zip file within which its first name lies."""
@@ -65,6 +67,7 @@ def named_groups(
     param_groups: Sequence[Mapping[str, Any]], flats: Sequence[Mapping[str, Shape]], models: ModelFiles, stage: int
 ) -> list[Group]:
     """The groups as the training script made them: without sub-groups, and without the round-robin order."""
+    expect(param_groups, [{"params": [int]}], "param_groups", models.tag)
     listed = [index for group in param_groups for index in group["params"]]
     if listed != list(range(len(flats))):
         message = f"its optimizer has {len(listed)} flat buffers, but param_shapes describes {len(flats)}"
@@ -86,7 +89,7 @@ def named_groups(
 def read_ranks(models: ModelFiles, pipeline_stage: int, paths: Sequence[Location]) -> StageState:
     checkpoint, wrappers, sums = models.checkpoint, [], []
     before = len(checkpoint.checksums)
-    for tree in load_dicts(paths, checkpoint, "optimizer_state_dict"):
+    for tree in load_dicts(paths, checkpoint, {"optimizer_state_dict": dict}):
         wrappers.append(tree["optimizer_state_dict"])
         sums.append(tuple(checksum.crc32 for checksum in checkpoint.checksums[before:]))
         before = len(checkpoint.checksums)
@@ -107,16 +110,16 @@ def read_partitions(
         raise faults.MALFORMED.error("it has no param_shapes to name the ZeRO files' data", file=models.paths[0])
     masters_key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     for wrapper, path in zip(wrappers, paths, strict=True):
+        expect(wrapper, {masters_key: list, **_WRAPPER}, "optimizer_state_dict", path)
         counts = wrapper.get("partition_count", len(paths))
-        if set(counts if isinstance(counts, list) else [counts]) != {len(paths)}:
+        if any(count != len(paths) for count in (counts if isinstance(counts, list) else [counts])):
             message = f"its partition_count is {counts}, but the checkpoint has {len(paths)} ranks"
             raise faults.LAYOUT_MISMATCH.error(message, file=path)
-        if len(wrapper.get(masters_key, ())) != len(flats):
-            message = (
-                f"it has {len(wrapper.get(masters_key, ()))} flat buffers, but param_shapes describes {len(flats)}"
-            )
-            raise faults.LAYOUT_MISMATCH.error(message, file=path)
-    inner = [_inner_state(wrapper, stage) for wrapper in wrappers]
+        for key in masters_key, "param_alignment_paddings", "param_slice_mappings":
+            if (key == masters_key or wrapper.get(key)) and len(wrapper[key]) != len(flats):
+                message = f"it has {len(wrapper[key])} flat buffers, but param_shapes describes {len(flats)}"
+                raise faults.LAYOUT_MISMATCH.error(message, file=path)
+    inner = [_inner_state(wrapper, stage, path) for wrapper, path in zip(wrappers, paths, strict=True)]
     _require_one_step(inner, paths)
     optimizer = Optimizer(groups=named_groups(inner[0]["param_groups"], flats, models, stage))
     gaps = first.get("param_alignment_paddings") or [None] * len(flats)
@@ -135,18 +138,19 @@ def read_partitions(
     return StageState(optimizer, first)
 
 
-def _inner_state(wrapper: Mapping[str, Any], stage: int) -> Mapping[str, Any]:
+def _inner_state(wrapper: Mapping[str, Any], stage: int, path: Location) -> Mapping[str, Any]:
     """The wrapped optimizer's state dict. An elastic checkpoint has only a list of states, and no hyperparameters."""
-    inner: Mapping[str, Any] | list[Any] = wrapper["optimizer_state_dict" if stage == 3 else "base_optimizer_state"]
-    if not isinstance(inner, list):
-        return inner
-    step = {"step": wrapper["base_optimizer_state_step"]} if "base_optimizer_state_step" in wrapper else {}
-    return {"state": dict(enumerate(inner)), "param_groups": [{**step, "params": [n]} for n in range(len(inner))]}
+    key = "optimizer_state_dict" if stage == 3 else "base_optimizer_state"
+    inner = wrapper.get(key)
+    if isinstance(inner, list):
+        step = {"step": wrapper["base_optimizer_state_step"]} if "base_optimizer_state_step" in wrapper else {}
+        inner = {"state": dict(enumerate(inner)), "param_groups": [{**step, "params": [n]} for n in range(len(inner))]}
+    return dict(expect(inner, {"state": {object: dict}, "param_groups": [dict]}, key, path))
 
 
 def _require_one_step(inner: Sequence[Mapping[str, Any]], paths: Sequence[Location]) -> None:
     def progress(state: Mapping[str, Any]) -> dict[str, Any]:
-        group, entry = state["param_groups"][0], state["state"].get(0, {})
+        group, entry = next(iter(state["param_groups"]), dict[str, Any]()), state["state"].get(0, {})
         return {"step": number(entry.get("step", group.get("step"))), "learning rate": number(group.get("lr"))}
 
     expected = progress(inner[0])
@@ -165,7 +169,9 @@ def _require_own_ranks(
     expected = buffer.fragments()
     for rank, (wrapper, path) in enumerate(zip(wrappers, paths, strict=True)):
         mapping = (wrapper.get("param_slice_mappings") or [{}] * (index + 1))[index]
-        found = {name: (at.state["numel"], at.state["start"]) for name, at in mapping.items() if at.state}
+        states = {name: at.state for name, at in mapping.items() if at.state}
+        expect(states, {object: {"numel": object, "start": object}}, "param_slice_mappings", path)
+        found = {name: (state["numel"], state["start"]) for name, state in states.items()}
         if found and found != expected[rank] and found in expected:
             message = f"it is named for rank {rank}, but holds the partition of rank {expected.index(found)}"
             raise faults.RANK_DUPLICATE.error(message, file=path)

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from ckpttool.adapter import Ordered, OutputFile, RefusedError, UsageError, even_sizes, limits, require_names, some
 
 from ..torch.container import save
-from .layer_names import TIED, prefix_of
+from .layer_names import TIED, prefix_of, state_dict_name
 from .pipeline import Members
 from .target import Target
 
@@ -171,7 +171,7 @@ class Layers:
         target = self.target
         contents: dict[str, Ordered] = {}
         for name, value in {**target.checkpoint.with_aliases(), **target.native["extra_state"]}.items():
-            contents.setdefault(prefix_of(name), Ordered())[name.removeprefix(prefix_of(name))] = value
+            contents.setdefault(prefix_of(name), Ordered())[state_dict_name(name.removeprefix(prefix_of(name)))] = value
         files = dict(self.files)
         if not files:
             # A module needs a file even if it has no weights, and DeepSpeed ignores the files of other layers.

@@ -22,6 +22,7 @@ from ckpttool.adapter import (
     renamed,
     require_names,
     some,
+    without,
 )
 from ckpttool.architectures import in_live_names, parameter_orders, parameters
 
@@ -42,6 +43,7 @@ class Target:
     def __init__(self, checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> None:
         self.request, self.universal = request, universal
         self.native: dict[str, Any] = checkpoint.native.get(NATIVE) or {}
+        checkpoint = without(checkpoint, checkpoint.weights.keys() & self.native.get("adapter_only", ()))
         wrapped = self.native.get("wrapped") or {}
         if wrapped.keys() >= checkpoint.with_aliases().keys() and not request.unwrap:
             checkpoint = renamed(checkpoint, wrapped.__getitem__)

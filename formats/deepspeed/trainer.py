@@ -18,15 +18,14 @@ from ckpttool.adapter import (
     OutputFile,
     ReadRequest,
     Tensor,
-    bytes_of,
     cast,
     faults,
     file_of,
     some,
 )
 
-from ..hf import WEIGHT_PATTERNS
-from ..hf.folder import read_companions, read_weights
+from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
+from ..hf.folder import read_companions, read_folder, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
 from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors
@@ -35,49 +34,81 @@ from .folders import ADAPTER_CONFIG, LATEST, NATIVE, latest_tag
 from .reading import read_tag
 from .target import Target
 
-_ADAPTER = "adapter_model.safetensors"
-
 
 def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool) -> Checkpoint:
     from ..hf_trainer.state import read_trainer_files
 
+    if request.weights_only and (copy := _whole_copy(folder, request)):
+        return copy
     tag = latest_tag(folder, universal)
+    if request.weights_only and tag is None and len(tags := folder.glob("global_step*")) == 1:
+        tag = tags[0].name
     if tag is None:
         remedy = "Write the name of the global_step folder into it, or open that folder itself."
         message = "it is missing or unreadable, and DeepSpeed finds the save by it"
         raise faults.FILE_MISSING.error(message, file=folder / LATEST[universal], remedy=remedy)
     if not (folder / tag).is_dir():
         raise faults.FILE_MISSING.error(f"{LATEST[universal]} names this folder, which is missing", file=folder / tag)
-    if not (folder / "trainer_state.json").exists():
+    if not (request.weights_only or (folder / "trainer_state.json").exists()):
         remedy = f"Use an earlier checkpoint, or open {tag} itself."
         raise faults.UNFINISHED.error(
             "trainer_state.json, which is written last, is missing", file=folder, remedy=remedy
         )
     checkpoint = Checkpoint()
     read_companions(folder, checkpoint)
-    checkpoint.files |= {path.name: bytes_of(path.open()) for path in folder.glob("adapter_model.*")}
     checkpoint = read_tag(folder / tag, request, universal, checkpoint)
-    read_trainer_files(folder, checkpoint, request.facts)
+    if adapter := _adapter_copy(folder):
+        _add_frozen_embeddings(checkpoint, adapter)
+    if not request.weights_only:
+        read_trainer_files(folder, checkpoint, request.facts)
     checkpoint.native[NATIVE]["model_copy"] = _has_model_copy(folder)
     checkpoint.native[NATIVE]["scheduler_file"] = SCHEDULER_FILE in folder.names()
     checkpoint.details["inside"] = "a transformers Trainer folder"
     return checkpoint
 
 
+def _whole_copy(folder: Location, request: ReadRequest) -> Checkpoint | None:
+    """The folder's copy of the model, unless it is absent, damaged or ZeRO-3's placeholders."""
+    try:
+        copy = read_folder(folder, request)
+    except DamagedError:
+        return None
+    return copy if copy.weights and all(tensor.numel for tensor in copy.weights.values()) else None
+
+
 def _has_model_copy(folder: Location) -> bool:
     return any(folder.glob(pattern) for pattern in WEIGHT_PATTERNS)
+
+
+def _adapter_copy(folder: Location) -> Location | None:
+    return next((folder / name for name in ADAPTER_FILES if name in folder.names()), None)
+
+
+def _add_frozen_embeddings(checkpoint: Checkpoint, adapter: Location) -> None:
+    """PEFT saves a resized or adapted embedding with the adapter, where DeepSpeed leaves out all that is frozen."""
+    copy = Checkpoint(checksums=checkpoint.checksums, findings=checkpoint.findings)
+    read_weight_file(adapter, copy)
+    known = checkpoint.with_aliases()
+    frozen = {name: tensor for name, tensor in copy.with_aliases().items() if tensor.numel and name not in known}
+    checkpoint.weights |= frozen
+    checkpoint.native[NATIVE]["adapter_only"] = list(frozen)
 
 
 def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding | Check]:
     """Damage to the copy does not stop a conversion, which takes the weights from DeepSpeed's files."""
     copy = Checkpoint()
     try:
-        if _has_model_copy(folder):
-            read_weights(folder, copy)
+        if not (_has_model_copy(folder) or _adapter_copy(folder)):
+            return
+        read_weights(folder, copy)
     except DamagedError as error:
         yield Finding.of(error)
         return
     yield from copy.findings
+    remedy = "`ckpttool convert --to hf` writes the weights from the ZeRO files."
+    if not copy.weights:
+        message = "the folder's copy of the weights holds no tensors"
+        yield rules.UNGATHERED.finding(message, file=_adapter_copy(folder) or folder, remedy=remedy)
     weights = checkpoint.with_aliases()
     pairs = {name: (weights[name], tensor) for name, tensor in copy.weights.items() if name in weights}
     if wrong := [name for name, (ours, theirs) in pairs.items() if ours.shape != theirs.shape]:
@@ -85,7 +116,6 @@ def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Findi
         rule = faults.REPLICAS_DIFFER if theirs.numel else rules.UNGATHERED
         cause = "" if theirs.numel else ": ZeRO-3 saved its placeholders without gathering them"
         message = f"the folder's copy of {some(wrong)} has shape {list(theirs.shape)}, not {list(ours.shape)}{cause}"
-        remedy = "`ckpttool convert --to hf` writes the weights from the ZeRO files."
         yield rule.finding(message, file=file_of(theirs) or folder, tensor=wrong[0], remedy=remedy)
     for name, (ours, theirs) in pairs.items():
         if ours.shape == theirs.shape and ours.dtype.is_float == theirs.dtype.is_float:
@@ -108,8 +138,8 @@ def files_around(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
 
     request = target.request._replace(layout=target.request.layout._replace(dp=target.ranks))
     if ADAPTER_CONFIG in checkpoint.files:
-        model = [OutputFile(name, [data]) for name, data in checkpoint.files.items()]
-        model += [] if target.native else [OutputFile(_ADAPTER, safetensors.save(checkpoint.weights))]
+        model = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name not in ADAPTER_FILES]
+        model += [OutputFile(ADAPTER_FILES[0], safetensors.save(checkpoint.with_aliases()))]
     else:
         model = (model_files if target.native.get("model_copy", True) else companion_files)(checkpoint, request)
     # The engine holds the loss scaler, and the scheduler too if DeepSpeed's config makes it.

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
 )
 
 from ..torch.container import load_files, save
-from .models import ModelFiles, load_dict
+from .models import ModelFiles, load_dicts
 from .partitions import Shape
 from .settings import differing_settings
 from .sharded import StageState, buffers_of, named_groups, param_groups_of, shared_entries, stage_of
@@ -39,13 +39,13 @@ _MASTER_FILE = "fp32"
 _STAGE_3_SLOTS = {"master", "exp_avg", "exp_avg_sq"}
 
 
-def read_parameters(models: ModelFiles) -> list[StageState]:
+def read_parameters(models: ModelFiles, masters_only: bool) -> list[StageState]:
     folder = models.tag / "zero"
-    wrapper = load_dict(folder / "optimizer_state.pt", models.checkpoint, "param_groups")
+    (wrapper,) = load_dicts([folder / "optimizer_state.pt"], models.checkpoint, {"param_groups": list})
     stage, by_stage = stage_of(wrapper, models), [models.flat_groups(number) for number in range(models.stages)]
     shapes = {name: shape for flats in by_stage for flat in flats for name, shape in flat.items()}
     slots = [_MASTER_FILE, *(path.name.removesuffix(".pt") for name in shapes for path in (folder / name).glob("*.pt"))]
-    places = list(product(shapes, dict.fromkeys(slots)))
+    places = list(product(shapes, [_MASTER_FILE] if masters_only else dict.fromkeys(slots)))
     paths = [folder / name / f"{slot}.pt" for name, slot in places]
     state: dict[str, dict[str, Any]] = {name: {} for name in shapes}
     for (name, slot), path, loaded in zip(places, paths, load_files(paths), strict=True):

@@ -24,7 +24,7 @@ from ..flat import note_of
 from ..torch.container import save
 from ..torch.optimizers import is_scheduler
 from .folders import LATEST, TRAINER
-from .layer_names import prefix_of
+from .layer_names import prefix_of, state_dict_name
 from .partitions import Shape, SideBySide
 from .reward import is_reward_model, reward_files
 from .settings import SUB_GROUP_SIZE
@@ -191,7 +191,9 @@ def _module(buffers: set[str], target: Target) -> Ordered:
         is_buffer = target.checkpoint.ties.get(name, name) in buffers
         return tensor if target.stage < 3 or is_buffer else zeros(tensor.dtype, [0])
 
-    module = Ordered((name, stored(name, tensor)) for name, tensor in target.checkpoint.with_aliases().items())
+    module = Ordered(
+        (state_dict_name(name), stored(name, tensor)) for name, tensor in target.checkpoint.with_aliases().items()
+    )
     module |= target.native.get("extra_state") or {}
     module.state = target.native.get("module_versions")
     return module

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from support import contents, run
+from support import contents, run, writable_copy
 from support.deepspeed_samples import (
     OLD_REWARD,
     PIPELINE,
@@ -55,6 +55,7 @@ SOURCES = {
     "fused": Source(GPT2, BF16, model={"fused": True}),
     "reordered": Source(GPT2, FP16, ranks=3, zero=2, zero_settings=REORDERED),
     "frozen": Source(LLAMA, BF16, ranks=2, zero=3, zero_settings={"sub_group_size": 600}, model=FROZEN),
+    "wrapped": Source(LLAMA, {}, ranks=2, zero=3, model={"wrapped": True}),
     "elastic": Source(LLAMA, {}, ranks=2, zero=2, zero_settings={"elastic_checkpoint": True}),
     "pipeline0": Source(DEEP_GPT2, UNCLIPPED, ranks=2, model={"stages": 2}),
     "dcp": Source(LLAMA, {}),
@@ -72,6 +73,7 @@ RESUMES = {
     "round robin, aligned": ("reordered", {"dp": 2, "zero": 2}),
     "sub-groups, frozen": ("frozen", {"dp": 3, "zero": 3}),
     "frozen to stage 2": ("frozen", {"dp": 1, "zero": 2}),
+    "checkpoint_wrapper": ("wrapped", {"dp": 1, "zero": 2}),
     "universal for stage 2": ("zero3", {"dp": 2, "zero": 2, "to": UNIVERSAL}),
     "universal for stage 3": ("zero2", {"dp": 2, "zero": 3, "to": UNIVERSAL}),
     "pipeline in 3 stages": ("pipeline", {"dp": 1, "pp": 3, "zero": 1}),
@@ -83,6 +85,7 @@ TRAINER_RESUMES = {
     "ZeRO 3 to 2": ("zero", {"dp": 1, "zero": 2}),
     "plain to ZeRO": ("plain", {"dp": 2, "zero": 3, "to": "deepspeed"}),
     "LoRA to ZeRO": ("lora", {"dp": 2, "zero": 2, "to": "deepspeed"}),
+    "LoRA in ZeRO 3 to 2": ("zero lora", {"dp": 1, "zero": 2}),
     "ZeRO to plain": ("zero", {"dp": 1, "to": "hf-trainer"}),
 }
 EXPORTED = ("2 to 3 ranks", "4 ranks to 1", "stage 1 to 3", "round robin, aligned", "frozen to stage 2")
@@ -124,12 +127,16 @@ def calls_in(folder):
     yield "zero", Call("run_trainer", 2, LLAMA, folder / "zero", trainer_config(3))
     yield "plain", Call("run_trainer", 1, LLAMA, folder / "plain")
     yield "lora", Call("run_trainer", 1, LLAMA, folder / "lora", lora=True)
+    yield "zero lora", Call("run_trainer", 2, LLAMA, folder / "zero lora", trainer_config(3), lora=True)
+    yield None, Call("reshard", 0, folder / "zero lora/checkpoint-3", folder / "adapter", {"to": "hf"})
+    yield "exported adapter", Call("adapter_logits", 0, LLAMA, folder / "adapter")
+    yield "saved adapter", Call("adapter_logits", 0, LLAMA, folder / "zero lora/checkpoint-3")
     for title, (name, layout) in TRAINER_RESUMES.items():
         written, settings = folder / title / "checkpoint-3", trainer_config(layout.get("zero"))
         yield None, Call("reshard", 0, folder / name / "checkpoint-3", written, layout)
         yield (
             title,
-            Call("run_trainer", layout["dp"], LLAMA, folder / f"{title} again", settings, written, lora=name == "lora"),
+            Call("run_trainer", layout["dp"], LLAMA, folder / f"{title} again", settings, written, lora="lora" in name),
         )
     for title in EXPORTED:
         yield None, Call("zero_to_fp32", 0, folder / title, folder / f"{title}.safetensors")
@@ -199,6 +206,20 @@ def test_the_trainer_resumes(results, folder, title):
     assert len(results[title]["losses"]) == 3
     assert results[title]["losses"] == pytest.approx(results[TRAINER_RESUMES[title][0]]["losses"], abs=3e-6)
     assert run("validate", folder / title / "checkpoint-3", "--json").json["ok"]
+
+
+def test_a_trainers_adapter_is_exported_from_the_zero_files(results, folder, tmp_path):
+    assert results["exported adapter"] == results["saved adapter"]
+    # Trainer has been known to save ZeRO-3's adapter with nothing in it.
+    hollow = writable_copy(folder / "zero lora/checkpoint-3", tmp_path / "checkpoint-3")
+    (hollow / "adapter_model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    assert "--to hf" in run("validate", hollow, status=1).out
+    run("convert", hollow, tmp_path / "mended", "--to", "hf")
+    run("diff", tmp_path / "mended", folder / "adapter")
+
+
+def test_layers_in_checkpoint_wrapper_have_the_models_own_names(results, folder):
+    assert ckpttool.open(folder / "wrapped").weights.keys() == ckpttool.open(ZERO3).weights.keys()
 
 
 @pytest.mark.parametrize("title", EXPORTED)

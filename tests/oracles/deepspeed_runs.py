@@ -19,6 +19,7 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.utils import partition_balanced
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from safetensors.torch import save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer, TrainingArguments
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
@@ -109,7 +110,7 @@ def pipeline_of(config, stages):
     return PipelineModule(layers, num_stages=stages, loss_fn=loss)
 
 
-def train(config, settings, load=None, save=None, *, frozen=(), stages=0, fused=False):
+def train(config, settings, load=None, save=None, *, frozen=(), stages=0, fused=False, wrapped=False):
     """Load, or else train three steps; save; and return the next three losses with what the engine restored."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     model = model_of(config)
@@ -120,6 +121,8 @@ def train(config, settings, load=None, save=None, *, frozen=(), stages=0, fused=
         model.register_buffer("seen", torch.zeros(3, dtype=torch.int64))
         for name in frozen:
             model.get_parameter(name).requires_grad_(False).add_(1 if load else 0)
+    if wrapped:
+        model.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
     ranks, steps = dist.get_world_size() // (stages or 1), 2 if stages else 1
     sizes = {"train_micro_batch_size_per_gpu": ROWS // ranks // steps, "gradient_accumulation_steps": steps}
     optimizer = optimizer_of(model, FusedAdam if fused else torch.optim.AdamW)
@@ -210,6 +213,11 @@ def run_trainer(config, folder, settings=None, load=None, *, lora=False):
     trainer = Trainer(model, arguments, train_dataset=rows)
     trainer.train(resume_from_checkpoint=load)
     return {"losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][3:]}
+
+
+def adapter_logits(config, folder):
+    model = peft.PeftModel.from_pretrained(model_of(config), folder)
+    return model(input_ids=batch(0, model.config.vocab_size)[:1]).logits.flatten().tolist()
 
 
 def reshard(source, destination, arguments):
