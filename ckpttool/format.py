@@ -55,6 +55,8 @@ class ReadRequest(NamedTuple):
     options: Mapping[str, Any]
     metadata_only: bool = False
     """Few values will be read, if any, so requests that only serve a copy can wait until a tensor is used."""
+    weights_only: bool = False
+    """Only the model is wanted, and a full read found damage. Leave the files of training state unread."""
 
 
 class WriteRequest(NamedTuple):

@@ -22,7 +22,7 @@ from .divergence import copy_checks
 from .facts import given_facts, require_used
 from .integrity import replica_checks
 from .naming import translated
-from .opening import Opened, adopt, open_sound
+from .opening import Opened, adopt, open_model, open_sound
 from .writing import Plan, execute
 
 
@@ -94,12 +94,15 @@ def convert(
     if isinstance(source, Checkpoint):
         opened = adopt(source, given_facts(config, assume))
     else:
-        opened = open_sound(source, source_format, config, assume, options)
+        wants_state = (named is None or named.state == "by default") if with_state is None else with_state
+        opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
     target = named or _default_target(opened, target_path, layout)
     _require_supported(target, with_state, template is not None, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
     _report_reading(opened, report)
+    if opened.damage and dtype and transforms.widens(opened.checkpoint, dtype):
+        report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
 
     template_path = None if template is None else locate(template)
     request = WriteRequest(

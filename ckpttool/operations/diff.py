@@ -25,7 +25,7 @@ from .differences.files import compare_files
 from .differences.state import compare_state
 from .facts import given_facts
 from .naming import with_naming
-from .opening import open_sound
+from .opening import open_model, open_sound
 
 
 class Comparison(NamedTuple):
@@ -71,9 +71,9 @@ def diff(
     """Compare two checkpoints. Values differ if `|a - b| > atol + rtol * |b|`; with a tolerance, dtypes may too."""
     if not (atol >= 0 and rtol >= 0):
         raise UsageError("--atol and --rtol cannot be negative")
+    opener = open_model if weights_only else open_sound
     opened = [
-        open_sound(path, source_format, None, given_facts(config, assume, shared=assume or ()), options)
-        for path in (a, b)
+        opener(path, source_format, None, given_facts(config, assume, shared=assume or ()), options) for path in (a, b)
     ]
     comparison = compare(
         opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress, cluster), weights_only, atol, rtol

@@ -107,7 +107,7 @@ def _is_run(series: _Series) -> bool:
 
 
 def _read(path: Location) -> Checkpoint | None:
-    with suppress(CkptError), faults.blamed_on(path):
+    with faults.blamed_on(path), suppress(CkptError):
         if (adapter := detect(path, _METADATA)) and adapter.can_read:
             checkpoint = adapter.read(path, _METADATA)
             checkpoint.path = str(path)

@@ -22,6 +22,10 @@ _OTHER_KINDS = {
     b"\x1f\x8b": "compressed with gzip; unpack it first",
     b"PK": "a zip archive; unpack it first",
 }
+_UNREADABLE = (
+    *(faults.FILE_MISSING, faults.RANK_MISSING, faults.FILE_EMPTY, faults.TRUNCATED, faults.UNFINISHED),
+    *(faults.LFS_POINTER, faults.WEB_PAGE, faults.UNRECOGNISED, faults.MALFORMED, faults.CHECKSUM),
+)
 
 
 class Opened(NamedTuple):
@@ -32,9 +36,14 @@ class Opened(NamedTuple):
     save: Save | None = None
     skipped: tuple[tuple[Save, DamagedError], ...] = ()
     """The newer checkpoints of the run folder that are broken."""
+    damage: DamagedError | None = None
+    """What stopped a full read, if only the model was then read."""
 
     def remarks(self) -> list[str]:
         """Which checkpoint of a run folder this is."""
+        if self.damage:
+            where = f"{self.damage.file}: " if self.damage.file else ""
+            return [f"only the model of {self.path} was read, and it is whole; {where}{self.damage.message}"]
         if not self.save:
             return []
         broken = [f"skipped {save.path}, which is newer but broken: {error}" for save, error in self.skipped]
@@ -48,16 +57,24 @@ def open_path(
     assume: Mapping[str, Any] | None = None,
     options: Mapping[str, Any] | None = None,
     metadata_only: bool = False,
+    weights_only: bool = False,
 ) -> Opened:
     """Open a file, checkpoint folder or run folder. Damage that did not stop the read is in the findings."""
     location = locate(path)
-    request = ReadRequest(given_facts(config, assume), registry.given_options(options or {}), metadata_only)
+    request = ReadRequest(
+        given_facts(config, assume), registry.given_options(options or {}), metadata_only, weights_only
+    )
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
         raise UsageError("there is no such file or folder", file=location)
     if location.name.endswith(STAGING_SUFFIX):
         remedy = "Run the write again, with --resume to go on where it stopped."
         raise faults.UNFINISHED.error("it is what an interrupted write left behind", file=location, remedy=remedy)
+    with faults.blamed_on(location):
+        return _open_detected(location, request, forced)
+
+
+def _open_detected(location: Location, request: ReadRequest, forced: Format | None) -> Opened:
     detected = forced if forced and forced.detect(location, request) else detect(location, request)
     # Trainers leave a final model beside their checkpoints; the folder is then still a run.
     is_one = detected is forced if forced else detected and detected.detect(location, request) > Match.MODEL
@@ -92,7 +109,7 @@ def _open_newest(saves: list[Save], request: ReadRequest, forced: Format | None)
 
 
 def open_save(save: Save, request: ReadRequest, forced: Format | None = None) -> Opened:
-    if save.problem:
+    if save.problem and not request.weights_only:
         raise faults.UNFINISHED.error(save.problem, file=save.path)
     try:
         return _read(save.path, forced or detect(save.path, request), request)._replace(save=save)
@@ -141,6 +158,20 @@ def open_sound(path: PathLike, *args: Any, **kwargs: Any) -> Opened:
     opened = open_path(path, *args, **kwargs)
     require_sound(opened.checkpoint)
     return opened
+
+
+def open_model(path: PathLike, *args: Any) -> Opened:
+    """`open_sound` for a caller that needs no training state, whose files may then be torn or missing.
+
+    A full read comes first, since the optimizer holds the master weights and shows ties.
+    """
+    try:
+        return open_sound(path, *args)
+    except DamagedError as damage:
+        # Files that contradict each other cast doubt on the weights too.
+        if damage.code not in {rule.code for rule in _UNREADABLE}:
+            raise
+        return open_sound(path, *args, weights_only=True)._replace(damage=damage)
 
 
 def open(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..engine.local import close_idle_files, sync
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status, locate
 from ..engine.resources import Progress, Resources
-from ..errors import CkptError, RefusedError, UsageError
+from ..errors import CkptError, InternalError, RefusedError, UsageError
 from ..format import Match, Save
 from ..model.build import file_of
 from ..model.checkpoint import Checkpoint
@@ -121,6 +121,8 @@ class _Judge:
             try:
                 contents = Contents.of(save, run.read_anyway(save), is_script=not run.frameworks)
                 needed = self._why_needed(contents, entry)
+            except InternalError:
+                raise
             except (CkptError, OSError) as error:
                 needed = f"it could not be checked: {entry.problem or error}"
             reason = needed or save.pinned or best.get(number) or _doubt(run, save, entry)
@@ -167,6 +169,8 @@ class _Judge:
         if (save.path, quick) not in self._faults:
             try:
                 fault = self._faults.get((save.path, False)) or self.run.fault(save, self.resources, quick)
+            except InternalError:
+                raise
             except (CkptError, OSError) as error:
                 fault = f"it could not be checked: {error}"
             self._faults[save.path, quick] = fault

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import registry
 from ..engine.location import PathLike, locate
 from ..engine.resources import Progress, Resources
-from ..errors import CkptError, DamagedError, UsageError, unknown_choice
+from ..errors import CkptError, DamagedError, InternalError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import Checkpoint, TrainerState
 from ..text import some
@@ -111,6 +111,8 @@ class Run:
             checkpoint = self.open(save).checkpoint
             name, trainer = checkpoint.format, checkpoint.trainer
             require_finite(checkpoint, Resources())
+        except InternalError:
+            raise
         except CkptError as error:
             state, problem = "broken" if isinstance(error, DamagedError) else "unknown", _brief(error, save)
         except OSError as error:

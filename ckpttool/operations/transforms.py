@@ -104,6 +104,11 @@ def _float_type(name: str) -> dtypes.DType:
     return dtype
 
 
+def widens(checkpoint: Checkpoint, name: str) -> bool:
+    size = _float_type(name).itemsize
+    return any(t.dtype.is_float and t.dtype.itemsize < min(size, 4) for t in checkpoint.weights.values())
+
+
 def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
     """Cast float weights. Where a wider type is asked for, master weights replace their rounded copies."""
     dtype = _float_type(name)

@@ -43,7 +43,7 @@ class BigDl(Format):
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .reading import read_checkpoint
 
-        return read_checkpoint(path, request.options.get(WEIGHT_FILE.name))
+        return read_checkpoint(path, request.options.get(WEIGHT_FILE.name), request.weights_only)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import output_files

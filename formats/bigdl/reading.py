@@ -10,7 +10,7 @@ from ckpttool.adapter import Check, Checkpoint, Location, Tensor, View
 
 from ..patching import original_of
 from . import checksums, rules, training
-from .files import sidecar_beside
+from .files import JAVA_MAGIC, sidecar_beside
 from .modules import Stored
 from .snapshot import Snapshot, members, parse
 
@@ -21,8 +21,10 @@ class Checked(Checkpoint):
     """Of the sidecars and the MD5."""
 
 
-def read_checkpoint(path: Location, weight_file: str | None) -> Checkpoint:
+def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool) -> Checkpoint:
     locations = members(path, weight_file)
+    if weights_only and locations[0].head().startswith(JAVA_MAGIC):
+        del locations[1:]
     snapshot = parse({file.name: original_of(file.open()) for file in locations})
     ties = snapshot.root.ties()
     weights: dict[str, Tensor] = {

@@ -14,6 +14,7 @@ from ckpttool.adapter import (
     ReadRequest,
     RefusedError,
     UsageError,
+    expect,
     faults,
     unwrapped_names,
 )
@@ -72,13 +73,16 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
 
     views = _views(checkpoint, stored, model_type, is_gaudi=GAUDI_CONFIG in names)
     view, groups = views[0], None
-    if (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
+    if not request.weights_only and (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
         stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
         # Trainer builds two groups, of which optimum-habana drops an empty one. Any other optimizer is a script's.
         by_script = _is_accelerates(folder) or (len(tree["param_groups"]) != 2 and GAUDI_CONFIG not in names)
         view, groups = _add_optimizer(checkpoint, tree, views, request, _Origin(stored_order, by_script))
-    read_trainer_files(folder, checkpoint, request.facts)
-    _require_finished(folder, checkpoint)
+    if request.weights_only:
+        checkpoint.native[NATIVE] = dict.fromkeys(("state", "arguments", "scaler", "processes"))
+    else:
+        read_trainer_files(folder, checkpoint, request.facts)
+        _require_finished(folder, checkpoint)
 
     native, loadable = checkpoint.native[NATIVE], stored.with_aliases()
     native |= {
@@ -134,7 +138,7 @@ def _optimizer_tree(folder: Location, checkpoint: Checkpoint, request: ReadReque
         tree = load_file(folder / name).into(checkpoint)
     if not is_optimizer(tree):
         raise faults.MALFORMED.error("expected an optimizer's `state` and `param_groups`", file=folder / name)
-    return tree
+    return expect(tree, {"param_groups": [{"params": list, "param_names?": list}]}, file=folder / name)
 
 
 def _keeps_order(folder: Location) -> bool:
@@ -209,7 +213,7 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
             faults.UNFINISHED.finding(
                 "the file is missing; Trainer writes it last, and cannot resume without it",
                 file=folder / STATE_FILE,
-                remedy="Use an earlier checkpoint, or take the weights alone with --from hf.",
+                remedy="Use an earlier checkpoint, or convert with --weights-only.",
             )
         )
 

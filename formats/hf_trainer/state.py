@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     OutputFile,
     Report,
     WriteRequest,
+    expect,
     faults,
     json_file,
     limits,
@@ -59,6 +60,8 @@ def read_trainer_files(folder: Location, checkpoint: Checkpoint, facts: Mapping[
     for name, tree in (SCALER_FILE, scaler), (SCHEDULER_FILE, scheduler):
         if not isinstance(tree, dict | None):
             raise faults.MALFORMED.error(f"expected a state dict, found {type(tree).__name__}", file=folder / name)
+    expect(scheduler or {}, {"base_lrs?": list | tuple}, file=folder / SCHEDULER_FILE)
+    expect(scaler or {"scale": 1}, {"scale": object}, file=folder / SCALER_FILE)
     trainer.scheduler = scheduler or trainer.scheduler
     trainer.loss_scale = number(fields(scaler).get("scale")) or trainer.loss_scale
     trainer.learning_rate = learning_rate(checkpoint) if checkpoint.optimizers else trainer.learning_rate
@@ -91,6 +94,7 @@ def _read_progress(state: dict[str, Any], checkpoint: Checkpoint, file: Location
         message = f"global_step is {step}, but the other files are from step {trainer.step}"
         checkpoint.findings.append(faults.STEP_MISMATCH.finding(message, file=file))
     trainer.step, trainer.epoch = step, number(state.get("epoch"))
+    expect(state, {"log_history?": list}, file=file)
     history = [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
     trainer.loss = next((number(entry["loss"]) for entry in reversed(history) if "loss" in entry), None)
     evaluations = (number(entry.get("eval_loss")) for entry in history)

@@ -53,7 +53,7 @@ def lone_model(path: Location) -> Leaf:
     return Leaf(path, State({}), container.load(path.open()), None, None, None)
 
 
-def load(folder: Location) -> list[Leaf]:
+def load(folder: Location, weights_only: bool) -> list[Leaf]:
     """In rank order."""
     ranks = [(int(match[1]), path) for match, path in folder.matches(RANK_FOLDER)]
     folders = [path for _, path in ranks] or [folder]
@@ -65,7 +65,7 @@ def load(folder: Location) -> list[Leaf]:
         remedy = "Open the step folder that holds every rank_* folder."
         raise faults.RANK_MISSING.error(f"these are the files of one rank of {size}", file=folder, remedy=remedy)
     require_ranks([rank for rank, _ in ranks] or [0], size, folder)
-    leaves = [_leaf(path, state) for path, state in zip(folders, states, strict=True)]
+    leaves = [_leaf(path, state, weights_only) for path, state in zip(folders, states, strict=True)]
     for leaf in leaves:
         _require_same_files(leaf, leaves[0])
         _require_same_files(leaves[0], leaf)
@@ -82,13 +82,13 @@ def _require_same_run(path: Location, state: State, first: State, first_name: st
             raise faults.LAYOUT_MISMATCH.error(message, file=path)
 
 
-def _leaf(folder: Location, state: State) -> Leaf:
+def _leaf(folder: Location, state: State, weights_only: bool) -> Leaf:
     names = folder.names()
     modes = ("pth", "bin", "ckpt") if state.generation == "seed" else MODES
     usual = "bin" if state.values.get("checkpoint_format") == "bin" else modes[0]
     mode = next((mode for mode in modes if f"model.{mode}" in names), usual)
     path, optimizer = folder / f"model.{mode}", folder / f"optimizer.{mode}"
-    source = path.open()
+    source, names = path.open(), [] if weights_only else names
     header = llmc_header.parse(source) if magic_of(path) in (GPT2_MAGIC, LLAMA_MAGIC) else None
     return Leaf(
         path,

@@ -38,7 +38,7 @@ _CHECK_FACTS = "Check --config and --assume."
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
-    found = leaves.load(path) if path.is_dir() else [leaves.lone_model(path)]
+    found = leaves.load(path, request.weights_only) if path.is_dir() else [leaves.lone_model(path)]
     first, grid = found[0], leaves.grid_of(found[0].state)
     noted = first.state.noted()
     of_run = Facts({key: noted[key] for key in ("vpp", "grad_accum", "global_batch_size") if key in noted})

@@ -45,7 +45,7 @@ class Lbann(Format):
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .reading import read_checkpoint
 
-        return read_checkpoint(path, request.facts)
+        return read_checkpoint(path, request.facts, request.weights_only)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import output_files

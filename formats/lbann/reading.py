@@ -32,7 +32,7 @@ from .optimizers import add_optimizers
 Files = list[tuple[Source, ModelFile]]
 
 
-def read_checkpoint(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
+def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool = False) -> Checkpoint:
     step = folders.step_at(path) or _step_below(path)
     model = step.model or _one(folders.model_folders(step.folder or path), "models", path)
     has_state = step.folder is not None and (step.distributed or bool(step.folder.matches(SMALL_FILE)))
@@ -48,7 +48,7 @@ def read_checkpoint(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
     checkpoint.trainer.batch_size = files[0][1].mini_batch_size
     checkpoint.trainer.loss_scale = files[0][1].loss_scale
     slots = _add_weights(checkpoint, files, facts, step)
-    if ranks:
+    if ranks and not weights_only:
         _add_trainer(checkpoint, ranks, step)
     add_optimizers(checkpoint, files[0][1].weights, slots)
     source, first = files[0]

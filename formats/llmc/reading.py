@@ -50,7 +50,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
         findings=header_findings(header, request.facts),
         details={"version": header.version, **({"dialect": header.dialect} if header.dialect else {})},
     )
-    if member:
+    if member and not request.weights_only:
         _add_state(checkpoint, header, folder, int(member["step"]), request.facts)
     vocabulary = request.facts.get("vocab_size") or header.vocabulary
     if vocabulary not in (header.vocabulary, header.model.rows):

@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, Replicas, Tensor, cast, dtypes, faults, file_of, follows
+from ckpttool.adapter import (
+    Checkpoint,
+    Group,
+    Optimizer,
+    Replicas,
+    Tensor,
+    cast,
+    dtypes,
+    expect,
+    faults,
+    file_of,
+    follows,
+)
 from ckpttool.architectures import tie
 
 from ..pickles.numpy_values import count, number
@@ -38,9 +50,12 @@ class Stored(NamedTuple):
 
     @classmethod
     def of(cls, tree: Mapping[str, Any]) -> Stored:
+        expect(tree, dict, "optimizer")
         inner = tree.get("optimizer") or tree.get("optimizer_state_dict") or tree
         masters = tree.get("fp32_from_fp16_params", tree.get("fp32_from_fp16"))
-        return cls(list(inner.get("param_groups", ())), inner.get("state"), masters, tree.get("grad_scaler"))
+        expect(inner, {"param_groups?": [{"params?": [int]}], "state?": dict}, "optimizer")
+        expect(masters or [], [list], "the optimizer's master weights")
+        return cls(list(inner.get("param_groups") or ()), inner.get("state"), masters, tree.get("grad_scaler"))
 
     def step(self) -> int | None:
         state = self.state or {}
@@ -83,14 +98,15 @@ def grouped(
 
 def entries_by_position(stored: Stored, shards: Mapping[str, Tensor], args: Mapping[str, Any]) -> Iterator[Entry]:
     for position, (group, names) in enumerate(zip(stored.groups, grouped(stored.groups, shards, args), strict=True)):
-        if len(group["params"]) != len(names):
+        if len(expect(group, {"params": list}, "an optimizer group")["params"]) != len(names):
             raise UnmatchedError(f"group {position} has {len(group['params'])} parameters, not {len(names)}")
         entries = [
             (name, slot, unwrapped(value))
             for name, index in zip(names, group["params"], strict=True)
-            for slot, value in (stored.state or {}).get(index, {}).items()
+            for slot, value in expect((stored.state or {}).get(index, {}), dict, "an optimizer entry").items()
         ]
         if stored.masters is not None:
+            expect(stored.masters, (list,) * len(stored.groups), "the optimizer's master weights")
             narrow, masters = [name for name in names if shards[name].dtype != dtypes.FLOAT32], stored.masters[position]
             if len(masters) != len(narrow):
                 raise UnmatchedError(f"group {position} has {len(masters)} master weights, not {len(narrow)}")
@@ -103,10 +119,11 @@ def entries_by_position(stored: Stored, shards: Mapping[str, Tensor], args: Mapp
 
 def saved_buffers(tree: Mapping[Any, Any]) -> list[dict[str, Tensor]]:
     """The flat tensors of each buffer of a gathered distributed optimizer."""
-    if not tree.get("buckets_coalesced"):
+    if not expect(tree, dict, "the distributed optimizer").get("buckets_coalesced"):
         raise UnmatchedError("its buckets are stored with their padding, as before Megatron Core 0.6")
     buffers = []
-    for entry in (entry for key, by_dtype in tree.items() if isinstance(key, int) for entry in by_dtype.values()):
+    saved = [by_dtype for key, by_dtype in tree.items() if isinstance(key, int)]
+    for entry in (entry for by_dtype in expect(saved, [{object: dict}], "buffers") for entry in by_dtype.values()):
         buffers.append({slot: value for slot, value in entry.items() if isinstance(value, Tensor) and slot != "step"})
         for slot, flat in buffers[-1].items():
             if flat.shape != (entry.get("numel_unpadded", flat.numel),):

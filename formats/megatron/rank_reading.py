@@ -95,7 +95,8 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     parameters = _read_weights(checkpoint, files, grid, dialect, reorder)
     untied = args.get("untie_embeddings_and_output_weights", not request.facts.get("tie_word_embeddings"))
     tied = HEAD not in checkpoint.weights or not untied or any(key.startswith(TIED_HEAD_KEY) for key in keys)
-    _read_optimizer(checkpoint, files, parameters, grid, tied, reorder)
+    if not request.weights_only:
+        _read_optimizer(checkpoint, files, parameters, grid, tied, reorder)
     return finished(tie_head(checkpoint, tied), request)
 
 

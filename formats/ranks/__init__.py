@@ -53,7 +53,7 @@ class Ranks(Format):
         if MANIFEST in path.names() or (path.glob("rank_[0-9]*") and not request.options.get("rules")):
             from .reading import read_ranks
 
-            return read_ranks(path)
+            return read_ranks(path, request.weights_only)
         from .bare import read_bare
 
         return read_bare(path, request)

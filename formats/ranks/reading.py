@@ -66,12 +66,14 @@ def joined(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpo
     return split.join([tensor for _, tensor in shards]) if split else first
 
 
-def read_ranks(folder: Location) -> Checkpoint:
+def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
     manifest = (folder / MANIFEST).read_json()
     require_version(manifest, folder / MANIFEST, VERSION)
     expect(manifest, _MANIFEST, file=folder / MANIFEST)
     dp, tp, pp = (int(manifest["layout"][axis]) for axis in ("dp", "tp", "pp"))
     require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), dp * tp * pp, folder)
+    if weights_only:
+        manifest["checkpoint"]["optimizers"] = []
     description, found = manifest["checkpoint"], Checkpoint()
     _require_placements(manifest, pp, folder / MANIFEST)
     ranks = _read_rank_files(folder, dp * tp * pp, manifest, found)

@@ -15,6 +15,7 @@ from ckpttool.adapter import (
     Tensor,
     counted,
     dtypes,
+    expect,
     faults,
     full,
     weighted_sum,
@@ -27,6 +28,7 @@ from .tensors import unwrapped
 _MASTERS = ("master", "master_remainder")
 _ENGINES_MASTER = "master_param"
 """Transformer Engine's name for both."""
+_STATE_DICT = {"state": dict, "param_groups": [{"params": list | tuple}]}
 _COMMON = {"maximize": False, "foreach": None, "differentiable": False}
 # Any Adam runs a loaded group that is fused, but a fused one under a GradScaler crashes on a group that is not.
 _ADAM = {**_COMMON, "amsgrad": False, "capturable": False, "fused": True}
@@ -67,8 +69,10 @@ def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = 
     spelled = spelled or {}
     optimizer = Optimizer()
     names: dict[Any, str] = {}
-    for group in tree["param_groups"]:
+    for group in expect(tree, _STATE_DICT, "optimizer")["param_groups"]:
         keys = list(group["params"])
+        if group.get("param_names"):
+            expect(group["param_names"], (str,) * len(keys), "an optimizer group's param_names")
         for key, given in zip(keys, group.get("param_names") or keys, strict=True):
             if not isinstance(key, int | str) or key in names:
                 raise faults.MALFORMED.error("the optimizer's groups list a parameter twice, or by no index or name")
