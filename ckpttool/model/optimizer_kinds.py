@@ -72,13 +72,14 @@ def recognise(slots: Set[str], groups: Sequence[Settings]) -> str | None:
 
 def presume(slots: Set[str], groups: Sequence[Settings]) -> str | None:
     """For state that was stored without its settings: Adam's two moments, or a momentum, and nothing else."""
-    own = slots - _ANY_KINDS_SLOTS
-    if own == {"momentum_buffer"}:
-        # Muon's groups may be SGD's without the switches.
-        return None if any("momentum" in group for group in groups) or not _explains(_SGD, slots, groups) else "sgd"
-    is_adams = not own or own >= {"exp_avg", "exp_avg_sq"}
-    is_lions = any("betas" in group and "eps" not in group for group in groups) and not own
-    return "adamw" if is_adams and not is_lions and _explains(_ADAM, slots, groups) else None
+    own, settings = slots - _ANY_KINDS_SLOTS, {key for group in groups for key in group}
+    if not own:
+        return None if settings else _ADAM.name
+    # Groups with these are whole, so `recognise` has had its say. Muon's may be SGD's without the switches.
+    if not settings.isdisjoint(("momentum", "foreach")):
+        return None
+    kind = _ADAM if own >= {"exp_avg", "exp_avg_sq"} else _SGD
+    return kind.name if _explains(kind, slots, groups) else None
 
 
 def foreign_slots(name: str, slots: Set[str]) -> list[str]:
@@ -100,7 +101,7 @@ def _explains(kind: _Kind, slots: Set[str], groups: Sequence[Settings]) -> bool:
     return slots <= {*kind.slots.split(), *_ANY_KINDS_SLOTS}
 
 
-def _which_adam(settings: Settings) -> str:
+def _which_adam(settings: Settings) -> str | None:
     if "foreach" in settings and "amsgrad" not in settings:
-        return "radam"
+        return "radam" if "differentiable" in settings else None
     return "adam" if settings.get("decoupled_weight_decay", settings.get("adam_w_mode")) is False else "adamw"

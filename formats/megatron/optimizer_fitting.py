@@ -54,7 +54,7 @@ def with_megatron_optimizer(
     if checkpoint.native.get(NATIVE, {}).get("remainders"):
         report.lose(
             "its precision-aware optimizer stores master weights as remainders, and only whole ones can be written",
-            "Pass --allow-loss, and resume without --use-precision-aware-optimizer.",
+            "The result resumes only without --use-precision-aware-optimizer.",
         )
         args["use_precision_aware_optimizer"] = False
     adam = source.kind != "sgd"

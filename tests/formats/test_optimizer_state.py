@@ -104,6 +104,19 @@ def test_nested_moments_are_not_cut_flattened_or_dropped(tmp_path, flags):
     assert NESTED in said or "unknown" in said
 
 
+def test_nested_moments_of_zero_partitions_are_shown_for_every_rank(tmp_path):
+    def nested(tree):
+        state = tree["optimizer_state_dict"]["base_optimizer_state"]["state"]
+        for slots in state.values():
+            slots[NESTED] = {"state1": slots.pop("exp_avg"), "state2": slots.pop("exp_avg_sq")}
+
+    source = writable_copy(FIXTURES / "deepspeed/zero2_gpt2_fp32_dp4/checkpoint", tmp_path / "source")
+    for path in source.rglob("*optim_states.pt"):
+        edit_tree(path, nested)
+    assert f"zero.0.0.rank3.{NESTED}.state2" in ckpttool.open(source).extras
+    assert NESTED in run("reshard", source, tmp_path / "out", "--dp", 2, status=2).err
+
+
 @pytest.mark.parametrize(
     ("build", "kind"),
     [
@@ -199,6 +212,9 @@ def test_megatrons_remainders_are_never_weights(tmp_path, says_so):
         assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(tmp_path / "expected"))
         run("validate", source)
         assert "remainders" in run("reshard", source, tmp_path / "resharded", "--pp", 2, status=2).err
+        run("reshard", source, tmp_path / "resharded", "--pp", 2, "--allow-loss")
+        whole, expected = (ckpttool.open(path).masters() for path in (tmp_path / "resharded", original))
+        assert all(whole[name].tobytes() == master.tobytes() for name, master in expected.items())
 
 
 @pytest.mark.parametrize(
