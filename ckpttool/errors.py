@@ -30,6 +30,10 @@ class UsageError(CkptError):
     code = "usage"
 
 
+class UnknownFactError(UsageError):
+    """--assume has a key that means nothing for this model."""
+
+
 class UnknownFormatError(CkptError):
     """No adapter recognises the path."""
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..engine.location import PathLike, locate
-from ..errors import CkptError, DamagedError, UsageError
+from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, unknown_choice
 from ..model.checkpoint import Checkpoint
 from ..model.facts import COUNT, FACTS, NAMES, Facts, agree, check_facts, is_about_model
 
@@ -119,7 +119,7 @@ def _config_entry(checkpoint: Checkpoint, key: str) -> Any:
     from ..architectures.config import dimension
 
     config = checkpoint.config
-    if key == "rope_scaling" and config.get("rope_parameters") and not config.get(key):
+    if key == "rope_scaling" and isinstance(config.get("rope_parameters"), dict) and not config.get(key):
         return {name: value for name, value in config["rope_parameters"].items() if name != "rope_theta"}
     return config[key] if key != "rope_theta" and config.get(key) is not None else dimension(config, key)
 
@@ -138,14 +138,13 @@ def _require_known(key: str, checkpoint: Checkpoint) -> None:
     known = {*NAMES, "betas", *checkpoint.config}
     if key not in known:
         guess = "".join(f"Did you mean {name}? " for name in get_close_matches(key, sorted(known), n=1))
-        raise UsageError(
+        raise UnknownFactError(
             f"--assume {key} is neither a fact that ckpttool knows nor a key of this model's config",
             remedy=f"{guess}--config FILE gives any other key of a config.json.",
         )
 
 
 def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
-    from ..errors import unknown_choice
     from ..model.optimizer_settings import KINDS
 
     known = {*KINDS, *(optimizer.kind for optimizer in checkpoint.optimizers if optimizer.kind)}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import registry
 from ..engine.location import PathLike, locate
 from ..engine.resources import Progress, Resources
-from ..errors import CkptError, DamagedError, InternalError, UsageError, unknown_choice
+from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
 from ..model.checkpoint import Checkpoint, TrainerState
 from ..text import some
@@ -111,7 +111,7 @@ class Run:
             checkpoint = self.open(save).checkpoint
             name, trainer = checkpoint.format, checkpoint.trainer
             require_finite(checkpoint, Resources())
-        except InternalError:
+        except (InternalError, UnknownFactError):
             raise
         except CkptError as error:
             state, problem = "broken" if isinstance(error, DamagedError) else "unknown", _brief(error, save)

@@ -17,6 +17,8 @@ from ckpttool.adapter import (
     tree_json,
 )
 
+DCP_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
+
 
 def is_safetensors_file(path: Location) -> bool:
     head = path.head()
@@ -32,14 +34,20 @@ class Safetensors(Format):
     is_container = True
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
-        return Match.CONTAINER if is_safetensors_file(path) else Match.NO
+        # DCP's rank files are claimed so that the reader can say how to join them.
+        return Match.CONTAINER if is_safetensors_file(path) or path.glob(DCP_RANK_FILES) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from ..flat import METADATA_KEY, unflatten
+        from . import dcp_shards
         from .container import load, shard_findings
 
+        dcp_shards.require_consolidated(path)
         tensors, metadata = load(path.open())
         description = metadata.pop(METADATA_KEY, None)
+        if description is None:
+            dcp_shards.require_whole_tensors(path, metadata)
+        metadata.pop(dcp_shards.MARK, None)
         checkpoint = unflatten(tensors, None if description is None else tree_json.parse(description), path)
         checkpoint.findings += shard_findings(metadata, path)
         if re.search(r"-[0-9]+-of-0*([2-9]|[1-9][0-9]+)\.", path.name):

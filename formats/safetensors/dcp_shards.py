@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 
-from ckpttool.adapter import Location, UnsupportedError
+from ckpttool.adapter import Location, UnsupportedError, expect, tree_json
 
-_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
+from . import DCP_RANK_FILES
 
 MARK = "DCP_SHARDING_INFO"
 """The metadata with each piece's offsets. The whole shapes are stored nowhere."""
@@ -25,7 +24,7 @@ def _not_consolidated(path: Location, why: str) -> UnsupportedError:
 
 
 def require_consolidated(folder: Location) -> None:
-    if folder.glob(_RANK_FILES):
+    if folder.glob(DCP_RANK_FILES):
         raise _not_consolidated(folder, "has a file for each rank")
 
 
@@ -36,17 +35,18 @@ def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_fol
     """
     if MARK not in metadata:
         return
-    for name, piece in json.loads(metadata[MARK]).items():
+    for name, piece in tree_json.parse(metadata[MARK], {str: {"saved_offsets": [int]}}, path).items():
         if any(piece["saved_offsets"]):
             raise _not_consolidated(path, f"holds only the part of {name} that starts at {piece['saved_offsets']}")
     index = (path.parent / _INDEX).read_json() if _INDEX in path.parent.names() else {}
-    files = sorted(set(index.get("weight_map", {}).values()))
+    expect(index, {"weight_map?": {str: str}, "metadata?": dict}, file=path.parent / _INDEX)
+    files = sorted(set((index.get("weight_map") or {}).values()))
     if path.name not in files:
         raise _not_consolidated(path, f"may hold only the first rank's part of each tensor, as no {_INDEX} lists it")
     if not in_folder or path.name == files[0]:
         found, total = (
             sum(_data_size(path.parent / file) for file in files),
-            index.get("metadata", {}).get("total_size"),
+            (index.get("metadata") or {}).get("total_size"),
         )
         if found != total:
             raise _not_consolidated(path, f"its folder has {found:,} bytes of the {total} that all ranks saved")

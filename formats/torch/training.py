@@ -16,6 +16,7 @@ from ckpttool.adapter import (
     tree_json,
     unwrapped_names,
     walk,
+    wrapper_entries,
 )
 
 from ..flat import apply_note
@@ -67,7 +68,8 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     spellings: dict[str, dict[str, str]] = {}
     for model in models:
         prefix = prefixes[model.path]
-        spellings[prefix] = {name: prefix + plain for name, plain in unwrapped_names(model.tensors).items()}
+        names, of_wrapper = unwrapped_names(model.tensors), wrapper_entries(model.tensors)
+        spellings[prefix] = {name: prefix + plain for name, plain in names.items() if name not in of_wrapper}
         named |= {ours: model.tensors[name] for name, ours in spellings[prefix].items()}
     add_weights(checkpoint, named, file)
     holes = {id(named[name]): Ref("weight", name) for name in checkpoint.weights}

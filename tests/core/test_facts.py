@@ -50,10 +50,10 @@ def test_a_whole_float_is_a_count_and_an_exponent_a_float(tmp_path):
     assert json.loads(text)["rms_norm_eps"] == 1e-5
 
 
-@pytest.mark.parametrize("command", ["inspect", "validate"])
+@pytest.mark.parametrize("command", ["inspect", "validate", "list", "latest"])
 @pytest.mark.parametrize(("key", "meant"), [("vocab_sise", "vocab_size"), ("hiden_act", "hidden_act")])
 def test_an_unknown_key_is_refused_with_the_nearest(command, key, meant):
-    text = run(command, TRAINER, "--assume", f"{key}=4", status=2).text
+    text = run(command, TRAINER.parent, "--assume", f"{key}=4", status=2).text
     assert f"Did you mean {meant}?" in text
     assert "--config" in text
 
