@@ -27,6 +27,7 @@ from ..torch.naming import DOES_NOT_FIT, name_entries, saved_adapter_name
 from ..torch.optimizers import is_optimizer, read_optimizer
 from ..torch.training import ORDER_LOST
 from . import (
+    ARGUMENTS_FILE,
     EXTRA_STEPS,
     FSDP_OPTIMIZER_FILE,
     FSDP_OPTIMIZER_FOLDER,
@@ -34,7 +35,6 @@ from . import (
     NATIVE,
     OPTIMIZER_FILE,
     RNG_FILE,
-    SCHEDULER_FILE,
     STATE_FILE,
     STEP_FOLDER,
 )
@@ -207,8 +207,7 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
         checkpoint.details["kind"] = "accelerate's save_state; its RNG and sampler files are not read"
         if _ACCELERATES_SCHEDULER in names:
             checkpoint.trainer.scheduler = dict(load_file(folder / _ACCELERATES_SCHEDULER).into(checkpoint))
-        checkpoint.trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers), None)
-    elif checkpoint.optimizers or SCHEDULER_FILE in names or folder.matches(RNG_FILE) or _is_step_folder(folder):
+    elif ARGUMENTS_FILE in names or folder.matches(RNG_FILE) or _is_step_folder(folder):
         checkpoint.findings.append(
             faults.UNFINISHED.finding(
                 "the file is missing; Trainer writes it last, and cannot resume without it",
@@ -216,6 +215,9 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
                 remedy="Use an earlier checkpoint, or convert with --weights-only.",
             )
         )
+        return
+    # With no trace of Trainer, a script has saved its optimizer beside a model folder.
+    checkpoint.trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers), None)
 
 
 def _is_accelerates(folder: Location) -> bool:

@@ -8,7 +8,6 @@ from support import FIXTURES, run, writable_copy
 from support.faulty import edit_json, poison, trainer_run
 
 import ckpttool
-from ckpttool.errors import InternalError
 from ckpttool.operations import validation
 
 DAY = 86400
@@ -74,6 +73,14 @@ def test_a_save_spread_over_a_folder_is_one_checkpoint(tmp_path):
     assert opened.trainer.step == 20
     assert torch.equal(opened["optim/weight/exp_avg"].torch(), state(20)["optimizer"]["state"][0]["exp_avg"])
     assert left(tmp_path) == {"step_20", "step_30"}
+
+
+def test_a_scripts_optimizer_beside_a_model_folder_needs_no_trainer_state(tmp_path):
+    for step in 10, 20:
+        save(tmp_path / f"step_{step}/pytorch_model.bin", state(step)["model"])
+        save(tmp_path / f"step_{step}/optimizer.pt", state(step)["optimizer"])
+    assert ckpttool.open(tmp_path).trainer.step == 20
+    assert left(tmp_path) == {"step_20"}
 
 
 @pytest.mark.parametrize("pattern", ["ckpt_{}.pt", "model_{}.pt", "{}.pt", "checkpoint_{}/model.pt", "step_5_tp{}.pt"])
@@ -192,17 +199,24 @@ def test_long_pointers_and_lightnings_best_k_models(tmp_path):
     assert left(tmp_path) == {"last.ckpt", "best.json", *(f"epoch=0-step={step}.ckpt" for step in (2, 3, 5))}
 
 
-@pytest.mark.parametrize(("unjudged", "kept"), [(1, (1, 3)), (3, (2, 3))])
-def test_a_save_that_cannot_be_judged_neither_goes_nor_replaces(tmp_path, monkeypatch, unjudged, kept):
+@pytest.mark.parametrize(
+    ("unjudged", "error", "kept"),
+    [
+        (1, ckpttool.UnsupportedError, (1, 3)),
+        (3, ckpttool.UnsupportedError, (2, 3)),
+        (1, ckpttool.InternalError, (1, 2, 3)),
+    ],
+)
+def test_a_save_that_cannot_be_judged_neither_goes_nor_replaces(tmp_path, monkeypatch, unjudged, error, kept):
     def findings_of(opened, *_):
         if opened.save.step == unjudged:
-            raise InternalError("a bug")
+            raise error("not judged")
         return []
 
     for step in 1, 2, 3:
         save(tmp_path / f"step_{step}.pt", state(step))
     monkeypatch.setattr(validation, "findings_of", findings_of)
-    assert left(tmp_path) == {f"step_{step}.pt" for step in kept}
+    assert left(tmp_path, status=2 * (error is ckpttool.InternalError)) == {f"step_{step}.pt" for step in kept}
 
 
 def test_a_nan_model_is_not_the_latest(tmp_path):
