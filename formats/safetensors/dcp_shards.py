@@ -11,16 +11,15 @@ from . import DCP_RANK_FILES
 MARK = "DCP_SHARDING_INFO"
 """The metadata with each piece's offsets. The whole shapes are stored nowhere."""
 _INDEX = "model.safetensors.index.json"
+_SAVE_AGAIN = "save with save_distributed=True and enable_consolidation=True."
+_JOIN = (
+    "Join the folder of all ranks' files with consolidate_safetensors_files from "
+    f"torch.distributed.checkpoint._consolidate_hf_safetensors, or {_SAVE_AGAIN}"
+)
 
 
-def _not_consolidated(path: Location, why: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"it was written by DCP's HuggingFaceStorageWriter, and {why}",
-        file=path,
-        remedy="Join the folder of all ranks' files with consolidate_safetensors_files from "
-        "torch.distributed.checkpoint._consolidate_hf_safetensors, or save with save_distributed=True and "
-        "enable_consolidation=True.",
-    )
+def _not_consolidated(path: Location, why: str, remedy: str = _JOIN) -> UnsupportedError:
+    return UnsupportedError(f"it was written by DCP's HuggingFaceStorageWriter, and {why}", file=path, remedy=remedy)
 
 
 def require_consolidated(folder: Location) -> None:
@@ -49,7 +48,8 @@ def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_fol
             (index.get("metadata") or {}).get("total_size"),
         )
         if found != total:
-            raise _not_consolidated(path, f"its folder has {found:,} bytes of the {total} that all ranks saved")
+            why = f"its folder has {found:,} bytes of the {total} that all ranks saved"
+            raise _not_consolidated(path, why, f"The ranks wrote over one another: {_SAVE_AGAIN}")
 
 
 def _data_size(path: Location) -> int:
