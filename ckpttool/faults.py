@@ -1,13 +1,11 @@
 """The rules that any format can break while it is read. A format's own rules live with the format."""
 
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .errors import DamagedError
+from .errors import CkptError, DamagedError, InternalError
 from .findings import Rule
 
-_STRUCTURE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError, struct.error)
 COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpoint."
 USE_EARLIER = "Use an earlier checkpoint."
 
@@ -96,12 +94,13 @@ SOURCE_CHANGED = Rule(
 
 @contextmanager
 def blamed_on(file: object) -> Iterator[None]:
-    """A file can break a parser's expectations in endless ways; each is damage to that file, not a crash."""
+    """Name `file` in damage that names none. Any exception that was not raised on purpose is a bug, never damage."""
     try:
         yield
-    except _STRUCTURE_ERRORS as error:
-        message = f"its structure is not what the format prescribes ({type(error).__name__}: {str(error)[:200]})"
-        raise MALFORMED.error(message, file=file) from error
     except DamagedError as error:
         error.file = error.file or str(file)
         raise
+    except (CkptError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise InternalError.of(error, file) from error

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
-from ckpttool.adapter import Global, Instance, Tensor
+from ckpttool.adapter import Global, Instance, Tensor, expect
 
 from ..torch.optimizers import is_scheduler
 from .container import Contents, comparable
@@ -68,8 +68,9 @@ def restored(contents: Contents) -> tuple[dict[str, Any], bool]:
 
 def _restore_optimizer(node: dict[str, Any]) -> None:
     """Indices have become text, and an empty state has vanished."""
+    expect(node, {"param_groups": [{"params": list | tuple}], "state?": dict}, "optimizer")
     keys = {str(key): key for group in node["param_groups"] for key in group["params"]}
-    state = node.get("state", {})
+    state = node.get("state") or {}
     node["state"] = {keys.get(key, key): state[key] for key in [*keys, *state] if key in state}
 
 

@@ -269,7 +269,7 @@ def optimizer_paths(models: ModelFiles) -> list[list[Location]]:
         raise faults.RANK_MISSING.error(
             f"the ZeRO files (*zero_pp_rank_N_mp_rank_00_optim_states.pt) of all {models.ranks} ranks are missing",
             file=models.tag,
-            remedy=f"The weights alone can be had by opening {models.paths[0].name} itself." if whole else None,
+            remedy="The weights alone can be had with --weights-only." if whole else None,
         )
     require_ranks(by_stage, models.stages, models.tag, "every optim_states file of stage")
     for stage, files in by_stage.items():

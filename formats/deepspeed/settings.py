@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ckpttool.adapter import DType, Global, Instance, Report, dtypes
+from ckpttool.adapter import DType, Global, Instance, Report, dtypes, expect
 
 SUB_GROUP_SIZE = 1_000_000_000
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
@@ -76,7 +76,8 @@ def for_layout(config: Config, stage: int, precision: DType) -> dict[str, Any]:
     if precision_of(config) != precision:
         changed.pop("bfloat16", None)
         for key, dtype in ("fp16", dtypes.FLOAT16), ("bf16", dtypes.BFLOAT16):
-            changed[key] = {**(setting(config, key) or {}), "enabled": precision == dtype}
+            section = expect(setting(config, key) or {}, dict, f"the DeepSpeed config's {key}")
+            changed[key] = {**section, "enabled": precision == dtype}
     return changed
 
 

@@ -37,7 +37,7 @@ from .target import Target
 
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
 _STAGE = Global("deepspeed.runtime.zero.config", "ZeroStageEnum")
-_WRAPPER = {"param_alignment_paddings?": [list | None], "param_slice_mappings?": [{object: Instance}]}
+_WRAPPER = {"param_alignment_paddings?": list, "param_slice_mappings?": [{object: Instance}]}
 _ALIGNMENT_BYTES = 16
 _FIRST_MEMBER = 128
 """The bytes of a zip file within which its first name lies."""
@@ -72,6 +72,8 @@ def named_groups(
     if listed != list(range(len(flats))):
         message = f"its optimizer has {len(listed)} flat buffers, but param_shapes describes {len(flats)}"
         raise faults.LAYOUT_MISMATCH.error(message, file=models.tag)
+    if stage == 3:
+        expect(models.first["module"], {name: Tensor for flat in flats for name in flat}, "module", models.paths[0])
     groups = []
     for group in param_groups:
         names = [name for index in group["params"] for name in flats[index]]
@@ -124,7 +126,7 @@ def read_partitions(
     optimizer = Optimizer(groups=named_groups(inner[0]["param_groups"], flats, models, stage))
     gaps = first.get("param_alignment_paddings") or [None] * len(flats)
     for index, shapes in enumerate(flats):
-        if gaps[index] and len(gaps[index]) != len(shapes):
+        if gaps[index] and len(expect(gaps[index], [int], "param_alignment_paddings", paths[0])) != len(shapes):
             message = f"its group {index} has {len(gaps[index])} tensors, but param_shapes lists {len(shapes)}"
             raise faults.SHARDS_DO_NOT_TILE.error(message, file=paths[0])
         buffer = SideBySide(shapes, len(paths)) if stage == 3 else EndToEnd(shapes, len(paths), gaps[index])

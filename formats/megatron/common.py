@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Global, Instance, Layout, Location, ReadRequest, faults
+from ckpttool.adapter import Checkpoint, Global, Instance, Layout, Location, ReadRequest, expect, faults
 
 from ..pickles.numpy_values import count
 from .config import OURS, read_config
@@ -16,18 +16,26 @@ from .optimizer_reading import find_remainders, placement_checks
 from .rules import NATIVE
 from .schedule import neutral_rules
 
+_NUMBERS = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
+    *("max_position_embeddings", "padded_vocab_size", "make_vocab_size_divisible_by", "rotary_base", "rotary_percent"),
+    *("consumed_train_samples", "global_batch_size", "micro_batch_size", "clip_grad"),
+)
+# An object among them is one of numpy's numbers.
+_ARGS = {f"{name}?": int | float | Instance for name in _NUMBERS}
 _SCHEDULERS = ("opt_param_scheduler", "lr_scheduler")
 _INTERPRETED = ("args", "checkpoint_version", "iteration", "optimizer", "rng_state", "content_metadata", *_SCHEDULERS)
 
 
 def args_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     args = tree.get("args")
-    return dict((args.state if isinstance(args, Instance) else args) or {})
+    return dict(expect((args.state if isinstance(args, Instance) else args) or {}, dict, "args"))
 
 
 def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location, name: str) -> Checkpoint:
     """A checkpoint with no tensors yet."""
     args, checkpoint = args_of(tree), Checkpoint(naming="megatron")
+    expect(args, _ARGS, "args", path)
     trainer, step = checkpoint.trainer, count(tree.get("iteration", tree.get("total_iters")))
     if (
         step is not None

@@ -9,7 +9,7 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, UnsupportedError, concat, faults, walk
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, UnsupportedError, concat, expect, faults, walk
 
 from ..dcp.container import read_folder
 from ..torch.container import load_file
@@ -79,7 +79,7 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
     if HEAD not in weights and EMBEDDING in weights and not args.get("untie_embeddings_and_output_weights"):
         checkpoint.ties[HEAD] = EMBEDDING
 
-    trees = chain_of(common.get("optimizer"))
+    trees = expect(chain_of(common.get("optimizer")), [dict], "optimizer", folder)
     if sharding := next((tree.get("param_state_sharding_type") for tree in trees), None):
         checkpoint.details["optimizer_sharding"] = sharding
     if trees or slots or per_rank:

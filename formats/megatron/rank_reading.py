@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     ReadRequest,
     Tensor,
     UnsupportedError,
+    expect,
     faults,
     missing_fact,
     some,
@@ -104,6 +105,11 @@ def _with_chunks(path: Location, loaded: Loaded) -> _File:
     keys = [key for key in loaded.tree if is_model(key)] if isinstance(loaded.tree, dict) else []
     if not keys:
         raise faults.MALFORMED.error("expected a dict with `model`, or `model0`, `model1`, ...", file=path)
+    expect(
+        loaded.tree,
+        {**dict.fromkeys(keys, dict), "iteration?": int | str, "checkpoint_version?": int | float},
+        file=path,
+    )
     keys.sort(key=lambda key: int(key[5:] or 0))
     return _File(path, loaded, [dict(flattened(loaded.tree[key])) for key in keys])
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Report
 
+from ..pickles.numpy_values import number
 from .groups import Role, role_of_group
 
 RULE_ARGS = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
@@ -21,13 +22,14 @@ def neutral_rules(checkpoint: Checkpoint, args: Mapping[str, Any]) -> dict[str, 
     scheduler, batch = checkpoint.trainer.scheduler or {}, checkpoint.trainer.batch_size
     shape = next((shape for shape, style in _STYLES.items() if style == scheduler.get("lr_decay_style")), None)
     counts = {"position": "num_steps", "warmup": "lr_warmup_steps", "end": "lr_decay_steps"}
-    if shape and batch and scheduler.keys() >= {*counts.values(), "max_lr", "min_lr"}:
+    needed = (*counts.values(), "max_lr", "min_lr")
+    if shape and batch and all(number(scheduler.get(key)) is not None for key in needed):
         rules["schedule"] = {
             "shape": shape,
-            "peak": scheduler["max_lr"],
-            "floor": scheduler["min_lr"],
+            "peak": number(scheduler["max_lr"]),
+            "floor": number(scheduler["min_lr"]),
             "start": args.get("lr_warmup_init") or 0.0,
-            **{key: scheduler[stored] / batch for key, stored in counts.items()},
+            **{key: number(scheduler[stored]) / batch for key, stored in counts.items()},
         }
     return rules
 

@@ -143,6 +143,8 @@ def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -
         split = expect(entry, {"split": int, "parts": [int]}, name, file)["split"] if "split" in entry else None
         if entry["stage"] not in range(stages) or split not in (None, *range(len(entry["shape"]))):
             raise faults.MALFORMED.error("its stage or its split axis does not exist", file=file, tensor=name)
+        if split is not None and min(entry["parts"], default=0) < 1:
+            raise faults.MALFORMED.error(f"expected positive parts, found {entry['parts']}", file=file, tensor=name)
 
 
 def _unpadded(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:

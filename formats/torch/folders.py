@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-
-from ckpttool.adapter import Checkpoint, Location, ReadRequest
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, tree_json
 
 from ..safetensors.container import shard_findings
 from .container import load_file
@@ -13,7 +11,7 @@ from .training import interpret, read_file
 
 def read_folder(files: list[Location], request: ReadRequest) -> Checkpoint:
     """The model's file comes first. Each other file becomes an entry under its name."""
-    if len(files) == 1:
+    if len(files) == 1 or request.weights_only:
         return read_file(files[0], request)
     model, *others = loaded = [load_file(file, keep_parameters=True) for file in files]
     stems = [file.name.partition(".")[0] for file in files[1:]]
@@ -23,5 +21,5 @@ def read_folder(files: list[Location], request: ReadRequest) -> Checkpoint:
     checkpoint = interpret(tree, files[0].parent, request, note=model.note)
     for part in loaded:
         part.into(checkpoint)
-    checkpoint.findings += shard_findings(json.loads(model.note or "{}"), files[0])
+    checkpoint.findings += shard_findings(tree_json.parse(model.note or "{}"), files[0])
     return checkpoint
