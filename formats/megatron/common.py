@@ -19,7 +19,8 @@ from .schedule import neutral_rules
 _NUMBERS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "num_query_groups", "kv_channels"),
     *("max_position_embeddings", "padded_vocab_size", "make_vocab_size_divisible_by", "rotary_base", "rotary_percent"),
-    *("consumed_train_samples", "global_batch_size", "micro_batch_size", "clip_grad"),
+    *("consumed_train_samples", "global_batch_size", "micro_batch_size", "clip_grad", "context_parallel_size"),
+    *("rotary_seq_len_interpolation_factor", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
 )
 # An object among them is one of numpy's numbers.
 _ARGS = {f"{name}?": int | float | Instance for name in _NUMBERS}
@@ -49,6 +50,8 @@ def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Locat
         trainer.samples = count(args.get("consumed_train_samples"))
         trainer.batch_size = count(args.get("global_batch_size"))
     trainer.scheduler = next((tree[key] for key in _SCHEDULERS if isinstance(tree.get(key), dict)), None)
+    if "num_steps" in (trainer.scheduler or ()):
+        expect(trainer.scheduler, {"num_steps": int | float | Instance}, "opt_param_scheduler", path)
     zero = int(bool(args.get("use_distributed_optimizer"))) if args else None
     checkpoint.layout = Layout(count(args.get("data_parallel_size")), grid.tp, grid.pp, grid.vpp, grid.ep, zero)
     checkpoint.details["layer_names"] = dialect.implementation
