@@ -37,6 +37,8 @@ class Rule(NamedTuple):
     severity: Severity
     summary: str
     remedy: str | None = None
+    whole: bool = False
+    """The save is whole all the same, and a conversion mends it, so it never counts as broken."""
 
     def finding(
         self, message: str, *, file: object = None, tensor: str | None = None, remedy: str | None = None

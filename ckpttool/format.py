@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -73,6 +73,8 @@ class WriteRequest(NamedTuple):
     """`reshard` keeps the source's form, where `convert` writes the format's plain one."""
     unwrap: bool = False
     """A wrapper prefix that the source's reader took off the names is not put back."""
+    saved_with_config: Callable[[], Iterable[Checkpoint]] = tuple
+    """Models whose weights were saved together with their config, and so show which tensors that config has."""
 
 
 class Save(NamedTuple):
@@ -118,6 +120,8 @@ class Format:
     """Variants of that naming, which `translate` can give to a checkpoint from any format."""
     is_container: bool = False
     """Whether it holds tensors under any names, so that `naming` does not apply."""
+    is_model_folder: bool = False
+    """Whether its weights must be those of the transformers model that its config describes."""
     shards_any_model: bool = False
     """Whether `reshard` writes it for a source that has no sharded form of its own."""
     takes_template: bool = False

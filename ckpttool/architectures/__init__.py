@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from .computation import TANH_GELU as TANH_GELU
     from .computation import rope_scaling as rope_scaling
     from .computation import unusual_settings as unusual_settings
-    from .config import config_ties as config_ties
     from .config import dimension as dimension
-    from .config import implied_ties as implied_ties
     from .config import with_facts as with_facts
     from .families import LLAMA as LLAMA
+    from .live_names import LiveNames as LiveNames
     from .live_names import as_saved as as_saved
     from .live_names import has_experts_of as has_experts_of
-    from .live_names import has_live_names as has_live_names
-    from .live_names import in_live_names as in_live_names
-    from .live_names import in_saved_names as in_saved_names
+    from .loading import Fit as Fit
+    from .loading import best_fit as best_fit
+    from .loading import is_quantized as is_quantized
     from .order import Order as Order
     from .order import decay_groups as decay_groups
+    from .order import order_to_write as order_to_write
     from .order import parameter_order as parameter_order
     from .order import parameter_orders as parameter_orders
     from .order import parameters as parameters
@@ -31,25 +31,44 @@ if TYPE_CHECKING:
     from .placement import Placement as Placement
     from .placement import place as place
     from .placement import split_of as split_of
+    from .portability import portable_config as portable_config
     from .recognition import dimensions as dimensions
     from .recognition import recognise as recognise
     from .rules import SplitRules as SplitRules
     from .rules import load_rules as load_rules
     from .rules import rules_for as rules_for
     from .rules import shipped_names as shipped_names
+    from .side_files import LOGS as LOGS
+    from .side_files import MODEL_FILES as MODEL_FILES
+    from .side_files import drop_files as drop_files
+    from .side_files import files_in as files_in
+    from .ties import config_ties as config_ties
+    from .ties import implied_ties as implied_ties
     from .translation import complete_config as complete_config
     from .translation import tie as tie
     from .translation import with_vocabulary as with_vocabulary
 
 _HOMES = {
     "computation": ("LLAMA3_ROPE", "TANH_GELU", "rope_scaling", "unusual_settings"),
-    "config": ("config_ties", "dimension", "implied_ties", "with_facts"),
+    "config": ("dimension", "with_facts"),
     "families": ("LLAMA",),
-    "live_names": ("as_saved", "has_experts_of", "has_live_names", "in_live_names", "in_saved_names"),
-    "order": ("Order", "decay_groups", "parameter_order", "parameter_orders", "parameters", "why_unknown"),
+    "live_names": ("LiveNames", "as_saved", "has_experts_of"),
+    "loading": ("Fit", "best_fit", "is_quantized"),
+    "portability": ("portable_config",),
+    "side_files": ("LOGS", "MODEL_FILES", "drop_files", "files_in"),
+    "order": (
+        "Order",
+        "decay_groups",
+        "order_to_write",
+        "parameter_order",
+        "parameter_orders",
+        "parameters",
+        "why_unknown",
+    ),
     "placement": ("Placement", "place", "split_of"),
     "recognition": ("dimensions", "recognise"),
     "rules": ("SplitRules", "load_rules", "rules_for", "shipped_names"),
+    "ties": ("config_ties", "implied_ties"),
     "translation": ("complete_config", "tie", "with_vocabulary"),
 }
 

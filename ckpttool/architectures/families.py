@@ -32,6 +32,8 @@ class Scheme(NamedTuple):
     pads_vocabulary: bool = False
     defaults: Mapping[str, Any] = {}
     """What the framework uses for facts that its files may lack."""
+    model_types: Sequence[str] = ()
+    """Those of the family that the framework arranges this way, if not all."""
 
 
 class Family(NamedTuple):
@@ -146,7 +148,9 @@ LLAMA = Family(
                     ("attention_norm", "input_layernorm"),
                     ("ffn_norm", "post_attention_layernorm"),
                 ),
-            ]
+            ],
+            # torchtitan gives Qwen3 these names too, but does not pair its rotary rows.
+            model_types=("llama", "mistral"),
         ),
     },
     _LLAMA_NEEDS,

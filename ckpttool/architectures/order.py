@@ -1,30 +1,56 @@
-"""The order of a model's parameters, and the groups that training loops divide them into, without the model's code."""
+"""The order of a model's parameters, and the groups that Trainer divides them into, without the model's code."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Collection, Iterable, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import combinations, product
+from typing import Any, NamedTuple
 
 from ..errors import RefusedError, missing_fact
 from ..model.checkpoint import Checkpoint
-from ..text import some
-from .config import config_ties
-from .order_tables import PEFT_PARTS, PEFT_PREFIX, TABLES, Table
+from ..model.tensor import Tensor
+from ..text import natural_order, some
+from .catalogue import ModelClass, any_model, classes_that_saved
+from .catalogue.entry import Node, template_of
+from .loading import has_own_code
+from .ties import class_ties, config_ties
 
 _BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|(original_)?inv_freq|masked_bias)$")
-_OWN_PARAMETERS = {"weight": -2, "bias": -1}
 # The `ln_` modules are exempt from decay by their type, nn.LayerNorm, which no file records.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)|(^|\.)ln_(\d|f)\.")
-
-_Tree = dict[str, tuple[int, "_Tree"]]
+_PEFT_PREFIX = "base_model.model."
+_PEFT_COPIES = ("base_layer", "original_module", "modules_to_save")
+_PEFT_PARTS = (*_PEFT_COPIES, "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
+"""What PEFT puts inside a module that it wraps, in order."""
+_PLAIN: Node = {"children": {"weight": {}, "bias": {"decay": False}}}
+_MOST_ORDERS = 64
+_Siblings = tuple[int, frozenset[str]]
+"""A module of the catalogue, and the children that it has here."""
 
 
 class Order(NamedTuple):
     names: list[str]
     source: str
-    """Where it comes from, such as `the parameter order of Llama`."""
+    """Where it comes from, such as `the parameter order of LlamaForCausalLM`."""
+    decays: dict[str, bool] | None = None
+    """Whether Trainer gives a parameter weight decay, where that is known better than its name tells."""
+    frozen: frozenset[str] = frozenset()
+    """What the model freezes by itself."""
+
+    def trainer_groups(self) -> tuple[list[str], list[str]]:
+        """The two groups of the transformers Trainer: with weight decay, and without."""
+        groups: tuple[list[str], list[str]] = ([], [])
+        for name in self.names:
+            if name not in self.frozen:
+                groups[not (self.decays or {}).get(name, not _NO_DECAY.search(name.lower()))].append(name)
+        return groups
+
+
+def decay_groups(names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Trainer's two groups, judged by the names alone."""
+    return Order(list(names), "").trainer_groups()
 
 
 def parameters(checkpoint: Checkpoint) -> list[str]:
@@ -42,31 +68,38 @@ def parameters(checkpoint: Checkpoint) -> list[str]:
 
 
 def parameter_orders(checkpoint: Checkpoint) -> list[Order]:
-    """Each order that `named_parameters()` may have: none for an unknown family, several if the names fit several."""
-    model_type, names = checkpoint.config.get("model_type"), parameters(checkpoint)
-    orders: dict[tuple[str, ...], Order] = {}
-    tables = {n: table for n, table in enumerate(TABLES) if model_type is None or model_type in table.model_types}
-    if model_type and isinstance(version := checkpoint.config.get("transformers_version"), str):
-        own = {n: table for n, table in tables.items() if version.startswith(table.releases)}
-        tables = own or {n: table for n, table in tables.items() if not table.releases}
-    for number, table in tables.items():
-        if ordered := _sorted_by(table, _tree(number), names, checkpoint.ties):
-            how = "" if model_type else ", whose names it has"
-            orders.setdefault(tuple(ordered), Order(ordered, f"the parameter order of {table.family}{how}"))
-    return list(orders.values())
+    """Each order that `named_parameters()` may have, the newest release's first. None for an unknown model."""
+    config, names = checkpoint.config, parameters(checkpoint)
+    if has_own_code(config) or not names:
+        return []
+    if "model_type" not in config:
+        return _orders([any_model()], names, checkpoint)
+    # Names that its own release has only on disk are live in earlier ones.
+    models, any_release = classes_that_saved(config), {**config, "transformers_version": None}
+    if not models:
+        return []
+    return _orders(models, names, checkpoint) or _orders(classes_that_saved(any_release), names, checkpoint)
 
 
-def parameter_order(checkpoint: Checkpoint) -> list[str]:
-    """The order of `named_parameters()` in transformers, or a refusal that says what to pass.
+def parameter_order(checkpoint: Checkpoint) -> Order:
+    """The order to write for transformers, or a refusal that says what to pass.
 
     Where the config names no release, it is the order of the latest.
     """
     orders = parameter_orders(checkpoint)
-    if len(orders) > 1 and not checkpoint.config.get("model_type"):
+    if len({repr(order.trainer_groups()) for order in orders}) > 1 and not checkpoint.config.get("model_type"):
         raise missing_fact("model_type", "to tell the order of the model's parameters")
     if not orders:
         raise RefusedError(why_unknown(checkpoint), remedy="Give the order with --param-order.")
-    return orders[0].names
+    return orders[0]
+
+
+def order_to_write(checkpoint: Checkpoint, groups: Iterable[Collection[str]]) -> list[str]:
+    """An order to sort these groups by. Empty if it is unknown, or with no model type could be one of several."""
+    orders = [order.names for order in parameter_orders(checkpoint)]
+    members = [set(group) for group in groups]
+    results = {tuple(name for group in members for name in order if name in group) for order in orders}
+    return orders[0] if orders and (len(results) == 1 or checkpoint.config.get("model_type")) else []
 
 
 def why_unknown(checkpoint: Checkpoint) -> str:
@@ -75,60 +108,87 @@ def why_unknown(checkpoint: Checkpoint) -> str:
     return f"the parameter order of {model} is not known"
 
 
-def decay_groups(names: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The two groups of the transformers Trainer: with weight decay, and without."""
-    groups: tuple[list[str], list[str]] = ([], [])
-    for name in names:
-        groups[bool(_NO_DECAY.search(name.lower()))].append(name)
-    return groups
-
-
-def _tree_of(modules: Sequence[str]) -> _Tree:
-    root: _Tree = {}
-    for module in modules:
-        node = root
-        for part in module.split("."):
-            node = node.setdefault(part, (len(node), {}))[1]
-    return root
-
-
-_PEFT_TREE = _tree_of(PEFT_PARTS)
-
-
-@cache
-def _tree(number: int) -> _Tree:
-    return _tree_of(TABLES[number].modules)
-
-
-def _place(node: _Tree, name: str) -> tuple[int, ...] | None:
-    """A sort key that lists a module's own parameters before its children's; None if the name is not in the tree."""
-    place = []
-    parts = name.split(".")
-    for depth, part in enumerate(parts, 1):
-        node = node or _PEFT_TREE
-        if part in node:
-            rank, node = node[part]
-        elif "#" in node and re.fullmatch("[0-9]{1,9}", part):
-            rank, node = int(part), node["#"][1]
-        elif part in _OWN_PARAMETERS and depth == len(parts):
-            rank = _OWN_PARAMETERS[part]
-        else:
-            return None
-        place.append(rank)
-    return tuple(place)
-
-
-def _sorted_by(table: Table, tree: _Tree, names: Collection[str], ties: dict[str, str]) -> list[str] | None:
-    for base in dict.fromkeys(("", table.base)):
-        places = {}
-        for name in names:
-            if (place := _place(tree, base + name.removeprefix(PEFT_PREFIX))) is None:
+def _orders(models: list[ModelClass], names: list[str], checkpoint: Checkpoint) -> list[Order]:
+    orders: list[Order] = []
+    present = set(names)
+    for model in models:
+        ties = dict(class_ties(model, present)) | {a: owner for a, owner in checkpoint.ties.items() if owner in present}
+        for base in dict.fromkeys(("", f"{model.entry['base']}.")):
+            tree: dict[str, Any] = {}
+            for name in (*names, *ties):
+                *modules, last = (base + name.removeprefix(_PEFT_PREFIX)).split(".")
+                module = tree
+                for part in modules:
+                    module = module.setdefault(part, {}) if isinstance(module, dict) else {}
+                if isinstance(module, dict):
+                    module.setdefault(last, name)
+            if found := list(_walks(model, tree, ties, checkpoint.weights, len({*names, *ties}))):
+                orders += [
+                    order for order in found if all(order[2:] != o[2:] or order.names != o.names for o in orders)
+                ]
                 break
-            places[name] = place
-        else:
-            # A tied parameter is listed where its first name is, whichever name owns it here.
-            for alias, owner in ties.items():
-                if owner in places and (place := _place(tree, base + alias.removeprefix(PEFT_PREFIX))):
-                    places[owner] = min(places[owner], place)
-            return sorted(places, key=places.__getitem__)
-    return None
+    return orders
+
+
+class _Unordered(Exception):
+    """A name is not the model's, or two siblings were never seen together."""
+
+
+def _walks(
+    model: ModelClass, tree: dict[str, Any], ties: dict[str, str], weights: Mapping[str, Tensor], size: int
+) -> Iterator[Order]:
+    """An order for each combination of the ways in which modules with these children have been seen to list them."""
+    options: dict[_Siblings, list[list[str]]] = {}
+
+    def walk(node: Node, module: dict[str, Any], chosen: dict[_Siblings, list[str]]) -> Iterator[tuple[str, Node]]:
+        kinds = {name: template_of(f".{name}")[1:] for name in module if name not in _PEFT_PARTS}
+        key = (id(node), frozenset(kinds.values()))
+        if key not in options:
+            options[key] = _sibling_orders(node, key[1])
+        order = chosen.get(key, options[key][0])
+        inside = [
+            (node["children"][kinds[name]], module[name])
+            for name in sorted(kinds, key=lambda name: (order.index(kinds[name]), natural_order(name)))
+        ]
+        for part in (part for part in _PEFT_PARTS if part in module):
+            inner = module[part].get("default", module[part]) if isinstance(module[part], dict) else module[part]
+            inside.append((node if part in _PEFT_COPIES else _PLAIN, inner))
+        for child, below in inside:
+            yield from walk(child, below, chosen) if isinstance(below, dict) else [(below, child)]
+
+    try:
+        is_whole = len(list(walk(model.entry["root"], tree, {}))) == size
+    except _Unordered:
+        return
+    if not is_whole or math.prod(map(len, options.values())) > _MOST_ORDERS:
+        return
+    for choice in product(*options.values()):
+        # A tied parameter is listed where its first name is, whichever name owns it here.
+        nodes: dict[str, Node] = {}
+        for name, node in walk(model.entry["root"], tree, dict(zip(options, choice, strict=True))):
+            if node.get("kind") != "buffer":
+                nodes.setdefault(ties.get(name, name), node)
+        # Where a list holds unlike modules, a vector that is not exempt by its name belongs to a LayerNorm.
+        decays = {
+            name: weights[name].ndim > 1 and "bias" not in name if decay is None else decay
+            for name, decay in ((name, node.get("decay", True)) for name, node in nodes.items())
+        }
+        frozen = frozenset(name for name, node in nodes.items() if node.get("kind") == "frozen")
+        yield Order(list(nodes), f"the parameter order of {model.name}", decays, frozen)
+
+
+def _sibling_orders(node: Node, kinds: frozenset[str]) -> list[list[str]]:
+    children = node.get("children", {})
+    if not kinds <= children.keys():
+        raise _Unordered
+    forms = node.get("forms", [list(children)])
+    exact = [form for form in forms if kinds == set(form)]
+    wider = exact or [form for form in forms if kinds.issubset(form)]
+    if wider:
+        return [*map(list, dict.fromkeys(tuple(kind for kind in form if kind in kinds) for form in wider))]
+    # Switches that were only seen apart: each pair must have been seen together, and always the same way round.
+    before = {pair for form in forms for pair in combinations([kind for kind in form if kind in kinds], 2)}
+    order = sorted(kinds, key=lambda kind: sum(later == kind for _, later in before))
+    if before != set(combinations(order, 2)):
+        raise _Unordered
+    return [order]

@@ -18,15 +18,17 @@ from ..report import Report
 from ..text import some
 from .arrangements import Sizes, Step
 from .computation import rope_scaling
-from .config import SYNONYMS, config_ties, dimension
-from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Scheme, pattern
+from .config import SYNONYMS, dimension
+from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Family, Scheme, pattern
 from .live_names import as_saved, has_experts_of
-from .order import parameter_orders
+from .order import order_to_write
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
+from .ties import config_ties
 
 _GPT2_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings")
 _LLAMA_KEYS = (*_GPT2_KEYS, "num_key_value_heads", "head_dim", "num_local_experts")
+_GPT2_END_OF_TEXT = 50256
 _TIED_COPIES_DIFFER = faults.REPLICAS_DIFFER._replace(remedy="To keep both, pass --assume tie_word_embeddings=false.")
 
 
@@ -59,14 +61,21 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     own = in_own_names(checkpoint, found, report)
     if naming == OWN:
         return own
-    model_type = own.config.get("model_type")
-    if model_type is not None and model_type not in found.family.model_types:
-        known = ", ".join(found.family.model_types)
-        raise UnsupportedError(
-            f"{model_type} has {found.family.name}'s names but computes differently",
-            remedy=f"Only {known} can be moved.",
-        )
+    _require_model_type(own, found.family, naming)
     return replace(_rearranged(own, found.family.schemes[naming], report, to_native=True), naming=naming)
+
+
+def _require_model_type(checkpoint: Checkpoint, family: Family, naming: str) -> None:
+    """Many models borrow a family's names and arrange their elements otherwise, so the config has the last word."""
+    scheme, model_type = family.schemes[naming], checkpoint.config.get("model_type")
+    known = scheme.model_types or list(family.model_types)
+    if model_type is None and scheme.model_types and any(".q_norm." in name for name in checkpoint.weights):
+        model_type = "a model with query norms"
+    if model_type is not None and model_type not in known:
+        raise UnsupportedError(
+            f"{model_type} has {family.name}'s names, but how it is arranged under {naming} names is not known",
+            remedy=f"Only {', '.join(known)} can be moved. --to safetensors keeps the names that the tensors have.",
+        )
 
 
 def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:
@@ -103,6 +112,7 @@ def in_own_names(
     if found.naming == OWN:
         head, base = found.family.roles["head"], found.family.base * found.headless
         return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
+    _require_model_type(checkpoint, found.family, found.naming)
     scheme, config = found.family.schemes[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
@@ -130,8 +140,8 @@ def in_own_names(
 
 def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     """Loaders pair optimizer state with parameters by position, and the other framework had an order of its own."""
-    orders = parameter_orders(checkpoint) if checkpoint.optimizers else []
-    places = {name: place for place, name in enumerate(orders[0].names)} if len(orders) == 1 else {}
+    groups = [group.params for optimizer in checkpoint.optimizers for group in optimizer.groups]
+    places = {name: place for place, name in enumerate(order_to_write(checkpoint, groups) if groups else ())}
 
     def ordered(group: Group) -> Group:
         return Group(sorted(group.params, key=lambda name: places.get(name, len(places))), group.settings)
@@ -228,7 +238,7 @@ def _with_config_ties(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def complete_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def complete_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """A config that transformers can build the model from, for a checkpoint in a known family's own names."""
     config, found = dict(checkpoint.config), recognise(checkpoint)
     if found is None or found.naming != OWN or ("architectures" in config and "model_type" in config):
@@ -272,6 +282,10 @@ def complete_config(checkpoint: Checkpoint) -> dict[str, Any]:
         config.pop("num_key_value_heads", None)
     head = f"{family.roles['head']}.weight"
     config.setdefault("tie_word_embeddings", head not in names or head in checkpoint.ties.values())
+    if "eos_token_id" not in config and not (family is GPT2 and sizes["vocabulary_rows"] > _GPT2_END_OF_TEXT):
+        # Left out, they would be the class's defaults, which are ordinary words in most vocabularies.
+        config |= {"bos_token_id": config.get("bos_token_id"), "eos_token_id": None}
+        report.add("note", "no stop token is known; --config with the original model's folder brings it")
     config.setdefault("dtype", next(iter(names.values())).dtype.name)
     return {
         "architectures": [family.model_types[config["model_type"]]],

@@ -199,6 +199,11 @@ class Checkpoint:
             raise missing_fact(key, why)
         return value
 
+    @property
+    def has_state(self) -> bool:
+        """Whether it is a save to resume from, and not just a model."""
+        return bool(self.optimizers) or self.trainer.step is not None
+
     def with_aliases(self) -> dict[str, Tensor]:
         """The weights as a state dict lists them: a tied tensor under each of its names."""
         return {**self.weights, **{alias: self.weights[owner] for alias, owner in self.ties.items()}}

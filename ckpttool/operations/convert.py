@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
+from ..architectures.side_files import leave_behind, with_files_beside
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
@@ -16,8 +18,8 @@ from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
 from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
-from ..text import some
 from . import transforms
+from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
 from .facts import given_facts, require_used
 from .integrity import replica_checks
@@ -100,21 +102,22 @@ def convert(
     _require_supported(target, with_state, template is not None, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
-    _report_reading(opened, report)
+    _report_reading(opened, report, state)
     if opened.damage and dtype and transforms.widens(opened.checkpoint, dtype):
         report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
 
     template_path = None if template is None else locate(template)
     request = WriteRequest(
         target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
-    )
+    )._replace(saved_with_config=partial(saved_with_config, opened.checkpoint, config))
 
     def plan_write(original: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
         checkpoint = transforms.unwrap(original, report) if unwrap else original
         checkpoint = selection = transforms.selected(checkpoint, _listed(include), _listed(exclude), report)
         if dtype:
-            checkpoint = transforms.with_dtype(checkpoint, dtype, report)
-            if state and "masters" in target.keeps:
+            trains_masters = state and "masters" in target.keeps
+            checkpoint = transforms.with_dtype(checkpoint, dtype, report, trains_masters=trains_masters)
+            if trains_masters:
                 checkpoint = transforms.with_originals_as_masters(checkpoint, selection, report)
         if not state:
             checkpoint = transforms.weights_only(checkpoint, report)
@@ -123,6 +126,8 @@ def convert(
         for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
             if optimizer.names_assumed and not optimizer.unnamed:
                 report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
+        if (file := config_file(config)) and transforms.keeps_files(target, state):
+            checkpoint = with_files_beside(checkpoint, file, report)
         checkpoint = transforms.fitted_to(checkpoint, target, state, report)
         checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
         with faults.blamed_on(opened.path):
@@ -259,14 +264,18 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
     return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})
 
 
-def _report_reading(opened: Opened, report: Report) -> None:
+def _report_reading(opened: Opened, report: Report, with_state: bool) -> None:
     for remark in opened.remarks():
         report.add("note", remark)
     is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
     if is_folder and (others := opened.adapter.strangers(opened.path)):
-        read = {view.source.name for tensor in opened.checkpoint.weights.values() for view in islice(tensor.views(), 1)}
-        if not any(str(opened.path / name) in read for name in others):
-            report.add("dropped", f"{some(others, 6)}, in the source's folder but no part of its checkpoint")
+        tensors = opened.checkpoint.tensors().values()
+        read = {view.source.name for tensor in tensors for view in islice(tensor.views(), 1)}
+        carried = {path.partition("/")[0] for path in opened.checkpoint.files}
+        if not any(str(opened.path / name) in read for name in others if name not in carried):
+            left = [name for name in others if name not in carried]
+            resumes = with_state and opened.checkpoint.has_state
+            leave_behind(left, "which ckpttool does not read in the source's folder", report, resumes=resumes)
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
         if finding.code == faults.LEFT_OUT.code:

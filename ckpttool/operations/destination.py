@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from .. import registry
@@ -42,8 +42,11 @@ def _real(path: str) -> str:
     return (path.rstrip("/") if "://" in path else os.path.realpath(path).rstrip(os.sep).replace(os.sep, "/")) + "/"
 
 
-def require_replaceable(destination: Location, force: bool) -> None:
-    """What is there may be an empty folder or, with `force`, one file or one recognised checkpoint."""
+def require_replaceable(destination: Location, force: bool, written: Collection[str] = ()) -> None:
+    """What is there may be an empty folder or, with `force`, one file or one recognised checkpoint.
+
+    Its folder may also hold entries that are `written` anew.
+    """
     if not destination.exists():
         if destination.is_local and os.path.exists(destination.path):
             raise RefusedError("it is neither a file nor a folder", file=destination, remedy="Write to another place.")
@@ -54,7 +57,7 @@ def require_replaceable(destination: Location, force: bool) -> None:
             return
     if not force:
         raise RefusedError("it already exists", file=destination, remedy="Pass --force to replace it.")
-    if destination.is_dir() and (problem := _more_than_a_checkpoint(destination)):
+    if destination.is_dir() and (problem := _more_than_a_checkpoint(destination, written)):
         remedy = "--force replaces only one checkpoint. Write to another place, or remove the folder yourself."
         raise RefusedError(problem, file=destination, remedy=remedy)
 
@@ -73,7 +76,7 @@ def _require_unused(folder: Location) -> None:
         raise RefusedError(f"it holds {some(in_use)}, which would be lost", file=folder, remedy=remedy)
 
 
-def _more_than_a_checkpoint(folder: Location) -> str | None:
+def _more_than_a_checkpoint(folder: Location, written: Collection[str]) -> str | None:
     saves = saves_in(folder)
     if len(saves) > 1:
         return f"it holds several checkpoints: {some(save.path.name for save in saves)}"
@@ -82,4 +85,5 @@ def _more_than_a_checkpoint(folder: Location) -> str | None:
     if not owners:
         return f"it is no checkpoint; it holds {some(folder.names())}"
     strangers = min((adapter.strangers(folder) for adapter in owners), key=len)
+    strangers = [name for name in strangers if name not in written]
     return f"it also holds {some(strangers)}" if strangers else None

@@ -96,6 +96,11 @@ def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
         _fill(checkpoint, dict(applied.items()))
 
 
+def as_read(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint without what --config and --assume added."""
+    return checkpoint.facts.as_read if isinstance(checkpoint.facts, _Applied) else checkpoint
+
+
 def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
     from ..architectures.config import with_facts
     from ..architectures.recognition import contradictions
@@ -103,7 +108,7 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
     as_read = replace(checkpoint)
     checkpoint.config = with_facts(checkpoint.config, config)
     for key in assumed:
-        _require_known(key, checkpoint)
+        _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))
     checkpoint.config = with_facts(checkpoint.config, assumed)
     for key, message in contradictions(checkpoint):
         if key in config or key in assumed:
@@ -130,12 +135,17 @@ def _gives_way(checkpoint: Checkpoint, key: str, value: Any) -> bool:
     return key in FACTS and FACTS[key].overrides
 
 
-def _require_known(key: str, checkpoint: Checkpoint) -> None:
+def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None:
     if key in NAMES or key in checkpoint.config:
         return
     from difflib import get_close_matches
 
-    known = {*NAMES, "betas", *checkpoint.config}
+    from ..architectures.catalogue import config_keys
+    from ..architectures.recognition import recognise
+
+    if model_type is None and (found := recognise(checkpoint)):
+        model_type = found.family.name
+    known = {*NAMES, "betas", *checkpoint.config, *config_keys(model_type)}
     if key not in known:
         guess = "".join(f"Did you mean {name}? " for name in get_close_matches(key, sorted(known), n=1))
         raise UnknownFactError(

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import faults, registry
+from ..architectures.side_files import restore_generation_config
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
@@ -132,6 +133,7 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
     with faults.blamed_on(path):
         checkpoint = adapter.read(path, request)
         checkpoint.format, checkpoint.path = adapter.name, str(path)
+        restore_generation_config(checkpoint)
         apply_facts(checkpoint, request.facts)
     return Opened(checkpoint, adapter, path)
 

@@ -130,7 +130,9 @@ class Run:
 
         try:
             opened = self.open(save, quick)
-            error = next((f.error() for f in findings_of(opened, resources, quick) if f.severity == "error"), None)
+            mendable = {rule.code for rule in opened.adapter.rules() if rule.whole}
+            errors = (f for f in findings_of(opened, resources, quick) if f.severity == "error")
+            error = next((finding.error() for finding in errors if finding.code not in mendable), None)
             if quick and not error:
                 require_finite(opened.checkpoint, resources)
         except DamagedError as stopped:

@@ -8,7 +8,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
+from ..architectures.side_files import drop_files
 from ..errors import RefusedError, UsageError
 from ..format import Format
 from ..model import dtypes
@@ -65,8 +67,6 @@ def selected(checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[s
     if gone:
         require_names(checkpoint, "to leave out the state of excluded weights")
         report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone.values())}")
-        if "model_type" in checkpoint.config:
-            report.add("note", "the config is unchanged, so a loader that builds the model from it may miss those")
     extras = {name: tensor for name, tensor in checkpoint.extras.items() if f"extra/{name}" in kept}
     weights = dict.fromkeys(name for key, name in gone.items() if key.startswith("model/"))
     return replace(without(checkpoint, weights), extras=extras)
@@ -109,17 +109,25 @@ def widens(checkpoint: Checkpoint, name: str) -> bool:
     return any(t.dtype.is_float and t.dtype.itemsize < min(size, 4) for t in checkpoint.weights.values())
 
 
-def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
-    """Cast float weights. Where a wider type is asked for, master weights replace their rounded copies."""
+def with_dtype(checkpoint: Checkpoint, name: str, report: Report, *, trains_masters: bool = False) -> Checkpoint:
+    """Cast float weights. Where a wider type is asked for, master weights replace their rounded copies.
+
+    What the model keeps in float32 stays so, unless it is trained and the target `trains_masters` in its place.
+    """
     dtype = _float_type(name)
     quantized = {member for members in quantized_sets(checkpoint) for member in members} | set(scale_names(checkpoint))
     quantized |= {name for name, form in checkpoint.packed.items() if form.kind == "quantized"}
     masters = checkpoint.masters()
-    changed, from_master = [], []
+    changed, from_master, kept = [], [], []
+    precise = float32_weights(checkpoint.config, checkpoint.weights, dtype.name) if dtype.itemsize < 4 else set()
+    precise.difference_update(*(optimizer.params for optimizer in checkpoint.optimizers if trains_masters))
 
     def convert(name: str, tensor: Tensor) -> Tensor:
         if not tensor.dtype.is_float or tensor.dtype == dtype or name in quantized:
             return tensor
+        if name in precise:
+            kept.append(name)
+            return cast(tensor, dtypes.FLOAT32, name)
         if name in masters and dtype.itemsize > tensor.dtype.itemsize:
             from_master.append(name)
             return cast(checked_master(masters[name], tensor, name), dtype, name)
@@ -131,6 +139,8 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.lose(f"the sparse tensors {some(sparse)} must be densified to be cast")
     if changed:
         report.add("cast", f"{counted(len(changed), 'tensor')} to {dtype}")
+    if kept:
+        report.add("note", f"{some(kept)} stay in float32, as the model keeps them when it runs in {dtype}")
     if from_master:
         report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
     elif changed and any(
@@ -141,6 +151,8 @@ def with_dtype(checkpoint: Checkpoint, name: str, report: Report) -> Checkpoint:
         report.add("note", "every float weight is rounded with no scales, which is not quantization")
     if changed and checkpoint.extras:
         report.add("note", f"tensors beside the model are not cast: {some(checkpoint.extras)}")
+    if changed and (parts := [path for path in checkpoint.files if path.endswith((".safetensors", ".bin", ".pt"))]):
+        report.add("note", f"the files {some(parts)} are copied as they are, and not cast")
     if quantized:
         report.add("note", f"quantized weights and their scales are not cast: {some(sorted(quantized))}")
     config = _with_dtype_fields(checkpoint.config, dtype.name)
@@ -210,6 +222,10 @@ def weights_only(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     return replace(checkpoint, optimizers=[], trainer=TrainerState(), extras={}, replicas=replicas)
 
 
+def keeps_files(target: Format, with_state: bool) -> bool:
+    return "files" in target.keeps and (with_state or not target.is_container)
+
+
 def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: Report) -> Checkpoint:
     """Account for each part of the checkpoint that the target cannot store."""
     cannot = f"{target.name} cannot store"
@@ -231,9 +247,8 @@ def fitted_to(checkpoint: Checkpoint, target: Format, with_state: bool, report: 
             report.add("dropped", f"RNG state, which {cannot}")
     if checkpoint.ties and not with_state and target.state == "on request":
         report.add("note", f"tied tensors are stored once, and recorded in the metadata: {some(checkpoint.ties)}")
-    if checkpoint.files and not ("files" in target.keeps and (with_state or not target.is_container)):
-        report.add("dropped", f"the files {some(checkpoint.files, 6)}")
-        checkpoint = replace(checkpoint, files={})
+    if checkpoint.files and not keeps_files(target, with_state):
+        checkpoint = drop_files(checkpoint, report, resumes=with_state and checkpoint.has_state)
     foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
     if with_state and foreign and "native" not in target.keeps:
         report.add("dropped", f"whatever only {some(foreign)} has a place for")

@@ -54,7 +54,7 @@ class Plan(NamedTuple):
         if self.destination.is_dir() and any(not file.path for file in self.files):
             raise RefusedError("it is a folder, but the output is a file", file=self.destination, remedy="Name a file.")
         for target in entries(self.destination, self.files):
-            require_replaceable(target, force)
+            require_replaceable(target, force, {file.path.partition("/")[0] for file in self.files})
 
     def judge(self, results: Results, report: Report) -> None:
         for finding in checksum_findings(self.source, results.corrupt):

@@ -24,6 +24,7 @@ from ckpttool.adapter import (
     walk,
 )
 
+from ..hf.folder import read_companions
 from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder
@@ -46,9 +47,11 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
 
         contents = read_rank_files(folder)
     note = tree_json.parse(contents.attributes.get(NOTE, "{}"), _NOTE)
-    config = (folder / "config.json").read_json() if "config.json" in folder.names() else {}
-    checkpoint = _interpreted(contents, note, folder, request._replace(facts={**config, **request.facts}))
-    checkpoint.config |= config
+    beside = Checkpoint()
+    read_companions(folder, beside, only_known=True)
+    checkpoint = _interpreted(contents, note, folder, request._replace(facts={**beside.config, **request.facts}))
+    checkpoint.config |= beside.config
+    checkpoint.files |= beside.files
     per_rank = _take_rng(checkpoint, contents)
     if note.get("rng"):
         checkpoint.trainer.rng = list(contents.entries.get(note["rng"], ()))

@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures import in_live_names
+from ckpttool.architectures import LiveNames
 
 from ..flat import note_of
 from ..pickles.numpy_values import count
@@ -60,7 +60,8 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     """Another framework's optimizers, with the slots and settings that PyTorch's have."""
     if request.options.get("fuse_experts"):
         require_names(checkpoint, "to fuse experts")
-        checkpoint = in_live_names(checkpoint, checkpoint.fact("model_type", "to fuse experts"))
+        checkpoint.fact("model_type", "to fuse experts")
+        checkpoint = LiveNames(checkpoint).to_live(checkpoint)
     if STYLE in checkpoint.native.get(NATIVE, {}):
         return checkpoint
     checkpoint = with_masters_as_weights(checkpoint, request.report)

@@ -6,8 +6,9 @@ import re
 from fnmatch import fnmatchcase
 
 from ckpttool.adapter import DamagedError, Location, Save
+from ckpttool.architectures import MODEL_FILES
 
-from ..hf import COMPANION_PATTERNS, WEIGHT_PATTERNS
+from ..hf import WEIGHT_PATTERNS
 
 NATIVE, TRAINER = "deepspeed", "hf-trainer"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -23,7 +24,7 @@ _TAG_FILE = re.compile(r"(bf16_)?(zero_pp_rank|mp_rank|expp_rank|expert|layer)_\
 _STEP_TAG = re.compile(r"global_step(\d{1,18})(_universal)?")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin", "scheduler.pt", "rng_state*.pth")
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
-_MODEL_FOLDER = (*WEIGHT_PATTERNS, *COMPANION_PATTERNS, "adapter_model.*")
+_MODEL_FOLDER = (*WEIGHT_PATTERNS, *MODEL_FILES, "adapter_model.*")
 
 
 def is_tag(folder: Location) -> bool:

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     some,
     without,
 )
-from ckpttool.architectures import in_live_names, parameter_orders, parameters
+from ckpttool.architectures import LiveNames, order_to_write, parameters
 
 from ..torch.naming import given_order
 from ..torch.optimizers import in_torch_terms
@@ -51,7 +51,7 @@ class Target:
         if is_saved_adapter:
             checkpoint = renamed(checkpoint, _live_adapter_name)
         elif not self.native and checkpoint.native.get(TRAINER, {}).get("version") == 5:
-            checkpoint = in_live_names(checkpoint, checkpoint.config.get("model_type"))
+            checkpoint = LiveNames(checkpoint).to_live(checkpoint)
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
         self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
         given = _given_config(request)
@@ -147,10 +147,8 @@ class Target:
         checkpoint, report = self.checkpoint, self.request.report
         given = given_order(checkpoint, self.request.options)
         sources = (checkpoint.format, *checkpoint.native)
-        orders = (
-            [[name for names in given for name in names]] if given else [o.names for o in parameter_orders(checkpoint)]
-        )
-        places = {name: place for place, name in enumerate(orders[0])} if len(orders) == 1 else {}
+        order = [name for names in given for name in names] or order_to_write(checkpoint, [g.params for g in groups])
+        places = {name: place for place, name in enumerate(order)}
         is_known = all(name in places for group in groups for name in group.params)
         ordered = [Group(sorted(g.params, key=places.__getitem__), g.settings) for g in groups] if is_known else groups
         if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):

@@ -19,6 +19,7 @@ from ckpttool.adapter import (
     some,
     zeros,
 )
+from ckpttool.architectures import drop_files
 
 from ..flat import note_of
 from ..torch.container import save
@@ -39,8 +40,10 @@ from .unsharded import unsharded_state
 def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> list[OutputFile]:
     if is_reward_model(checkpoint) and not (checkpoint.optimizers or universal):
         return reward_files(checkpoint, request)
-    target = Target(checkpoint, request, universal)
     in_trainer_folder = request.with_state and TRAINER in checkpoint.native
+    target = Target(checkpoint, request, universal)
+    if not in_trainer_folder:
+        target.checkpoint = drop_files(target.checkpoint, request.report, resumes=checkpoint.has_state)
     _report(target, in_trainer_folder)
     tag = (target.native.get("tag") or f"global_step{target.step}") + "_universal" * universal
     files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target)]
@@ -52,8 +55,6 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
     checkpoint, report, optimizer = target.checkpoint, target.request.report, target.optimizer
     if checkpoint.trainer.rng and not in_trainer_folder:
         report.add("dropped", "RNG state, which DeepSpeed leaves to the training script")
-    if checkpoint.files and not in_trainer_folder:
-        report.add("dropped", f"the files {some(checkpoint.files, 6)}")
     if optimizer.groups and checkpoint.trainer.step is None:
         report.add("made up", "global_steps = 0, since the source has no step")
     if target.stage == 3 and not target.config_is_known:

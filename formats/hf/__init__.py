@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+from ckpttool.architectures import MODEL_FILES
 
 MAX_SHARD_SIZE = Option(
     "max_shard_size", "The largest weight file of a model folder, such as 5GB (default 50GB).", "SIZE"
@@ -11,12 +12,6 @@ WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or ra
 
 WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-COMPANION_PATTERNS = (
-    *("*.spm", "tekken.json", "bpe.codes", "additional_chat_templates", "[0-9]_[A-Z]*"),
-    *("*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "chat_template*", "README.md", "LICENSE*", "NOTICE*", "USE_POLICY*", ".gitattributes"),
-    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", "modules.json", "config_*.json"),
-)
 
 
 class HuggingFace(Format):
@@ -25,8 +20,9 @@ class HuggingFace(Format):
     state = "never"
     keeps = ("files",)
     naming = "hf"
+    is_model_folder = True
     options = (MAX_SHARD_SIZE, WEIGHT_FILES)
-    member_patterns = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *COMPANION_PATTERNS)
+    member_patterns = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *MODEL_FILES)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if any(path.glob(pattern) for pattern in (*WEIGHT_PATTERNS, *ADAPTER_FILES)):
@@ -44,6 +40,9 @@ class HuggingFace(Format):
         return as_saved(checkpoint, request.report)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-        from .writing import model_files
+        from .proof import require_loadable
+        from .writing import is_adapter, model_config, model_files
 
+        if not is_adapter(checkpoint):
+            require_loadable(checkpoint, model_config(checkpoint, request.report), request)
         return model_files(checkpoint, request)

@@ -8,6 +8,8 @@ from ckpttool.adapter import (
     Checkpoint,
     Ordered,
     OutputFile,
+    RefusedError,
+    Report,
     Tensor,
     WriteRequest,
     json_file,
@@ -15,7 +17,7 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures import complete_config, implied_ties
+from ckpttool.architectures import complete_config, implied_ties, portable_config
 
 from ..safetensors import container as safetensors
 from . import ADAPTER_FILES
@@ -35,23 +37,27 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     )
 
 
-def model_config(checkpoint: Checkpoint) -> dict[str, Any]:
+def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """The config to write. With no facts at all there is none, since even the model's type would be a guess."""
-    config = complete_config(checkpoint) if checkpoint.config else {}
+    config = portable_config(complete_config(checkpoint, report), report) if checkpoint.config else {}
     tied = {**config, "tie_word_embeddings": True}
-    if config and implied_ties(tied, checkpoint.weights).items() & checkpoint.ties.items():
-        return config if implied_ties(config, checkpoint.weights) else tied
+    shared = implied_ties(tied, checkpoint.weights).items() & checkpoint.ties.items() if config else set()
+    if shared <= implied_ties(config, checkpoint.weights).items():
+        return config
+    if "tie_word_embeddings" not in config:
+        return tied
+    if checkpoint.optimizers and "scale_decoder_outputs" not in config:
+        raise RefusedError(
+            f"tie_word_embeddings is false, but {some(dict(shared))} was trained as one with the embedding",
+            remedy="Pass --assume tie_word_embeddings=true to resume, or --weights-only for an untied copy.",
+        )
     return config
 
 
 def companion_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     files = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name != "config.json"]
-    if config := model_config(checkpoint):
+    if config := model_config(checkpoint, request.report):
         files.append(json_file("config.json", config, sort_keys=True))
-    if "model_type" not in config and not is_adapter(checkpoint):
-        request.report.add(
-            "note", "the model's type is unknown, and transformers needs it; pass --config with its config.json"
-        )
     return files
 
 
@@ -65,7 +71,7 @@ def wants_torch_files(request: WriteRequest) -> bool:
 def weight_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     """One file, or shards and then their index."""
     as_torch = wants_torch_files(request)
-    restored = implied_ties(model_config(checkpoint), checkpoint.weights)
+    restored = implied_ties(model_config(checkpoint, request.report), checkpoint.weights)
     # safetensors cannot tie: a name that transformers ties by itself is left out, and any other is a copy.
     aliases = {alias: owner for alias, owner in checkpoint.ties.items() if as_torch or restored.get(alias) != owner}
     if aliases and not as_torch:

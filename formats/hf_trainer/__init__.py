@@ -18,9 +18,10 @@ from ckpttool.adapter import (
     Save,
     WriteRequest,
 )
+from ckpttool.architectures import MODEL_FILES
 
-from ..hf import ADAPTER_FILES, COMPANION_PATTERNS, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
-from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
+from ..hf import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, parts_of
 
 NATIVE = "hf-trainer"
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
@@ -44,6 +45,7 @@ class HfTrainer(Format):
     keeps = ("optimizer", "scheduler", "rng", "files")
     axes = ("dp",)
     naming = "hf"
+    is_model_folder = True
     options = (
         Option(
             "fsdp", "The FSDP form of a Trainer checkpoint: none, full or sharded. reshard keeps the source's.", "FORM"
@@ -56,11 +58,14 @@ class HfTrainer(Format):
         FROZEN,
         PARAM_ORDER,
     )
-    member_patterns = (*_MODEL_PATTERNS, *_OPTIMIZERS, *TRAINER_PATTERNS, *COMPANION_PATTERNS)
+    member_patterns = (*_MODEL_PATTERNS, *_OPTIMIZERS, *TRAINER_PATTERNS, *MODEL_FILES)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         names = set(path.names())
         has_model = any(map(path.glob, _MODEL_PATTERNS))
+        # A script's model.pt may have a scheduler.pt and an rng_state.pth beside it too.
+        if not has_model and parts_of(path):
+            return Match.NO
         if names & {FSDP_MODEL_FILE, FSDP_MODEL_FOLDER, FSDP_OPTIMIZER_FOLDER}:
             return Match.TRAINER
         if names.intersection(_OPTIMIZERS) and (has_model or names & {STATE_FILE, ARGUMENTS_FILE}):
@@ -84,6 +89,10 @@ class HfTrainer(Format):
     def saves(self, folder: Location) -> list[Save]:
         steps = [(int(match[1]), path) for match, path in folder.matches(STEP_FOLDER) if path.is_dir()]
         if not any(path.glob(pattern) for _, path in steps for pattern in (*TRAINER_PATTERNS, *_MODEL_PATTERNS)):
+            return []
+        # Scripts name their folders so too. Of two saves by Trainer, the first has these files.
+        has_records = any({STATE_FILE, ARGUMENTS_FILE} & set(path.names()) for _, path in steps)
+        if not has_records and (len(steps) > 1 or parts_of(steps[0][1])):
             return []
         from .state import best_folder
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
-from ckpttool.architectures import in_live_names, parameter_orders
+from ckpttool.architectures import LiveNames, parameter_orders
 
 from ..hf import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
@@ -33,9 +34,15 @@ MODEL_ONLY = Rule(
     "A resume goes on counting steps, but starts the optimizer and the warm-up again.",
 )
 NOT_LOADED = Rule(
-    "trainer-not-loaded", "warning", "Resuming skips weights whose saved names are not the live ones.", _REWRITE
+    "trainer-not-loaded",
+    "error",
+    "Resuming skips weights whose saved names are not the live ones.",
+    _REWRITE,
+    whole=True,
 )
-PREFIXED = Rule("trainer-prefixed", "error", "The weights have a wrapper's prefix, so a resume loads none.", _REWRITE)
+PREFIXED = Rule(
+    "trainer-prefixed", "error", "The weights have a wrapper's prefix, so a resume loads none.", _REWRITE, whole=True
+)
 WRONG_FORM = Rule("trainer-wrong-form", "error", "The model and the optimizer are not in the same FSDP form.", _REWRITE)
 OTHER_MODEL = Rule(
     "trainer-other-model", "error", "The optimizer or the scheduler is another model's.", faults.USE_EARLIER
@@ -106,15 +113,22 @@ def _adapter(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
 def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
     if prefix := checkpoint.details.get("wrapper prefix"):
         yield PREFIXED.finding(f"the weights have the prefix {prefix}, so a resume loads none of them", file=folder)
-    if (skipped := checkpoint.native[NATIVE]["not loaded"]) and checkpoint.optimizers:
+    native = checkpoint.native[NATIVE]
+    if not checkpoint.optimizers:
+        return
+    if skipped := native["not loadable"] or native["not loaded"]:
+        rewrite = f"`ckpttool convert {shlex.quote(str(folder))} DST --to hf-trainer` writes a copy that resumes."
         yield NOT_LOADED.finding(
-            f"transformers 5 saved {some(skipped, 2)} under other names, and does not load them on resume unless the "
-            "model comes from from_pretrained on this folder",
+            f"Trainer saved {some(skipped, 2)} under other names than it loads, so a resume leaves them as the script "
+            "built them",
             file=folder,
+            remedy=FROM_PRETRAINED if native["not loadable"] else rewrite,
         )
-    elif has_unknown_fusion(checkpoint, checkpoint.optimizers, model_type := checkpoint.config.get("model_type")):
+    elif has_unknown_fusion(LiveNames(checkpoint).to_live(checkpoint), checkpoint.optimizers):
         message = "the optimizer's experts are fused and the saved ones are not, so a resume skips them"
-        rewrite = f" Or give `ckpttool convert --to hf-trainer` {GIVE_TYPE}." if model_type is None else ""
+        rewrite = (
+            "" if "model_type" in checkpoint.config else f" Or give `ckpttool convert --to hf-trainer` {GIVE_TYPE}."
+        )
         yield NOT_LOADED.finding(message, file=folder, remedy=FROM_PRETRAINED + rewrite)
 
 
@@ -143,7 +157,7 @@ def _optimizer_entries(checkpoint: Checkpoint, folder: Location) -> Iterator[Fin
         if not str(optimizer.named_by).startswith(DOES_NOT_FIT):
             continue
         # Whatever the order, each moment needs a weight of its shape.
-        models = (checkpoint, in_live_names(checkpoint, checkpoint.config.get("model_type")))
+        models = (checkpoint, LiveNames(checkpoint).to_live(checkpoint))
         moments = (slots.get("exp_avg_sq") for slots in optimizer.state.values())
         shapes = Counter(moment.shape for moment in moments if isinstance(moment, Tensor))
         surplus = min((shapes - Counter(t.shape for t in model.weights.values()) for model in models), key=len)

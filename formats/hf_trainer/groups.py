@@ -81,7 +81,7 @@ def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteReque
     converted = _converted(checkpoint, optimizer, report)
     settings = {checkpoint.ties.get(name, name): group.settings for group in converted for name in group.params}
     given = given_order(checkpoint, request.options)
-    lists = given if len(given) > 1 else decay_groups(given[0] if given else _order(checkpoint, converted, report))
+    lists = given if len(given) > 1 else _trainer_groups(checkpoint, given, converted, report)
     placed = {name for names in lists for name in names}
     if strays := [name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed]:
         report.lose(f"the optimizer has state for {some(strays)}, which Trainer's model has no parameter for")
@@ -115,24 +115,29 @@ def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report
     return replace(optimizer, state=optimizer.state | counted, step=step)
 
 
-def _order(checkpoint: Checkpoint, groups: list[Group], report: Report) -> list[str]:
-    """The family's order; for an unknown one, an order that both the weights and the optimizer bear out."""
-    if not parameter_orders(checkpoint):
+def _trainer_groups(
+    checkpoint: Checkpoint, given: list[list[str]], groups: list[Group], report: Report
+) -> tuple[list[str], list[str]]:
+    """In the model's order; for an unknown model, in one that both the weights and the optimizer bear out."""
+    orders = parameter_orders(checkpoint)
+    if given:
+        return orders[0]._replace(names=given[0]).trainer_groups() if orders else decay_groups(given[0])
+    if not orders:
         lists = [group.params for group in groups]
         names = [name for group in lists for name in group]
         places = {name: place for place, name in enumerate(checkpoint.weights)}
         if names != sorted(names) and places.keys() >= set(names):
             if tuple(lists) == decay_groups(names):
                 report.add("assumed", "that the source's two groups, which follow Trainer's rule, are in its order")
-                return names
+                return decay_groups(names)
             if all(group == sorted(group, key=places.__getitem__) for group in lists):
                 report.add(
                     "assumed",
                     "that the parameters are in the order of the stored weights, and that each LayerNorm's name shows "
                     "it to be one; --param-order gives Trainer's groups exactly",
                 )
-                return sorted(names, key=places.__getitem__)
-    return parameter_order(checkpoint)
+                return decay_groups(sorted(names, key=places.__getitem__))
+    return parameter_order(checkpoint).trainer_groups()
 
 
 def _converted(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapter import (
@@ -19,7 +20,7 @@ from ckpttool.adapter import (
     renamed,
     unwrapped_names,
 )
-from ckpttool.architectures import in_saved_names
+from ckpttool.architectures import LiveNames
 
 from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
 from ..hf.folder import read_weight_file, read_weights
@@ -106,13 +107,13 @@ def read_sharded(folder: Location, key: str, checkpoint: Checkpoint, request: Re
     return tree
 
 
-def add_second_copy(folder: Location, checkpoint: Checkpoint, model_type: object) -> None:
+def add_second_copy(folder: Location, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
     """Beside FSDP's full state, which a resume loads, lies a model folder for `from_pretrained`."""
     if not any(map(folder.glob, WEIGHT_PATTERNS)):
         return
     copy = Checkpoint(checksums=checkpoint.checksums, findings=checkpoint.findings)
     read_weights(folder, copy)
-    for name, tensor in in_saved_names(copy, model_type).weights.items():
+    for name, tensor in LiveNames(copy, config).to_saved(copy).weights.items():
         first = checkpoint.weights.get(name)
         if first is not None and first.dtype == tensor.dtype:
             copies = [(FSDP_MODEL_FILE, first), ("the model folder", tensor)]

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import config_ties, has_experts_of, in_live_names, in_saved_names, tie
+from ckpttool.architectures import LiveNames, config_ties, has_experts_of, tie
 
 from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions
@@ -51,6 +51,7 @@ class _View(NamedTuple):
 
     version: int
     model: Checkpoint
+    names: LiveNames
 
 
 class _Origin(NamedTuple):
@@ -65,13 +66,12 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     stored = Checkpoint()
     read_companions(folder, stored)
     config, names, fsdp = {**stored.config, **request.facts}, folder.names(), fsdp_form(folder)
-    model_type = config.get("model_type")
     stored = read_model(folder, stored, request)
-    checkpoint = _with_ties(in_saved_names(stored, model_type), config)
+    is_old = GAUDI_CONFIG in names or str(stored.config.get("transformers_version")).startswith(("3.", "4."))
+    checkpoint, views = _views(stored, config, (4, 5) if is_old else (5, 4))
     if fsdp == "full":
-        add_second_copy(folder, checkpoint, model_type)
+        add_second_copy(folder, checkpoint, config)
 
-    views = _views(checkpoint, stored, model_type, is_gaudi=GAUDI_CONFIG in names)
     view, groups = views[0], None
     if not request.weights_only and (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
         stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
@@ -92,6 +92,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
         "groups": groups,
         "torch files": any(map(folder.glob, ("pytorch_model.bin*", ADAPTER_FILES[1]))),
         "not loaded": [name for name in view.model.weights if name not in loadable],
+        "not loadable": [name for name in view.names.unknown if name not in loadable],
     }
     details = {
         "FSDP": fsdp != "none" and f"{fsdp} state dict",
@@ -116,14 +117,18 @@ def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     return checkpoint
 
 
-def _views(checkpoint: Checkpoint, stored: Checkpoint, model_type: object, *, is_gaudi: bool) -> list[_View]:
-    """The likelier first. The config's version may be that of the model which the run started from."""
-    live = in_live_names(checkpoint, model_type)
-    if stored.weights.keys() - checkpoint.with_aliases().keys():
-        return [_View(5, live)]
-    is_old = is_gaudi or str(checkpoint.config.get("transformers_version")).startswith(("3.", "4."))
-    views = [_View(4, checkpoint), _View(5, live)][:: 1 if is_old else -1]
-    return views[:1] if live is checkpoint else views
+def _views(stored: Checkpoint, config: Mapping[str, Any], versions: tuple[int, int]) -> tuple[Checkpoint, list[_View]]:
+    """The model under its saved names, and its views, the likelier first.
+
+    The config's version may be that of the model which the run started from, but stored live names show it.
+    """
+    forms = ((version, LiveNames(stored, config, version).to_saved(stored)) for version in versions)
+    shown, saved = next((form for form in forms if form[1] is not stored), (None, stored))
+    checkpoint, views = _with_ties(saved, config), []
+    for version in [shown] if shown else versions:
+        names = LiveNames(checkpoint, config, version)
+        views.append(_View(version, names.to_live(checkpoint), names))
+    return checkpoint, views[:1] if views[0].model is views[-1].model else views
 
 
 def _optimizer_tree(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -> Any:
@@ -153,13 +158,14 @@ def _add_optimizer(
     """Add it under the saved names. The result is the view that it fits, and its groups in that view's names."""
     model_type = {**checkpoint.config, **request.facts}.get("model_type")
     optimizer = read_optimizer(tree)
-    if optimizer.unnamed and has_unknown_fusion(checkpoint, [optimizer], model_type):
-        view, optimizer.named_by = _View(5, checkpoint), why_unnamed(model_type)
+    newest = max(views, key=lambda view: view.version)
+    if optimizer.unnamed and has_unknown_fusion(newest.model, [optimizer]):
+        view, optimizer.named_by = newest._replace(version=5), why_unnamed(model_type)
         checkpoint.optimizers = [optimizer]
     else:
         view, matched = _matched(tree, views, request, origin)
         try:
-            checkpoint.optimizers = in_saved_names(replace(view.model, optimizers=[matched]), model_type).optimizers
+            checkpoint.optimizers = view.names.to_saved(replace(view.model, optimizers=[matched])).optimizers
             optimizer = matched
         except RefusedError:
             optimizer.named_by = "the state of fused experts cannot be divided among them"

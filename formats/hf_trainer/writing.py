@@ -18,14 +18,15 @@ from ckpttool.adapter import (
     some,
     unknown_choice,
 )
-from ckpttool.architectures import as_saved, decay_groups, in_live_names, parameter_orders, parameters
+from ckpttool.architectures import LiveNames, Order, as_saved, parameter_orders, parameters
 
+from ..hf.proof import require_fit
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save
 from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
-from .experts import check_unmoved_experts
+from .experts import FROM_PRETRAINED, check_unmoved_experts
 from .groups import completed_for_dcp, for_trainer
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
 from .rng import is_trainers
@@ -48,7 +49,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         request = request._replace(options={"weight_files": "bin", **request.options})
     checkpoint = with_masters_as_weights(_with_one_optimizer(checkpoint, report), report)
     checkpoint, gaudi_files = _moved_for_gaudi(checkpoint, target, report)
-    config = {} if is_adapter(checkpoint) else _config(checkpoint, target)
+    config = {} if is_adapter(checkpoint) else _config(checkpoint, target, report)
     saved = replace(checkpoint, config=config)
     if target.version == 4 or not request.with_state:
         saved = as_saved(saved, report)
@@ -56,6 +57,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if is_adapter(saved):
         files = [OutputFile(name, [data]) for name, data in saved.files.items()]
     else:
+        require_fit(saved, config, request)
         files = companion_files(saved, request)
     files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
     if not request.with_state:
@@ -111,38 +113,35 @@ def _moved_for_gaudi(checkpoint: Checkpoint, target: _Target, report: Report) ->
     return replace(checkpoint, files=files, native={NATIVE: {**native, "arguments": None}}), []
 
 
-def _config(checkpoint: Checkpoint, target: _Target) -> dict[str, Any]:
-    config = model_config(checkpoint)
+def _config(checkpoint: Checkpoint, target: _Target, report: Report) -> dict[str, Any]:
+    config = model_config(checkpoint, report)
     if not str(config.get("transformers_version")).startswith(f"{target.version}."):
         config.pop("transformers_version", None)
-    # Version 4 would ignore these keys of version 5, and use its defaults.
-    if target.version == 4 and isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
-        scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
-        config = {**config, **{key: rope[key] for key in rope.keys() - scaling.keys()}}
-        if scaling.get("rope_type", "default") != "default":
-            config["rope_scaling"] = scaling
-    if target.version == 4 and "dtype" in config:
-        config.setdefault("torch_dtype", config["dtype"])
     return config
 
 
 def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
     if not request.with_state:
         return checkpoint
-    live = in_live_names(checkpoint, checkpoint.config.get("model_type"))
-    source_version = checkpoint.native.get(NATIVE, {}).get("version")
-    if live is checkpoint:
-        check_unmoved_experts(checkpoint, source_version, target.version, request.report)
-        return checkpoint
-    if target.version != source_version:
-        require_names(checkpoint, f"to arrange them for transformers {target.version}")
-    if target.version == 4:
-        return checkpoint
-    request.report.add(
-        "note",
-        f"{some((name for name in live.weights if name not in checkpoint.weights), 2)} are written as transformers 5 "
-        "holds them in memory, since a resume loads no other names; --transformers 4 keeps the older ones",
+    names, source_version = (
+        LiveNames(checkpoint, version=target.version),
+        checkpoint.native.get(NATIVE, {}).get("version"),
     )
+    live = names.to_live(checkpoint)
+    if skipped := [name for name in names.unknown if name not in live.weights]:
+        message = f"a resume skips {some(skipped, 2)}, which ckpttool cannot put together from the saved tensors"
+        request.report.lose(message, FROM_PRETRAINED)
+    newest = live if target.version == 5 else LiveNames(checkpoint).to_live(checkpoint)
+    if newest is checkpoint:
+        check_unmoved_experts(checkpoint, source_version, target.version, request.report)
+    elif target.version != source_version:
+        require_names(checkpoint, f"to arrange them for transformers {target.version}")
+    if live is not checkpoint:
+        request.report.add(
+            "note",
+            f"{some((name for name in live.weights if name not in checkpoint.weights), 2)} are written as transformers "
+            f"{target.version} holds them in memory, since a resume loads no other names; --transformers changes that",
+        )
     return live
 
 
@@ -173,8 +172,8 @@ def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteReq
     written = [group.params for group in optimizer.groups if group.params]
     # An adapter's folder has no config to name its family.
     as_read = replace(checkpoint, config={}) if is_adapter(checkpoint) else checkpoint
-    orders = [order.names for order in parameter_orders(as_read)]
-    if not orders or len(optimizer.groups) > 2:
+    orders = parameter_orders(as_read)
+    if not orders or len(optimizer.groups) != 2:
         return True
-    orders += [parameters(checkpoint)] if wants_torch_files(request) else []
-    return any(written != [names for names in decay_groups(order) if names] for order in orders)
+    orders += [Order(parameters(checkpoint), "")] if wants_torch_files(request) else []
+    return any(written != [names for names in order.trainer_groups() if names] for order in orders)

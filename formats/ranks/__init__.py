@@ -13,8 +13,9 @@ from ckpttool.adapter import (
     UsageError,
     WriteRequest,
 )
+from ckpttool.architectures import MODEL_FILES
 
-from ..hf import COMPANION_PATTERNS, WEIGHT_FILES
+from ..hf import WEIGHT_FILES
 
 MANIFEST = "ranks.json"
 SHARED_STATE = "state.safetensors"
@@ -40,7 +41,7 @@ class Ranks(Format):
     is_container = True
     shards_any_model = True
     options = (RULES, STAGE_LAYERS, WEIGHT_FILES)
-    member_patterns = (MANIFEST, SHARED_STATE, "rank_[0-9]*", *COMPANION_PATTERNS)
+    member_patterns = (MANIFEST, SHARED_STATE, "rank_[0-9]*", *MODEL_FILES)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         folders = path.glob("rank_[0-9]*")

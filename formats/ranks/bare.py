@@ -60,7 +60,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     )
     whole.optimizers = [replace(o, state={}, groups=[]) for o in ranks[0].optimizers]
     whole.native[KEPT_RULES] = rules.to_tree()
-    read_companions(folder, whole)
+    read_companions(folder, whole, only_known=True)
     stored, whole.config = whole.config, with_facts(whole.config, request.facts)
     for rank in ranks:
         require_names(rank, "to join the ranks' optimizer state")

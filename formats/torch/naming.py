@@ -28,7 +28,7 @@ from ckpttool.adapter import (
     unwrapped_names,
     walk,
 )
-from ckpttool.architectures import Order, decay_groups, parameter_orders, parameters, why_unknown
+from ckpttool.architectures import Order, parameter_orders, parameters, why_unknown
 
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
@@ -74,7 +74,7 @@ def name_entries(
     frozen = frozen_names(model, request.options)
     suffix = ", without what --frozen names" if frozen else ""
     orders, rivals = (
-        [Order([name for name in order.names if name not in frozen], order.source + suffix) for order in each]
+        [o._replace(names=[name for name in o.names if name not in frozen], source=o.source + suffix) for o in each]
         for each in (orders, rivals)
     )
     shapes = {name: tensor.shape for name, tensor in model.weights.items()}
@@ -188,19 +188,22 @@ def _only_fit(optimizer: Optimizer, orders: list[Order], rivals: list[Order], sh
     return _Fit(None, f"{DOES_NOT_FIT}: {count} entries were tried on {available} parameters in {orders[0].source}")
 
 
-def _divisions(names: list[str], count: int, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Sequence[list[str]]]]:
+def _divisions(order: Order, count: int, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Sequence[list[str]]]]:
     """The usual ways to divide parameters among `count` groups."""
+    names = order.names
     if count == 1:
         yield "", [names]
+        if order.frozen:
+            yield "", [[name for name in names if name not in order.frozen]]
     elif count == 2:
         by_rank = [n for n in names if len(shapes[n]) >= 2], [n for n in names if len(shapes[n]) < 2]
-        for rule, groups in ("Trainer's weight-decay rule", decay_groups(names)), ("number of dimensions", by_rank):
+        for rule, groups in ("Trainer's weight-decay rule", order.trainer_groups()), ("number of dimensions", by_rank):
             yield f", grouped by {rule}", groups
             yield f", grouped by {rule}", groups[::-1]
 
 
 def _whole_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
-    divisions = list(_divisions(order.names, len(wanted), shapes))
+    divisions = list(_divisions(order, len(wanted), shapes))
     if order.source.startswith(_GIVEN) and len(order.names) == sum(map(len, wanted)):
         remaining = iter(order.names)
         divisions.append(("", [list(islice(remaining, len(group))) for group in wanted]))

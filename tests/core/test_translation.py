@@ -100,7 +100,7 @@ def test_a_window_that_megatron_lost_does_not_come_back_as_a_default(tmp_path):
 
 def test_a_model_with_dense_and_sparse_layers_is_no_llama(tmp_path):
     rename = {"layers.1.mlp.": "layers.1.mlp.experts.0."}
-    ckpttool.convert(hf_llama(tmp_path / "hf"), tmp_path / "mixed", to="hf", rename=rename, sync=False)
+    ckpttool.convert(hf_llama(tmp_path / "hf"), tmp_path / "mixed", to="hf", rename=rename, allow_loss=True)
     assert recognise(ckpttool.open(tmp_path / "hf"))
     assert recognise(ckpttool.open(tmp_path / "mixed")) is None
 
@@ -158,7 +158,9 @@ def test_optimizer_groups_take_the_order_of_the_new_names(tmp_path, between):
 
 def test_an_untied_head_that_is_left_out_does_not_become_the_embedding(tmp_path):
     ckpttool.convert(llama(), tmp_path / "meta.safetensors", names="meta", with_state=True)
-    ckpttool.convert(tmp_path / "meta.safetensors", tmp_path / "out", to="hf", exclude=["output.weight"])
+    ckpttool.convert(
+        tmp_path / "meta.safetensors", tmp_path / "out", to="hf", exclude=["output.weight"], allow_loss=True
+    )
     assert json.loads((tmp_path / "out" / "config.json").read_text())["tie_word_embeddings"] is False
 
 

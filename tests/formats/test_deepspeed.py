@@ -238,7 +238,7 @@ def test_an_unusual_order_of_a_pytorch_optimizer_is_kept_and_reported(is_usual, 
     source = from_pytorch(tmp_path)
     if not is_usual:
         source.optimizers[0].groups[0].params.sort()
-    report = ckpttool.convert(source, out, to="deepspeed").report
+    report = ckpttool.convert(source, out, to="deepspeed", config={"model_type": "llama"}).report
     assert list(load_tree(out / MODEL)["param_shapes"][0]) == source.optimizers[0].groups[0].params
     assert any("not that of named_parameters()" in entry.message for entry in report) != is_usual
 

@@ -33,7 +33,7 @@ def test_a_tied_folder_gives_a_state_dict_that_loads_strictly(tmp_path):
 def test_a_state_dict_and_a_config_make_a_folder(tmp_path):
     source = saved(tmp_path / "in", "gpt2")
     torch.save(tiny("gpt2").state_dict(), tmp_path / "in.pt")
-    assert "--config" in run("convert", tmp_path / "in.pt", tmp_path / "bare", "--to", "hf").out
+    assert "--config" in run("convert", tmp_path / "in.pt", tmp_path / "bare", "--to", "hf", status=2).err
     run("convert", tmp_path / "in.pt", tmp_path / "out", "--to", "hf", "--config", source / "config.json")
     assert "lm_head.weight" not in load_file(tmp_path / "out" / "model.safetensors")
     assert torch.equal(logits(tmp_path / "out"), logits(source))
@@ -91,7 +91,9 @@ def test_other_files_are_carried_or_reported(tmp_path):
     (source / "1_Pooling").mkdir()
     for name in ("1_Pooling/config.json", "source.spm", "v_head.pt"):
         (source / name).write_text(name)
-    assert "dropped: v_head.pt" in run("convert", source, tmp_path / "out", "--to", "hf").out
+    (source / "tf_model.h5").write_text("the same weights")
+    assert "dropped: tf_model.h5" in run("convert", source, tmp_path / "out", "--to", "hf").out
+    assert (tmp_path / "out" / "v_head.pt").read_text() == "v_head.pt"
     assert [(tmp_path / "out" / name).read_text() for name in ("1_Pooling/config.json", "source.spm")] == [
         "1_Pooling/config.json",
         "source.spm",

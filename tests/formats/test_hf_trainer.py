@@ -103,7 +103,8 @@ def test_the_flat_form_loses_nothing(source, tmp_path, out):
     assert load_tree(out / "optimizer.pt")["param_groups"] == load_tree(source / "optimizer.pt")["param_groups"]
     assert load_tree(out / "scheduler.pt") == load_tree(source / "scheduler.pt")
     for name in ("trainer_state.json", "adapter_config.json" if source == LORA else "config.json"):
-        assert json.loads((out / name).read_text()) == json.loads((source / name).read_text())
+        written, original = (json.loads((folder / name).read_text()) for folder in (out, source))
+        assert {key: written[key] for key in written.keys() - {"rope_theta", "torch_dtype"}} == original
 
 
 @pytest.mark.parametrize("form", ["full", "sharded"])
@@ -145,7 +146,8 @@ def test_fused_moments_of_an_unknown_model_stay_with_version_5(tmp_path, out):
     source = writable_copy(OLMOE, tmp_path / "source")
     edit_json(source / "config.json", model_type="some_new_moe")
     assert "is not known" in write(source, out, "--transformers", "4", status=2)
-    assert "from_pretrained" in write(source, out)
+    assert "from_pretrained" in write(source, out, status=2)
+    write(source, out, "--allow-loss")
 
 
 def test_moments_of_single_experts_show_version_4_without_a_config(tmp_path, out):

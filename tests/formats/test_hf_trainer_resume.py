@@ -7,9 +7,7 @@ from support.ranks import ORACLES, Call, run_ranks
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import dtypes, zeros
-from ckpttool.architectures.live_names import BY_MODEL_TYPE, in_live_names, in_saved_names
-from ckpttool.architectures.order import decay_groups, parameter_order
-from ckpttool.architectures.order_tables import TABLES
+from ckpttool.architectures import LiveNames, parameter_order
 
 pytestmark = pytest.mark.oracle
 
@@ -21,12 +19,18 @@ HEADS = {
     "vit": ("ImageClassification",),
     "llama": ("CausalLM", "SequenceClassification", ""),
 }
+MODEL_TYPES = """
+    llama mistral qwen2 qwen3 olmo olmo2 olmo3 gemma gemma2 gemma3_text granite smollm3 stablelm cohere helium xglm
+    starcoder2 phi3 mixtral olmoe qwen2_moe qwen3_moe phi gpt2 gpt_bigcode gptj gpt_neox bloom opt bert distilbert t5
+    mt5 vit
+"""
+RENAMED = "minimax minimax_m2 qwen3_next deepseek_v2 deepseek_v3 glm4_moe granitemoe granitemoeshared phimoe"
 MODELS = [
     (model_type, f"AutoModel{'For' * bool(head)}{head}")
-    for model_type in dict.fromkeys(model_type for table in TABLES for model_type in table.model_types)
+    for model_type in MODEL_TYPES.split()
     for head in HEADS.get(model_type, ("CausalLM",))
 ]
-UNORDERED = [(kind, "AutoModelForCausalLM") for kind in BY_MODEL_TYPE if kind not in dict(MODELS)]
+UNORDERED = [(kind, "AutoModelForCausalLM") for kind in RENAMED.split()]
 FROZEN = ["model.layers.0."]
 RUNS = {
     "sharded": (2, "llama", {"fsdp": "sharded"}),
@@ -158,19 +162,21 @@ def test_lightning_resumes_from_a_rewritten_file(results, root):
 
 
 @pytest.mark.parametrize(("model_type", "auto_class"), MODELS)
-def test_the_tables_give_the_live_order_and_groups(results, model_type, auto_class):
+def test_the_catalogue_gives_the_live_order_and_groups(results, model_type, auto_class):
     truth = results["parameters"][f"{model_type} {auto_class}"]
     weights = {name: zeros(dtypes.FLOAT32, shape) for name, shape in truth["saved"].items()}
-    live = in_live_names(Checkpoint(weights, config=truth["config"]), model_type)
-    assert parameter_order(live) == truth["live"]
-    assert set(decay_groups(truth["live"])[0]) == set(truth["decay"])
-    assert in_saved_names(live, model_type).weights.keys() == weights.keys()
+    names = LiveNames(saved := Checkpoint(weights, config=truth["config"]))
+    live = names.to_live(saved)
+    assert parameter_order(live).names == truth["live"]
+    assert set(parameter_order(live).trainer_groups()[0]) == set(truth["decay"])
+    assert names.to_saved(live).weights.keys() == weights.keys()
 
 
 @pytest.mark.parametrize(("model_type", "auto_class"), UNORDERED)
-def test_live_names_are_known_without_an_order_table(results, model_type, auto_class):
+def test_live_names_need_only_the_models_type(results, model_type, auto_class):
     truth = results["parameters"][f"{model_type} {auto_class}"]
     weights = {name: zeros(dtypes.FLOAT32, shape) for name, shape in truth["saved"].items()}
-    live = in_live_names(Checkpoint(weights), model_type)
+    names = LiveNames(saved := Checkpoint(weights), {"model_type": model_type})
+    live = names.to_live(saved)
     assert live.weights.keys() == set(truth["live"]) != weights.keys()
-    assert in_saved_names(live, model_type).weights.keys() == weights.keys()
+    assert names.to_saved(live).weights.keys() == weights.keys()

@@ -245,7 +245,7 @@ def test_the_order_of_weights_from_another_format_names_nothing(tmp_path):
 
 def test_inspect_says_how_the_map_was_established():
     out = run("inspect", FIXTURES / "hf-trainer/llama-ddp2").out
-    assert "the parameter order of Llama, grouped by Trainer's weight-decay rule" in " ".join(out.split())
+    assert "the parameter order of LlamaForCausalLM, grouped by Trainer's weight-decay rule" in " ".join(out.split())
 
 
 def test_an_order_that_depends_on_the_model_type_is_not_guessed():
@@ -255,4 +255,4 @@ def test_an_order_that_depends_on_the_model_type_is_not_guessed():
         parameter_order(Checkpoint(weights))
     with pytest.raises(RefusedError, match="--param-order"):
         parameter_order(Checkpoint(weights, config={"model_type": "unheard_of"}))
-    assert parameter_order(Checkpoint(weights, config={"model_type": "qwen3_moe"}))[-1].endswith("gate.weight")
+    assert parameter_order(Checkpoint(weights, config={"model_type": "qwen3_moe"})).names[-1].endswith("gate.weight")

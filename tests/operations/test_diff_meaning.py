@@ -115,9 +115,11 @@ def test_a_scripts_own_random_state_and_settings_count(tmp_path):
 def test_the_verdict_names_what_could_not_be_compared(tmp_path):
     run("reshard", TRAINER, tmp_path / "one", "--dp", "1")
     assert "Not compared: the RNG states" in run("diff", TRAINER, tmp_path / "one").out
-    run("convert", MODEL, tmp_path / "w.safetensors")
-    verdict = run("diff", MODEL, tmp_path / "w.safetensors").out.splitlines()[-1]
+    model, _ = copies(MODEL, tmp_path)
+    (model / "tokenizer.json").write_text("{}")
+    run("convert", model, tmp_path / "w.safetensors")
+    verdict = run("diff", model, tmp_path / "w.safetensors").out.splitlines()[-1]
     assert verdict.startswith("identical in what was compared")
-    assert verdict.endswith("generation_config.json, which only A holds")
+    assert verdict.endswith("tokenizer.json, which only A holds")
     run("convert", TRAINER, tmp_path / "whole.pt")
     assert run("diff", TRAINER, tmp_path / "whole.pt", "--json").json["not_compared"]

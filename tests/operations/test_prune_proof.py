@@ -254,3 +254,13 @@ def test_a_cast_refuses_weights_that_are_not_finite(tmp_path, dtype, value):
     assert "weight: it holds" in run(*command, status=2).err
     assert not (tmp_path / "out.safetensors").exists()
     run(*command, "--allow-loss")
+
+
+def test_a_script_may_use_trainers_names(tmp_path):
+    for step in 10, 20:
+        scheduler = {"last_epoch": step, "base_lrs": [1e-3], "_last_lr": [1e-3]}
+        parts = {"model.pt": state(step)["model"], "scheduler.pt": scheduler, "rng_state.pth": torch.get_rng_state()}
+        for name, tree in parts.items():
+            save(tmp_path / f"checkpoint-{step}" / name, tree)
+    assert ckpttool.open(tmp_path).trainer.scheduler["last_epoch"] == 20
+    assert left(tmp_path) == {"checkpoint-20"}

@@ -7,7 +7,9 @@ from typing import Any
 
 from ... import limits
 from ...architectures.config import spellings
+from ...architectures.portability import portable_config
 from ...model.checkpoint import Checkpoint
+from ...report import Report
 from ...text import some
 from . import Outcome, against, is_same
 
@@ -27,7 +29,9 @@ _CHOSEN_BY_FRAMEWORK = (*_SHOWN_BY_WEIGHTS, "model_type", "architectures", "voca
 
 def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_only: bool, any_dtype: bool) -> None:
     """A key on one side counts between two whole configs. A framework's format records only some keys."""
-    ours, theirs = settings_of(a.config), settings_of(b.config)
+    if a.config == b.config:
+        return
+    ours, theirs = (settings_of(portable_config(side.config, Report(allow_loss=True))) for side in (a, b))
     is_whole = all(side.naming is None and "model_type" in side.config for side in (a, b))
     is_whole = is_whole and ("architectures" in ours) == ("architectures" in theirs)
     has_rope = all("rope_parameters.rope_theta" in side for side in (ours, theirs))

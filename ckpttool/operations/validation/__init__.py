@@ -114,7 +114,7 @@ def _verdict(path: Location, request: _Request) -> Verdict:
     found += expectations.expectation_findings(opened, request.expect, str(path))
     kept = [finding for finding in dict.fromkeys(found) if finding.code not in request.ignore]
     checkpoint, remark = opened.checkpoint, opened.remarks()[-1] if opened.save else None
-    skipped = [AFTER_DAMAGE] if stopped else list(skipped_checks(checkpoint, request.quick))
+    skipped = [AFTER_DAMAGE] if stopped else list(skipped_checks(checkpoint, opened.adapter, request.quick))
     if request.ignore:
         skipped.append(f"{', '.join(request.ignore)}, with --ignore")
     return Verdict(

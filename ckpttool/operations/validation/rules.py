@@ -53,6 +53,12 @@ NO_TENSORS = Rule("no-tensors", "warning", "The checkpoint holds no tensors.", "
 CONFIG_MISMATCH = Rule(
     "config-mismatch", "error", "The tensors contradict the config.", "Use the config that the model was saved with."
 )
+TENSOR_UNEXPECTED = Rule(
+    "tensor-unexpected",
+    "warning",
+    "The config's model has no place for a tensor, so a loader skips it.",
+    "That is normal for the head of another task. Otherwise use the config that the model was saved with.",
+)
 TENSOR_MISSING = Rule(
     "tensor-missing",
     "error",

@@ -6,18 +6,21 @@ from collections.abc import Iterator
 
 from ... import faults
 from ...architectures.recognition import recognise
+from ...format import Format
 from ...model.checkpoint import Checkpoint
-from .structure import known_family
+from .structure import catalogue_fit, known_family
 
 AFTER_DAMAGE = "the rest, since damage stopped the checks"
 
 
-def skipped_checks(checkpoint: Checkpoint, quick: bool) -> Iterator[str]:
+def skipped_checks(checkpoint: Checkpoint, adapter: Format, quick: bool) -> Iterator[str]:
     if quick:
         yield "checksums, copies and values, with --quick"
     elif any(finding.code == faults.UNCHECKED.code for finding in checkpoint.findings):
         yield "checksums, which were not saved"
-    if checkpoint.weights and known_family(checkpoint, recognise(checkpoint)) is None:
+    if checkpoint.weights and not (
+        known_family(checkpoint, recognise(checkpoint)) or catalogue_fit(checkpoint, adapter)
+    ):
         yield "whether a weight is missing, since the model's architecture is not known"
     if any(optimizer.unnamed for optimizer in checkpoint.optimizers):
         yield "optimizer state against its weights, since its entries have no names"

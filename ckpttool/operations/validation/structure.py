@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from ...architectures.config import config_ties
 from ...architectures.families import FAMILIES, OWN
+from ...architectures.loading import Fit, best_fit
 from ...architectures.recognition import Architecture, contradictions, recognise
+from ...architectures.ties import config_ties
 from ...engine.jobs import Check, Job
 from ...engine.measures import Compare, Gap
 from ...errors import UsageError
@@ -35,7 +36,32 @@ def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
         yield rules.EMPTY_WEIGHT.finding("its weight file holds no tensors", file=checkpoint.path)
     # Any config would contradict placeholders or wrapped names, which would only hide the cause.
     causes = [*_placeholders(checkpoint), *(() if adapter.is_container else _wrapped_names(checkpoint))]
-    yield from causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
+    found = causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
+    yield from found or _against_catalogue(checkpoint, adapter)
+
+
+def catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
+    """A model folder must fit its config. Elsewhere a script may have put the model inside one of its own."""
+    if "model_type" not in checkpoint.config or checkpoint.naming or checkpoint.packed:
+        return None
+    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    is_folder = adapter.is_model_folder and not (checkpoint.optimizers and any(".lora_" in name for name in shapes))
+    if "adapter_config.json" in checkpoint.files or (fit := best_fit(checkpoint.config, shapes)) is None:
+        return None
+    is_whole = "architectures" in checkpoint.config and "padded_vocab_size" not in checkpoint.facts
+    return fit if is_folder or (is_whole and not fit.unexpected) else None
+
+
+def _against_catalogue(checkpoint: Checkpoint, adapter: Format) -> Iterator[Finding]:
+    if (fit := catalogue_fit(checkpoint, adapter)) is None:
+        return
+    model, file = f"the config's {fit.model.name}", checkpoint.path
+    for name in fit.missing:
+        yield rules.TENSOR_MISSING.finding(f"{model} needs it, but it is missing", file=file, tensor=f"model/{name}")
+    for name in fit.unexpected:
+        yield rules.TENSOR_UNEXPECTED.finding(f"{model} has no place for it", file=file, tensor=f"model/{name}")
+    for name, why in fit.mismatched.items():
+        yield rules.CONFIG_MISMATCH.finding(why, file=file, tensor=f"model/{name}")
 
 
 def known_family(checkpoint: Checkpoint, found: Architecture | None) -> Architecture | None:

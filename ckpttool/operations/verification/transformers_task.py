@@ -32,7 +32,7 @@ _OBJECTIVES = {
 class TransformersTask(Task):
     def __init__(self, checkpoint: Checkpoint, seq_len: int, vocabulary: int | None, report: Report) -> None:
         """`vocabulary` is the count of real tokens, where the model has padding rows too."""
-        self.model, self.report = built(complete_config(checkpoint)), report
+        self.model, self.report = built(complete_config(checkpoint, Report())), report
         self.config, name = self.model.config, type(self.model).__name__
         self.description = f"{name} from transformers"
         self.has_dropout = bool(dropouts(self.config))

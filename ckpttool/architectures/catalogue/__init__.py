@@ -1,0 +1,104 @@
+"""What transformers says about its models, by model type and release. `generator` makes it; reading needs no torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from .entry import template_of
+from .model_class import ModelClass as ModelClass
+from .store import ANY_TYPE, SHIPPED, ModelType, Record, Release, Store
+
+_RECENT = 3
+
+
+@cache
+def _store() -> Store:
+    return Store(SHIPPED)
+
+
+def look_up(model_type: object) -> ModelType:
+    """Empty for a type that the catalogue lacks."""
+    return _store().model_type(str(model_type))
+
+
+def config_keys(model_type: object) -> set[str]:
+    """The keys that the type's config has in any release, under any spelling."""
+    known = look_up(model_type)
+    return {*known.keys, *known.synonyms}
+
+
+def float32_names() -> list[str]:
+    """The last parts of names that models keep in float32, whatever their type."""
+    return list(_store().index["float32"])
+
+
+def release_of(config: Mapping[str, Any]) -> Release | None:
+    match = re.match(r"([0-9]{1,4})\.([0-9]{1,4})", str(config.get("transformers_version")))
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list[ModelClass]:
+    """What may load this config, newest first: the classes that it names, in its own release and every later one.
+
+    A config that names no known class may be of any class of its type. Custom code is not in the catalogue.
+    """
+    records = look_up(config.get("model_type")).records
+    classes = config.get("architectures")
+    named = [record for record in records if isinstance(classes, list) and record.name in classes]
+    records = records if any_class or not named else named
+    releases = [release for record in records for release in record.releases]
+    # What its release was like lies between the catalogued ones around it.
+    oldest = max((release for release in releases if release <= (release_of(config) or (0, 0))), default=(0, 0))
+    chosen = sorted((r for r in records if r.releases[-1] >= oldest), key=lambda r: r.releases[-1], reverse=True)
+    return list(filter(None, (_with_parts(record, config) for record in chosen)))
+
+
+def classes_that_saved(config: Mapping[str, Any]) -> list[ModelClass]:
+    """The class as it may have been in the config's own release, newest first.
+
+    A release that is not catalogued lies between two that are, or is taken to be like one of the last few.
+    Nothing is known of one before the first.
+    """
+    models, release = model_classes({**config, "transformers_version": None}), release_of(config)
+    known = sorted({each for model in models for each in model.releases})
+    if release in known:
+        known = [release]
+    elif release:
+        later = [each for each in known if each > release]
+        earlier = [each for each in known if each < release]
+        known = earlier and earlier[-1 if later else -_RECENT :] + later[:1]
+    return [model for model in models if not set(known).isdisjoint(model.releases)]
+
+
+def class_with_names(models: Sequence[ModelClass], names: Iterable[str]) -> ModelClass | None:
+    """The first of those that know the most of these names, saved or live."""
+    if len(models) < 2:
+        return next(iter(models), None)
+    examples = {template_of(name): name for name in names}.values()
+    return max(
+        models, key=lambda model: sum(model.tensor(n) is not None or bool(model.loaded_from(n)) for n in examples)
+    )
+
+
+def any_model() -> ModelClass:
+    """All classes in one tree, for names that come with no config."""
+    return ModelClass("the transformers models with these names", [], look_up(ANY_TYPE).records[0].entry, {})
+
+
+def _with_parts(record: Record, config: Mapping[str, Any]) -> ModelClass | None:
+    """The class with the inner models that the config chooses, or None if one of them is unknown."""
+    model = ModelClass(record.name, record.releases, record.entry, config)
+    for prefix, (path, usual_type, usual_class) in model.parts():
+        model_type = model.setting(f"{path}model_type")
+        if isinstance(model_type, str) and model_type != usual_type:
+            ending = "ForCausalLM" if usual_class.endswith("ForCausalLM") else "Model"
+            able = [
+                r for r in look_up(model_type).records if r.name.endswith(ending) and record.releases[-1] in r.releases
+            ]
+            if not able:
+                return None
+            model = model.with_part(prefix, path, min(able, key=lambda r: len(r.name)).entry)
+    return model

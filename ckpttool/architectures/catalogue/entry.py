@@ -1,0 +1,79 @@
+"""What the catalogue holds for one transformers class. Entries are plain JSON, typed here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, TypedDict
+
+NUMBER = re.compile(r"(?:(?<![^.])|(?<=\.expert_))[0-9]{1,9}(?![^.])")
+"""A place in a list of modules, within a tensor's name."""
+
+Condition = tuple[str, bool]
+"""A config key, by its dotted path, and whether it must be set or unset."""
+
+
+class Node(TypedDict, total=False):
+    """A module, or a tensor if it has no children. The items of a list of modules share one child, `#`."""
+
+    children: dict[str, Node]
+    forms: list[list[str]]
+    """Each list of children that was seen, in order. Absent if that is always all of them."""
+    when: Condition
+    """It exists exactly if this holds."""
+    length: str
+    """The config key that gives the length of this list."""
+    part: tuple[str, str, str]
+    """The config path, model type and class of a whole model inside another. The config may choose another type."""
+    tp: str
+    """Its style in transformers' plan for tensor parallelism."""
+    kind: Literal["frozen", "buffer"]
+    """Absent for a parameter that is trained."""
+    decay: bool | None
+    """Whether Trainer gives it weight decay. Absent means that it does, and None that it varies along a list."""
+    float32: list[str]
+    """The 16-bit types under which transformers keeps it in float32."""
+    axes: dict[str, str]
+    """The config keys that give its size, by axis."""
+
+
+class Tie(NamedTuple):
+    alias: str
+    owner: str
+    when: Condition | bool
+    """True if always, and False if only under settings that no one key decides."""
+
+
+class SavedAs(NamedTuple):
+    """A tensor's name in memory, and its names in a saved model. `#` carries a number over; `*` counts experts."""
+
+    live: str
+    saved: list[str]
+    how: Literal["renamed", "formerly", "experts", "split", "other"]
+    """`formerly` is a name that is saved only if it was loaded. `experts` unstacks, then cuts rows as `split` does."""
+
+
+class Entry(TypedDict):
+    base: str
+    """The prefix that the names of the model without its head lack."""
+    root: Node
+    ties: list[Tie]
+    saved: list[SavedAs]
+    optional: list[str]
+    """Regular expressions for the tensors that the loader does not miss."""
+    ignored: list[str]
+    """Regular expressions for the tensors that the loader skips on purpose."""
+    defaults: dict[str, Any]
+    """The default of each config key that the entry names."""
+    synonyms: dict[str, list[str]]
+
+
+def template_of(name: str) -> str:
+    return NUMBER.sub("#", name)
+
+
+def nodes_of(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:
+    """The node and all below it, each with its template."""
+    yield path, node
+    for name, child in node.get("children", {}).items():
+        yield from nodes_of(child, f"{path}.{name}" if path else name)

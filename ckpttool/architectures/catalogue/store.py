@@ -1,0 +1,88 @@
+"""The catalogue's file: a zip with a member for each model type, so that a look-up reads only its own.
+
+A member's first line lists the config's keys, and each entry's class and releases. The entries follow, one on a line.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .entry import Entry
+
+Release = tuple[int, int]
+"""The major and minor version of transformers."""
+
+SHIPPED = Path(__file__).with_name("transformers.zip")
+ANY_TYPE = "any type"
+"""The member that holds the union of all classes."""
+_INDEX = "index.json"
+
+
+class Record(NamedTuple):
+    """One class, as it is in some releases."""
+
+    name: str
+    releases: list[Release]
+    text: str
+
+    @property
+    def entry(self) -> Entry:
+        return _parse(self.text)
+
+
+class ModelType(NamedTuple):
+    keys: dict[str, list[Release]]
+    """The keys of its config, each with the first and last release that has it."""
+    synonyms: dict[str, str]
+    """Other spellings that its config accepts, and the key that each stands for."""
+    records: list[Record]
+
+
+@cache
+def _parse(text: str) -> Entry:
+    entry: Entry = json.loads(text)
+    return entry
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.archive = zipfile.ZipFile(path)
+        self.model_type = cache(self._model_type)
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        """`releases`, and `float32`: the names of tensors that every model which has them keeps in float32."""
+        return dict(json.loads(self.archive.read(_INDEX)))
+
+    @property
+    def model_types(self) -> list[str]:
+        return [
+            name.removesuffix(".jsonl") for name in self.archive.namelist() if name not in (_INDEX, f"{ANY_TYPE}.jsonl")
+        ]
+
+    def _model_type(self, name: str) -> ModelType:
+        if f"{name}.jsonl" not in self.archive.NameToInfo:
+            return ModelType({}, {}, [])
+        first, *lines = self.archive.read(f"{name}.jsonl").decode().splitlines()
+        keys, synonyms, classes = json.loads(first)
+        records = [
+            Record(name, [*map(tuple, releases)], text) for (name, releases), text in zip(classes, lines, strict=True)
+        ]
+        return ModelType({key: [*map(tuple, span)] for key, span in keys.items()}, synonyms, records)
+
+
+def write_store(path: Path, model_types: Mapping[str, ModelType], float32: Iterable[str]) -> None:
+    """The same content gives the same bytes."""
+    releases = {release for found in model_types.values() for record in found.records for release in record.releases}
+    members = {_INDEX: json.dumps({"releases": sorted(releases), "float32": sorted(float32)})}
+    for name, (keys, synonyms, records) in sorted(model_types.items()):
+        header = json.dumps([keys, synonyms, [record[:2] for record in records]], separators=(",", ":"), sort_keys=True)
+        members[f"{name}.jsonl"] = "\n".join([header, *(record.text for record in records)])
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in members.items():
+            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_LZMA)

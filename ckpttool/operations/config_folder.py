@@ -1,0 +1,29 @@
+"""What a --config that lies in a model folder brings besides its keys."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ..engine.location import Location, locate
+from ..errors import CkptError
+from ..model.checkpoint import Checkpoint
+from .facts import as_read
+from .opening import open_sound
+
+
+def config_file(config: object) -> Location | None:
+    """None unless it is a folder's own config.json."""
+    if not isinstance(config, str | os.PathLike | Location):
+        return None
+    path = locate(config)
+    return path / "config.json" if path.is_dir() else path if path.name == "config.json" else None
+
+
+def saved_with_config(source: Checkpoint, config: object) -> Iterator[Checkpoint]:
+    """The models whose weights were saved together with their config: the source, and the one beside --config."""
+    yield as_read(source)
+    if file := config_file(config):
+        with suppress(CkptError):
+            yield open_sound(file.parent, metadata_only=True).checkpoint

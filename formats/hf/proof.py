@@ -1,0 +1,80 @@
+"""A folder is written only if transformers is shown to load it into the config's model, with nothing left random."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ckpttool.adapter import Checkpoint, RefusedError, WriteRequest, some
+from ckpttool.architectures import Fit, best_fit, is_quantized
+
+_TENSORS_ALONE = "--to safetensors writes the tensors alone."
+_PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
+
+
+def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
+    """For `from_pretrained`, which builds the model from the config alone."""
+    require_fit(checkpoint, config, request)
+    if "model_type" not in config:
+        request.report.lose(
+            "the model's type is unknown, and transformers loads no folder without it",
+            f"Pass --config with the model's config.json. {_TENSORS_ALONE}",
+        )
+    elif best_fit(config, _shapes(checkpoint)) is None and not _is_like_a_loadable_model(checkpoint, config, request):
+        request.report.lose(
+            f"nothing shows that these are the tensors of a {config['model_type']} model: "
+            "it is quantized, has code of its own, or is not in ckpttool's catalogue",
+            "Pass --config with a folder that also holds such a model's weights, to compare names and shapes.",
+        )
+
+
+def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
+    """Refuse what is known not to load."""
+    shapes = _shapes(checkpoint)
+    if wrapped := [name for name in shapes if not _PEFT_PARTS.isdisjoint(name.split("."))]:
+        if not request.with_state:
+            raise RefusedError(
+                f"{some(wrapped, 2)} are the names of a model that PEFT wraps, and transformers loads none of them",
+                remedy=f"Save it with PEFT's save_pretrained or merge_and_unload. {_TENSORS_ALONE}",
+            )
+        return
+    if not is_quantized(config) and (
+        rounded := [name for name, t in checkpoint.weights.items() if t.dtype.is_float and t.dtype.itemsize == 1]
+    ):
+        raise RefusedError(
+            f"transformers loads 8-bit floats such as {rounded[0]} only with scales and a quantization_config",
+            remedy=f"Pass --dtype bf16. {_TENSORS_ALONE}",
+        )
+    if (fit := best_fit(config, shapes)) is None or not fit.faults:
+        return
+    if not (fit.missing or fit.mismatched) and any(
+        (own := best_fit(other.config, _shapes(other))) and {*fit.unexpected} <= {*own.unexpected}
+        for other in request.saved_with_config()
+    ):
+        request.report.add("note", f"{fit}, so transformers skips that here as it does in the original")
+        return
+    if 2 * len(fit.live) < len(shapes) or fit.mismatched:
+        raise RefusedError(str(fit), remedy=f"{_remedy(fit, config, shapes)} {_TENSORS_ALONE}")
+    request.report.lose(str(fit), _remedy(fit, config, shapes))
+
+
+def _remedy(fit: Fit, config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str:
+    if (other := best_fit(config, shapes, any_class=True)) and not other.faults:
+        return f'They fit {other.model.name}: pass --config with "architectures" set to that.'
+    if fit.unexpected and not (fit.missing or fit.mismatched):
+        return "Check the config. If the model's results do not depend on those tensors, leave them out with --exclude."
+    return "Check that the config is this model's, and --rename tensors that only have other names."
+
+
+def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> bool:
+    stored = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
+    for other in request.saved_with_config():
+        theirs = _shapes(other)
+        same_type = other.config.get("model_type") == config["model_type"]
+        if same_type and stored.items() <= theirs.items() and other.weights.keys() <= _shapes(checkpoint).keys():
+            return True
+    return False
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
