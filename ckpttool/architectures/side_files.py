@@ -29,17 +29,29 @@ MODEL_FILES = (
     *("README.md", "LICENSE*", "NOTICE*", "USE_POLICY*", ".gitattributes"),
 )
 """What the libraries save with a model."""
-LOGS = (".*", "__pycache__", "runs", "wandb", "logs", "*.log", "*.out", "*.err", "events.out.*")
-_FOR_PEOPLE = (*LOGS, "*_results.json", "*.md", "*.png", "notes*", "*.py", "*.sh")
+LOGS = (
+    *(".*", "__pycache__", "runs", "wandb", "logs", "*.log", "log.txt", "*.out", "*.err", "events.out.*"),
+    *("SHA256SUMS", "*.sha256"),
+)
+"""What tells of one folder's history, and so does not go into another."""
+_BOOKKEEPING = (
+    *(*LOGS, "README*", "LICENSE*", "NOTICE*", "USE_POLICY*", "notes*", "*.md", "*.png"),
+    *("*_results.json", "trainer_log.jsonl", "trainer_state.json", "training_args.bin"),
+)
 
 
 def _matches(path: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(path.partition("/")[0], pattern) for pattern in patterns)
 
 
+def is_bookkeeping(path: str) -> bool:
+    """Whether the file is a record for people, on which neither the model nor a resume depends."""
+    return any(_matches(part, _BOOKKEEPING) for part in path.split("/"))
+
+
 def may_hold_state(path: str) -> bool:
-    """Whether a resume may need the file: it is neither a model's, nor code, nor a record for people to read."""
-    return not _matches(path, (*MODEL_FILES, *_FOR_PEOPLE))
+    """Whether a resume may need the file: it is neither a model's, nor code, nor bookkeeping."""
+    return not (_matches(path, (*MODEL_FILES, "*.py", "*.sh")) or is_bookkeeping(path))
 
 
 def files_in(folder: Location, names: Iterable[str]) -> dict[str, Tensor]:

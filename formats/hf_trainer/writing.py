@@ -57,7 +57,8 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if is_adapter(saved):
         files = [OutputFile(name, [data]) for name, data in saved.files.items()]
     else:
-        require_fit(saved, config, request)
+        # The script builds the model, so a config of just the few keys that the user gave is not held against it.
+        require_fit(saved, config if "architectures" in config else {}, request)
         files = companion_files(saved, request)
     files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
     if not request.with_state:

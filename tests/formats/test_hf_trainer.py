@@ -104,7 +104,8 @@ def test_the_flat_form_loses_nothing(source, tmp_path, out):
     assert load_tree(out / "scheduler.pt") == load_tree(source / "scheduler.pt")
     for name in ("trainer_state.json", "adapter_config.json" if source == LORA else "config.json"):
         written, original = (json.loads((folder / name).read_text()) for folder in (out, source))
-        assert {key: written[key] for key in written.keys() - {"rope_theta", "torch_dtype"}} == original
+        assert written.keys() - original.keys() <= {"rope_theta", "torch_dtype"}
+        assert original.items() <= written.items()
 
 
 @pytest.mark.parametrize("form", ["full", "sharded"])

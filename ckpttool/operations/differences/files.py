@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
+from ...architectures.side_files import GENERATION_CONFIG, is_bookkeeping
 from ...engine.jobs import Job
 from ...engine.measures import Compare
 from ...engine.runner import Resources, run
@@ -16,18 +16,12 @@ from ...text import some
 from . import Outcome, against, can_store, format_of
 from .configs import differing_settings, settings_of
 
-_BOOKKEEPING = re.compile(
-    r"(.*/)?((README|LICENSE|NOTICE|USE_POLICY)[^/]*|[^/]*\.(md|log|sha256)|events\.out\.tfevents[^/]*|log\.txt"
-    r"|[a-z]+_results\.json|trainer_log\.jsonl|trainer_state\.json|training_args\.bin|SHA256SUMS|\.DS_Store"
-    r"|\.git[a-z]*(/.*)?|(\.cache|__pycache__|logs|wandb)/.*)",
-    re.IGNORECASE,
-)
 _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".py")
 _LARGEST_JSON = 1 << 26
 
 
 def compare_files(a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Resources, *, weights_only: bool) -> None:
-    ours, theirs = ({n: data for n, data in side.files.items() if not _BOOKKEEPING.fullmatch(n)} for side in (a, b))
+    ours, theirs = ({n: data for n, data in side.files.items() if not is_bookkeeping(n)} for side in (a, b))
     for label, holder, other, names in ("A", a, b, ours.keys() - theirs), ("B", b, a, theirs.keys() - ours):
         has_place = _has_place_for_files(other, holder)
         lost = [name for name in sorted(names) if has_place and not (weights_only and name.endswith(_TEXT_SUFFIXES))]
@@ -50,7 +44,9 @@ def _has_place_for_files(side: Checkpoint, other: Checkpoint) -> bool:
     """A container or a trainer's format may have been written without files. A model folder always has a place."""
     adapter = format_of(side)
     is_folder = can_store(side, "files") and not adapter.is_container
-    return bool(side.files) or (is_folder and (adapter.state == "never" or side.format == other.format))
+    return bool(side.files.keys() - {GENERATION_CONFIG}) or (
+        is_folder and (adapter.state == "never" or side.format == other.format)
+    )
 
 
 def _compare_contents(name: str, first: Tensor, second: Tensor, outcome: Outcome) -> None:
