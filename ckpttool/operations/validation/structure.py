@@ -45,7 +45,8 @@ def catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
     if "model_type" not in checkpoint.config or checkpoint.naming or checkpoint.packed:
         return None
     shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
-    is_folder = adapter.is_model_folder and not (checkpoint.optimizers and any(".lora_" in name for name in shapes))
+    is_scripts = "architectures" not in checkpoint.config or any(".lora_" in name for name in shapes)
+    is_folder = adapter.is_model_folder and not (checkpoint.optimizers and is_scripts)
     if "adapter_config.json" in checkpoint.files or (fit := best_fit(checkpoint.config, shapes)) is None:
         return None
     is_whole = "architectures" in checkpoint.config and "padded_vocab_size" not in checkpoint.facts
