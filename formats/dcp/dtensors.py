@@ -32,11 +32,14 @@ from . import rank_files
 from .container import Contents, Piece, Sharded, flatten
 
 _MAX_STRIPES = 1 << 12
+_STATE_FILES = re.compile(r"(?i)optim|extra_state|sched|rng")
 
 
-def read_rank_files(folder: Location) -> Contents:
+def read_rank_files(folder: Location, weights_only: bool = False) -> Contents:
     """The same contents as `dcp.save` would have stored. Several files of one rank go under their names."""
     contents, series = Contents(), rank_files(folder)
+    if weights_only:
+        series = {name: files for name, files in series.items() if not _STATE_FILES.search(name)}
     if not series:
         raise faults.FILE_MISSING.error("it has no .metadata, no .distcp files and no file for each rank", file=folder)
     declared = [int(match[1]) for name in series if (match := re.search(r"(?:world_size|[-_]of)[-_](\d{1,7})", name))]

@@ -45,7 +45,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     else:
         from .dtensors import read_rank_files
 
-        contents = read_rank_files(folder)
+        contents = read_rank_files(folder, request.weights_only)
     note = tree_json.parse(contents.attributes.get(NOTE, "{}"), _NOTE)
     beside = Checkpoint()
     read_companions(folder, beside, only_known=True)

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, read_ahead, some, walk
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, expect, faults, read_ahead, some, walk
 from ckpttool.architectures import LOGS, MODEL_FILES, files_in, implied_ties
 
 from ..safetensors import container as safetensors
@@ -58,7 +58,8 @@ def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: boo
     names = [name for name in folder.names() if is_among(name, (*MODEL_FILES, "*.py")) or not only_known]
     names = [name for name in names if name == ".gitattributes" or not is_among(name, _NOT_CARRIED)]
     if "config.json" in names:
-        checkpoint.config = (folder / "config.json").read_json()
+        file = folder / "config.json"
+        checkpoint.config = expect(file.read_json(), {"architectures?": list | str}, file=file)
         names.remove("config.json")
     for name in names:
         if next(islice((folder / name).files(), _MOST_FILES, None), None):

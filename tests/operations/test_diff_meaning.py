@@ -123,3 +123,11 @@ def test_the_verdict_names_what_could_not_be_compared(tmp_path):
     assert verdict.endswith("tokenizer.json, which only A holds")
     run("convert", TRAINER, tmp_path / "whole.pt")
     assert run("diff", TRAINER, tmp_path / "whole.pt", "--json").json["not_compared"]
+
+
+def test_a_sub_folders_weights_count(tmp_path):
+    a, b = copies(MODEL, tmp_path)
+    for folder, value in (a, 1.0), (b, 2.0):
+        (folder / "projector").mkdir()
+        torch.save({"w": torch.tensor([value])}, folder / "projector/weights.pt")
+    assert names(a, b) == names(a, b, weights_only=True) == ["projector/weights.pt"]

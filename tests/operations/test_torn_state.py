@@ -1,13 +1,22 @@
 """The weights can be had where only the training state is torn or missing."""
 
 import pytest
+import torch
 from support import FIXTURES, contents, run, writable_copy
 from support.samples import SAMPLES
 
 import ckpttool
 
 STATE_FILES = (
-    *("optimizer.*", "optimizer_0/*", "*optim_states.pt", "exp_avg.pt", "distrib_optim.pt", "state_*.bin"),
+    *(
+        "optimizer.*",
+        "optim_*.pt",
+        "optimizer_0/*",
+        "*optim_states.pt",
+        "exp_avg.pt",
+        "distrib_optim.pt",
+        "state_*.bin",
+    ),
     *("optimMethod*", "state.[0-9]*", "scheduler.*", "rng_state*.pth", "training_ctx.bin"),
 )
 
@@ -39,6 +48,14 @@ def test_the_weights_do_not_need_the_training_state(tmp_path, sample, fate):
     if fate == "torn":
         with pytest.raises(ckpttool.DamagedError):
             ckpttool.convert(path, tmp_path / "state.safetensors", with_state=True, assume=sample.assume)
+
+
+def test_a_scripts_folder(tmp_path):
+    (folder := tmp_path / "step_5").mkdir()
+    torch.save({"w": torch.ones(2)}, folder / "model.pt")
+    (folder / "optimizer.pt").write_bytes((folder / "model.pt").read_bytes()[:300])
+    run("convert", folder, tmp_path / "out.pt", "--weights-only")
+    run("diff", folder / "model.pt", tmp_path / "out.pt")
 
 
 def test_a_save_that_died_in_its_optimizer(tmp_path):
