@@ -9,15 +9,14 @@ from . import lazy as _lazy
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .checkpoint.checkpoint import Checkpoint as Checkpoint
+    from .checkpoint.checkpoint import Layout as Layout
     from .errors import CkptError as CkptError
     from .errors import DamagedError as DamagedError
     from .errors import InternalError as InternalError
     from .errors import RefusedError as RefusedError
     from .errors import UnsupportedError as UnsupportedError
     from .errors import UsageError as UsageError
-    from .model.checkpoint import Checkpoint as Checkpoint
-    from .model.checkpoint import Layout as Layout
-    from .model.tensor import Tensor as Tensor
     from .operations.convert import convert as convert
     from .operations.convert import reshard as reshard
     from .operations.diff import diff as diff
@@ -30,11 +29,12 @@ if TYPE_CHECKING:
     from .operations.validation import validate as validate
     from .operations.verification import verify as verify
     from .registry import list_formats as list_formats
+    from .tensors.tensor import Tensor as Tensor
 
 _HOMES = {
     "errors": ("CkptError", "DamagedError", "InternalError", "RefusedError", "UnsupportedError", "UsageError"),
-    "model.checkpoint": ("Checkpoint", "Layout"),
-    "model.tensor": ("Tensor",),
+    "checkpoint.checkpoint": ("Checkpoint", "Layout"),
+    "tensors.tensor": ("Tensor",),
     "operations.convert": ("convert", "reshard"),
     "operations.diff": ("diff",),
     "operations.inspect": ("inspect",),

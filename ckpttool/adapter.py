@@ -1,6 +1,20 @@
 """Everything that a format adapter may use. docs/adapters.md shows how."""
 
 from . import faults, limits
+from .checkpoint.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
+from .checkpoint.facts import Facts
+from .checkpoint.optimizer_settings import complete_groups
+from .checkpoint.rearrange import (
+    Move,
+    follows,
+    rearrange,
+    renamed,
+    require_names,
+    require_scalar,
+    unwrapped_names,
+    without,
+    wrapper_entries,
+)
 from .engine.jobs import Action, Block, Check, Job
 from .engine.location import Location, locate, read_ahead
 from .engine.measures import Compare, Gap
@@ -15,33 +29,30 @@ from .errors import (
 )
 from .findings import Finding, Rule
 from .format import Format, Match, Option, ReadRequest, Save, WriteRequest
-from .model import dtypes, tree_json
-from .model.build import assemble, bytes_of, checked_shape, file_of, from_bytes, from_numpy, full, item, loaded, stored
-from .model.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
-from .model.dtypes import DType
-from .model.elementwise import Operation, cast, mapped, weighted_sum
-from .model.facts import Facts
-from .model.inert import Global, Instance, Ordered, Ref, Size, rebuilt, walk
-from .model.interleave import interleave
-from .model.optimizer_settings import complete_groups
-from .model.rearrange import (
-    Move,
-    follows,
-    rearrange,
-    renamed,
-    require_names,
-    require_scalar,
-    unwrapped_names,
-    without,
-    wrapper_entries,
-)
-from .model.shapes import round_up, row_major
-from .model.sharding import Split, even_sizes, require_ranks, stage_layers
-from .model.source import MemorySource, Reader, Source
-from .model.striped import striped
-from .model.tensor import Tensor, View, concat, zeros
 from .report import Report
 from .schema import expect
+from .tensors import dtypes, tree_json
+from .tensors.build import (
+    assemble,
+    bytes_of,
+    checked_shape,
+    file_of,
+    from_bytes,
+    from_numpy,
+    full,
+    item,
+    loaded,
+    stored,
+)
+from .tensors.dtypes import DType
+from .tensors.elementwise import Operation, cast, mapped, weighted_sum
+from .tensors.inert import Global, Instance, Ordered, Ref, Size, rebuilt, walk
+from .tensors.interleave import interleave
+from .tensors.shapes import round_up, row_major
+from .tensors.sharding import Split, even_sizes, require_ranks, stage_layers
+from .tensors.source import MemorySource, Reader, Source
+from .tensors.striped import striped
+from .tensors.tensor import Tensor, View, concat, zeros
 from .text import counted, natural_order, parse_size, some
 
 __all__ = [

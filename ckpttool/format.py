@@ -8,11 +8,11 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from .checkpoint.checkpoint import Checkpoint, Layout
     from .engine.jobs import Check
     from .engine.location import Location
     from .engine.output import OutputFile
     from .findings import Finding, Rule
-    from .model.checkpoint import Checkpoint, Layout
     from .report import Report
 
 Part = Literal["optimizer", "masters", "scheduler", "rng", "extras", "files", "packed", "native"]

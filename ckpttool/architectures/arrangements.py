@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from ..model.sharding import Split
-from ..model.tensor import Tensor, concat
+from ..tensors.sharding import Split
+from ..tensors.tensor import Tensor, concat
 
 Sizes = Callable[[str], int]
 """Gives a dimension of the model by its config key, or refuses."""

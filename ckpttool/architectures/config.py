@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..model.facts import COUNT, FACTS
+from ..checkpoint.facts import COUNT, FACTS
 
 SYNONYMS = {key: fact.synonyms for key, fact in FACTS.items() if fact.about == "model" and fact.synonyms}
 COUNTS = tuple(key for key, fact in FACTS.items() if fact.about == "model" and fact.type is COUNT)

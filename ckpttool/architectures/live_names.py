@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 from .. import faults, limits
-from ..model.checkpoint import Checkpoint
-from ..model.rearrange import Move, rearrange, require_names
-from ..model.tensor import Tensor, concat, stack
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.rearrange import Move, rearrange, require_names
 from ..report import Report
+from ..tensors.tensor import Tensor, concat, stack
 from ..text import some
 from .catalogue import ModelClass, class_with_names, model_classes, release_of
 from .catalogue.model_class import Conversion

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import combinations, product
 from typing import Any, NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import RefusedError, missing_fact
-from ..model.checkpoint import Checkpoint
-from ..model.tensor import Tensor
+from ..tensors.tensor import Tensor
 from ..text import natural_order, some
 from .catalogue import ModelClass, any_model, classes_that_saved
 from .catalogue.entry import Node, template_of

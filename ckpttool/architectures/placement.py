@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint, Layout
 from ..errors import RefusedError, UsageError, missing_fact
-from ..model.checkpoint import Checkpoint, Layout
-from ..model.shapes import round_up
-from ..model.sharding import Split, stage_layers
-from ..model.tensor import Tensor
+from ..tensors.shapes import round_up
+from ..tensors.sharding import Split, stage_layers
+from ..tensors.tensor import Tensor
 from ..text import some
 from .quantized import quantized_sets
 from .recognition import dimensions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ..model.checkpoint import Checkpoint
+from ..checkpoint.checkpoint import Checkpoint
 
 _COMPANION = re.compile(r"scale|^(qzeros|g_idx|SCB)$|zero_point|absmax|quant_(map|state)|^weight_(shape|format|g_idx)$")
 _PACKED = ("qweight", "weight_packed")

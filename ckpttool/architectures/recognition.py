@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError, missing_fact
-from ..model.checkpoint import Checkpoint
-from ..model.tensor import Tensor
+from ..tensors.tensor import Tensor
 from .arrangements import Transpose
 from .config import COUNTS, dimension, spellings
 from .families import FAMILIES, GPT2, OWN, Family, Link, pattern

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import PathLike, locate
 from ..errors import DamagedError, UsageError, unknown_choice
-from ..model.checkpoint import Checkpoint
 from .recognition import recognise
 
 _SHIPPED = Path(__file__).with_name("split_rules")

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import Location
-from ..model.build import bytes_of, from_bytes
-from ..model.checkpoint import Checkpoint
-from ..model.tensor import Tensor
 from ..report import Report
+from ..tensors.build import bytes_of, from_bytes
+from ..tensors.tensor import Tensor
 from ..text import some
 
 GENERATION_CONFIG = "generation_config.json"

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from .. import faults
+from ..checkpoint.checkpoint import Checkpoint, Group, Replicas
+from ..checkpoint.rearrange import Move, follows, rearrange, renamed, require_names, without
 from ..errors import RefusedError, UnsupportedError, missing_fact, unknown_choice
 from ..findings import Rule
-from ..model.checkpoint import Checkpoint, Group, Replicas
-from ..model.rearrange import Move, follows, rearrange, renamed, require_names, without
-from ..model.tensor import Tensor, zeros
 from ..report import Report
+from ..tensors.tensor import Tensor, zeros
 from ..text import some
 from .arrangements import Sizes, Step
 from .computation import rope_scaling

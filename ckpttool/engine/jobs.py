@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from ..findings import Finding
-from ..model.source import Reader
-from ..model.tensor import Tensor
+from ..tensors.source import Reader
+from ..tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -40,7 +40,7 @@ class Block:
 
     def values(self) -> NDArray[Any]:
         """The elements as a flat array of numbers; floats narrower than float32 are widened."""
-        from ..model.values import decode
+        from ..tensors.values import decode
 
         return decode(self.bits(), self.dtype)
 

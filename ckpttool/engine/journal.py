@@ -12,9 +12,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import __version__
+from ..checkpoint.checkpoint import Checksum
 from ..errors import StaleJournalError
-from ..model.checkpoint import Checksum
-from ..model.source import MemorySource
+from ..tensors.source import MemorySource
 from .output import OutputFile
 from .plan import Grain, Schedule
 from .resources import SMALLEST_BLOCK

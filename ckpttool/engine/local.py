@@ -12,7 +12,7 @@ from itertools import islice, repeat
 from typing import NamedTuple
 
 from .. import faults
-from ..model.source import Source
+from ..tensors.source import Source
 
 _MOST_IDLE_DESCRIPTORS = 2048
 _BINARY = getattr(os, "O_BINARY", 0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import faults, limits
 from ..errors import CkptError
-from ..model.source import Source
+from ..tensors.source import Source
 from ..text import natural_order
 from .local import LocalFile
 

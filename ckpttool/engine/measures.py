@@ -39,7 +39,7 @@ class Compare(Action[list[Gap]]):
     def _gap(self, first: Block, second: Block, start: int) -> Gap:
         import numpy as np
 
-        from ..model.values import decode
+        from ..tensors.values import decode
 
         ours, theirs = first.bits(), second.bits()
         same_type = first.dtype == second.dtype
@@ -92,7 +92,7 @@ class Summarise(Action[Statistics]):
     def run(self, blocks: Sequence[Block], start: int) -> Statistics:
         import numpy as np
 
-        from ..model.values import decode
+        from ..tensors.values import decode
 
         bits, total = blocks[0].bits(), Statistics()
         for offset in range(0, bits.size, _CHUNK):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..model.tensor import Tensor
+from ..tensors.tensor import Tensor
 
 
 class Crc32Of(NamedTuple):

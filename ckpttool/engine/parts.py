@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..model.build import sources_of
-from ..model.tensor import Tensor
+from ..tensors.build import sources_of
+from ..tensors.tensor import Tensor
 from .crc import Crc32, Sum
 from .jobs import Action, Block, Job
 from .output import Crc32Of, OutputFile, Segment, literal, size_of

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..model.checkpoint import Checksum
-from ..model.source import Source
-from ..model.tensor import Tensor, View
+from ..checkpoint.checkpoint import Checksum
+from ..tensors.source import Source
+from ..tensors.tensor import Tensor, View
 from .jobs import Job
 from .resources import Resources
 from .schedule import Measured, Piece, cut, grouped, measure

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from .. import faults
 from ..errors import CkptError, UsageError
-from ..model.source import Source
+from ..tensors.source import Source
 from .executors import in_order
 from .location import Status, Storage
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from copy import copy
 
 from ..errors import UsageError
-from ..model.source import Source
+from ..tensors.source import Source
 from ..text import parse_size
 from .executors import Executor, Threads
 from .schedule import GROUP_FACTOR, Piece

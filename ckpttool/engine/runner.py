@@ -9,9 +9,9 @@ from itertools import chain, islice
 from operator import methodcaller
 from typing import Any, NamedTuple, Protocol
 
-from ..model.build import bytes_of, sources_of
-from ..model.checkpoint import Checksum
-from ..model.source import Source
+from ..checkpoint.checkpoint import Checksum
+from ..tensors.build import bytes_of, sources_of
+from ..tensors.source import Source
 from .crc import Crc32, Sum
 from .executors import REQUESTS_AT_ONCE, Threads
 from .jobs import Job

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ..model.source import MemorySource, Source, Span
-from ..model.tensor import Tensor, View
+from ..tensors.source import MemorySource, Source, Span
+from ..tensors.tensor import Tensor, View
 from .crc import Crc32
 from .jobs import Action
 

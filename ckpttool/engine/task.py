@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..model.checkpoint import Checksum
-from ..model.shapes import round_up
-from ..model.source import Reader, Source, Span
+from ..checkpoint.checkpoint import Checksum
+from ..tensors.shapes import round_up
+from ..tensors.source import Reader, Source, Span
 from .crc import combine, crc32
 from .jobs import Action, Block
 from .schedule import Piece, batches, merged

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..model.build import bytes_of
-from ..model.checkpoint import Checksum
-from ..model.tensor import Tensor
+from ..checkpoint.checkpoint import Checksum
+from ..tensors.build import bytes_of
+from ..tensors.tensor import Tensor
 from . import local
 from .crc import Crc32, Sum
 from .executors import Threads

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import Location, locate
 from ..errors import CkptError
-from ..model.checkpoint import Checkpoint
 from .facts import as_read
 from .opening import open_sound
 

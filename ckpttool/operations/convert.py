@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
 from ..architectures.side_files import leave_behind, with_files_beside
+from ..checkpoint.checkpoint import Checkpoint, Layout
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
 from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
-from ..model.checkpoint import Checkpoint, Layout
 from ..report import Entry, Report
 from . import transforms
 from .config_folder import config_file, saved_with_config

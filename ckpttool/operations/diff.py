@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 from .. import faults
 from ..architectures.recognition import Architecture, recognise
 from ..architectures.translation import in_own_names
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.rearrange import renamed, unwrapped_names
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
 from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, UsageError
-from ..model.checkpoint import Checkpoint
-from ..model.rearrange import renamed, unwrapped_names
-from ..model.tensor import Tensor
 from ..report import Report
+from ..tensors.tensor import Tensor
 from ..text import counted, some
 from .differences import Difference, Outcome
 from .differences.configs import compare_configs

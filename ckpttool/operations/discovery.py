@@ -8,10 +8,10 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from .. import faults, registry
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import Location
 from ..errors import CkptError, UsageError
 from ..format import Format, Match, ReadRequest, Save
-from ..model.checkpoint import Checkpoint
 from .save_names import SaveName, parse
 
 _RANK = re.compile(r"rank|shard|-of-|(?<![a-z])(part|[tpdm]p|gpu|node|worker|proc|process)[-_=]?[0-9]", re.IGNORECASE)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.jobs import Check, Job, judged
 from ..engine.runner import Resources, run
 from ..findings import Finding
-from ..model import dtypes
-from ..model.checkpoint import Checkpoint
-from ..model.inert import walk
-from ..model.tensor import Tensor
+from ..tensors import dtypes
+from ..tensors.inert import walk
+from ..tensors.tensor import Tensor
 
 _LOGGED = re.compile(r"(?!.*(best|min))(.*[_/])?(loss|losses|grad_norm)")
 

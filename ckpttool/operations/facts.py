@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.facts import COUNT, FACTS, NAMES, Facts, agree, check_facts, is_about_model
 from ..engine.location import PathLike, locate
 from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, unknown_choice
-from ..model.checkpoint import Checkpoint
-from ..model.facts import COUNT, FACTS, NAMES, Facts, agree, check_facts, is_about_model
 
 if TYPE_CHECKING:
     from ..engine.output import OutputFile
@@ -155,7 +155,7 @@ def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None
 
 
 def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
-    from ..model.optimizer_settings import KINDS
+    from ..checkpoint.optimizer_settings import KINDS
 
     known = {*KINDS, *(optimizer.kind for optimizer in checkpoint.optimizers if optimizer.kind)}
     if name.lower() not in known:
@@ -172,7 +172,7 @@ def _stored(checkpoint: Checkpoint, key: str) -> list[Any]:
             yield _config_entry(checkpoint, key)
             return
         if FACTS[key].about == "optimizer":
-            from ..model.optimizer_settings import stored_facts
+            from ..checkpoint.optimizer_settings import stored_facts
 
             yield from (value for o in checkpoint.optimizers for name, value in stored_facts(o) if name == key)
         yield {
@@ -192,7 +192,7 @@ def _contradiction(checkpoint: Checkpoint, key: str, value: Any, stored: Any, fl
 
 
 def _fill(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
-    from ..model.optimizer_settings import fill_settings
+    from ..checkpoint.optimizer_settings import fill_settings
 
     trainer = replace(checkpoint.trainer)
     trainer.step = facts.get("step") if trainer.step is None else trainer.step

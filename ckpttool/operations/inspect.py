@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..architectures.recognition import dimensions, recognise
+from ..checkpoint.checkpoint import Checkpoint, Optimizer
 from ..engine.location import PathLike
-from ..model.checkpoint import Checkpoint, Optimizer
-from ..model.tensor import Tensor
+from ..tensors.tensor import Tensor
 from ..text import natural_order
 from .opening import Opened, open_sound
 

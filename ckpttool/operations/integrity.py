@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from .. import faults
+from ..checkpoint.checkpoint import Checkpoint, Checksum, Replicas
 from ..engine.jobs import Check, Job
 from ..engine.measures import Compare, Gap
 from ..findings import Finding
-from ..model.build import file_of
-from ..model.checkpoint import Checkpoint, Checksum, Replicas
+from ..tensors.build import file_of
 from ..text import some
 
 

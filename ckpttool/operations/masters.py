@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..model.checkpoint import Checkpoint
-from ..model.elementwise import Mapped, Operation, mapped
-from ..model.source import Reader
-from ..model.tensor import Tensor
+from ..checkpoint.checkpoint import Checkpoint
+from ..tensors.elementwise import Mapped, Operation, mapped
+from ..tensors.source import Reader
+from ..tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

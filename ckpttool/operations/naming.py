@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from .. import registry
 from ..architectures.translation import translate
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError
 from ..format import Format
-from ..model.checkpoint import Checkpoint
 from ..report import Report
 
 

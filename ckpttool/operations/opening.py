@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from .. import faults, registry
 from ..architectures.side_files import restore_generation_config
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
-from ..model.checkpoint import Checkpoint
 from ..text import some
 from .chronology import one_series, require_newest
 from .discovery import detect, saves_in

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..model.checkpoint import Optimizer, TrainerState
+from ..checkpoint.checkpoint import Optimizer, TrainerState
 from ..text import counted, format_size, some
 from .inspect import Inspection, describe_optimizer
 

@@ -10,14 +10,14 @@ from contextlib import suppress
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.local import close_idle_files, sync
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status, locate
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, InternalError, RefusedError, UsageError
 from ..format import Match, Save
-from ..model.build import file_of
-from ..model.checkpoint import Checkpoint
-from ..model.inert import walk
+from ..tensors.build import file_of
+from ..tensors.inert import walk
 from ..text import some
 from . import seals
 from .chronology import members

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
+from ..checkpoint.checkpoint import Checkpoint
 from ..errors import CkptError
 from ..format import Save
-from ..model.build import sources_of
-from ..model.checkpoint import Checkpoint
-from ..model.inert import walk
-from ..model.source import MemorySource
+from ..tensors.build import sources_of
+from ..tensors.inert import walk
+from ..tensors.source import MemorySource
 from ..text import some
 from .chronology import SAME_TIME, members, written_at
 from .discovery import Sample, counts_progress, have_equal_weights, match, progress

@@ -10,8 +10,8 @@ from ..engine.measures import Compare
 from ..engine.runner import Resources, run
 from ..errors import CkptError, DamagedError
 from ..format import Format, WriteRequest
-from ..model.build import stored
-from ..model.tensor import Tensor
+from ..tensors.build import stored
+from ..tensors.tensor import Tensor
 from .opening import open_sound
 from .writing import Plan
 

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import registry
+from ..checkpoint.checkpoint import Checkpoint, TrainerState
 from ..engine.location import PathLike, locate
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
-from ..model.checkpoint import Checkpoint, TrainerState
 from ..text import some
 from .chronology import members, one_series, require_newest, written_at
 from .discovery import detect, saves_in

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import faults
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.local import close_idle_files
 from ..engine.location import SEAL_PATTERN, Location, PathLike
 from ..engine.output import OutputFile
 from ..engine.resources import Progress, Resources
 from ..errors import RefusedError, UnsupportedError
-from ..model.build import sources_of
-from ..model.checkpoint import Checkpoint
-from ..model.source import MemorySource, Source
 from ..report import Report
+from ..tensors.build import sources_of
+from ..tensors.source import MemorySource, Source
 from .discovery import saves_in
 from .opening import Opened, open_sound
 

@@ -11,15 +11,15 @@ from typing import Any
 from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
 from ..architectures.side_files import drop_files
+from ..checkpoint.checkpoint import Checkpoint, TrainerState
+from ..checkpoint.optimizer_kinds import MASTER_SLOTS
+from ..checkpoint.rearrange import renamed, require_names, unwrapped_names, without, wrapper_entries
 from ..errors import RefusedError, UsageError
 from ..format import Format
-from ..model import dtypes
-from ..model.checkpoint import Checkpoint, TrainerState
-from ..model.elementwise import cast
-from ..model.optimizer_kinds import MASTER_SLOTS
-from ..model.rearrange import renamed, require_names, unwrapped_names, without, wrapper_entries
-from ..model.tensor import Tensor
 from ..report import Report
+from ..tensors import dtypes
+from ..tensors.elementwise import cast
+from ..tensors.tensor import Tensor
 from ..text import counted, some
 from .masters import checked_master, with_whole_masters
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import faults
+from ..checkpoint.checkpoint import Checkpoint
 from ..engine.commit import Staging, staged
 from ..engine.jobs import Check, judged
 from ..engine.location import SEAL_PATTERN, Location, locate
@@ -15,12 +16,11 @@ from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
-from ..model.build import sources_of
-from ..model.checkpoint import Checkpoint
-from ..model.inert import walk
-from ..model.source import MemorySource
-from ..model.tensor import Tensor
 from ..report import Report
+from ..tensors.build import sources_of
+from ..tensors.inert import walk
+from ..tensors.source import MemorySource
+from ..tensors.tensor import Tensor
 from ..text import format_size
 from .destination import entries, require_apart, require_replaceable
 from .integrity import checksum_findings

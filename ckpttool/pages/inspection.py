@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 
-from ..model.source import MemorySource
 from ..operations.inspect import Inspection, folded
 from ..operations.overview import overview
+from ..tensors.source import MemorySource
 from ..text import format_size
 from .elements import bars, chart, document, facts, grid, layer_of, section, table
 

@@ -10,8 +10,8 @@ from support.synthetic import llama
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import from_numpy, stream
+from ckpttool.checkpoint.facts import NAMES
 from ckpttool.formats.safetensors import container
-from ckpttool.model.facts import NAMES
 
 TRAINER = FIXTURES / "hf-trainer/llama-ddp2/checkpoint-5"
 LLMC = next(path for path in sorted((FIXTURES / "llmc").rglob("model_*.bin")) if any(path.parent.glob("state_*")))

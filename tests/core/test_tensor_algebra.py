@@ -28,7 +28,7 @@ from ckpttool.engine.crc import Crc32
 from ckpttool.engine.jobs import Job
 from ckpttool.engine.output import stream
 from ckpttool.engine.runner import Resources, run
-from ckpttool.model.source import Source
+from ckpttool.tensors.source import Source
 
 
 class Counting(Source):
@@ -83,8 +83,8 @@ def recipes(draw, array, depth=2):
 
 @pytest.fixture(params=[2, 32], ids=["deferred", "direct"])
 def many_parts(request, monkeypatch):
-    monkeypatch.setattr("ckpttool.model.tensor.MANY_PARTS", request.param)
-    monkeypatch.setattr("ckpttool.model.striped._FEW_RANKS", request.param - 1)
+    monkeypatch.setattr("ckpttool.tensors.tensor.MANY_PARTS", request.param)
+    monkeypatch.setattr("ckpttool.tensors.striped._FEW_RANKS", request.param - 1)
 
 
 @settings(max_examples=1000, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])

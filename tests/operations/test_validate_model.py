@@ -6,7 +6,7 @@ import pytest
 from support.faulty import SHAPES, UP, Container, codes, findings, sound, weights_only
 
 from ckpttool.adapter import Checkpoint, dtypes, renamed, without
-from ckpttool.model.tensor import zeros
+from ckpttool.tensors.tensor import zeros
 
 
 @pytest.fixture

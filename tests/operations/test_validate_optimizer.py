@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.faulty import GATE, RANDOM, SHAPES, UP, altered, bfloat16, codes, findings, moments, sound
 
 from ckpttool.adapter import Checkpoint, Group, Optimizer, dtypes, from_numpy, full, without
-from ckpttool.model.tensor import zeros
+from ckpttool.tensors.tensor import zeros
 
 
 @pytest.fixture

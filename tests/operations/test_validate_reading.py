@@ -8,10 +8,10 @@ from support import FIXTURES, writable_copy
 import ckpttool
 from ckpttool import limits
 from ckpttool.errors import DamagedError
-from ckpttool.model import dtypes
-from ckpttool.model.build import assemble, checked_shape
-from ckpttool.model.sharding import require_ranks
-from ckpttool.model.tensor import zeros
+from ckpttool.tensors import dtypes
+from ckpttool.tensors.build import assemble, checked_shape
+from ckpttool.tensors.sharding import require_ranks
+from ckpttool.tensors.tensor import zeros
 
 
 def code_of(function, *arguments):

@@ -34,8 +34,8 @@ from ckpttool.adapter import (
 )
 from ckpttool.engine.resources import Resources
 from ckpttool.engine.runner import run
-from ckpttool.model.tensor import zeros
 from ckpttool.operations.validation.values import ValueScan
+from ckpttool.tensors.tensor import zeros
 
 FLOATS = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.complex64]
 

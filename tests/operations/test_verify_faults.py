@@ -8,7 +8,7 @@ from support import FIXTURES, models, run
 from support.resuming import LLAMA, trained_llama
 
 import ckpttool
-from ckpttool.model.tensor import concat
+from ckpttool.tensors.tensor import concat
 
 UP = "model.layers.{}.mlp.up_proj.weight"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ... import registry
+from ...checkpoint.checkpoint import Checkpoint
 from ...format import Format, Part
-from ...model.checkpoint import Checkpoint
 
 
 class Difference(NamedTuple):

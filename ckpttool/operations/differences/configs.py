@@ -8,7 +8,7 @@ from typing import Any
 from ... import limits
 from ...architectures.config import spellings
 from ...architectures.portability import portable_config
-from ...model.checkpoint import Checkpoint
+from ...checkpoint.checkpoint import Checkpoint
 from ...report import Report
 from ...text import some
 from . import Outcome, against, is_same

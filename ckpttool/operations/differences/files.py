@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ...architectures.side_files import GENERATION_CONFIG, is_bookkeeping
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.jobs import Job
 from ...engine.measures import Compare
 from ...engine.runner import Resources, run
 from ...errors import DamagedError
-from ...model import tree_json
-from ...model.checkpoint import Checkpoint
-from ...model.tensor import Tensor
+from ...tensors import tree_json
+from ...tensors.tensor import Tensor
 from ...text import some
 from . import Outcome, against, can_store, format_of
 from .configs import differing_settings, settings_of

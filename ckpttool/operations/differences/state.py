@@ -6,13 +6,13 @@ import re
 from itertools import zip_longest
 from typing import Any
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.crc import crc32
 from ...engine.output import stream
-from ...model import tree_json
-from ...model.build import item
-from ...model.checkpoint import Checkpoint
-from ...model.inert import Ref, children, walk
-from ...model.tensor import Tensor
+from ...tensors import tree_json
+from ...tensors.build import item
+from ...tensors.inert import Ref, children, walk
+from ...tensors.tensor import Tensor
 from ...text import some
 from . import Outcome, against, can_store, format_of, is_same
 

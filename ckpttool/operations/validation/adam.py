@@ -6,8 +6,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from ...model.checkpoint import Optimizer
-from ...model.optimizer_kinds import MASTER_SLOTS, presume
+from ...checkpoint.checkpoint import Optimizer
+from ...checkpoint.optimizer_kinds import MASTER_SLOTS, presume
 
 KINDS = ("adam", "adamw", "radam", "nadam")
 SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", *MASTER_SLOTS))

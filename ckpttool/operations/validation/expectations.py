@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ... import registry
+from ...checkpoint.checkpoint import Checkpoint, Layout
 from ...errors import UsageError, unknown_choice
 from ...findings import Finding
-from ...model import dtypes
-from ...model.checkpoint import Checkpoint, Layout
+from ...tensors import dtypes
 from ...text import some
 from ..opening import Opened
 from . import rules

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.jobs import Action, Block
-from ...model.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ...model.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, decode, high_halves, temporaries
+from ...tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from ...tensors.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, decode, high_halves, temporaries
 
 Bits = NDArray[Any]
 Run = tuple[int, int]

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ... import faults, registry
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import CkptError
 from ...findings import Finding
-from ...model.checkpoint import Checkpoint
-from ...model.inert import walk
+from ...tensors.inert import walk
 from ..opening import Opened
 from . import rules
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from ... import faults
 from ...architectures.recognition import recognise
+from ...checkpoint.checkpoint import Checkpoint
 from ...format import Format
-from ...model.checkpoint import Checkpoint
 from .structure import catalogue_fit, known_family
 
 AFTER_DAMAGE = "the rest, since damage stopped the checks"

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ...checkpoint.checkpoint import Checkpoint, Optimizer
 from ...findings import Finding
-from ...model.build import file_of
-from ...model.checkpoint import Checkpoint, Optimizer
-from ...model.tensor import Tensor
+from ...tensors.build import file_of
+from ...tensors.tensor import Tensor
 from ...text import counted, some
 from . import adam, rules
 

@@ -11,14 +11,14 @@ from ...architectures.families import FAMILIES, OWN
 from ...architectures.loading import Fit, best_fit
 from ...architectures.recognition import Architecture, contradictions, recognise
 from ...architectures.ties import config_ties
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.rearrange import unwrapped_names
 from ...engine.jobs import Check, Job
 from ...engine.measures import Compare, Gap
 from ...errors import UsageError
 from ...findings import Finding
 from ...format import Format
-from ...model.build import file_of
-from ...model.checkpoint import Checkpoint
-from ...model.rearrange import unwrapped_names
+from ...tensors.build import file_of
 from ...text import some
 from . import rules
 

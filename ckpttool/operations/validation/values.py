@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...architectures.recognition import recognise
+from ...checkpoint.checkpoint import Checkpoint, Optimizer
 from ...engine.jobs import Job
 from ...findings import Finding, Rule
-from ...model.build import file_of
-from ...model.checkpoint import Checkpoint, Optimizer
-from ...model.shapes import Shape
-from ...model.tensor import Reshaped, Tensor
+from ...tensors.build import file_of
+from ...tensors.shapes import Shape
+from ...tensors.tensor import Reshaped, Tensor
 from ...text import counted, some
 from . import adam, rules
 from .numbers import MOST_HOLES, SHORTEST_HOLE, SPACING, UNDERFLOW, Bound, Count, Counts, Read, Tally

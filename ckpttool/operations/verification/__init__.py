@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ...checkpoint.facts import FACTS, check_facts
 from ...engine.location import PathLike
 from ...errors import UsageError
-from ...model.facts import FACTS, check_facts
 from ...text import some
 from ..facts import given_facts
 from ..opening import open_sound

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...model.checkpoint import Checkpoint
-from ...model.inert import Instance
-from ...model.tensor import Tensor
+from ...checkpoint.checkpoint import Checkpoint
+from ...tensors.inert import Instance
+from ...tensors.tensor import Tensor
 from .parameters import norm
 from .results import ResumeFailedError, Step
 from .rules import Rule

@@ -13,10 +13,10 @@ import torch
 
 from ...engine.location import Location, PathLike, locate
 from ...errors import UnknownFormatError, UsageError
-from ...model import dtypes
-from ...model.build import bytes_of, from_numpy, stored
-from ...model.source import Source
-from ...model.tensor import Tensor, concat
+from ...tensors import dtypes
+from ...tensors.build import bytes_of, from_numpy, stored
+from ...tensors.source import Source
+from ...tensors.tensor import Tensor, concat
 from ..opening import open_sound
 from .request import require_extra
 from .task import Arrays, foreign_code

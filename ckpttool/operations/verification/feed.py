@@ -7,10 +7,10 @@ import json
 import torch
 
 from ...architectures.recognition import dimensions
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UsageError
-from ...model.build import from_bytes
-from ...model.checkpoint import Checkpoint
 from ...report import Report
+from ...tensors.build import from_bytes
 from .data import DataFile
 from .request import Request
 from .task import Batch, Task, rows_of

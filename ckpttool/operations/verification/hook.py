@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location
 from ...errors import CkptError, MissingFactError, UnsupportedError
 from ...format import Format, WriteRequest
-from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ..opening import open_sound
 from .naming import chosen

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UnsupportedError, UsageError, missing_fact
-from ...model.checkpoint import Checkpoint
 from ...report import Report
 from .task import OWN_MODEL, Arrays, Batch, Task, foreign_code
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...architectures.recognition import contradictions, recognise
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UnsupportedError
-from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ...text import some
 from ..masters import with_whole_masters

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from ...architectures.recognition import dimensions
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import RefusedError
-from ...model.checkpoint import Checkpoint
 from ...text import format_size, parse_size
 from .ranks import Ranks
 from .trainee import arithmetic_type

@@ -11,10 +11,10 @@ from ...architectures.config import dimension
 from ...architectures.families import OWN
 from ...architectures.recognition import dimensions, recognise
 from ...architectures.translation import tie, translate, with_vocabulary
+from ...checkpoint.checkpoint import Checkpoint, Group
+from ...checkpoint.rearrange import Move, rearrange, without
 from ...errors import RefusedError, UnsupportedError
 from ...faults import TRAINED_PADDING
-from ...model.checkpoint import Checkpoint, Group
-from ...model.rearrange import Move, rearrange, without
 from ...report import Report
 from ...text import counted, some
 from .. import transforms

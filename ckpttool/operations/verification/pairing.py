@@ -7,8 +7,8 @@ from dataclasses import replace
 from ...architectures.config import dimension
 from ...architectures.recognition import recognise
 from ...architectures.translation import tie
-from ...model.checkpoint import Checkpoint
-from ...model.facts import Facts
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.facts import Facts
 from ...report import Report
 from .naming import softmax_rows
 

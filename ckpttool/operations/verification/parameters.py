@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...model.build import item
-from ...model.checkpoint import Optimizer
-from ...model.tensor import Tensor
+from ...checkpoint.checkpoint import Optimizer
+from ...tensors.build import item
+from ...tensors.tensor import Tensor
 from .request import GROUP_SETTINGS
 from .results import ResumeFailedError
 from .rules import KINDS

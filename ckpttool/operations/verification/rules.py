@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
+from ...checkpoint.optimizer_kinds import MASTER_SLOTS, foreign_slots
+from ...checkpoint.optimizer_settings import facts_of, fill_settings
 from ...errors import UnsupportedError, unknown_choice
-from ...model.build import item
-from ...model.checkpoint import Checkpoint, Group, Optimizer
-from ...model.optimizer_kinds import MASTER_SLOTS, foreign_slots
-from ...model.optimizer_settings import facts_of, fill_settings
-from ...model.tensor import Tensor
 from ...report import Report
+from ...tensors.build import item
+from ...tensors.tensor import Tensor
 from ...text import some
 from . import schedules
 from .request import GROUP_SETTINGS, Request

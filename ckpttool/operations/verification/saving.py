@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ...model.build import full
-from ...model.checkpoint import Checkpoint, Group, Optimizer, TrainerState
-from ...model.elementwise import cast
-from ...model.tensor import Tensor
+from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer, TrainerState
+from ...tensors.build import full
+from ...tensors.elementwise import cast
+from ...tensors.tensor import Tensor
 from .parameters import Trained
 from .rules import Rule
 from .tracing import borrowed

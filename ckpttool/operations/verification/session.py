@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ... import registry
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
-from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ...text import counted
 from ..convert import convert

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.rearrange import Move
 from ...errors import CkptError
-from ...model.checkpoint import Checkpoint
-from ...model.rearrange import Move
 from .naming import Shapes
 from .results import ResumeFailedError
 

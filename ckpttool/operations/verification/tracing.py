@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...faults import TRAINED_PADDING
-from ...model import dtypes
-from ...model.build import stored
-from ...model.checkpoint import Checkpoint
-from ...model.source import Source
-from ...model.tensor import Tensor, View
+from ...tensors import dtypes
+from ...tensors.build import stored
+from ...tensors.source import Source
+from ...tensors.tensor import Tensor, View
 
 _POSITION = dtypes.FLOAT64
 

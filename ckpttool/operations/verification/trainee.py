@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from ...model import dtypes
-from ...model.checkpoint import Checkpoint
-from ...model.tensor import Tensor
+from ...checkpoint.checkpoint import Checkpoint
 from ...report import Report
+from ...tensors import dtypes
+from ...tensors.tensor import Tensor
 from ...text import counted, some
 from .loading import Loaded
 from .parameters import Trained, Update, norm

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import transformers
 
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError
-from ...model.checkpoint import Checkpoint
-from ...model.rearrange import Move
-from ...model.tensor import Tensor, concat
+from ...tensors.tensor import Tensor, concat
 from .task import OWN_MODEL, foreign_code
 
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")

@@ -9,9 +9,9 @@ import torch
 from torch.nn import functional
 
 from ...architectures.translation import complete_config
+from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError, UsageError
-from ...model.checkpoint import Checkpoint
-from ...model.rearrange import Move
 from ...report import Report
 from .task import OWN_MODEL, Arrays, Batch, Task, rows_of
 from .transformers_model import built, dropouts, live_moves, quiet

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UsageError
-from ...model.checkpoint import Checkpoint
 from .request import Setup
 from .task import DROPOUT, Arrays, Batch, Task, foreign_code
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.jobs import judged
 from ...engine.runner import Resources, run
-from ...model.checkpoint import Checkpoint
 from ...report import Report
 from ..integrity import checksum_findings, replica_checks
 from .parameters import norm

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from .. import faults
 from ..errors import RefusedError
+from ..tensors.inert import walk
+from ..tensors.tensor import Tensor
 from ..text import some
 from .checkpoint import Checkpoint, Group, Optimizer, Replicas
-from .inert import walk
-from .tensor import Tensor
 
 _SAME_FOR_ALL = ("step", "mu_product", "eta", "mu")
 """Scalar slots that depend on the count of updates alone."""

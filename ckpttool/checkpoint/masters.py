@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import faults
-from . import dtypes
-from .elementwise import Operation, mapped
-from .source import Reader
-from .tensor import Tensor
+from ..tensors import dtypes
+from ..tensors.elementwise import Operation, mapped
+from ..tensors.source import Reader
+from ..tensors.tensor import Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from .. import faults
 from ..errors import missing_fact
 from ..findings import Finding, Rule
-from . import dtypes, optimizer_kinds
+from ..tensors import dtypes
+from ..tensors.inert import walk
+from ..tensors.source import Source
+from ..tensors.tensor import Tensor
+from . import optimizer_kinds
 from .facts import Facts, is_about_model
-from .inert import walk
 from .masters import from_remainder
-from .source import Source
-from .tensor import Tensor
 
 
 class Layout(NamedTuple):

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import MissingFactError
-from .build import item
+from ..tensors.build import item
+from ..tensors.tensor import Tensor
 from .checkpoint import Group, Optimizer
 from .facts import BETAS
-from .tensor import Tensor
 
 _ADAM = ("betas", "eps")
 _NUMBERS: dict[str | None, tuple[str, ...]] = {

@@ -1,0 +1,1 @@
+"""What a checkpoint is made of: weights, optimizers, trainer state and facts."""

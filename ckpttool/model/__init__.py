@@ -1,1 +1,0 @@
-"""Checkpoints and tensors as plain data and pure arithmetic. Nothing here opens a path."""
