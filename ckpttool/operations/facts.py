@@ -106,7 +106,9 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
     from ..architectures.recognition import contradictions
 
     as_read = replace(checkpoint)
-    checkpoint.config = with_facts(checkpoint.config, config)
+    # transformers writes null for a number that it derives, such as Mixtral's head_dim.
+    derived = {key for key in _MODEL_NUMBERS if config.get(key) is None and as_read.config.get(key) is not None}
+    checkpoint.config = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
     for key in assumed:
         _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))
     checkpoint.config = with_facts(checkpoint.config, assumed)

@@ -131,3 +131,9 @@ def test_a_sub_folders_weights_count(tmp_path):
         (folder / "projector").mkdir()
         torch.save({"w": torch.tensor([value])}, folder / "projector/weights.pt")
     assert names(a, b) == names(a, b, weights_only=True) == ["projector/weights.pt"]
+
+
+def test_a_null_in_a_given_config_contradicts_nothing(tmp_path):
+    _, b = copies(MODEL, tmp_path)
+    edit(b / "config.json", head_dim=None)
+    assert names(MODEL, b, config=b / "config.json") == []
