@@ -107,7 +107,7 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
 
     as_read = replace(checkpoint)
     # transformers writes null for a number that it derives, such as Mixtral's head_dim.
-    derived = {key for key in _MODEL_NUMBERS if config.get(key) is None and as_read.config.get(key) is not None}
+    derived = {key for key in ("head_dim", "num_key_value_heads") if config.get(key) is None and key in as_read.config}
     checkpoint.config = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
     for key in assumed:
         _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))
