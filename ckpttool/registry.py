@@ -5,9 +5,9 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
-from .entry_points import entry_points, load
 from .errors import unknown_choice
 from .format import Format, Option
 
@@ -18,15 +18,15 @@ GROUP = "ckpttool.formats"
 def formats() -> dict[str, Format]:
     found: dict[str, Format] = {}
     # Built-in adapters go first, so that no other can take one of their names.
-    for _, value in sorted(entry_points(GROUP), key=lambda entry: (not entry[1].startswith(GROUP), entry[0])):
+    for entry in sorted(entry_points(group=GROUP), key=lambda entry: (not entry.value.startswith(GROUP), entry.name)):
         try:
-            adapter = load(value)()
+            adapter = entry.load()()
             if not isinstance(adapter, Format):
                 raise TypeError("it is no subclass of Format")
             if adapter.name in found:
                 raise ValueError(f"the name {adapter.name} is taken")
         except Exception as error:
-            warnings.warn(f"the format adapter {value} is skipped: {error}", stacklevel=1)
+            warnings.warn(f"the format adapter {entry.value} is skipped: {error}", stacklevel=1)
         else:
             found[adapter.name] = adapter
     return found

@@ -1,15 +1,9 @@
 """The names that programs may rely on. One may be added here, on purpose, but never taken away."""
 
-import shutil
-import sys
-from importlib import metadata
-
 import pytest
 
 import ckpttool
 import ckpttool.adapter
-from ckpttool import registry
-from ckpttool.entry_points import entry_points
 
 PACKAGE = """
     Checkpoint CkptError DamagedError InternalError Layout RefusedError Tensor UnsupportedError UsageError convert diff
@@ -34,18 +28,3 @@ ADAPTER = """
 def test_the_public_names(module, names):
     assert sorted(module.__all__) == names.split()
     assert all(hasattr(module, name) for name in module.__all__)
-
-
-@pytest.mark.parametrize("zipped", [False, True])
-def test_entry_points_are_those_that_the_standard_library_finds(tmp_path, monkeypatch, zipped):
-    for place, version in (("first", "2.0"), ("second", "1.0")):
-        about = tmp_path / place / f"some_format-{version}.dist-info"
-        about.mkdir(parents=True)
-        (about / "METADATA").write_text(f"Name: some-format\nVersion: {version}\n")
-        text = f"[other]\na = b:c\n\n[{registry.GROUP}]\n# x = y\n {place} = some:Format [extra]\n[last]\nd = e:f\n"
-        (about / "entry_points.txt").write_text(text)
-    first = shutil.make_archive(tmp_path / "packed", "zip", tmp_path / "first") if zipped else str(tmp_path / "first")
-    monkeypatch.setattr(sys, "path", [first, str(tmp_path / "second"), *sys.path])
-    found = entry_points(registry.GROUP)
-    assert ("first", "some:Format [extra]") in found
-    assert sorted(found) == sorted((entry.name, entry.value) for entry in metadata.entry_points(group=registry.GROUP))

@@ -6,10 +6,8 @@ import math
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from textwrap import wrap
 from typing import Any
 
 import click
@@ -21,7 +19,7 @@ _QUIET_SECONDS = 0.3
 _GAP, _NARROWEST_COLUMN = 2, 8
 
 
-def labelled(label: str | None, text: object) -> str:
+def _with_label(label: str | None, text: object) -> str:
     if label is None:
         return printable(text)
     shown = label if os.environ.get("NO_COLOR") else click.style(label, fg=_COLOURS.get(label), bold=True)
@@ -29,11 +27,11 @@ def labelled(label: str | None, text: object) -> str:
 
 
 def show(text: object = "", label: str | None = None) -> None:
-    click.echo(labelled(label, text))
+    click.echo(_with_label(label, text))
 
 
 def tell(text: object, label: str | None = None) -> None:
-    click.echo(labelled(label, text), err=True)
+    click.echo(_with_label(label, text), err=True)
 
 
 def show_json(document: object) -> None:
@@ -60,13 +58,15 @@ def show_table(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), ri
         return
     aligned = set(right)
     alignment = ["right" if column in aligned else "left" for column in range(len(cells[0]))]
-    if widths := _fitted(cells, headers):
-        cells = [["\n".join(wrap(cell, width)) for cell, width in zip(row, widths, strict=True)] for row in cells]
-        headers = ["\n".join(wrap(header, width - _GAP)) for header, width in zip(headers, widths, strict=False)]
-    click.echo(tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True, colalign=alignment))
+    widths = _column_widths(cells, headers)
+    fitting: dict[str, Any] = (
+        {"maxcolwidths": widths, "maxheadercolwidths": [width - _GAP for width in widths]} if widths else {}
+    )
+    style = "simple" if headers else "plain"
+    click.echo(tabulate(cells, headers, style, disable_numparse=True, colalign=alignment, **fitting))
 
 
-def _fitted(cells: list[list[str]], headers: Sequence[str]) -> list[int] | None:
+def _column_widths(cells: list[list[str]], headers: Sequence[str]) -> list[int] | None:
     """Column widths for a terminal that the table would overflow. Output to a pipe is never wrapped."""
     if not sys.stdout.isatty():
         return None
@@ -85,31 +85,14 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    bars: list[Any] = []
-    start = time.monotonic()
+    from tqdm import tqdm
 
-    def update(done: int, total: int) -> None:
-        if not bars and time.monotonic() - start > _QUIET_SECONDS:
-            from tqdm import tqdm
+    looks: dict[str, Any] = {"ncols": min(shutil.get_terminal_size().columns, 100) - 1, "nrows": 24}
+    looks |= {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    with tqdm(delay=_QUIET_SECONDS, mininterval=_QUIET_SECONDS / 3, leave=False, **looks) as bar:
 
-            bars.append(
-                tqdm(
-                    ncols=min(shutil.get_terminal_size().columns, 100) - 1,
-                    nrows=24,
-                    total=total,
-                    initial=done,
-                    unit="B",
-                    unit_scale=True,
-                    unit_divisor=1024,
-                    leave=False,
-                )
-            )
-        for bar in bars:
+        def update(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
-    try:
         yield update
-    finally:
-        for bar in bars:
-            bar.close()

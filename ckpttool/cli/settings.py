@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from pathlib import Path
+from typing import Any, TypedDict
 
-from ..engine.location import Location, locate
-from ..errors import DamagedError, UsageError, unknown_choice
+from ..engine.location import locate
+from ..engine.tables import parse_table, read_toml
 
-_TYPES: dict[str, tuple[type, str]] = {
-    "strict": (bool, "true or false"),
-    "quick": (bool, "true or false"),
-    "ignore": (list, "a list of rule codes"),
-    "expect": (dict, "a table"),
-    "assume": (dict, "a table"),
-    "config": (str, "a path"),
-    "jobs": (int, "a number"),
-    "memory": (str, 'a size such as "64MiB"'),
-}
+
+class _Settings(TypedDict, total=False):
+    strict: bool
+    quick: bool
+    ignore: list[str]
+    expect: dict[str, Any]
+    assume: dict[str, Any]
+    config: str
+    jobs: int
+    memory: str
 
 
 def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -27,36 +28,21 @@ def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict):
             merged[key] = {**value, **arguments[key]}
         elif isinstance(value, list):
-            merged[key] = [*map(str, value), *arguments[key]]
+            merged[key] = [*value, *arguments[key]]
         elif arguments[key] is None:
             merged[key] = value
     return merged
 
 
 def _settings() -> dict[str, Any]:
-    folder = os.getcwd()
-    while not (file := locate(os.path.join(folder, "pyproject.toml"))).is_file():
-        if folder == (folder := os.path.dirname(folder)):
-            return {}
-    table = _table(file)
-    for key, value in table.items():
-        if key not in _TYPES:
-            error = unknown_choice("[tool.ckpttool] setting", key, _TYPES)
-            raise UsageError(error.message, file=file, remedy=error.remedy)
-        if type(value) is not _TYPES[key][0]:
-            raise UsageError(f"[tool.ckpttool] {key} must be {_TYPES[key][1]}, not {value!r}", file=file)
-    if "config" in table and "://" not in table["config"]:
-        table["config"] = os.path.join(folder, os.path.expanduser(table["config"]))
-    return table
-
-
-def _table(file: Location) -> dict[str, Any]:
-    if b"ckpttool" not in file.source().read(0, file.source().size):
+    files = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    file = next(filter(Path.is_file, files), None)
+    if file is None or not file.stat().st_size:
         return {}
-    import tomllib
-
-    try:
-        table = tomllib.loads(file.read_text()).get("tool", {}).get("ckpttool", {})
-        return {**table}
-    except (ValueError, TypeError, AttributeError, DamagedError) as error:
-        raise UsageError(f"its settings cannot be read: {error}", file=file) from None
+    tools = read_toml(locate(file)).get("tool", {})
+    if not isinstance(tools, dict) or "ckpttool" not in tools:
+        return {}
+    table = dict(parse_table(tools["ckpttool"], _Settings, file))
+    if isinstance(config := table.get("config"), str) and "://" not in config:
+        table["config"] = str(file.parent / os.path.expanduser(config))
+    return table

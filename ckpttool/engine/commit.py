@@ -211,21 +211,17 @@ def staged(destination: str, *, sync: bool, resume: bool) -> Iterator[Staging]:
 
 
 def _lock(staging: Staging, destination: str) -> int:
+    import filelock
+
     path = os.path.join(staging.folder, "lock")
     os.makedirs(staging.folder, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_locked = filelock.lock_descriptor(descriptor, blocking=False)
         # The run that held the lock may have removed the file just before letting go.
-        busy = not os.path.samestat(os.fstat(descriptor), os.stat(path))
+        busy = not (is_locked and os.path.samestat(os.fstat(descriptor), os.stat(path)))
     except OSError as error:
+        # Cluster file systems are often mounted without locks.
         busy = error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
     if busy:
         os.close(descriptor)

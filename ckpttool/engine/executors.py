@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from itertools import islice
-from queue import SimpleQueue
 from typing import Protocol, TypeVar
 
 Item = TypeVar("Item")
@@ -23,8 +22,6 @@ class Executor(Protocol):
 
 def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, for requests that wait for a network: the next few are made while one result is used."""
-    from concurrent.futures import ThreadPoolExecutor
-
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         futures = (pool.submit(function, item) for item in items)
         ahead = deque(islice(futures, REQUESTS_AT_ONCE))
@@ -43,33 +40,14 @@ class Threads:
         if min(self.count, len(items)) <= 1:
             yield from enumerate(map(function, items))
             return
-        pending = iter(range(len(items)))
-        lock, stop = threading.Lock(), threading.Event()
-        finished: SimpleQueue[tuple[int, Result] | BaseException] = SimpleQueue()
-
-        def work() -> None:
-            while not stop.is_set():
-                with lock:
-                    index = next(pending, None)
-                if index is None:
-                    return
-                try:
-                    finished.put((index, function(items[index])))
-                except BaseException as error:
-                    stop.set()
-                    finished.put(error)
-
-        workers = [threading.Thread(target=work, daemon=True) for _ in range(min(self.count, len(items)))]
+        pool, pending = ThreadPoolExecutor(self.count), enumerate(items)
         try:
-            for worker in workers:
-                worker.start()
-            for _ in items:
-                outcome = finished.get()
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                yield outcome
+            # A future takes kilobytes, and a plan may have a million tasks, so only a few wait in the pool.
+            running = {pool.submit(function, item): index for index, item in islice(pending, 4 * self.count)}
+            while running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    result = future.result()
+                    running |= {pool.submit(function, item): index for index, item in islice(pending, 1)}
+                    yield running.pop(future), result
         finally:
-            stop.set()
-            for worker in workers:
-                if worker.ident:
-                    worker.join()
+            pool.shutdown(cancel_futures=True)

@@ -203,14 +203,11 @@ class Location:
         return source.read(0, limits.check(source.size, limits.METADATA_BYTES, "the file's size", self))
 
     def read_text(self) -> str:
-        """Text as any editor may have saved it: with a byte order mark, as UTF-16, or with other line ends."""
-        data = self.read_bytes()
         try:
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            return self.read_bytes().decode("utf-8-sig")
         except UnicodeDecodeError as error:
-            message = f"byte {error.start} is not valid text"
+            message = f"byte {error.start} is not valid UTF-8"
             raise faults.MALFORMED.error(message, file=self, remedy="Save the file as UTF-8.") from None
-        return text.replace("\r\n", "\n").replace("\r", "\n")
 
     def read_json(self) -> dict[str, Any]:
         """A JSON object."""
@@ -218,7 +215,7 @@ class Location:
 
         remedy = "Mend the file, or copy it again."
         try:
-            document = json.loads(self.read_text())
+            document = json.loads(self.read_bytes())
         except (ValueError, RecursionError) as error:
             raise faults.MALFORMED.error(f"it is not valid JSON: {error}", file=self, remedy=remedy) from None
         if not isinstance(document, dict):

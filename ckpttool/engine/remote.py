@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-import threading
-import time
-from collections import OrderedDict
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
+
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from .. import faults
 from ..errors import CkptError, UsageError
@@ -21,15 +21,8 @@ Result = TypeVar("Result")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hub", "http": "hub", "https": "hub"}
 _WEB = ("http", "https")
-_PAUSES = (0.2, 1.0, 3.0, 8.0)
-_PERMANENT = (
-    FileNotFoundError,
-    PermissionError,
-    IsADirectoryError,
-    NotADirectoryError,
-    NotImplementedError,
-    ValueError,
-)
+_ATTEMPTS, _FIRST_PAUSE = 5, 0.2
+_PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _PAGE_BYTES = 64 << 10
 _CACHED_PAGES = 256
 _VERSION_KEYS = (
@@ -64,21 +57,27 @@ def canonical(url: str) -> str:
     return path if getattr(system, "local_file", False) else f"{type(system).__name__}:/{path}"
 
 
-def retried(url: str, request: Callable[[], Result]) -> Result:
+def with_retries(url: str, request: Callable[[], Result]) -> Result:
     """Make a request, again after a pause if the failure may pass."""
-    for pause in (*_PAUSES, None):
-        try:
-            return request()
-        except (FileNotFoundError, CkptError):
-            raise
-        except Exception as error:
-            status = getattr(error, "status", None)
-            rejected = isinstance(status, int) and 400 <= status < 500 and status not in (408, 429)
-            if pause is None or rejected or isinstance(error, _PERMANENT) or "Credentials" in type(error).__name__:
-                message = f"the request failed: {type(error).__name__}: {error}"
-                raise CkptError(message, file=url, remedy="Check the address, credentials and network.") from error
-            time.sleep(pause)
-    raise AssertionError
+    pauses = wait_exponential(multiplier=_FIRST_PAUSE, exp_base=3.5)
+    retrying = Retrying(
+        stop=stop_after_attempt(_ATTEMPTS), wait=pauses, retry=retry_if_exception(_may_pass), reraise=True
+    )
+    try:
+        return retrying(request)
+    except (FileNotFoundError, CkptError):
+        raise
+    except Exception as error:
+        message = f"the request failed: {type(error).__name__}: {error}"
+        raise CkptError(message, file=url, remedy="Check the address, credentials and network.") from error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Object stores' and the hub's clients retry their own errors. A plain web server's, aiohttp, does not."""
+    if isinstance(status := getattr(error, "status", None), int):
+        return status >= 500 or status in (408, 429)
+    connection_error = getattr(sys.modules.get("aiohttp"), "ClientError", OSError)
+    return isinstance(error, OSError | connection_error) and not isinstance(error, _PERMANENT)
 
 
 def version(info: dict[str, Any]) -> dict[str, str]:
@@ -118,7 +117,7 @@ class RemoteStorage(Storage):
         if path not in self._listings:
             system = file_system(self.protocol)
             try:
-                entries = retried(path, lambda: system.ls(path + "/" * (self.protocol in _WEB), detail=True))
+                entries = with_retries(path, lambda: system.ls(path + "/" * (self.protocol in _WEB), detail=True))
             except FileNotFoundError:
                 entries = []
             own = system._strip_protocol(path).rstrip("/")
@@ -143,7 +142,7 @@ class RemoteStorage(Storage):
         return RemoteFile(path, info["size"], version(info))
 
     def remove(self, path: str) -> None:
-        retried(path, lambda: file_system(self.protocol).rm(path, recursive=True))
+        with_retries(path, lambda: file_system(self.protocol).rm(path, recursive=True))
         self.forget()
 
     def split(self, path: str) -> tuple[str, str]:
@@ -153,13 +152,14 @@ class RemoteStorage(Storage):
 
 def fresh_info(url: str) -> dict[str, Any] | None:
     try:
-        return dict(retried(url, lambda: file_system(url.partition("://")[0]).info(url)))
+        return dict(with_retries(url, lambda: file_system(url.partition("://")[0]).info(url)))
     except FileNotFoundError:
         return None
 
 
-_pages: OrderedDict[tuple[RemoteFile, int], bytes] = OrderedDict()
-_pages_lock = threading.Lock()
+@lru_cache(_CACHED_PAGES)
+def _page(file: RemoteFile, number: int) -> bytes:
+    return file.fetch(number * _PAGE_BYTES, min((number + 1) * _PAGE_BYTES, file.size))
 
 
 class RemoteFile(Source):
@@ -181,27 +181,16 @@ class RemoteFile(Source):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if len(buffer) > _PAGE_BYTES or not self.version:
-            buffer[:] = self._fetch(offset, offset + len(buffer))
+            buffer[:] = self.fetch(offset, offset + len(buffer))
         elif len(buffer):
             first, last = offset // _PAGE_BYTES, (offset + len(buffer) - 1) // _PAGE_BYTES
-            data = b"".join(map(self._page, range(first, last + 1)))
+            data = b"".join(_page(self, number) for number in range(first, last + 1))
             buffer[:] = memoryview(data)[offset - first * _PAGE_BYTES :][: len(buffer)]
 
     def read_each(self, ranges: Iterable[Sequence[int]]) -> Iterator[bytes]:
         return in_order(lambda ends: self.read(ends[0], ends[1] - ends[0]), ranges)
 
-    def _page(self, number: int) -> bytes:
-        with _pages_lock:
-            data = _pages.pop((self, number), None)
-        if data is None:
-            data = self._fetch(number * _PAGE_BYTES, min((number + 1) * _PAGE_BYTES, self.size))
-        with _pages_lock:
-            _pages[self, number] = data
-            if len(_pages) > _CACHED_PAGES:
-                _pages.popitem(last=False)
-        return data
-
-    def _fetch(self, start: int, stop: int) -> bytes:
+    def fetch(self, start: int, stop: int) -> bytes:
         protocol = self.name.partition("://")[0]
         system = file_system(protocol)
 
@@ -221,7 +210,7 @@ class RemoteFile(Source):
             return bytes(data)
 
         try:
-            return retried(self.name, request) if stop > start else b""
+            return with_retries(self.name, request) if stop > start else b""
         except (FileNotFoundError, CkptError):
             self.require_unchanged()
             raise

@@ -21,7 +21,7 @@ from .executors import REQUESTS_AT_ONCE, Threads
 from .location import STAGING_SUFFIX, Location, locate, safe_parts
 from .output import OutputFile
 from .parts import write_parts
-from .remote import file_system, fresh_info, retried, version
+from .remote import file_system, fresh_info, version, with_retries
 from .runner import Resources, Results
 from .uploads import S3_PROTOCOLS, Multipart, Stream, etag_of, part_size, unfinished
 from .writer import Work
@@ -174,11 +174,11 @@ class RemoteStaging:
         return all(first.read(*span) == second.read(*span) for span in spans)
 
     def _put(self, name: str, lines: Sequence[str]) -> None:
-        retried(self.folder, lambda: self.system.pipe_file(f"{self.folder}/{name}", "\n".join(lines).encode()))
+        with_retries(self.folder, lambda: self.system.pipe_file(f"{self.folder}/{name}", "\n".join(lines).encode()))
 
     def _get(self, name: str) -> list[str]:
         url = f"{self.folder}/{name}"
-        return retried(url, lambda: self.system.cat_file(url)).decode().split("\n") if fresh_info(url) else []
+        return with_retries(url, lambda: self.system.cat_file(url)).decode().split("\n") if fresh_info(url) else []
 
     def _below(self, base: str, top: str) -> dict[str, dict[str, Any]]:
         """The files at or under `top`, relative to `base`."""
@@ -187,16 +187,16 @@ class RemoteStaging:
         if info is None or info["type"] != "directory":
             return {top: info} if info else {}
         prefix = self.system._strip_protocol(url)
-        found = retried(url, lambda: self.system.find(url, detail=True))
+        found = with_retries(url, lambda: self.system.find(url, detail=True))
         return {top + path.removeprefix(prefix): info for path, info in found.items()}
 
     def _copy(self, source: str, target: str, name: str) -> None:
         if not self.is_s3:
             self.system.makedirs(f"{target}/{name}".rpartition("/")[0], exist_ok=True)
-        retried(f"{target}/{name}", lambda: self.system.cp_file(f"{source}/{name}", f"{target}/{name}"))
+        with_retries(f"{target}/{name}", lambda: self.system.cp_file(f"{source}/{name}", f"{target}/{name}"))
 
     def _delete(self, base: str, names: Sequence[str]) -> None:
-        self._each(lambda name: retried(f"{base}/{name}", lambda: self.system.rm_file(f"{base}/{name}")), names)
+        self._each(lambda name: with_retries(f"{base}/{name}", lambda: self.system.rm_file(f"{base}/{name}")), names)
 
     @staticmethod
     def _each(action: Callable[[str], object], names: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import CkptError, RefusedError
 from ..text import format_size
-from .remote import file_system, retried
+from .remote import file_system, with_retries
 
 S3_PROTOCOLS = ("s3", "s3a")
 _SMALLEST_PART, _USUAL_PART, _LARGEST_PART, _MOST_PARTS = 5 << 20, 8 << 20, 5 << 30, 10_000
@@ -31,7 +31,7 @@ def part_size(url: str, size: int, memory: int) -> int:
 
 def _call(url: str, method: str, **arguments: Any) -> Any:
     system = file_system("s3")
-    return retried(url, lambda: system.call_s3(method, Bucket=system.split_path(url)[0], **arguments))
+    return with_retries(url, lambda: system.call_s3(method, Bucket=system.split_path(url)[0], **arguments))
 
 
 def _key(url: str) -> str:
@@ -97,8 +97,8 @@ class Stream:
     def __call__(self, number: int, data: bytearray) -> tuple[str, int]:
         if number == 1:
             system = file_system(self.url.partition("://")[0])
-            retried(self.url, lambda: system.makedirs(self.url.rpartition("/")[0], exist_ok=True))
-            self.file = retried(self.url, lambda: system.open(self.url, "wb"))
+            with_retries(self.url, lambda: system.makedirs(self.url.rpartition("/")[0], exist_ok=True))
+            self.file = with_retries(self.url, lambda: system.open(self.url, "wb"))
         self.file.write(data)
         self.left -= len(data)
         if not self.left:

@@ -50,7 +50,7 @@ def server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{httpd.port}")
         patch.setenv("AWS_MAX_ATTEMPTS", "1")
-        patch.setattr(remote, "_PAUSES", (0, 0))
+        patch.setattr(remote, "_FIRST_PAUSE", 0)
         patch.setattr(remote.file_system("s3"), "retries", 1)
         yield store
     httpd.shutdown()
@@ -97,7 +97,7 @@ def test_metadata_takes_few_requests_and_a_copy_reads_once(store, tmp_path, name
     source = written(tmp_path / name, width=128, layers=30)
     store.fs.put_file(str(source), f"{store.url}/{name}")
     for command in (["inspect"], ["validate", "--quick"]):
-        remote._pages.clear()
+        remote._page.cache_clear()
         store.requests.clear()
         run(*command, f"{store.url}/{name}")
         assert len(store.requests) <= 8, store.requests
@@ -128,7 +128,7 @@ def test_the_metadata_of_a_folder_takes_a_few_requests_for_each_file(store, tmp_
     store.fs.put(str(folder), url, recursive=True)
     sizes = [len(data) for data in files_of(folder).values()]
     for command in (["inspect"], ["validate", "--quick"]):
-        remote._pages.clear()
+        remote._page.cache_clear()
         store.requests.clear()
         printed = run(*command, url, "--json").out
         assert len(store.requests) <= 6 + 4 * len(sizes), store.requests

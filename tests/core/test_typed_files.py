@@ -25,6 +25,10 @@ FILES = [
 def test_checkpoints(tmp_path, sample, name, how):
     copy = writable_copy(FIXTURES / sample, tmp_path / "copy")
     (copy / name).write_bytes(SAVED_AS[how]((copy / name).read_text()))
+    if how == "utf-16" and "infinitrain" in sample:
+        # The framework could not read it either.
+        assert name in run("inspect", copy, status=2).err
+        return
     original, saved = ckpttool.open(FIXTURES / sample), ckpttool.open(copy)
     assert (contents(saved), saved.config, saved.trainer.step) == (
         contents(original),
@@ -40,5 +44,9 @@ def test_manifests_and_rules(tmp_path, how):
         SAVED_AS[how]('{"tensors": [\n{"name": "é", "dtype": "U8", "shape": [4.0, 8]}]}')
     )
     (tmp_path / "rules.toml").write_bytes(SAVED_AS[how]('[[tensor]]\nmatch = "é"\nsplit = 1\nstage = "First"'))
-    run("reshard", tmp_path / "dump.bin", tmp_path / "out", "--tp", "2", "--rules", tmp_path / "rules.toml")
+    command = ("reshard", tmp_path / "dump.bin", tmp_path / "out", "--tp", "2", "--rules", tmp_path / "rules.toml")
+    if how == "utf-16":
+        assert "Save the file as UTF-8" in run(*command, status=2).err
+        (tmp_path / "rules.toml").write_text((tmp_path / "rules.toml").read_text("utf-16"), "utf-8")
+    run(*command)
     assert ckpttool.open(tmp_path / "out" / "rank_000001")["é"][0].numpy().tolist() == [4, 5, 6, 7]

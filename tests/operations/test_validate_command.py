@@ -115,7 +115,7 @@ def test_settings_from_the_nearest_pyproject(doubtful, bad, tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     ("line", "said"),
-    [("strikt = true", "Did you mean strict?"), ('quick = "yes"', "true or false"), ("=", "cannot be read")],
+    [("strikt = true", "Did you mean strict?"), ('quick = "yes"', "Expected `bool`"), ("=", "not valid TOML")],
 )
 def test_wrong_settings(good, tmp_path, line, said):
     (tmp_path / "pyproject.toml").write_text(f"[tool.ckpttool]\n{line}\n")
