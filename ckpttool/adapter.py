@@ -3,7 +3,7 @@
 from . import faults, limits
 from .checkpoint.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
 from .checkpoint.facts import Facts
-from .checkpoint.optimizer_settings import complete_groups
+from .checkpoint.optimizers.settings import complete_groups
 from .checkpoint.rearrange import (
     Move,
     follows,

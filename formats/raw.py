@@ -93,7 +93,7 @@ class Raw(Format):
             return Match.WEAK
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        from .flat import require_version, unflatten
+        from .codecs.flat import require_version, unflatten
 
         manifest = _manifest_of(path) or (
             path / _MANIFEST if path.is_dir() else path.parent / f"{_stem(path.name)}.json"
@@ -124,7 +124,7 @@ class Raw(Format):
         return checkpoint
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-        from .flat import flatten
+        from .codecs.flat import flatten
 
         tensors, description = flatten(checkpoint, request.with_state)
         segments: list[Segment] = []

@@ -13,9 +13,9 @@ from ..tensors import dtypes
 from ..tensors.inert import walk
 from ..tensors.source import Source
 from ..tensors.tensor import Tensor
-from . import optimizer_kinds
 from .facts import Facts, is_about_model
 from .masters import from_remainder
+from .optimizers import kinds
 
 
 class Layout(NamedTuple):
@@ -76,11 +76,11 @@ class Optimizer:
 
     def recognised_kind(self) -> str | None:
         """The kind that the slots and settings show, if they are in PyTorch's terms."""
-        return optimizer_kinds.recognise(self.slot_names(), [group.settings for group in self.groups])
+        return kinds.recognise(self.slot_names(), [group.settings for group in self.groups])
 
     def presumed_kind(self) -> str | None:
         """The kind; or where too little is stored to tell, `adamw` or `sgd` if nothing that is stored denies it."""
-        return self.kind or optimizer_kinds.presume(self.slot_names(), [group.settings for group in self.groups])
+        return self.kind or kinds.presume(self.slot_names(), [group.settings for group in self.groups])
 
     def slot_names(self) -> set[str]:
         """A slot that is a tree of tensors, as a quantized moment is, is not what its name means to PyTorch."""

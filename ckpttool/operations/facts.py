@@ -157,7 +157,7 @@ def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None
 
 
 def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
-    from ..checkpoint.optimizer_settings import KINDS
+    from ..checkpoint.optimizers.settings import KINDS
 
     known = {*KINDS, *(optimizer.kind for optimizer in checkpoint.optimizers if optimizer.kind)}
     if name.lower() not in known:
@@ -174,7 +174,7 @@ def _stored(checkpoint: Checkpoint, key: str) -> list[Any]:
             yield _config_entry(checkpoint, key)
             return
         if FACTS[key].about == "optimizer":
-            from ..checkpoint.optimizer_settings import stored_facts
+            from ..checkpoint.optimizers.settings import stored_facts
 
             yield from (value for o in checkpoint.optimizers for name, value in stored_facts(o) if name == key)
         yield {
@@ -194,7 +194,7 @@ def _contradiction(checkpoint: Checkpoint, key: str, value: Any, stored: Any, fl
 
 
 def _fill(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
-    from ..checkpoint.optimizer_settings import fill_settings
+    from ..checkpoint.optimizers.settings import fill_settings
 
     trainer = replace(checkpoint.trainer)
     trainer.step = facts.get("step") if trainer.step is None else trainer.step

@@ -12,7 +12,7 @@ from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
 from ..architectures.side_files import drop_files
 from ..checkpoint.checkpoint import Checkpoint, TrainerState
-from ..checkpoint.optimizer_kinds import MASTER_SLOTS
+from ..checkpoint.optimizers.kinds import MASTER_SLOTS
 from ..checkpoint.rearrange import renamed, require_names, unwrapped_names, without, wrapper_entries
 from ..errors import RefusedError, UsageError
 from ..format import Format

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Source, dtypes, faults, limits, stored
 
-from ..cursor import Cursor
+from ..codecs.cursor import Cursor
 from .files import JAVA_MAGIC
 from .modules import require_plain
 

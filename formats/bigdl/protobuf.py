@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckpttool.adapter import Source, Tensor, UnsupportedError, dtypes, faults, limits, stored
 
-from ..cursor import Cursor
+from ..codecs.cursor import Cursor
 from .files import WEIGHT_MAGIC
 from .modules import STATISTICS, Module, Stored, assign_names, require_plain, stored_in
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import Check, Checkpoint, Location, Tensor, View
 
-from ..patching import original_of
+from ..codecs.patching import original_of
 from . import checksums, rules, training
 from .files import JAVA_MAGIC, sidecar_beside
 from .modules import Stored

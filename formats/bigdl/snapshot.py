@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ckpttool.adapter import Location, UsageError, View, faults, some
 
-from ..patching import Original
+from ..codecs.patching import Original
 from . import files, java, protobuf, rules, scala
 from .java import JavaObject
 from .modules import Module

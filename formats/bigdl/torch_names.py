@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Report, Tensor, concat, some
 
-from ..links import Link, described, linked
+from ..codecs.links import Link, described, linked
 from .layers import UnknownLayerError, torch_layers
 
 Tree = Sequence[dict[str, Any]]

@@ -23,8 +23,8 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..links import unlinked
-from ..patching import Original, Patch, in_template_type, not_a_template, original_of, refilled, with_masters
+from ..codecs.links import unlinked
+from ..codecs.patching import Original, Patch, in_template_type, not_a_template, original_of, refilled, with_masters
 from . import checksums, scala, torch_names, training
 from .files import EXTENSION, encoding_of, saved_models, saves, sidecar_beside, sidecar_name
 from .java import JavaObject

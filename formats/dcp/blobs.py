@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from .. import zips
+from ..codecs import zips
 from ..torch.container import load
 from .index import Blob
 

@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     walk,
 )
 
-from ..pickles.safety import FROM_TYPE
+from ..codecs.pickles.safety import FROM_TYPE
 from ..torch.container import load_files
 from ..torch.tensors import unwrapped
 from . import rank_files

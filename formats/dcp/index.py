@@ -21,9 +21,9 @@ from ckpttool.adapter import (
     faults,
 )
 
-from ..pickles.reader import EndedEarlyError, Unpickler
-from ..pickles.safety import call_findings
-from ..pickles.writer import dumps
+from ..codecs.pickles.reader import EndedEarlyError, Unpickler
+from ..codecs.pickles.safety import call_findings
+from ..codecs.pickles.writer import dumps
 
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]

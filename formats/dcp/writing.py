@@ -27,8 +27,8 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames
 
-from ..flat import note_of
-from ..pickles.numpy_values import count
+from ..codecs.flat import note_of
+from ..codecs.pickles.numpy_values import count
 from ..torch.composing import compose, spelling, state_dict
 from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
 from ..torch.tensors import unwrapped

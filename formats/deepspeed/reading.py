@@ -17,8 +17,8 @@ from ckpttool.adapter import (
     unwrapped_names,
 )
 
-from ..flat import apply_note
-from ..pickles.numpy_values import count, number
+from ..codecs.flat import apply_note
+from ..codecs.pickles.numpy_values import count, number
 from ..torch.naming import name_entries, saved_adapter_name
 from ..torch.optimizers import describe, learning_rate
 from . import folders, rules

@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     walk,
 )
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 from ..torch.container import save
 from . import rules
 from .folders import OPTIMIZER_FILE

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, follows, require_scalar, some, zeros
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 from .target import Target
 
 

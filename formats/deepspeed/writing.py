@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import drop_files
 
-from ..flat import note_of
+from ..codecs.flat import note_of
 from ..torch.container import save
 from ..torch.optimizers import is_scheduler
 from .folders import LATEST, TRAINER

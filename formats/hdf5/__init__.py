@@ -48,7 +48,7 @@ class Hdf5(Format):
         return Match.CONTAINER if is_hdf5_file(path) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        from ..flat import METADATA_KEY, unflatten
+        from ..codecs.flat import METADATA_KEY, unflatten
         from .container import load
 
         contents = load(path.open())
@@ -64,7 +64,7 @@ class Hdf5(Format):
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         import json
 
-        from ..flat import METADATA_KEY, flatten
+        from ..codecs.flat import METADATA_KEY, flatten
         from .skeleton import save
 
         tensors, description = flatten(checkpoint, request.with_state)

@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     stored,
 )
 
-from ..zips import Window
+from ..codecs.zips import Window
 from . import H5PY_ERRORS, NOT_A_TENSOR
 
 DTYPE_ATTRIBUTE = "dtype"

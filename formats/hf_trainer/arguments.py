@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import Instance, rebuilt
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 
 _SHAPES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 

@@ -22,7 +22,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import decay_groups, parameter_order, parameter_orders
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 from ..torch.naming import given_order
 from ..torch.optimizers import SWITCHES
 from . import EXTRA_STEPS, NATIVE

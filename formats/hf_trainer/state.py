@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     limits,
 )
 
-from ..pickles.numpy_values import count, number
+from ..codecs.pickles.numpy_values import count, number
 from ..torch.container import load_file, save
 from ..torch.optimizers import learning_rate
 from . import ARGUMENTS_FILE, NATIVE, RNG_FILE, SCALER_FILE, SCHEDULER_FILE, STATE_FILE

@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     stored,
 )
 
-from ..cursor import Cursor
+from ..codecs.cursor import Cursor
 from ..llmc.header import shortest
 from . import MAGIC
 

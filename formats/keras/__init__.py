@@ -30,8 +30,8 @@ def _has_keras_groups(path: Location) -> bool:
     """A file that h5py cannot open is left to the hdf5 format, which says why."""
     import h5py
 
-    from ..flat import METADATA_KEY
-    from ..zips import Window
+    from ..codecs.flat import METADATA_KEY
+    from ..codecs.zips import Window
 
     try:
         with h5py.File(Window(path.source()), "r") as file:

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     tree_json,
 )
 
-from .. import zips
+from ..codecs import zips
 from ..hdf5.container import Contents, load
 from ..torch.naming import frozen_names, name_entries
 from . import CONFIG, METADATA, VARIABLE_MISSING, WEIGHTS

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from ckpttool.adapter import DamagedError, MemorySource, Source
 
-from ..cursor import Cursor
-from ..links import Link
+from ..codecs.cursor import Cursor
+from ..codecs.links import Link
 from .model_file import NEW, ModelFile, Weights, text
 
 _TYPE_NAME = re.compile(rb"[\w:]+ ?\([\x20-\x7e]*\)")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ckpttool.adapter import DamagedError, DType, Source, Tensor, UnsupportedError, dtypes, faults, limits, stored
 
-from ..cursor import Cursor
+from ..codecs.cursor import Cursor
 
 NEW = 0x80000000
 """The bit that marks the first use of a type number or object id."""

@@ -22,7 +22,7 @@ from ckpttool.adapter import (
     weighted_sum,
 )
 
-from ..patching import Patch
+from ..codecs.patching import Patch
 from . import rules
 from .model_file import Weights
 

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..patching import original_of
+from ..codecs.patching import original_of
 from . import folders, model_file, resuming, rng, rules, small_files, torch_names
 from .dumps import read_dump
 from .folders import MODEL_FILE, SMALL_FILE, Moment, Step

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckpttool.adapter import DamagedError, MemorySource, Source, faults, limits
 
-from ..cursor import Cursor
+from ..codecs.cursor import Cursor
 from .model_file import text
 
 TRAINING = 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Report, some
 
-from ..links import Link, described, linked
+from ..codecs.links import Link, described, linked
 
 
 def as_tree(links: Iterable[Link]) -> list[list[Any]]:

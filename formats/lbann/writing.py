@@ -25,8 +25,8 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..links import BATCH_COUNTER, unlinked
-from ..patching import Patch, in_template_type, not_a_template, refilled, with_masters
+from ..codecs.links import BATCH_COUNTER, unlinked
+from ..codecs.patching import Patch, in_template_type, not_a_template, refilled, with_masters
 from . import folders, model_file, rng, small_files, torch_names
 from .dumps import HEADER
 from .folders import MODEL_FILE, RNG_FOLDER, Moment

@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Global, Instance, Layout, Location, ReadRequest, expect, faults
 
-from ..pickles.numpy_values import count
+from ..codecs.pickles.numpy_values import count
 from .config import OURS, read_config
 from .folders import RELEASE, save_folder
 from .grid import Grid

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import Tensor
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 from .names import EMBEDDING, HEAD
 
 GROUP_SETTINGS = ("lr", "weight_decay", "eps", "betas", "momentum")

@@ -26,7 +26,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..pickles.numpy_values import count, number
+from ..codecs.pickles.numpy_values import count, number
 from ..torch.optimizers import in_torch_terms
 from .groups import GROUP_SETTINGS, Role, role_of_parameter, setting_of
 from .names import ENGINE, Dialect, parse

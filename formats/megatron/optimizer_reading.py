@@ -20,7 +20,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import tie
 
-from ..pickles.numpy_values import count, number
+from ..codecs.pickles.numpy_values import count, number
 from ..torch.optimizers import describe
 from ..torch.tensors import unwrapped
 from .buffers import Buffer

@@ -8,7 +8,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Report
 
-from ..pickles.numpy_values import number
+from ..codecs.pickles.numpy_values import number
 from .groups import Role, role_of_group
 
 RULE_ARGS = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}

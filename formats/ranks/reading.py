@@ -23,7 +23,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..flat import require_version, unflatten
+from ..codecs.flat import require_version, unflatten
 from ..safetensors import container as safetensors
 from . import MANIFEST, SHARED_STATE
 

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import Placement, SplitRules, place, rules_for
 
-from ..flat import flatten
+from ..codecs.flat import flatten
 from ..hf.writing import wants_torch_files
 from ..safetensors import container as safetensors
 from . import KEPT_RULES, MANIFEST, SHARED_STATE, stage_sizes

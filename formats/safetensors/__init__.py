@@ -38,7 +38,7 @@ class Safetensors(Format):
         return Match.CONTAINER if is_safetensors_file(path) or path.glob(DCP_RANK_FILES) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        from ..flat import METADATA_KEY, unflatten
+        from ..codecs.flat import METADATA_KEY, unflatten
         from . import dcp_shards
         from .container import load, shard_findings
 
@@ -58,7 +58,7 @@ class Safetensors(Format):
         return checkpoint
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-        from ..flat import METADATA_KEY, flatten
+        from ..codecs.flat import METADATA_KEY, flatten
         from .container import save
 
         tensors, description = flatten(checkpoint, request.with_state)

@@ -23,8 +23,8 @@ from ckpttool.adapter import (
     wrapper_entries,
 )
 
-from ..flat import note_of
-from ..pickles.numpy_values import number, numpy_tensor
+from ..codecs.flat import note_of
+from ..codecs.pickles.numpy_values import number, numpy_tensor
 from .container import save
 from .finding import dotted
 from .optimizers import in_torch_terms, optimizer_tree

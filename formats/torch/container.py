@@ -23,10 +23,10 @@ from ckpttool.adapter import (
     read_ahead,
 )
 
-from .. import zips
-from ..pickles.reader import EndedEarlyError, Unpickler
-from ..pickles.safety import call_findings, fit_to_write
-from ..pickles.writer import dumps
+from ..codecs import zips
+from ..codecs.pickles.reader import EndedEarlyError, Unpickler
+from ..codecs.pickles.safety import call_findings, fit_to_write
+from ..codecs.pickles.writer import dumps
 from .tensors import Rebuilder, storage_dtype, tensor_call
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Ordered, Tensor, unknown_choice
 
-from ..pickles.numpy_values import numpy_tensor
+from ..codecs.pickles.numpy_values import numpy_tensor
 from .optimizers import is_optimizer, is_scheduler
 from .state_dicts import is_module, named_tensors
 

@@ -22,7 +22,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..pickles.numpy_values import count, number
+from ..codecs.pickles.numpy_values import count, number
 from .tensors import unwrapped
 
 _MASTERS = ("master", "master_remainder")

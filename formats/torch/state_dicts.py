@@ -7,8 +7,8 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedError, expect, faults, limits
 
-from ..pickles.numpy_values import numpy_tensor
-from ..pickles.safety import FROM_TYPE
+from ..codecs.pickles.numpy_values import numpy_tensor
+from ..codecs.pickles.safety import FROM_TYPE
 from .packed import unpacked
 from .tensors import unwrapped, utility
 

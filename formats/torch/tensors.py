@@ -25,8 +25,8 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..pickles.numpy_values import numpy_tensor
-from ..pickles.safety import FROM_TYPE
+from ..codecs.pickles.numpy_values import numpy_tensor
+from ..codecs.pickles.safety import FROM_TYPE
 
 _STORAGE_DTYPES = {
     "Float": "float32",

@@ -19,8 +19,8 @@ from ckpttool.adapter import (
     wrapper_entries,
 )
 
-from ..flat import apply_note
-from ..pickles.numpy_values import count, number
+from ..codecs.flat import apply_note
+from ..codecs.pickles.numpy_values import count, number
 from ..safetensors.container import shard_findings
 from .container import load_file
 from .finding import Path, containers, dotted, find_model, is_bookkeeping

@@ -27,7 +27,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.formats.bigdl import checksums, java, protobuf
 from ckpttool.formats.bigdl.java_writer import serialized
-from ckpttool.formats.links import Link, unlinked
+from ckpttool.formats.codecs.links import Link, unlinked
 
 SAMPLES = FIXTURES / "bigdl"
 SGD, ADAM = SAMPLES / "local_mlp_sgd_v013", SAMPLES / "local_mlp_adam_history_v24"

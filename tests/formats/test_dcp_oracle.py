@@ -9,7 +9,7 @@ from support.ranks import ORACLES, Call, run_ranks
 
 import ckpttool
 from ckpttool.adapter import Checkpoint, Group, Optimizer, TrainerState, stream
-from ckpttool.formats.flat import METADATA_KEY, flatten
+from ckpttool.formats.codecs.flat import METADATA_KEY, flatten
 from ckpttool.formats.safetensors import container as safetensors
 
 pytestmark = pytest.mark.oracle

@@ -18,10 +18,10 @@ from support.models import raw_bytes, tiny, train, trained
 
 import ckpttool
 from ckpttool.adapter import Global, Group, Instance, MemorySource, Optimizer, dtypes, full, locate, zeros
-from ckpttool.formats import zips
-from ckpttool.formats.pickles.reader import loads
-from ckpttool.formats.pickles.safety import is_safe
-from ckpttool.formats.pickles.writer import dumps
+from ckpttool.formats.codecs import zips
+from ckpttool.formats.codecs.pickles.reader import loads
+from ckpttool.formats.codecs.pickles.safety import is_safe
+from ckpttool.formats.codecs.pickles.writer import dumps
 from ckpttool.formats.torch.container import load_files
 
 SAMPLES = FIXTURES / "torch"

@@ -7,8 +7,8 @@ import zipfile
 from fuzz import targets
 
 from ckpttool.adapter import DamagedError, Instance, walk
-from ckpttool.formats.pickles.reader import EndedEarlyError, Unpickler
-from ckpttool.formats.pickles.writer import dumps
+from ckpttool.formats.codecs.pickles.reader import EndedEarlyError, Unpickler
+from ckpttool.formats.codecs.pickles.writer import dumps
 
 EXTREMES = (b"\xff\xff\xff\x7f", b"\xff" * 8, bytes(4), b"\0\0\0\x80", b"null", b"-1", b"[]", b"1e99")
 VALUES = (None, "text", 0, 7, -1, 0.5, [], [3], {}, {"key": 1})

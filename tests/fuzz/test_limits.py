@@ -12,7 +12,7 @@ import h5py
 import pytest
 
 from ckpttool.adapter import Global, Instance, Ordered, from_bytes
-from ckpttool.formats.pickles.writer import dumps
+from ckpttool.formats.codecs.pickles.writer import dumps
 
 
 def torch_file(path, data, storage=bytes(4), compression=zipfile.ZIP_STORED):

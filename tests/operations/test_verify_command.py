@@ -17,8 +17,8 @@ from support import FIXTURES, contents, models, run
 from support.resuming import formula_tokens, perceptron, trained_perceptron
 
 import ckpttool
+from ckpttool.checkpoint.optimizers.schedules import rate
 from ckpttool.operations.verification import Setup
-from ckpttool.operations.verification.schedules import rate
 
 INFINITRAIN = FIXTURES / "infinitrain/llama_dp2_tp2_pp2"
 STEP = INFINITRAIN / "checkpoint_step_000003"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Optimizer
-from ...checkpoint.optimizer_kinds import MASTER_SLOTS, presume
+from ...checkpoint.optimizers.kinds import MASTER_SLOTS, presume
 
 KINDS = ("adam", "adamw", "radam", "nadam")
 SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", *MASTER_SLOTS))

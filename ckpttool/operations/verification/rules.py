@@ -8,14 +8,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
-from ...checkpoint.optimizer_kinds import MASTER_SLOTS, foreign_slots
-from ...checkpoint.optimizer_settings import facts_of, fill_settings
+from ...checkpoint.optimizers import schedules
+from ...checkpoint.optimizers.kinds import MASTER_SLOTS, foreign_slots
+from ...checkpoint.optimizers.settings import facts_of, fill_settings
 from ...errors import UnsupportedError, unknown_choice
 from ...report import Report
 from ...tensors.build import item
 from ...tensors.tensor import Tensor
 from ...text import some
-from . import schedules
 from .request import GROUP_SETTINGS, Request
 
 _ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..errors import MissingFactError
-from ..tensors.build import item
-from ..tensors.tensor import Tensor
-from .checkpoint import Group, Optimizer
-from .facts import BETAS
+from ...errors import MissingFactError
+from ...tensors.build import item
+from ...tensors.tensor import Tensor
+from ..checkpoint import Group, Optimizer
+from ..facts import BETAS
 
 _ADAM = ("betas", "eps")
 _NUMBERS: dict[str | None, tuple[str, ...]] = {

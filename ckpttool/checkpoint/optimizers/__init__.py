@@ -1,0 +1,1 @@
+"""What is known of optimizers, whichever format stores them: kinds, settings, state and schedules."""

@@ -1,0 +1,1 @@
+"""What several formats share. A codec is no format, and imports none."""
