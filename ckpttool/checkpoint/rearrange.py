@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import faults
 from ..errors import RefusedError
+from ..tensors.elementwise import Mapped, changes_values
 from ..tensors.inert import walk
 from ..tensors.tensor import Tensor
 from ..text import some
@@ -18,10 +19,14 @@ _SAME_FOR_ALL = ("step", "mu_product", "eta", "mu")
 """Scalar slots that depend on the count of updates alone."""
 _WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
 _COUNT = "n_averaged"
+_WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
 
 
 class Move(NamedTuple):
-    """Weights `sources` become `targets` through `transform`. With no transform it is a renaming, or a removal."""
+    """Weights `sources` become `targets` through `transform`. With no transform it is a renaming, or a removal.
+
+    Slots move with the elements. A transform that computes a weight from itself applies only to it and its master.
+    """
 
     sources: Sequence[str]
     targets: Sequence[str]
@@ -139,20 +144,34 @@ def _move_slots(
         settings.get(name) != settings.get(first) for name in move.sources
     ):
         message = f"{some(move.sources)} must be fused, but the optimizer does not treat them alike"
-        raise RefusedError(message, remedy="Pass --weights-only to leave the optimizer behind.")
+        raise RefusedError(message, remedy=_WEIGHTS_ONLY)
     moved: list[dict[str, Any]] = [{} for _ in move.targets]
     for slot, value in entries[0].items():
         if follows(value, weights[first]):
-            results: Sequence[Any] = _apply(move, [entry[slot] for entry in entries])
+            results: Sequence[Any] = _move_slot(move, slot, [entry[slot] for entry in entries])
         else:
             require_scalar(first, slot, value)
             if len(entries) > 1 and slot not in _SAME_FOR_ALL and value is not None:
                 message = f"{some(move.sources)} must be fused, but the optimizer keeps a {slot} of its own for each"
-                raise RefusedError(message, remedy="Pass --weights-only to leave the optimizer behind.")
+                raise RefusedError(message, remedy=_WEIGHTS_ONLY)
             results = [value] * len(moved)
         for entry, result in zip(moved, results, strict=True):
             entry[slot] = result
     return moved
+
+
+def _move_slot(move: Move, slot: str, tensors: list[Tensor]) -> Sequence[Tensor]:
+    results = _apply(move, tensors)
+    if slot == "master" or not changes_values(tensors, results):
+        return results
+    if len(tensors) == len(results) == 1 and slot != "master_remainder":
+        node = results[0]
+        while isinstance(node, Mapped) and node is not tensors[0]:
+            node = node.inputs[0]
+        if node is tensors[0]:
+            return tensors
+    message = f"its values would change, and it is not known how its optimizer slot {slot} should follow"
+    raise RefusedError(message, tensor=move.sources[0], remedy=_WEIGHTS_ONLY)
 
 
 def require_scalar(name: str, slot: str, value: object) -> None:
@@ -162,7 +181,7 @@ def require_scalar(name: str, slot: str, value: object) -> None:
         if (isinstance(node, Tensor) and node.numel > 1) or (isinstance(node, bytes) and len(node) > 16):
             form = "holds tensors in a form of its own" if path else f"has shape {list(getattr(node, 'shape', ()))}"
             message = f"its optimizer slot {slot} {form}, so it cannot be rearranged with the weight"
-            raise RefusedError(message, tensor=name, remedy="Pass --weights-only to leave the optimizer behind.")
+            raise RefusedError(message, tensor=name, remedy=_WEIGHTS_ONLY)
 
 
 def require_names(checkpoint: Checkpoint, why: str) -> None:

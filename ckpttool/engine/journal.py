@@ -8,13 +8,15 @@ import os
 import pickle
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from .. import __version__
 from ..checkpoint.checkpoint import Checksum
 from ..errors import StaleJournalError
+from ..tensors.elementwise import operations
 from ..tensors.source import MemorySource
+from ..tensors.tensor import Tensor
 from .output import OutputFile
 from .plan import Grain, Schedule
 from .resources import SMALLEST_BLOCK
@@ -33,8 +35,8 @@ class _ResultsOnly(pickle.Unpickler):
         return found
 
 
-def _fingerprint(intent: str, files: Iterable[OutputFile], schedule: Schedule) -> bytes:
-    """Of the options, the output's structure, where each piece comes from, and the sources' sizes and times."""
+def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -> bytes:
+    """Of the options, the output's structure, where each piece comes from and how, and the sources' sizes and times."""
     tasks, footprint, _ = schedule
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
@@ -42,6 +44,8 @@ def _fingerprint(intent: str, files: Iterable[OutputFile], schedule: Schedule) -
             b"".join([ascii((file.path, file.size)).encode(), *(s for s in file.segments if isinstance(s, bytes))])
         )
     digest.update(repr([footprint.signature, *([piece[:2] for piece in task.pieces] for task in tasks)]).encode())
+    for place, operation in operations(s for file in files for s in file.segments if isinstance(s, Tensor)):
+        digest.update(pickle.dumps((place, type(operation).__qualname__, vars(operation))))
     for source in footprint.sources:
         digest.update(source.data if isinstance(source, MemorySource) else ascii(source.identity()).encode())
     return digest.hexdigest().encode()
@@ -58,7 +62,7 @@ def earlier_grain(path: str) -> Grain | None:
 class Journal:
     """The grain and a fingerprint, then a length and a pickled outcome for each finished task."""
 
-    def __init__(self, path: str, intent: str, files: Iterable[OutputFile], schedule: Schedule) -> None:
+    def __init__(self, path: str, intent: str, files: Sequence[OutputFile], schedule: Schedule) -> None:
         self.path, self._numbers = path, schedule.footprint.sources
         self._header = _GRAIN.pack(*schedule.grain) + _fingerprint(intent, files, schedule)
 

@@ -21,9 +21,9 @@ def config_file(config: object) -> Location | None:
     return path / "config.json" if path.is_dir() else path if path.name == "config.json" else None
 
 
-def saved_with_config(source: Checkpoint, config: object) -> Iterator[Checkpoint]:
+def saved_with_config(source: Checkpoint, file: Location | None) -> Iterator[Checkpoint]:
     """The models whose weights were saved together with their config: the source, and the one beside --config."""
     yield as_read(source)
-    if file := config_file(config):
+    if file:
         with suppress(CkptError):
             yield open_sound(file.parent, metadata_only=True).checkpoint

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import glob
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import faults, limits, registry
-from ..architectures.side_files import leave_behind, with_files_beside
+from ..architectures.side_files import leave_behind
 from ..checkpoint.checkpoint import Checkpoint, Layout
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
@@ -18,12 +18,17 @@ from ..engine.runner import Progress, Resources
 from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
 from ..report import Entry, Report
-from . import transforms
+from ..tensors.build import sources_of
+from ..tensors.tensor import Tensor
+from ..transforms import Transform, apply_transforms
+from ..transforms.casting import Cast, CastState, widens
+from ..transforms.naming import Unwrap, name_transforms
+from ..transforms.selection import Select, WeightsOnly
+from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
 from .facts import given_facts, require_used
 from .integrity import replica_checks
-from .naming import translated
 from .opening import Opened, adopt, open_model, open_sound
 from .writing import Plan, execute
 
@@ -83,12 +88,13 @@ def convert(
     memory: int | str | None = None,
     progress: Progress | None = None,
     cluster: str | None = None,
+    transforms: Sequence[Transform] = (),
     **options: Any,
 ) -> Conversion:
     """Write a path, or a checkpoint in hand, in another format. The arguments are the flags of `ckpttool convert`.
 
     `with_state` is True for --with-state, False for --weights-only, and None for the target format's default.
-    With a `layout` this is `reshard`.
+    With a `layout` this is `reshard`. `transforms` come before those that the flags ask for.
     """
     resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
     target_path, options = locate(str(destination)), registry.given_options(options)
@@ -99,55 +105,49 @@ def convert(
         wants_state = (named is None or named.state == "by default") if with_state is None else with_state
         opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
     target = named or _default_target(opened, target_path, layout)
-    _require_supported(target, with_state, template is not None, options)
+    _require_supported(target, with_state, template is not None, names, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
-    _report_reading(opened, report, state)
-    if opened.damage and dtype and transforms.widens(opened.checkpoint, dtype):
+    _report_reading(opened, report, state, target is not opened.adapter or bool(include or exclude))
+    if opened.damage and dtype and widens(opened.checkpoint, dtype):
         report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
-
-    template_path = None if template is None else locate(template)
+    template_path, config_path = None if template is None else locate(template), config_file(config)
     request = WriteRequest(
         target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
-    )._replace(saved_with_config=partial(saved_with_config, opened.checkpoint, config))
+    )._replace(saved_with_config=partial(saved_with_config, opened.checkpoint, config_path))
 
-    def plan_write(original: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
-        checkpoint = transforms.unwrap(original, report) if unwrap else original
-        checkpoint = selection = transforms.selected(checkpoint, _listed(include), _listed(exclude), report)
-        if dtype:
-            trains_masters = state and "masters" in target.keeps
-            checkpoint = transforms.with_dtype(checkpoint, dtype, report, trains_masters=trains_masters)
-            if trains_masters:
-                checkpoint = transforms.with_originals_as_masters(checkpoint, selection, report)
-        if not state:
-            checkpoint = transforms.weights_only(checkpoint, report)
-        elif state_dtype:
-            checkpoint = transforms.with_state_dtype(checkpoint, state_dtype, report)
-        for optimizer in checkpoint.optimizers if target is not opened.adapter or include or exclude else ():
-            if optimizer.names_assumed and not optimizer.unnamed:
-                report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
-        if (file := config_file(config)) and transforms.keeps_files(target, state):
-            checkpoint = with_files_beside(checkpoint, file, report)
-        checkpoint = transforms.fitted_to(checkpoint, target, state, report)
-        checkpoint = transforms.with_new_names(translated(checkpoint, names, target, report), rename or {}, report)
+    steps = [*transforms, Unwrap()] if unwrap else [*transforms]
+    if include or exclude:
+        steps.append(Select(include, exclude, state))
+    edits = len(steps)
+    if dtype:
+        steps.append(Cast(dtype, trains_masters=state and "masters" in target.keeps))
+    if not state:
+        steps.append(WeightsOnly())
+    elif state_dtype:
+        steps.append(CastState(state_dtype))
+    if config_path and keeps_files(target, state):
+        steps.append(AddModelFiles(config_path))
+    steps += [FitToTarget(target.name, state, not (names or target.is_container)), *name_transforms(names, rename)]
+
+    def plan_write(source: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
+        selection = apply_transforms(source, steps[:edits], report)
+        checkpoint = apply_transforms(selection, steps[edits:], report)
         with faults.blamed_on(opened.path):
             checkpoint = target.prepare(checkpoint, request._replace(report=report))
             return selection, checkpoint, target.lay_out(checkpoint, request._replace(report=report))
 
     selection, checkpoint, files = plan_write(opened.checkpoint, report)
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
-    with faults.blamed_on(opened.path):
-        checks = [*replica_checks(checkpoint), *opened.adapter.integrity(opened.checkpoint)]
-        finite = copy_checks(selection, dtype)
-    intent = (target.name, target_layout, state, dtype, state_dtype, names, unwrap, sorted(options.items()))
-    plan = Plan(
-        opened.checkpoint,
-        files,
-        [*checks, *finite],
-        target_path,
-        repr(intent),
-        None if isinstance(source, Checkpoint) else locate(source),
-    )
+    given = None if isinstance(source, Checkpoint) else locate(source)
+    inputs = [opened._replace(checkpoint=replace(opened.checkpoint, replicas=checkpoint.replicas))]
+    inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or not given else []
+    checks: list[Check] = []
+    for each in inputs:
+        with faults.blamed_on(each.path):
+            checks += [*replica_checks(each.checkpoint), *each.adapter.integrity(each.checkpoint)]
+    sources, intent = [each.checkpoint for each in inputs], repr((steps, target_layout, sorted(options.items())))
+    plan = Plan(sources, files, [*checks, *copy_checks(selection, dtype)], target_path, intent, given)
     if dry_run:
         plan.require_apart()
         plan.require_replaceable(force)
@@ -160,21 +160,10 @@ def convert(
         if verify:
             from .verification.hook import ResumeCheck
 
-            original = transforms.unwrap(opened.checkpoint, report) if unwrap else opened.checkpoint
-            hooks.append(
-                ResumeCheck(
-                    original,
-                    target,
-                    request,
-                    model=model,
-                    exclude=_left_out(original, selection) if include else _listed(exclude),
-                    names=names,
-                    rename=rename,
-                )
-            )
+            hooks.append(ResumeCheck(opened.checkpoint, steps, target.name, request, model))
         execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
     sizes = {file.path or target_path.name: file.size for file in files}
-    pending = _pending(checkpoint, checks, bool(dtype or state_dtype)) if dry_run else []
+    pending = _pending(steps, sources, checks) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
     written = target_layout._replace(zero=target_layout.zero and min(target_layout.zero, target.highest_zero))
     return Conversion(*where, written, sizes, report.entries, dry_run, pending)
@@ -199,14 +188,15 @@ def reshard(
     return convert(source, destination, layout=Layout(dp, tp, pp, vpp, ep, zero), **arguments)
 
 
-def _listed(patterns: Sequence[str]) -> Sequence[str]:
-    return [patterns] if isinstance(patterns, str) else patterns
-
-
-def _left_out(whole: Checkpoint, selection: Checkpoint) -> list[str]:
-    """Patterns for exactly the tensors that the selection lacks."""
-    kept = transforms.selectable(selection)
-    return [glob.escape(key) for key in transforms.selectable(whole) if key not in kept]
+def _other_inputs(source: Checkpoint, transforms: Sequence[Transform], files: Sequence[OutputFile]) -> Iterator[Opened]:
+    """What the transforms read, and whatever else the output has tensors of, each with the replicas that matter."""
+    read = sources_of(segment for file in files for segment in file.segments if isinstance(segment, Tensor))
+    mixed_in = [
+        file.checkpoint for file in sorted(read, key=str) if file.checkpoint and file.checkpoint.path != source.path
+    ]
+    for other in dict.fromkeys([*(other for transform in transforms for other in transform.inputs), *mixed_in]):
+        replicas = [copies for copies in other.replicas if read & sources_of(copy for _, copy in copies.copies)]
+        yield adopt(replace(other, replicas=replicas), {})
 
 
 def _by_extension(destination: Location) -> Format | None:
@@ -228,7 +218,9 @@ def _default_target(opened: Opened, destination: Location, layout: Layout | None
     return _by_extension(destination) or general
 
 
-def _require_supported(target: Format, with_state: bool | None, has_template: bool, options: Mapping[str, Any]) -> None:
+def _require_supported(
+    target: Format, with_state: bool | None, has_template: bool, names: str | None, options: Mapping[str, Any]
+) -> None:
     if not target.can_write:
         raise UnsupportedError(
             f"{target.name} can only be read", remedy="`ckpttool formats` lists what can be written."
@@ -240,6 +232,9 @@ def _require_supported(target: Format, with_state: bool | None, has_template: bo
     if has_template and not target.takes_template:
         able = ", ".join(name for name, adapter in registry.formats().items() if adapter.takes_template)
         raise UsageError(f"--template is not for {target.name}", remedy=f"It applies to {able}.")
+    variant_of = [adapter.naming for adapter in registry.formats().values() if names in adapter.namings]
+    if names and not target.is_container and target.naming not in (None, names, *variant_of):
+        raise UsageError(f"{target.name} has its own names", remedy="--names is for containers such as safetensors.")
     for name in options:
         users = registry.users_of(name)
         if registry.options()[name].when == "write" and target.name not in users:
@@ -264,7 +259,7 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
     return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})
 
 
-def _report_reading(opened: Opened, report: Report, with_state: bool) -> None:
+def _report_reading(opened: Opened, report: Report, with_state: bool, uses_names: bool) -> None:
     for remark in opened.remarks():
         report.add("note", remark)
     is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
@@ -276,6 +271,9 @@ def _report_reading(opened: Opened, report: Report, with_state: bool) -> None:
             left = [name for name in others if name not in carried]
             resumes = with_state and opened.checkpoint.has_state
             leave_behind(left, "which ckpttool does not read in the source's folder", report, resumes=resumes)
+    for optimizer in opened.checkpoint.optimizers:
+        if with_state and uses_names and optimizer.names_assumed and not optimizer.unnamed:
+            report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
         if finding.code == faults.LEFT_OUT.code:
@@ -284,10 +282,9 @@ def _report_reading(opened: Opened, report: Report, with_state: bool) -> None:
             report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
 
 
-def _pending(checkpoint: Checkpoint, planned: Sequence[Check], casts: bool) -> list[str]:
-    checks = {
-        "casts do not overflow": casts,
-        "replicas and tied copies are equal": checkpoint.replicas,
-        "stored checksums match": checkpoint.checksums or len(planned) > len(checkpoint.replicas),
-    }
+def _pending(transforms: Sequence[Transform], inputs: Sequence[Checkpoint], planned: Sequence[Check]) -> list[str]:
+    checks = dict.fromkeys((check for transform in transforms for check in transform.pending), True)
+    replicas = sum(len(source.replicas) for source in inputs)
+    checks["replicas and tied copies are equal"] = replicas > 0
+    checks["stored checksums match"] = any(source.checksums for source in inputs) or len(planned) > replicas
     return [what for what, applies in checks.items() if applies]

@@ -19,12 +19,12 @@ from ..errors import CkptError, UsageError
 from ..report import Report
 from ..tensors.tensor import Tensor
 from ..text import counted, some
+from ..transforms.naming import Translate
 from .differences import Difference, Outcome
 from .differences.configs import compare_configs
 from .differences.files import compare_files
 from .differences.state import compare_state
 from .facts import given_facts
-from .naming import with_naming
 from .opening import open_model, open_sound
 
 
@@ -195,7 +195,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
         )
     elif a.naming != b.naming and not same_names:
         try:
-            a, b = (with_naming(side, "torch", report) if side.naming else side for side in (a, b))
+            a, b = (Translate("torch").apply(side, report) if side.naming else side for side in (a, b))
             remarks.append("compared in PyTorch's names")
         except CkptError as error:
             remarks.append(f"the namings differ and cannot be reconciled: {error.message}")

@@ -12,6 +12,8 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
+from ..tensors.build import sources_of
+from ..tensors.source import MemorySource
 from ..text import some
 from .chronology import one_series, require_newest
 from .discovery import detect, saves_in
@@ -185,4 +187,7 @@ def open(
     **options: Any,
 ) -> Checkpoint:
     """Read a checkpoint's metadata. Tensors are lazy: `open(path)["lm_head.weight"][:10].numpy()` reads ten rows."""
-    return open_sound(path, source_format, config, assume, options).checkpoint
+    checkpoint = open_sound(path, source_format, config, assume, options).checkpoint
+    for source in sources_of(checkpoint.tensors().values()):
+        source.checkpoint = None if isinstance(source, MemorySource) else checkpoint
+    return checkpoint

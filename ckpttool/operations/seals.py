@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .. import faults
-from ..checkpoint.checkpoint import Checkpoint
 from ..engine.local import close_idle_files
 from ..engine.location import SEAL_PATTERN, Location, PathLike
 from ..engine.output import OutputFile
@@ -72,7 +71,7 @@ def seal(
         return Seal(str(target), str(opened.path), dict.fromkeys(names.values()), size)
     resources = Resources(jobs, memory, progress)
     digests = {names[file]: digest for file, digest in digests_of(files, resources).items()}
-    plan = Plan(Checkpoint(), [OutputFile("", [_manifest(digests)])], [], target)
+    plan = Plan([], [OutputFile("", [_manifest(digests)])], [], target)
     execute(plan, Report(), resources, force=force, sync=sync)
     return Seal(str(target), str(opened.path), {**digests}, size)
 

@@ -30,25 +30,28 @@ if TYPE_CHECKING:
 
 
 class Plan(NamedTuple):
-    source: Checkpoint
+    inputs: Sequence[Checkpoint]
+    """The source, and every other checkpoint whose tensors are read."""
     files: Sequence[OutputFile]
     checks: Sequence[Check]
     """They need values, so they run during the copy and can stop the commit."""
     destination: Location
     intent: str = ""
-    """The options that shaped it."""
+    """The transforms and options that shaped it."""
     given: Location | None = None
     """SRC as the user gave it, which may be a whole run."""
 
     def require_apart(self) -> None:
-        targets, source = entries(self.destination, self.files), self.source
+        targets = entries(self.destination, self.files)
         held: list[object] = [segment for file in self.files for segment in file.segments]
         if existing := [target for target in targets if target.exists()]:
             # A new entry may go into a run folder, but nothing of the source is replaced, whether it is copied or not.
             require_apart(existing, filter(None, [self.given]))
-            held += [node for _, node in walk([source.tensors(), source.files, source.native, source.trainer.rng])]
+            parts = [[source.tensors(), source.files, source.native, source.trainer.rng] for source in self.inputs]
+            held += [node for _, node in walk(parts)]
         files = sources_of(tensor for tensor in held if isinstance(tensor, Tensor))
-        require_apart(targets, filter(None, (source.path, *(f.name for f in files if not isinstance(f, MemorySource)))))
+        names = [file.name for file in files if not isinstance(file, MemorySource)]
+        require_apart(targets, filter(None, [*(source.path for source in self.inputs), *names]))
 
     def require_replaceable(self, force: bool) -> None:
         if self.destination.is_dir() and any(not file.path for file in self.files):
@@ -56,9 +59,10 @@ class Plan(NamedTuple):
         for target in entries(self.destination, self.files):
             require_replaceable(target, force, {file.path.partition("/")[0] for file in self.files})
 
-    def judge(self, results: Results, report: Report) -> None:
-        for finding in checksum_findings(self.source, results.corrupt):
-            raise finding.error()
+    def check_results(self, results: Results, report: Report) -> None:
+        for source in self.inputs:
+            for finding in checksum_findings(source, (bad for bad in results.corrupt if bad[0] in source.checksums)):
+                raise finding.error()
         findings = judged(self.checks, results.values)
         if diverged := [finding for finding in findings if finding.code == "non-finite"]:
             first, more = diverged[0], f", and {len(diverged) - 1:,} more weights are not finite" * (len(diverged) > 1)
@@ -97,14 +101,15 @@ def execute(
         from ..engine import remote_commit
 
         staging = remote_commit.staged(plan.destination.path, readable=bool(before_commit), resume=resume, force=force)
-    work = Work(plan.files, [check.job for check in plan.checks], plan.source.checksums, report.lose, plan.intent)
+    checksums = [checksum for source in plan.inputs for checksum in source.checksums]
+    work = Work(plan.files, [check.job for check in plan.checks], checksums, report.lose, plan.intent)
     stage, replaced = None, None
     try:
         with staging as stage:
             # Only now, because entering may have put back a checkpoint that a killed run was replacing.
             replaced = stage.listing(plan.files)
             plan.require_replaceable(force)
-            plan.judge(stage.write(work, resources), report)
+            plan.check_results(stage.write(work, resources), report)
             if resume:
                 report.add(
                     "note",

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from . import dtypes
+from .build import sources_of
 from .dtypes import DType
 from .shapes import Shape
-from .source import Reader, Source
+from .source import Reader
 from .tensor import Tensor, View, zeros
 
 if TYPE_CHECKING:
@@ -33,12 +34,8 @@ class Mapped(Tensor):
     def __init__(self, operation: Operation, inputs: list[Tensor], dtype: DType) -> None:
         self.operation, self.inputs, self.dtype, self.shape = operation, inputs, dtype, inputs[0].shape
 
-    def views(self) -> Iterator[View]:
-        for tensor in self.inputs:
-            yield from tensor.views()
-
-    def sources(self) -> set[Source]:
-        return {source for tensor in self.inputs for source in tensor.sources()}
+    def operands(self) -> Sequence[Tensor]:
+        return self.inputs
 
     def uncropped(self) -> Tensor | None:
         return self.inputs[0].uncropped() if len(self.inputs) == 1 else None
@@ -68,6 +65,28 @@ def mapped(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tens
     if any(tensor.shape != inputs[0].shape for tensor in inputs):
         raise ValueError(f"the shapes of {list(inputs)} differ")
     return Mapped(operation, list(inputs), dtype) if inputs[0].numel else zeros(dtype, inputs[0].shape)
+
+
+def operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]]:
+    """Each computation in the recipes, after a number for its place that is the same in every process."""
+    nodes = list(dict.fromkeys(tensors))
+    seen = set(nodes)
+    for place, node in enumerate(nodes):
+        if isinstance(node, Mapped):
+            yield place, node.operation
+        inner = [operand for operand in node.operands() if type(operand) is not View and operand not in seen]
+        seen.update(inner)
+        nodes += inner
+
+
+def changes_values(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
+    """Whether `after` holds more than the elements of `before`, in any arrangement, and zeros."""
+    if not (new := set(after).difference(before)):
+        return False
+    computed = {id(operation) for _, operation in operations(new)}
+    if computed and not computed <= {id(operation) for _, operation in operations(before)}:
+        return True
+    return not sources_of(new) <= sources_of([*before, zeros(dtypes.UINT8, ())])
 
 
 class _Cast(Operation):

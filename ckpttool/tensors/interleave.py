@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import TYPE_CHECKING, Any
 
 from .shapes import Shape, replaced
 from .source import Reader
-from .tensor import Tensor, View, zeros
+from .tensor import Tensor, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -20,9 +20,8 @@ class Interleaved(Tensor):
     def __init__(self, parts: list[Tensor], axis: int, shape: Shape) -> None:
         self.parts, self.axis, self.dtype, self.shape = parts, axis, parts[0].dtype, shape
 
-    def views(self) -> Iterator[View]:
-        for part in self.parts:
-            yield from part.views()
+    def operands(self) -> Sequence[Tensor]:
+        return self.parts
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         before = (slice(None),) * self.axis

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import faults
+
+if TYPE_CHECKING:
+    from ..checkpoint.checkpoint import Checkpoint
 
 
 class Source(ABC):
@@ -16,6 +19,11 @@ class Source(ABC):
     size: int
     max_gap: int = 2048
     """Reading through a gap this large costs no more than another request."""
+    checkpoint: Checkpoint | None = None
+    """Set by `ckpttool.open`, so that a write finds the checksums of tensors that were put into another checkpoint."""
+
+    def __getstate__(self) -> object:
+        return {name: value for name, value in vars(self).items() if name != "checkpoint"}
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:

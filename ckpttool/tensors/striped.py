@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from .shapes import Shape
-from .source import Reader, Source, Span
+from .source import Reader, Span
 from .tensor import Concat, Cropped, Tensor, View, zeros
 
 if TYPE_CHECKING:
@@ -48,8 +48,8 @@ class Striped(Tensor):
         for share in self._shares():
             yield from share.views()
 
-    def sources(self) -> set[Source]:
-        return set[Source]().union(*[self.buffers[rank].sources() for rank in self._ranks()])
+    def operands(self) -> Sequence[Tensor]:
+        return self.buffers[self._ranks().start : self._ranks().stop]
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self._joined().fill(out, reader)

@@ -155,13 +155,18 @@ class Tensor(ABC):
         """The byte ranges that, end to end, are this tensor; None if it takes more than copying."""
         return None
 
-    @abstractmethod
+    def operands(self) -> Sequence[Tensor]:
+        """The tensors that this one is made of. It may use only part of each."""
+        return ()
+
     def views(self) -> Iterator[View]:
         """The leaves that reading this tensor touches."""
+        for operand in self.operands():
+            yield from operand.views()
 
     def sources(self) -> set[Source]:
-        """Those of `views`, and perhaps of their neighbours, where that is quicker to say."""
-        return {view.source for view in self.views()}
+        """The sources of all operands: a quick superset of those that `views` read."""
+        return set[Source]().union(*[operand.sources() for operand in self.operands()])
 
     def uncropped(self) -> Tensor | None:
         """A tensor whose rows hold all that this one's rows read, if other column shards are likely to share it."""
@@ -269,12 +274,8 @@ class Concat(Tensor):
             joined += spans
         return joined
 
-    def views(self) -> Iterator[View]:
-        for part in self.parts:
-            yield from part.views()
-
-    def sources(self) -> set[Source]:
-        return set[Source]().union(*[part.sources() for part in self.parts])
+    def operands(self) -> Sequence[Tensor]:
+        return self.parts
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         before = (slice(None),) * self.axis
@@ -320,11 +321,8 @@ class Reshaped(Tensor):
     def spans(self) -> list[Span] | None:
         return self.base.spans()
 
-    def views(self) -> Iterator[View]:
-        return self.base.views()
-
-    def sources(self) -> set[Source]:
-        return self.base.sources()
+    def operands(self) -> Sequence[Tensor]:
+        return (self.base,)
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         if out.flags.c_contiguous:
@@ -383,8 +381,8 @@ class Cropped(Tensor):
     def views(self) -> Iterator[View]:
         return self._cut().views()
 
-    def sources(self) -> set[Source]:
-        return self.base.sources()
+    def operands(self) -> Sequence[Tensor]:
+        return (self.base,)
 
     def uncropped(self) -> Tensor:
         return self.base

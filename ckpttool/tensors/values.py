@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import BFLOAT16, FLOAT16, DType
+from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from .shapes import round_up
 
 Bits = NDArray[Any]
@@ -16,6 +16,10 @@ Bits = NDArray[Any]
 BLOCK_ELEMENTS = 1 << 19
 """Smaller blocks are no quicker, and threads would spend their time handing each other the interpreter's lock."""
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
+"""The largest relative distance between neighbouring values."""
+UNDERFLOW = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-24, BFLOAT16: 2.0**-126}
+"""Smaller values may have become zero."""
 FIRST_NON_FINITE = {
     "float64": 0x7FF << 52,
     "float32": 0xFF << 23,
@@ -132,3 +136,34 @@ def _round_to_float16(bits: Bits, high: Bits) -> None:
     narrow -= (126 << 10) & 0xFFFF
     high &= 0x8000
     high |= narrow
+
+
+class Excess(NamedTuple):
+    """How many elements are beyond a limit, and the worst one's measure."""
+
+    elements: int = 0
+    worst: float = 0.0
+
+    def plus(self, other: Excess) -> Excess:
+        return Excess(self.elements + other.elements, max(self.worst, other.worst))
+
+
+def rounding_error(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) -> Excess:
+    """Either neighbour of the master passes, since some trainers round stochastically."""
+    if dtype == master_dtype and np.array_equal(weight, master):
+        return Excess()
+    if (dtype, master_dtype) == (BFLOAT16, FLOAT32):
+        (steps,) = temporaries(master.size, np.uint16)
+        high_halves(master, steps)
+        if np.subtract(weight, steps, out=steps).max() <= 1:
+            return Excess()
+    spacing, floor = (max(table[dtype], table[master_dtype]) for table in (SPACING, UNDERFLOW))
+    excess = Excess()
+    for start in range(0, weight.size, BLOCK_ELEMENTS):
+        exact = decode(master[start : start + BLOCK_ELEMENTS], master_dtype)
+        gap = np.abs(decode(weight[start : start + BLOCK_ELEMENTS], dtype) - exact)
+        beyond = gap > np.abs(exact) * spacing + floor
+        if beyond.any():
+            gap = gap[beyond & np.isfinite(gap)]
+            excess = excess.plus(Excess(gap.size, float(gap.max(initial=0))))
+    return excess

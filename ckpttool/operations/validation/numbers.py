@@ -13,16 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.jobs import Action, Block
-from ...tensors.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
-from ...tensors.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, decode, high_halves, temporaries
+from ...tensors.dtypes import DType
+from ...tensors.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, Excess, decode, rounding_error, temporaries
 
 Bits = NDArray[Any]
 Run = tuple[int, int]
 
-SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
-"""The largest relative distance between neighbouring values."""
-UNDERFLOW = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-24, BFLOAT16: 2.0**-126}
-"""Smaller values may have become zero."""
 SHORTEST_HOLE = 512
 """Bytes in a disk sector."""
 MOST_HOLES = 4
@@ -37,16 +33,6 @@ class Tally(NamedTuple):
     negative_infinity: int = 0
     negative: int = 0
     zeros: int = 0
-
-
-class Excess(NamedTuple):
-    """How many elements are beyond a limit, and the worst one's measure."""
-
-    elements: int = 0
-    worst: float = 0.0
-
-    def plus(self, other: Excess) -> Excess:
-        return Excess(self.elements + other.elements, max(self.worst, other.worst))
 
 
 class Bound(NamedTuple):
@@ -84,7 +70,7 @@ class Count(Action[Counts]):
             return Counts(
                 [tallies.get(at) or _tally(bits[at], dtypes[at], is_squares=False) for at in range(len(bits))],
                 [excess or Excess() for excess in beyond],
-                [from_master(bits[0], dtypes[0], bits[place], dtypes[place]) for place in self.masters],
+                [rounding_error(bits[0], dtypes[0], bits[place], dtypes[place]) for place in self.masters],
                 _holes(bits[0], start) if self.holes else None,
             )
 
@@ -128,27 +114,6 @@ def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess
             beyond = (over > bound.floor) & (square >= 0) & np.isfinite(mean)
             ratios = np.abs(mean[beyond]) / np.sqrt(square[beyond].astype(np.float64))
             excess = (excess or Excess()).plus(Excess(ratios.size, float(ratios.max(initial=0))))
-    return excess
-
-
-def from_master(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) -> Excess:
-    """Either neighbour of the master passes, since some trainers round stochastically."""
-    if dtype == master_dtype and np.array_equal(weight, master):
-        return Excess()
-    if (dtype, master_dtype) == (BFLOAT16, FLOAT32):
-        (steps,) = temporaries(master.size, np.uint16)
-        high_halves(master, steps)
-        if np.subtract(weight, steps, out=steps).max() <= 1:
-            return Excess()
-    spacing, floor = (max(table[dtype], table[master_dtype]) for table in (SPACING, UNDERFLOW))
-    excess = Excess()
-    for start in range(0, weight.size, BLOCK_ELEMENTS):
-        exact = decode(master[start : start + BLOCK_ELEMENTS], master_dtype)
-        gap = np.abs(decode(weight[start : start + BLOCK_ELEMENTS], dtype) - exact)
-        beyond = gap > np.abs(exact) * spacing + floor
-        if beyond.any():
-            gap = gap[beyond & np.isfinite(gap)]
-            excess = excess.plus(Excess(gap.size, float(gap.max(initial=0))))
     return excess
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ... import faults, registry
 from ...faults import COPY_AGAIN, USE_EARLIER
 from ...findings import Rule
+from ...transforms import masters
 
 _MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
 
@@ -18,13 +19,7 @@ ADAM_BOUND = Rule("adam-bound", "error", "A first moment is larger than its seco
 ADAM_BOUND_LIKELY = Rule(
     "adam-bound-likely", "warning", "The betas are not stored, but no usual ones could give these moments.", _MIXED
 )
-MASTER_MISMATCH = Rule(
-    "master-mismatch",
-    "error",
-    "A weight is not its master copy rounded up or down.",
-    "Resuming replaces the weights by the masters. Use an earlier checkpoint, or keep the weights alone with "
-    "`ckpttool convert --weights-only`.",
-)
+MASTER_MISMATCH = masters.MASTER_MISMATCH
 ZERO_WEIGHT = Rule("zero-weight", "error", "A weight matrix that must have been trained is all zeros.", COPY_AGAIN)
 ZERO_TENSOR = Rule(
     "zero-tensor", "warning", "A weight is all zeros.", "Unless the model starts it at zero, copy the checkpoint again."

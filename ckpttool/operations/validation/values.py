@@ -15,9 +15,10 @@ from ...findings import Finding, Rule
 from ...tensors.build import file_of
 from ...tensors.shapes import Shape
 from ...tensors.tensor import Reshaped, Tensor
+from ...tensors.values import SPACING, UNDERFLOW
 from ...text import counted, some
 from . import adam, rules
-from .numbers import MOST_HOLES, SHORTEST_HOLE, SPACING, UNDERFLOW, Bound, Count, Counts, Read, Tally
+from .numbers import MOST_HOLES, SHORTEST_HOLE, Bound, Count, Counts, Read, Tally
 from .structure import known_family
 
 _SUMS_OF_SQUARES = frozenset(

@@ -9,6 +9,8 @@ from ...checkpoint.facts import FACTS, check_facts
 from ...engine.location import PathLike
 from ...errors import UsageError
 from ...text import some
+from ...transforms.naming import name_transforms
+from ...transforms.selection import Select
 from ..facts import given_facts
 from ..opening import open_sound
 from .request import Request, Setup, numbers, require_extra
@@ -75,9 +77,7 @@ def verify(
         tolerance=tolerance,
         weights_only=weights_only,
         dropout=dropout,
-        names=names,
-        exclude=[exclude] if isinstance(exclude, str) else exclude,
-        rename=rename or {},
+        transforms=[*([Select((), exclude, not weights_only)] if exclude else []), *name_transforms(names, rename)],
         reload=reload,
         save=save,
         save_after=save_after,

@@ -2,47 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location
 from ...errors import CkptError, MissingFactError, UnsupportedError
-from ...format import Format, WriteRequest
+from ...format import WriteRequest
 from ...report import Report
+from ...transforms import Transform, apply_transforms
 from ..opening import open_sound
-from .naming import chosen
+from .naming import apply_request
 from .request import Request, require_extra
 from .results import Verification
 
 
+@dataclass(frozen=True)
 class ResumeCheck:
-    """A hook for `execute`. `model` is a factory, as for `verify`.
+    """A hook for `execute`. The output is resumed as it was written, and the source after the write's `transforms`."""
 
-    The output is resumed as it was written. `exclude`, `names` and `rename` are the conversion's, for the source.
-    """
+    source: Checkpoint
+    transforms: Sequence[Transform]
+    format: str
+    request: WriteRequest
+    model: str | Callable[..., Any] | None
 
-    def __init__(
-        self,
-        source: Checkpoint,
-        target: Format,
-        request: WriteRequest,
-        *,
-        model: str | Callable[..., Any] | None = None,
-        exclude: Sequence[str] = (),
-        names: str | None = None,
-        rename: Mapping[str, str] | None = None,
-    ) -> None:
+    def __post_init__(self) -> None:
         require_extra()
-        self.source, self.target, self.request = source, target, request
-        self.resume = Request(model=model, weights_only=not request.with_state, reload=False)
-        self.changes = replace(self.resume, exclude=exclude, names=names, rename=rename or {})
 
     def __call__(self, output: Location) -> None:
-        written = replace(reopened(output, self.target.name, self.source, self.request.layout.vpp), path="the output")
-        result = self._compared(written)
+        written = replace(reopened(output, self.format, self.source, self.request.layout.vpp), path="the output")
+        result = self._compare(written)
         if not (result.ok or result.steps):
             raise CkptError(
                 f"the source cannot be resumed, so the output could not be verified and was discarded: {result.reason}",
@@ -54,23 +46,20 @@ class ResumeCheck:
             self.request.report.add(entry.kind, f"for --verify, {entry.message}")
         self.request.report.add("note", f"verified: {result.reason}")
 
-    def _compared(self, written: Checkpoint) -> Verification:
+    def _compare(self, written: Checkpoint) -> Verification:
         """The source keeps its own names if it can be resumed under them, so new ones that change the model fail."""
         from .session import run_session
 
-        def resumed(source: Checkpoint) -> Verification:
-            return run_session([source, written], self.resume)
-
-        own = chosen(self.source, replace(self.changes, names=None, rename={}), Report())
-        report = Report(allow_loss=True)
-        renamed = chosen(self.source, self.changes, report) if self.changes.names or self.changes.rename else None
-        if renamed is None or any(entry.kind == "lost" for entry in report.entries):
-            return resumed(own)
+        request = Request(model=self.model, weights_only=not self.request.with_state, reload=False)
+        edits, renames = ([t for t in self.transforms if t.changes == what] for what in ("model", "names"))
+        own, report = apply_request(self.source, replace(request, transforms=edits), Report(True)), Report(True)
+        renamed = apply_transforms(own, renames, report)
+        if not renames or any(entry.kind == "lost" for entry in report.entries):
+            return run_session([own, written], request)
         with suppress(UnsupportedError):
-            result = resumed(own)
-            if result.steps:
+            if (result := run_session([own, written], request)).steps:
                 return result
-        return resumed(renamed)
+        return run_session([renamed, written], request)
 
 
 def reopened(path: Location, format_name: str | None, source: Checkpoint, vpp: int | None) -> Checkpoint:

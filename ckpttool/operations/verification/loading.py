@@ -9,7 +9,7 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UnsupportedError
 from ...report import Report
 from ...text import some
-from ..masters import with_whole_masters
+from ...transforms.masters import with_whole_masters
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError
@@ -40,7 +40,7 @@ class Loaded(NamedTuple):
 
 def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
     request, source = terms.request, with_whole_masters(source, source.weights)
-    chosen = naming.chosen(source, request, report)
+    chosen = naming.apply_request(source, request, report)
     task: Task | None = None
     translates = True
     if request.model is not None:
@@ -55,12 +55,14 @@ def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
     saved = in_saved_names(chosen, report)
     task = task or _stored_task(saved, terms, report)
     moves, shapes = task.moves(saved), task.shapes()
-    view = naming.fitted(saved, moves, shapes)
+    view = naming.fit_to_model(saved, moves, shapes)
     names = naming.names_by_order(view, task.groups(), report)
 
     def to_model(checkpoint: Checkpoint) -> Checkpoint:
         silent = Report()
-        return naming.fitted(in_saved_names(naming.chosen(checkpoint, request, silent), silent), moves, shapes)
+        return naming.fit_to_model(
+            in_saved_names(naming.apply_request(checkpoint, request, silent), silent), moves, shapes
+        )
 
     indices = {name: index for index, name in names.items()}
     return Loaded(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)

@@ -17,8 +17,8 @@ from ...errors import RefusedError, UnsupportedError
 from ...faults import TRAINED_PADDING
 from ...report import Report
 from ...text import counted, some
-from .. import transforms
-from ..naming import with_naming
+from ...transforms import apply_transforms
+from ...transforms.naming import Translate
 from .request import Request
 from .results import ResumeFailedError
 
@@ -35,14 +35,12 @@ class Shapes(NamedTuple):
     ties: Mapping[str, str]
 
 
-def chosen(checkpoint: Checkpoint, request: Request, report: Report) -> Checkpoint:
+def apply_request(checkpoint: Checkpoint, request: Request, report: Report) -> Checkpoint:
     if checkpoint.packed or "quantization_config" in checkpoint.config:
         raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
     if request.weights_only:
         checkpoint = replace(checkpoint, optimizers=[])
-    checkpoint = transforms.selected(checkpoint, (), request.exclude, report)
-    checkpoint = with_naming(checkpoint, request.names, report) if request.names else checkpoint
-    return transforms.with_new_names(checkpoint, request.rename)
+    return apply_transforms(checkpoint, request.transforms, report)
 
 
 def softmax_rows(checkpoint: Checkpoint) -> int | None:
@@ -59,7 +57,7 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
     found, trained = recognise(checkpoint), softmax_rows(checkpoint)
     if found is None or trained is None:
         try:
-            return with_naming(checkpoint, "torch", report)
+            return Translate("torch").apply(checkpoint, report)
         except UnsupportedError:
             if checkpoint.naming:
                 raise
@@ -78,7 +76,7 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
     return replace(cut, config={**cut.config, "vocab_size": rows}, replicas=replicas)
 
 
-def fitted(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Checkpoint:
+def fit_to_model(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -> Checkpoint:
     """Apply the model's own moves and ties. Any tensor that is then missing, unused or misshapen fails the resume."""
     checkpoint = rearrange(checkpoint, moves)
     for alias, owner in model.ties.items():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ...engine.location import PathLike
 from ...errors import UnsupportedError, UsageError
+from ...transforms import Transform
 
 GROUP_SETTINGS = (
     *("betas", "eps", "weight_decay", "amsgrad", "maximize", "momentum", "dampening", "nesterov"),
@@ -50,9 +51,7 @@ class Request:
     tolerance: float | None = None
     weights_only: bool = False
     dropout: bool = True
-    names: str | None = None
-    exclude: Sequence[str] = ()
-    rename: Mapping[str, str] = field(default_factory=dict)
+    transforms: Sequence[Transform] = ()
     reload: bool = True
     save: PathLike | None = None
     save_after: int | None = None

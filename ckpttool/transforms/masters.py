@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..findings import Rule
 from ..tensors.elementwise import Mapped, Operation, mapped
 from ..tensors.source import Reader
 from ..tensors.tensor import Tensor
@@ -14,19 +15,26 @@ from ..tensors.tensor import Tensor
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+MASTER_MISMATCH = Rule(
+    "master-mismatch",
+    "error",
+    "A weight is not its master copy rounded up or down.",
+    "Resuming replaces the weights by the masters. Use an earlier checkpoint, or keep the weights alone with "
+    "`ckpttool convert --weights-only`.",
+)
+
 
 class _CheckMaster(Operation):
     def __init__(self, name: str) -> None:
         self.name = name
 
     def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
-        from .validation.numbers import SPACING, from_master
-        from .validation.rules import MASTER_MISMATCH
+        from ..tensors.values import SPACING, rounding_error
 
         master, weight = inputs
         bits = master.bits(reader)
         if {master.dtype, weight.dtype} <= SPACING.keys():
-            excess = from_master(weight.bits(reader).reshape(-1), weight.dtype, bits.reshape(-1), master.dtype)
+            excess = rounding_error(weight.bits(reader).reshape(-1), weight.dtype, bits.reshape(-1), master.dtype)
             if excess.elements:
                 raise MASTER_MISMATCH.error(
                     f"its master copy, from which --dtype takes the precise values, is up to {excess.worst:.3g} away "

@@ -1,0 +1,74 @@
+"""Changing the names of weights: wrapper prefixes, naming schemes and regular expressions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .. import registry
+from ..architectures.translation import translate
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.rearrange import renamed, unwrapped_names, without, wrapper_entries
+from ..errors import UsageError
+from ..report import Report
+from ..text import some
+from . import Transform
+
+
+@dataclass(frozen=True)
+class Unwrap(Transform):
+    """Take wrapper prefixes off the names, where the format's reader has not."""
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        if entries := wrapper_entries(checkpoint.with_aliases()):
+            report.add("dropped", f"{some(entries)}, which belongs to the wrapper and not to the model")
+        plain = unwrapped_names(checkpoint.with_aliases())
+        return renamed(without(checkpoint, entries), plain.__getitem__)
+
+
+@dataclass(frozen=True)
+class Translate(Transform):
+    """Name and arrange the weights by another scheme."""
+
+    naming: str
+    changes = "names"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        formats = registry.formats()
+        for adapter in (adapter for adapter in formats.values() if self.naming in adapter.namings):
+            plain = translate(checkpoint, adapter.naming, report, strict=False)
+            if result := adapter.translate(plain, self.naming, report):
+                return result
+        # The flat form keeps a naming, so the format that knows the naming may not be the one that was read.
+        for name in dict.fromkeys([checkpoint.format, *checkpoint.native, checkpoint.naming or ""]):
+            if name in formats and (result := formats[name].translate(checkpoint, self.naming, report)):
+                return result
+        return translate(checkpoint, self.naming, report, strict=True)
+
+
+@dataclass(frozen=True)
+class Rename(Transform):
+    """Replace each regular expression, in order, in every name."""
+
+    substitutions: Mapping[str, str]
+    changes = "names"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        result = renamed(checkpoint, self._new_name)
+        if list(result.with_aliases()) == list(checkpoint.with_aliases()):
+            report.add("note", f"--rename changed nothing; the names are like {some(checkpoint.weights, 2)}")
+        return result
+
+    def _new_name(self, name: str) -> str:
+        for pattern, replacement in self.substitutions.items():
+            try:
+                name = re.sub(pattern, replacement, name)
+            except (re.error, IndexError) as error:
+                raise UsageError(f"--rename {pattern}={replacement} is not a valid substitution: {error}") from None
+        return name
+
+
+def name_transforms(names: str | None, rename: Mapping[str, str] | None) -> list[Transform]:
+    """What --names and --rename ask for."""
+    return [*([Translate(names)] if names else []), *([Rename(dict(rename))] if rename else [])]

@@ -1,0 +1,69 @@
+"""Giving a checkpoint the files and the parts that the target format stores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .. import registry
+from ..architectures.side_files import drop_files, with_files_beside
+from ..architectures.translation import translate
+from ..checkpoint.checkpoint import Checkpoint
+from ..engine.location import Location
+from ..format import Format
+from ..report import Report
+from ..text import some
+from . import Transform
+from .masters import with_whole_masters
+
+
+@dataclass(frozen=True)
+class AddModelFiles(Transform):
+    """Add the tokenizer and other files that lie beside a config.json."""
+
+    config: Location
+    changes = "storage"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        return with_files_beside(checkpoint, self.config, report)
+
+
+def keeps_files(target: Format, with_state: bool) -> bool:
+    return "files" in target.keeps and (with_state or not target.is_container)
+
+
+@dataclass(frozen=True)
+class FitToTarget(Transform):
+    """Account for each part that the format cannot store. With `rename`, the weights get the format's own names."""
+
+    format: str
+    with_state: bool
+    rename: bool
+    changes = "storage"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        target, with_state = registry.get(self.format), self.with_state
+        cannot = f"{target.name} cannot store"
+        if checkpoint.packed and "packed" not in target.keeps:
+            report.lose(
+                f"{cannot} sparse or quantized tensors, so {some(checkpoint.packed)} must be densified or dequantized"
+            )
+            checkpoint = replace(checkpoint, packed={})
+        if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
+            report.lose(f"{cannot} optimizer state", "Pass --weights-only if only the weights are wanted.")
+        if "masters" in target.keeps:
+            checkpoint = with_whole_masters(checkpoint, checkpoint.weights)
+        if checkpoint.extras and "extras" not in target.keeps:
+            report.lose(f"{cannot} the tensors {some(checkpoint.extras)}", "Leave them out with --exclude.")
+        if checkpoint.format != target.name and target.name not in checkpoint.native:
+            if checkpoint.trainer.scheduler and "scheduler" not in target.keeps:
+                report.add("dropped", f"the scheduler's state, which {cannot}")
+            if checkpoint.trainer.rng and "rng" not in target.keeps:
+                report.add("dropped", f"RNG state, which {cannot}")
+        if checkpoint.ties and not with_state and target.state == "on request":
+            report.add("note", f"tied tensors are stored once, and recorded in the metadata: {some(checkpoint.ties)}")
+        if checkpoint.files and not keeps_files(target, with_state):
+            checkpoint = drop_files(checkpoint, report, resumes=with_state and checkpoint.has_state)
+        foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
+        if with_state and foreign and "native" not in target.keeps:
+            report.add("dropped", f"whatever only {some(foreign)} has a place for")
+        return translate(checkpoint, target.naming, report, strict=False) if self.rename else checkpoint
