@@ -21,6 +21,8 @@ _OLD_ENDINGS = {
 }
 _RECOMPUTED = r"(^|\.)(inv_freq|position_ids|masked_bias)$"
 """Buffers that older releases saved, and that a model now makes for itself."""
+_ONLY_FOR_TRAINING = r"(num_batches_tracked|masked_spec_embed)$"
+"""No output depends on these, and published models lack them."""
 _ROUTER_BIAS = "expert_bias"
 """What trainers other than transformers call the bias that balances the experts."""
 _MOST_MISSING = 1000
@@ -107,7 +109,7 @@ def fit(model: ModelClass, shapes: Shapes) -> Fit:
     shared = {name for names in sharing.values() if names & templates for name in names}
     missing = [
         name
-        for name in _without(absent, [*model.entry["optional"], "num_batches_tracked$"])
+        for name in _without(absent, [*model.entry["optional"], _ONLY_FOR_TRAINING])
         if template_of(name) not in shared
     ]
     if not are_live:

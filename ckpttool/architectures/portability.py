@@ -50,6 +50,11 @@ def _flat_rope(parameters: Mapping[str, Any], old_keys: set[str], report: Report
     fraction = rope.get("partial_rotary_factor")
     flat |= {key: fraction for key in _FRACTION if (key == _FRACTION[0] or key in old_keys) and fraction is not None}
     scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    if "original_max_position_embeddings" in old_keys and scaling.get("rope_type") == "longrope":
+        # Version 4's Phi-3 keeps that length beside the scaling, and refuses any further key inside it.
+        if length := scaling.pop("original_max_position_embeddings", None):
+            flat["original_max_position_embeddings"] = length
+        scaling["type"] = scaling.pop("rope_type")
     if scaling not in ({}, {"rope_type": "default"}, {"rope_type": "axial"}):
         flat["rope_scaling"] = scaling
     local_keys = [key for key in _LOCAL_THETA if key in old_keys]

@@ -14,7 +14,6 @@ from .save_names import series_of
 
 SAME_TIME = 1.0
 """Seconds. A small run that was just copied has its times in any order, and object stores round to a second."""
-_COPY_SECONDS, _COPY_BYTES_PER_SECOND = 10, 50e6
 _RESTART = re.compile(r"20[0-9]{2}(?:[-_T.:]?[0-9]{2}){2,5}|-v[0-9]+(?=\.)")
 """What a script adds to tell a restart's names from the earlier ones: the date, or a version."""
 
@@ -62,18 +61,11 @@ def require_newest(chosen: Save, earlier: Sequence[Save]) -> None:
                     f"{chosen.path} is used, but the run resumes from {save.path.name}: {save.pinned}", stacklevel=2
                 )
         return
-    message = f"{last.path.name} was written {_duration(gap)} after {chosen.path.name}"
-    between = (save for save in earlier if written_at(save) > written_at(chosen))
-    copied = sum(status.size for save in between for status in _statuses(save))
-    if gap > _COPY_SECONDS + copied / _COPY_BYTES_PER_SECOND:
-        raise RefusedError(
-            f"{message}, so the run may have been restarted or rolled back",
-            file=chosen.path.parent,
-            remedy="Give the path of the checkpoint that you mean; `latest` takes --order time or --order step.",
-        )
-    warnings.warn(
-        f"{message}, as when a run is copied. {chosen.path} is used; if the run was restarted, it is the abandoned one",
-        stacklevel=2,
+    raise RefusedError(
+        f"{last.path.name} was written {_duration(gap)} after {chosen.path.name}, so the run was restarted, "
+        "rolled back, or copied without its times",
+        file=chosen.path.parent,
+        remedy="Give the path of the checkpoint that you mean; `latest` takes --order time or --order step.",
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,11 @@ _MODEL_NUMBERS = [
     for key, fact in FACTS.items()
     if fact.about == "model" and fact.type.number and key not in ("max_position_embeddings", "pad_token_id")
 ]
+_MAY_VARY = re.compile(
+    r"^(architectures|auto_map|max_position_embeddings|n_ctx|vocab_size|padded_vocab_size|problem_type)$|dtype$"
+    r"|tie_word_embeddings$|token_id$|drop(out)?(_prob|_rate)?$|initializer_|id2label|label2id|^task_specific_params"
+)
+"""The settings that saves of one model differ in, which change no logit or which the tensors are checked against."""
 _ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
 
 
@@ -108,18 +114,35 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
     as_read = replace(checkpoint)
     # transformers writes null for a number that it derives, such as Mixtral's head_dim.
     derived = {key for key in ("head_dim", "num_key_value_heads") if config.get(key) is None and key in as_read.config}
-    checkpoint.config = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
+    configured = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
+    checkpoint.config = configured
     for key in assumed:
         _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))
     checkpoint.config = with_facts(checkpoint.config, assumed)
     for key, message in contradictions(checkpoint):
         if key in config or key in assumed:
             raise UsageError(message, file=checkpoint.path, remedy="Check --config and --assume.")
-    # A whole config has much that varies between saves of one model, so only the numbers that it computes with count.
     for key in (*assumed, *_MODEL_NUMBERS):
         value, stored = assumed.get(key, _config_entry(checkpoint, key)), _config_entry(as_read, key)
         if stored is not None and not agree(value, stored) and not _gives_way(as_read, key, value):
             raise _contradiction(checkpoint, key, value, stored, "--assume" if key in assumed else "--config")
+    if config and as_read.config:
+        _require_same_computation(as_read, configured)
+
+
+def _require_same_computation(checkpoint: Checkpoint, merged: Mapping[str, Any]) -> None:
+    from .differences.configs import differing_settings, settings_of
+
+    stored = checkpoint.config
+    # A framework's format records only some keys, so only there does a key that is absent say nothing.
+    is_whole = "architectures" in stored
+    for key, old, new in differing_settings(settings_of(stored), settings_of(merged), rounded=True):
+        if _MAY_VARY.search(key) or key in _MODEL_NUMBERS:
+            continue
+        is_scaling = key.startswith("rope_") and not key.endswith("rope_theta") and (is_whole or old is not None)
+        is_stored = (old is not None and new is not None) or key in stored or is_scaling
+        if is_stored and (is_whole or key != "model_type"):
+            raise _contradiction(checkpoint, key, new, old, "--config")
 
 
 def _config_entry(checkpoint: Checkpoint, key: str) -> Any:

@@ -2,7 +2,21 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+from collections.abc import Iterable
+
+from ckpttool.adapter import (
+    Checkpoint,
+    Finding,
+    Format,
+    Location,
+    Match,
+    Option,
+    OutputFile,
+    ReadRequest,
+    RefusedError,
+    Rule,
+    WriteRequest,
+)
 from ckpttool.architectures import MODEL_FILES
 
 MAX_SHARD_SIZE = Option(
@@ -34,15 +48,28 @@ class HuggingFace(Format):
 
         return read_folder(path, request)
 
+    def rules(self) -> Iterable[Rule]:
+        from .proof import LIVE_ADAPTER
+
+        return [LIVE_ADAPTER]
+
+    def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding]:
+        from .proof import adapter_findings
+        from .writing import is_adapter
+
+        return adapter_findings(checkpoint) if is_adapter(checkpoint) else ()
+
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from ckpttool.architectures import as_saved
 
         return as_saved(checkpoint, request.report)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-        from .proof import require_loadable
+        from .proof import adapter_findings, require_loadable
         from .writing import is_adapter, model_config, model_files
 
         if not is_adapter(checkpoint):
             require_loadable(checkpoint, model_config(checkpoint, request.report), request)
+        elif finding := next(adapter_findings(checkpoint), None):
+            raise RefusedError(finding.message, remedy=finding.remedy)
         return model_files(checkpoint, request)

@@ -2,29 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, RefusedError, WriteRequest, some
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, some
 from ckpttool.architectures import Fit, best_fit, is_quantized
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
 _PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
+_LIVE_ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.[^.]+\.(weight|bias)$|\.lora_embedding_[AB]\.")
+
+LIVE_ADAPTER = Rule(
+    "adapter-not-loaded",
+    "error",
+    "An adapter's file has the names that PEFT uses in memory, so PEFT loads none of its weights.",
+    r"Save it with PEFT's save_pretrained. For LoRA, convert it with --include '*.lora_*' --rename '\.default\b='.",
+    whole=True,
+)
+
+
+def adapter_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    if live := [name for name in checkpoint.weights if _LIVE_ADAPTER.search(name)]:
+        message = f"{some(live, 2)} have the adapter's name in them, so PEFT would leave the adapter untrained"
+        yield LIVE_ADAPTER.finding(message, file=checkpoint.path)
 
 
 def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
     """For `from_pretrained`, which builds the model from the config alone."""
     require_fit(checkpoint, config, request)
+    _require_own_code(checkpoint, config, request)
+    if best_fit(config, _shapes(checkpoint)) is not None or _is_like_a_loadable_model(checkpoint, config, request):
+        return
     if "model_type" not in config:
         request.report.lose(
             "the model's type is unknown, and transformers loads no folder without it",
             f"Pass --config with the model's config.json. {_TENSORS_ALONE}",
         )
-    elif best_fit(config, _shapes(checkpoint)) is None and not _is_like_a_loadable_model(checkpoint, config, request):
+    else:
         request.report.lose(
             f"nothing shows that these are the tensors of a {config['model_type']} model: "
             "it is quantized, has code of its own, or is not in ckpttool's catalogue",
             "Pass --config with a folder that also holds such a model's weights, to compare names and shapes.",
+        )
+
+
+def _require_own_code(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
+    classes = config.get("auto_map")
+    # `repository--module.Class` is fetched from the Hub.
+    names = [name for name in classes.values() if isinstance(name, str)] if isinstance(classes, dict) else []
+    files = {f"{name.rpartition('.')[0]}.py" for name in names if "--" not in name}
+    absent = sorted(files - checkpoint.files.keys())
+    if absent and best_fit({**config, "auto_map": None}, _shapes(checkpoint)) is None:
+        request.report.lose(
+            f"the config builds the model from {some(absent)}, which the output would lack",
+            "Pass --config with the model's original folder.",
         )
 
 
@@ -43,7 +75,8 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
     ):
         raise RefusedError(
             f"transformers loads 8-bit floats such as {rounded[0]} only with scales and a quantization_config",
-            remedy=f"Pass --dtype bf16. {_TENSORS_ALONE}",
+            remedy="If the source is quantized, pass --config with its own config.json; otherwise --dtype bf16. "
+            + _TENSORS_ALONE,
         )
     if (fit := best_fit(config, shapes)) is None or not fit.faults:
         return
@@ -70,7 +103,9 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
     stored = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
     for other in request.saved_with_config():
         theirs = _shapes(other)
-        same_type = other.config.get("model_type") == config["model_type"]
+        # timm's configs have no model_type.
+        keys = ("model_type", "quantization_config") if "model_type" in config else ("architecture",)
+        same_type = keys[0] in config and all(other.config.get(key) == config.get(key) for key in keys)
         if same_type and stored.items() <= theirs.items() and other.weights.keys() <= _shapes(checkpoint).keys():
             return True
     return False

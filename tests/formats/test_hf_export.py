@@ -278,3 +278,77 @@ def test_a_save_that_trainer_would_not_load_fails_and_its_remedy_resumes(tmp_pat
     assert run("latest", tmp_path / "run", "--check").out.strip().endswith("checkpoint-6")
     run("prune", tmp_path / "run", "--keep", "2", "--yes")
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-4", "checkpoint-6"]
+
+
+def with_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | changes))
+    return folder
+
+
+def test_an_adapter_under_live_names_fails_and_the_remedy_mends_it(tmp_path):
+    import peft
+
+    wrapped = peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    wrapped.save_pretrained(tmp_path / "right")
+    source = writable_copy(tmp_path / "right", tmp_path / "in")
+    save_file(wrapped.state_dict(), source / "adapter_model.safetensors")
+    assert "adapter-not-loaded" in run("validate", source, status=1).out
+    export(source, tmp_path / "out", "--allow-loss", status=2)
+    export(source, tmp_path / "out", "--include", "*.lora_*", "--rename", r"\.default\b=")
+    run("diff", tmp_path / "right", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"hidden_act": "gelu"},
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]},
+        {"quantization_config": {"quant_method": "fp8"}},
+    ],
+)
+def test_a_config_does_not_change_what_the_stored_one_computes(tmp_path, change):
+    source = saved(tmp_path / "in")
+    given = with_config(writable_copy(source, tmp_path / "given"), eos_token_id=9, attention_dropout=0.5)
+    export(source, tmp_path / "fine", "--config", given)
+    (given / "model.safetensors").unlink()
+    export(source, tmp_path / "out", "--config", with_config(given, **change), status=2)
+
+
+def test_remote_code_that_a_round_trip_left_behind_is_asked_for(tmp_path):
+    source = with_config(saved(tmp_path / "in"), model_type="mine", auto_map={"AutoModel": "mine.Model"})
+    (source / "mine.py").write_text("")
+    run("convert", source, tmp_path / "between.pt")
+    assert "mine.py" in export(tmp_path / "between.pt", tmp_path / "out", status=2).err
+    export(tmp_path / "between.pt", tmp_path / "out", "--config", source)
+    assert (tmp_path / "out/mine.py").exists()
+
+
+def test_a_folder_from_timm_is_cast_as_it_is(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    (source / "config.json").write_text('{"architecture": "resnet18", "pretrained_cfg": {}}')
+    save_file({"fc.weight": torch.ones(2, 2)}, source / "model.safetensors")
+    export(source, tmp_path / "out", "--dtype", "bf16")
+    assert config_of(tmp_path / "out")["architecture"] == "resnet18"
+
+
+def test_wav2vec2_is_whole_without_the_vector_that_masks_in_training(tmp_path):
+    sizes = {"conv_dim": [8], "conv_stride": [2], "conv_kernel": [2], "num_conv_pos_embeddings": 4}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**TEXT, **sizes)).save_pretrained(source := tmp_path / "in")
+    weights = load_file(source / "model.safetensors")
+    del weights["wav2vec2.masked_spec_embed"]
+    save_file(weights, source / "model.safetensors")
+    run("validate", source)
+    export(source, tmp_path / "out")
+
+
+def test_phi3s_scaling_has_only_the_three_keys_that_transformers_4_accepts(tmp_path):
+    factors = {"short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 77.0, **factors}
+    lengths = {"max_position_embeddings": 64, "original_max_position_embeddings": 4}
+    config = transformers.Phi3Config(**TEXT, **lengths, rope_parameters=rope, pad_token_id=0, eos_token_id=1)
+    transformers.Phi3ForCausalLM(config).save_pretrained(tmp_path / "in")
+    export(tmp_path / "in", tmp_path / "out")
+    assert config_of(tmp_path / "out")["rope_scaling"] == {"type": "longrope", **factors}
+    assert torch.equal(logits(tmp_path / "out"), logits(tmp_path / "in"))
+    run("diff", tmp_path / "in", tmp_path / "out")

@@ -165,8 +165,8 @@ def test_a_restarted_run_is_not_given_up_for_the_abandoned_one(tmp_path):
 def test_a_copied_run_prunes_or_says_why_not(tmp_path):
     for step, at in (10, 5), (20, 0.5), (30, 0):
         save(tmp_path / f"step_{step}.pt", state(step), at=at)
-    with pytest.warns(UserWarning, match="copied"):
-        assert ckpttool.latest(tmp_path) == str(tmp_path / "step_30.pt")
+    assert "copied" in run("latest", tmp_path, status=2).err
+    assert latest(tmp_path, "--order", "step") == "step_30.pt"
     assert "--order step" in run("prune", tmp_path, "--keep", 1, "--yes").out
     assert set(os.listdir(tmp_path)) == {"step_10.pt", "step_30.pt"}
     assert left(tmp_path, "--order", "step") == {"step_30.pt"}
