@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .engine.output import OutputFile
     from .findings import Finding, Rule
     from .report import Report
+    from .tensors.tensor import Tensor
 
 Part = Literal["optimizer", "masters", "scheduler", "rng", "extras", "files", "packed", "native"]
 """What a checkpoint may hold besides weights. `native` is the native data of other formats.
@@ -169,6 +170,10 @@ class Format:
     def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding | Check]:
         """Further findings, and checks that need values, which only `validate` pays for."""
         return ()
+
+    def read_tokens(self, path: Location) -> Tensor | None:
+        """The stream of token ids, if `verify --data` names one of this framework's data files."""
+        return None
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         """What the framework does when told to resume with another degree. `changes` means silently."""

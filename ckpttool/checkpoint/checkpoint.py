@@ -180,11 +180,17 @@ class Checkpoint:
     findings: list[Finding] = field(default_factory=list)
     """What reading noticed. With an error among them the checkpoint can be validated but not converted."""
     details: dict[str, Any] = field(default_factory=dict)
-    """More for `inspect` to show, as JSON data."""
+    """More for `inspect` to show, as JSON data. Nothing else reads it."""
     format: str = ""
     path: str = ""
     facts: Facts = field(default_factory=Facts)
     """What is known of the run, such as `padded_vocab_size`. None of it belongs in a `config.json`."""
+    variant: str | None = None
+    """Which of its format's ways of storing it the files use, where that decides how it can be resumed."""
+    wrapper_prefix: str = ""
+    """What the reader took off the front of the stored names, such as `module.`."""
+    missing_optimizer: str | None = None
+    """The path of optimizer state that the run had, but that was deleted."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.format}, {self.path!r}, {len(self.weights)} weights, step {self.trainer.step})"

@@ -26,10 +26,7 @@ class Select(Transform):
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         include, exclude = ([given] if isinstance(given, str) else given for given in (self.include, self.exclude))
         kinds = {"model": checkpoint.with_aliases(), "extra": checkpoint.extras}
-        names, wrapper = (
-            {f"{kind}/{name}": name for kind in kinds for name in kinds[kind]},
-            checkpoint.details.get("wrapper prefix", ""),
-        )
+        names = {f"{kind}/{name}": name for kind in kinds for name in kinds[kind]}
 
         def matches(pattern: str) -> set[str]:
             keys = {
@@ -38,7 +35,7 @@ class Select(Transform):
                 if name == pattern
                 or fnmatchcase(name, pattern)
                 or fnmatchcase(key, pattern)
-                or fnmatchcase(wrapper + name, pattern)
+                or fnmatchcase(checkpoint.wrapper_prefix + name, pattern)
             }
             if not keys:
                 report.add("note", f"the pattern {pattern} matches no tensor")

@@ -133,7 +133,7 @@ class Dcp(Format):
         return [INDEX_BY_RANK, RAW_OPTIMIZER, STRAY_FILE, STEPS_BY_RANK]
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
-        stored = checkpoint.details.get("stored as")
+        stored = checkpoint.variant
         return "fine" if stored is None else "changes" if stored == "an index for each rank" else "aborts"
 
 

@@ -65,10 +65,10 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     checkpoint.layout = Layout(**note["layout"]) if note.get("layout") else _layout(checkpoint, contents)
     checkpoint.details |= {"ranks": contents.ranks, "chunks": sum(map(len, contents.pieces.values()))}
     if not is_dcp_folder(folder):
-        checkpoint.details["stored as"] = "a torch file for each rank"
+        checkpoint.variant = checkpoint.details["stored as"] = "a torch file for each rank"
         return checkpoint
     if METADATA not in folder.names():
-        checkpoint.details["stored as"] = "an index for each rank"
+        checkpoint.variant = checkpoint.details["stored as"] = "an index for each rank"
         message = "each rank has its own index, so dcp.load on another mesh silently leaves parts of tensors unfilled"
         checkpoint.findings.append(INDEX_BY_RANK.finding(message, file=folder))
     styles = zip(checkpoint.native[NATIVE]["optimizers"], checkpoint.optimizers, strict=True)

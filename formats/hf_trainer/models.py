@@ -62,7 +62,7 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
         read_weights(folder, checkpoint)
     plain = unwrapped_names(checkpoint.with_aliases())
     if form == "none" and (wrapped := [name for name in plain if plain[name] != name]):
-        checkpoint.details["wrapper prefix"] = wrapped[0].removesuffix(plain[wrapped[0]])
+        checkpoint.wrapper_prefix = checkpoint.details["wrapper prefix"] = wrapped[0].removesuffix(plain[wrapped[0]])
     has_base = any(name.endswith("base_layer.weight") and "embed" not in name and "head" not in name for name in plain)
     if form == "full" and not has_base:
         plain = {name: saved_adapter_name(new) for name, new in plain.items()}

@@ -121,7 +121,7 @@ class InfiniTrain(Format):
         if axis == "zero":
             return "fine" if layout.zero is None or bool(degree) == bool(layout.zero) else "aborts"
         # The seed checks no degree. Between two DP sizes above 1 the names and shapes agree, so it goes on.
-        is_seed = str(checkpoint.details.get("generation")).startswith("seed")
+        is_seed = str(checkpoint.native.get(self.name, {}).get("generation")).startswith("seed")
         if is_seed and axis == "dp" and degree < (layout.dp or 1) and (degree > 1 or layout.pp != 1):
             return "changes"
         return super().on_resume(checkpoint, axis, degree)

@@ -15,13 +15,16 @@ from ckpttool.adapter import (
     ReadRequest,
     Rule,
     Save,
+    Tensor,
     WriteRequest,
+    dtypes,
+    stored,
 )
 
 GPT2_MAGIC, LLAMA_MAGIC, STATE_MAGIC = 20240326, 20240803, 20240527
+_TOKEN_TYPES = {20240520: "uint16", 20240801: "uint32"}
 OTHER_FILES = {
-    20240520: "a token file",
-    20240801: "a token file",
+    **dict.fromkeys(_TOKEN_TYPES, "a token file"),
     20240522: "an evaluation set",
     20240327: "a debug dump",
     20240328: "a tokenizer",
@@ -105,6 +108,12 @@ class LlmC(Format):
             )
             for step, found in sorted(members.items())
         ]
+
+    def read_tokens(self, path: Location) -> Tensor | None:
+        if (dtype := _TOKEN_TYPES.get(magic_of(path))) is None:
+            return None
+        count = int.from_bytes(path.head()[8:12], "little", signed=True)
+        return stored(path.open(), 1024, dtypes.parse(dtype), [count], name="the token count")
 
     def rules(self) -> Iterable[Rule]:
         return (DATA_POSITION, NO_MASTERS)

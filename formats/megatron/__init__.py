@@ -93,5 +93,5 @@ class MegatronDist(_Megatron):
         return distributed_files(checkpoint, request)
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
-        tied_to_layout = checkpoint.details.get("optimizer_sharding") in ("dp_reshardable", "dp_zero_gather_scatter")
+        tied_to_layout = checkpoint.variant in ("dp_reshardable", "dp_zero_gather_scatter")
         return "aborts" if axis != "dp" and checkpoint.optimizers and (tied_to_layout or axis == "zero") else "fine"

@@ -81,7 +81,7 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
 
     trees = expect(chain_of(common.get("optimizer")), [dict], "optimizer", folder)
     if sharding := next((tree.get("param_state_sharding_type") for tree in trees), None):
-        checkpoint.details["optimizer_sharding"] = sharding
+        checkpoint.variant = checkpoint.details["optimizer_sharding"] = sharding
     if trees or slots or per_rank:
         checkpoint.layout = checkpoint.layout._replace(zero=int(bool(sharding or per_rank)))
     if per_rank:

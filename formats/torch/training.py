@@ -98,7 +98,8 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     wrapped = {ours: name for names in spellings.values() for name, ours in names.items() if not ours.endswith(name)}
     if wrapped:
         plain, name = next(iter(wrapped.items()))
-        checkpoint.details["wrapper prefix"] = name.removesuffix(plain) if name.endswith(plain) else name
+        prefix = name.removesuffix(plain) if name.endswith(plain) else name
+        checkpoint.wrapper_prefix = checkpoint.details["wrapper prefix"] = prefix
     if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
         checkpoint.details["model key"] = some(keys)
     checkpoint.native[NATIVE] = {

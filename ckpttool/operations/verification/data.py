@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import struct
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -11,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import torch
 
+from ... import registry
 from ...engine.location import Location, PathLike, locate
 from ...errors import UnknownFormatError, UsageError
 from ...tensors import dtypes
@@ -21,9 +21,6 @@ from ..opening import open_sound
 from .request import require_extra
 from .task import Arrays, foreign_code
 
-_TOKEN_TYPES = {20240520: "uint16", 20240801: "uint32"}
-"""By the magic number of an llm.c token file."""
-_TOKEN_HEADER = 1024
 _NPY_HEADER = 1 << 16
 _TEXT_BYTES = 1 << 20
 
@@ -72,19 +69,18 @@ class DataFile:
 def _arrays(path: Location) -> dict[str, Tensor] | None:
     """None for text."""
     source = path.open()
-    head = source.head(_TOKEN_HEADER)
+    head = source.head(1024)
     if head.startswith(b"\x93NUMPY"):
         return {"input_ids": _npy(source)}
-    magic, _, count = struct.unpack("<3i", head[:12].ljust(12))
-    if magic in _TOKEN_TYPES:
-        tokens = stored(source, _TOKEN_HEADER, dtypes.parse(_TOKEN_TYPES[magic]), [count], name="the token count")
-        return {"input_ids": tokens}
+    for adapter in registry.formats().values():
+        if (tokens := adapter.read_tokens(path)) is not None:
+            return {"input_ids": tokens}
     if b"\0" not in head:
         return None
     try:
         return open_sound(path).checkpoint.weights
     except UnknownFormatError as error:
-        raise UsageError("it is not an llm.c token file, .npy, safetensors or text", file=path) from error
+        raise UsageError("it is not a framework's token file, .npy, safetensors or text", file=path) from error
 
 
 def _npy(source: Source) -> Tensor:
