@@ -1,9 +1,23 @@
-"""Everything that a format adapter may use. docs/adapters.md shows how."""
+"""Everything that a format adapter may use. The names that docs/adapters.md shows are stable; the others may change."""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 from . import faults, limits
 from .checkpoint.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
 from .checkpoint.facts import Facts
-from .checkpoint.optimizers.settings import complete_groups
+from .checkpoint.optimizers import schedules
+from .checkpoint.optimizers.adam import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
+from .checkpoint.optimizers.kinds import ADAMS, COMMON_SLOTS, KINDS, MASTER_SLOTS, MOMENTS, torch_switches
+from .checkpoint.optimizers.settings import complete_groups, to_number
+from .checkpoint.optimizers.state import (
+    adam_step,
+    in_torch_terms,
+    merge_optimizers,
+    sort_groups,
+    with_masters_as_weights,
+    zero_moments,
+)
 from .checkpoint.rearrange import (
     Move,
     follows,
@@ -54,102 +68,3 @@ from .tensors.source import MemorySource, Reader, Source
 from .tensors.striped import striped
 from .tensors.tensor import Tensor, View, concat, zeros
 from .text import counted, natural_order, parse_size, some
-
-__all__ = [
-    "Action",
-    "Block",
-    "Check",
-    "Checkpoint",
-    "Checksum",
-    "Compare",
-    "Crc32Of",
-    "DType",
-    "DamagedError",
-    "Digest",
-    "Facts",
-    "Finding",
-    "Format",
-    "Gap",
-    "Global",
-    "Group",
-    "Instance",
-    "Job",
-    "Layout",
-    "Location",
-    "Match",
-    "MemorySource",
-    "Move",
-    "Operation",
-    "Optimizer",
-    "Option",
-    "Ordered",
-    "OutputFile",
-    "Packed",
-    "ReadRequest",
-    "Reader",
-    "Ref",
-    "RefusedError",
-    "Replicas",
-    "Report",
-    "Rule",
-    "Save",
-    "Segment",
-    "Size",
-    "Source",
-    "Split",
-    "Tensor",
-    "TrainerState",
-    "UnsupportedError",
-    "UsageError",
-    "View",
-    "WriteRequest",
-    "assemble",
-    "bytes_of",
-    "cast",
-    "checked_shape",
-    "complete_groups",
-    "concat",
-    "counted",
-    "dtypes",
-    "even_sizes",
-    "expect",
-    "faults",
-    "file_of",
-    "follows",
-    "from_bytes",
-    "from_numpy",
-    "full",
-    "interleave",
-    "item",
-    "json_file",
-    "limits",
-    "loaded",
-    "locate",
-    "mapped",
-    "missing_fact",
-    "natural_order",
-    "parse_size",
-    "read_ahead",
-    "rearrange",
-    "rebuilt",
-    "renamed",
-    "require_names",
-    "require_ranks",
-    "require_scalar",
-    "round_up",
-    "row_major",
-    "size_of",
-    "some",
-    "stage_layers",
-    "stored",
-    "stream",
-    "striped",
-    "tree_json",
-    "unknown_choice",
-    "unwrapped_names",
-    "walk",
-    "weighted_sum",
-    "without",
-    "wrapper_entries",
-    "zeros",
-]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ckpttool.adapter import (
+    COMMON_SLOTS,
     Checkpoint,
     Location,
     OutputFile,
@@ -143,7 +144,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
         rewritten = JavaObject(method.kind)
         rewritten.fields = {**method.fields, "state": table_like(method.fields["state"], values)}
         files[f"{name.rpartition('.')[0]}.{counters['neval']}"] = serialized(rewritten)
-    history = [key for key, *_, slot in checkpoint.slots() if slot not in ("step", "master", "master_remainder")]
+    history = [key for key, *_, slot in checkpoint.slots() if slot not in COMMON_SLOTS]
     if lost := [key for key in (*history, *checkpoint.nested_state()) if key not in kept]:
         report.lose(
             f"BigDL starts every run without optimizer history, so {some(lost)} cannot be kept",

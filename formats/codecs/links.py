@@ -16,6 +16,7 @@ from ckpttool.adapter import (
     Tensor,
     rearrange,
     some,
+    sort_groups,
     weighted_sum,
     zeros,
 )
@@ -84,17 +85,7 @@ def linked(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Che
             weights[link.addend] = zeros(names[link.own].dtype, link.torch_shape)
             report.add("made up", f"{link.addend}, as zeros; keep it frozen and out of the optimizer to train alike")
     weights |= result.weights
-    position = {name: number for number, name in enumerate(weights)}
-    optimizers = [
-        replace(
-            optimizer,
-            groups=[
-                Group(sorted(group.params, key=lambda name: position.get(name, len(position))), group.settings)
-                for group in optimizer.groups
-            ],
-        )
-        for optimizer in result.optimizers
-    ]
+    optimizers = [sort_groups(optimizer, weights) for optimizer in result.optimizers]
     return replace(result, weights=weights, optimizers=optimizers, naming=None)
 
 

@@ -20,17 +20,21 @@ from ckpttool.adapter import (
     complete_groups,
     dtypes,
     full,
+    in_torch_terms,
+    merge_optimizers,
     rebuilt,
     require_names,
     some,
+    torch_switches,
     unknown_choice,
+    with_masters_as_weights,
 )
 from ckpttool.architectures import LiveNames
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
 from ..torch.composing import compose, spelling, state_dict
-from ..torch.optimizers import SWITCHES, in_torch_terms, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import optimizer_tree
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -66,18 +70,17 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         return checkpoint
     checkpoint = with_masters_as_weights(checkpoint, request.report)
     optimizers = [_completed(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers]
-    if len(optimizers) > 1 and not _nesting(checkpoint) and not any(o.unnamed for o in optimizers):
-        state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
-        if len(state) == sum(len(o.state) for o in optimizers) and len({(o.kind, o.step) for o in optimizers}) == 1:
-            request.report.add("note", f"the {len(optimizers)} optimizers become one, as get_state_dict joins them")
-            optimizers = [replace(optimizers[0], state=state, groups=[g for o in optimizers for g in o.groups])]
+    may_merge = len(optimizers) > 1 and not _nesting(checkpoint) and not any(o.unnamed for o in optimizers)
+    if may_merge and (merged := merge_optimizers(optimizers)):
+        request.report.add("note", f"the {len(optimizers)} optimizers become one, as get_state_dict joins them")
+        optimizers = [merged]
     return replace(checkpoint, optimizers=optimizers)
 
 
 def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     report, groups = request.report, []
     base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
-    switches = SWITCHES.get(optimizer.kind, {})
+    switches = torch_switches(optimizer.kind)
     for number, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, "dcp.load")):
         settings = {**switches, **stored}
         if added := [key for key in switches if key not in stored]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
+    ADAMS,
     Checkpoint,
     DamagedError,
     DType,
@@ -18,16 +19,17 @@ from ckpttool.adapter import (
     WriteRequest,
     complete_groups,
     dtypes,
+    in_torch_terms,
     locate,
     renamed,
     require_names,
     some,
+    sort_groups,
     without,
 )
 from ckpttool.architectures import LiveNames, order_to_write, parameters
 
 from ..torch.naming import given_order
-from ..torch.optimizers import in_torch_terms
 from . import settings
 from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
 from .layer_names import prefix_of
@@ -76,7 +78,7 @@ class Target:
 
     @property
     def is_adam(self) -> bool:
-        return self.optimizer.kind in ("adam", "adamw")
+        return self.optimizer.kind in ADAMS
 
     @property
     def trained(self) -> set[str]:
@@ -132,7 +134,7 @@ class Target:
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
             raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
         groups = [Group(names, g.settings) for g in groups if (names := self._unfrozen(g, optimizer))]
-        return replace(optimizer, groups=self._in_order(groups))
+        return self._in_order(replace(optimizer, groups=groups))
 
     def _unfrozen(self, group: Group, optimizer: Optimizer) -> list[str]:
         """A script may hand its optimizer frozen parameters, which ZeRO leaves out. The Trainer never does."""
@@ -142,23 +144,21 @@ class Target:
         self.request.report.add("assumed", f"{some(stateless)} is frozen, since the optimizer has no state for it")
         return [name for name in group.params if optimizer.state.get(name)]
 
-    def _in_order(self, groups: list[Group]) -> list[Group]:
+    def _in_order(self, optimizer: Optimizer) -> Optimizer:
         """The loader ignores names, so each group must be in the order in which the resuming script builds it."""
-        checkpoint, report = self.checkpoint, self.request.report
+        checkpoint, report, groups = self.checkpoint, self.request.report, optimizer.groups
         given = given_order(checkpoint, self.request.options)
         sources = (checkpoint.format, *checkpoint.native)
         order = [name for names in given for name in names] or order_to_write(checkpoint, [g.params for g in groups])
-        places = {name: place for place, name in enumerate(order)}
-        is_known = all(name in places for group in groups for name in group.params)
-        ordered = [Group(sorted(g.params, key=places.__getitem__), g.settings) for g in groups] if is_known else groups
+        is_known, ordered = set(optimizer.params).issubset(order), sort_groups(optimizer, order)
         if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):
-            if [group.params for group in ordered] != [group.params for group in groups]:
+            if is_known and ordered.params != optimizer.params:
                 report.add(
                     "assumed",
                     "the script lists each group in the source's order, which is not that of named_parameters(); "
                     "--param-order changes it",
                 )
-            return groups
+            return optimizer
         if not is_known:
             message = (
                 "the order in which the resuming script lists its parameters is unknown, and DeepSpeed ignores names"

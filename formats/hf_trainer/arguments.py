@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapter import Instance, rebuilt
+from ckpttool.adapter import Instance, rebuilt, schedules
 
 from ..codecs.pickles.numpy_values import number
 
@@ -52,18 +52,15 @@ def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int
     # Below 1, and in transformers 4 under a name of its own, warm-up is a share of the run.
     warmup = 0 if kind == "constant" else number(given.get("warmup_steps")) or number(given.get("warmup_ratio")) or 0
     warmup = math.ceil(warmup * end) if warmup < 1 else int(warmup)
-    peak, position = number(given.get("learning_rate")), 0
-    if scheduler is not None:
-        peak, last = (_first_rate(scheduler.get(key)) for key in ("base_lrs", "_last_lr"))
-        position = number(scheduler.get("last_epoch"))
-        if None in (peak, last, position) or "lr_lambdas" not in scheduler:
-            return None
-        done = min((position - warmup) / max(end - warmup, 1), 1)
-        decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[_SHAPES[kind]]
-        expected = peak * (position / warmup if 0 <= position < warmup else decay)
-        if not math.isclose(expected, last, rel_tol=1e-6, abs_tol=1e-15):
-            return None
-    return {"shape": _SHAPES[kind], "peak": peak, "position": position, "warmup": warmup, "end": end}
+    schedule = {"shape": _SHAPES[kind], "warmup": warmup, "end": end}
+    if scheduler is None:
+        return {**schedule, "peak": number(given.get("learning_rate")), "position": 0}
+    peak, last = (_first_rate(scheduler.get(key)) for key in ("base_lrs", "_last_lr"))
+    position = number(scheduler.get("last_epoch"))
+    if None in (peak, last, position) or position < 0 or "lr_lambdas" not in scheduler:
+        return None
+    schedule |= {"peak": peak, "position": position}
+    return schedule if math.isclose(schedules.rate(schedule, position), last, rel_tol=1e-6, abs_tol=1e-15) else None
 
 
 def _first_rate(rates: object) -> Any:

@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from ckpttool.adapter import Checkpoint, Finding, Location, Rule, Tensor, faults, some
+from ckpttool.adapter import ADAMS, Checkpoint, Finding, Location, Rule, Tensor, faults, some
 from ckpttool.architectures import LiveNames, parameter_orders
 
 from ..hf import ADAPTER_FILES
@@ -161,7 +161,7 @@ def _optimizer_entries(checkpoint: Checkpoint, folder: Location) -> Iterator[Fin
         moments = (slots.get("exp_avg_sq") for slots in optimizer.state.values())
         shapes = Counter(moment.shape for moment in moments if isinstance(moment, Tensor))
         surplus = min((shapes - Counter(t.shape for t in model.weights.values()) for model in models), key=len)
-        if surplus and parameter_orders(checkpoint) and optimizer.kind in ("adam", "adamw") and _is_plain(checkpoint):
+        if surplus and parameter_orders(checkpoint) and optimizer.kind in ADAMS and _is_plain(checkpoint):
             message = f"the optimizer has more entries than the model has weights of shape {some(map(list, surplus))}"
             yield OTHER_MODEL.finding(message, file=folder)
         else:

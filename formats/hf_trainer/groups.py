@@ -6,34 +6,31 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
+    ADAMS,
+    KINDS,
     Checkpoint,
     Group,
     Optimizer,
-    RefusedError,
     Report,
     Tensor,
     WriteRequest,
+    adam_step,
     complete_groups,
     dtypes,
     full,
     require_names,
     some,
-    zeros,
+    torch_switches,
+    zero_moments,
 )
 from ckpttool.architectures import decay_groups, parameter_order, parameter_orders
 
 from ..codecs.pickles.numpy_values import number
 from ..torch.naming import given_order
-from ..torch.optimizers import SWITCHES
 from . import EXTRA_STEPS, NATIVE
 
-_SETTINGS: dict[str, tuple[str, ...]] = {
-    "adamw": ("betas", "eps", "amsgrad"),
-    "sgd": ("momentum", "dampening", "nesterov"),
-    "adagrad": ("eps", "lr_decay", "initial_accumulator_value"),
-    "rmsprop": ("momentum", "alpha", "eps", "centered"),
-}
-"""The optimizers that Trainer's `optim` can name, and the settings that their updates read."""
+_OPTIMS = ("adamw", "sgd", "adagrad", "rmsprop")
+"""The optimizers that Trainer's `optim` can name."""
 
 
 def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest, *, gaudi: bool) -> Optimizer:
@@ -103,12 +100,9 @@ def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteReque
 def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report) -> Optimizer:
     """torch's Adam does not load moments that have no count beside them."""
     uncounted = [name for name, slots in optimizer.state.items() if "exp_avg_sq" in slots and "step" not in slots]
-    if not uncounted or optimizer.presumed_kind() not in ("adam", "adamw"):
+    if not uncounted or optimizer.presumed_kind() not in ADAMS:
         return optimizer
-    step = run_step if optimizer.step is None else optimizer.step
-    if step is None:
-        remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
-        raise RefusedError("Trainer needs Adam's step count, and the source has none", remedy=remedy)
+    step = adam_step(optimizer, run_step, "Trainer")
     if optimizer.step is None:
         report.add("assumed", f"that Adam has taken {step} steps, as the run has")
     counted = {name: {"step": full(dtypes.FLOAT32, (), step), **optimizer.state[name]} for name in uncounted}
@@ -148,9 +142,10 @@ def _converted(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> 
 
 def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> dict[str, Any]:
     kind, rate = _kind(optimizer, report), number(source["lr"])
-    if kind in _SETTINGS:
-        kept = ("weight_decay", "maximize", *_SETTINGS[kind])
-        settings = {**SWITCHES[kind], **{key: source[key] for key in kept if source.get(key) is not None}, "lr": rate}
+    if kind in _OPTIMS:
+        read = ("weight_decay", "maximize", *KINDS[kind].numbers, *KINDS[kind].variants)
+        kept = {key: source[key] for key in read if source.get(key) is not None and key != "decoupled_weight_decay"}
+        settings = {**torch_switches(kind), **kept, "lr": rate}
     else:
         settings = {**source, "lr": rate}
     if optimizer.kind == "adam" and settings["weight_decay"]:
@@ -173,29 +168,28 @@ def _peak(source: dict[str, Any], rate: float, optimizer: Optimizer, given: floa
 
 
 def _kind(optimizer: Optimizer, report: Report) -> str:
-    if optimizer.kind in ("adam", "adamw"):
+    if optimizer.kind in ADAMS:
         return "adamw"
     if optimizer.state and optimizer.presumed_kind() == "adamw":
         report.add("assumed", "that the optimizer, which has Adam's moments and no other settings, is AdamW")
         return "adamw"
-    how = f'optim="{optimizer.kind}"' if optimizer.kind in _SETTINGS else "an optimizer of the source's class"
+    how = f'optim="{optimizer.kind}"' if optimizer.kind in _OPTIMS else "an optimizer of the source's class"
     report.add("note", f"the optimizer is not AdamW: resume with {how}")
     return optimizer.kind or "unknown"
 
 
 def completed_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: Report) -> Optimizer:
     """`dcp.load` asks for every key of the live optimizer, with a tensor for each step."""
-    if optimizer.kind not in ("adam", "adamw"):
+    if optimizer.kind not in ADAMS:
         return optimizer
     groups = [
-        Group(g.params, {**SWITCHES["adamw"], "initial_lr": g.settings.get("lr"), **g.settings})
+        Group(g.params, {**torch_switches("adamw"), "initial_lr": g.settings.get("lr"), **g.settings})
         for g in optimizer.groups
     ]
     state = {}
     for name in (name for group in groups for name in group.params):
         if name not in optimizer.state:
             report.add("made up", "zero moments for the parameters that have had no update, as Adam starts them")
-        blank = zeros(weights[name].dtype, weights[name].shape)
-        slots = optimizer.state.get(name) or {"step": 0, "exp_avg": blank, "exp_avg_sq": blank}
+        slots = optimizer.state.get(name) or {"step": 0, **zero_moments(weights[name], weights[name].dtype)}
         state[name] = {k: full(dtypes.FLOAT32, (), v) if type(v) in (int, float) else v for k, v in slots.items()}
     return replace(optimizer, groups=groups, state=state)

@@ -13,17 +13,19 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
+    in_torch_terms,
     json_file,
     require_names,
     some,
     unknown_choice,
+    with_masters_as_weights,
 )
 from ckpttool.architectures import LiveNames, Order, as_saved, parameter_orders, parameters
 
 from ..hf.proof import require_fit
 from ..hf.writing import companion_files, model_config, wants_torch_files
 from ..torch.container import save
-from ..torch.optimizers import in_torch_terms, optimizer_tree, with_masters_as_weights
+from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
 from .experts import FROM_PRETRAINED, check_unmoved_experts

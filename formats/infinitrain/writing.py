@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ckpttool.adapter import (
     Checkpoint,
+    Moments,
     OutputFile,
     RefusedError,
     Replicas,
@@ -14,16 +15,17 @@ from ckpttool.adapter import (
     Segment,
     Tensor,
     WriteRequest,
+    adam_moments,
     cast,
     counted,
     dtypes,
     full,
     round_up,
+    zero_moments,
 )
 from ckpttool.architectures import rope_scaling, tie
 
 from ..llmc import model_file
-from ..llmc.moments import Moments, adam_moments
 from ..llmc.position import with_step
 from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
@@ -137,7 +139,7 @@ def _moments(checkpoint: Checkpoint, target: Target, request: WriteRequest) -> M
         )
     request.report.add("made up", f"empty Adam moments, without which {NAME}'s Llama does not resume")
     weights = checkpoint.with_aliases()
-    return Moments.fresh({name: weights[name] for name in names})
+    return Moments(0, {name: zero_moments(weights[name]) for name in names})
 
 
 def _report_resume(checkpoint: Checkpoint, target: Target, moments: Moments | None, request: WriteRequest) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapter import (
+    COMMON_SLOTS,
     Checkpoint,
     Group,
     Optimizer,
@@ -17,8 +18,8 @@ from ckpttool.adapter import (
     dtypes,
     follows,
     full,
-    item,
     some,
+    to_number,
     weighted_sum,
 )
 
@@ -105,7 +106,7 @@ class Entries:
         present = [
             slot
             for slot, value in state.items()
-            if not isinstance(value, int | float | None) and slot not in ("step", "master", "master_remainder")
+            if not isinstance(value, int | float | None) and slot not in COMMON_SLOTS
         ]
         # Slots that come with no kind and no settings are taken for the template's own.
         is_described = owner and (owner.kind or self.settings.get(record.name))
@@ -143,9 +144,9 @@ class Entries:
         ]
 
     def _settings(self, record: Weights) -> dict[str, Any]:
-        given = {key: _plain(value) for key, value in self.settings.get(record.name, {}).items()}
+        given = {key: to_number(value) for key, value in self.settings.get(record.name, {}).items()}
         if "betas" in given:
-            given["beta1"], given["beta2"] = map(_plain, given["betas"])
+            given["beta1"], given["beta2"] = map(to_number, given["betas"])
         owner = self.owners.get(record.name)
         if owner and owner.kind == "adam" and given.get("weight_decay"):
             self.report.lose("the source adds weight decay to the gradient, and LBANN's Adam cannot")
@@ -160,7 +161,11 @@ class Entries:
         return settings
 
     def _updates(self, record: Weights) -> int:
-        counts = (_plain(self.state(record).get("step")), self.owners[record.name].step, self.checkpoint.trainer.step)
+        counts = (
+            to_number(self.state(record).get("step")),
+            self.owners[record.name].step,
+            self.checkpoint.trainer.step,
+        )
         count = next((count for count in counts if isinstance(count, int | float)), None)
         if count is None:
             raise RefusedError(
@@ -169,7 +174,3 @@ class Entries:
                 remedy="Pass --assume step=N, or --weights-only to start the optimizer afresh.",
             )
         return int(count)
-
-
-def _plain(value: Any) -> Any:
-    return item(value) if isinstance(value, Tensor) and value.numel == 1 else value

@@ -7,12 +7,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Location, Segment, Source, Tensor, UnsupportedError, bytes_of, dtypes, faults, stored
+from ckpttool.adapter import (
+    MOMENTS,
+    Location,
+    Segment,
+    Source,
+    Tensor,
+    UnsupportedError,
+    bytes_of,
+    dtypes,
+    faults,
+    stored,
+)
 
 from . import STATE_MAGIC
 from .header import HEADER_BYTES, Entry
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 ADAMW: dict[str, Any] = {"betas": (0.9, 0.95), "eps": 1e-8}
 """Built into the trainer, and stored nowhere."""
 _HEADER = struct.Struct("<6i16xi36x2Q24x2Q")

@@ -6,16 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
+    MOMENTS,
+    WEIGHTS_ONLY,
     Checkpoint,
+    Moments,
     OutputFile,
     RefusedError,
     Report,
     Tensor,
     UsageError,
     WriteRequest,
+    adam_moments,
     cast,
     counted,
     dtypes,
+    has_trained_state,
     round_up,
     some,
     unknown_choice,
@@ -26,7 +31,6 @@ from ckpttool.architectures import rope_scaling, tie
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
-from .moments import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .position import with_step
 from .state_file import ADAMW, State
 from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, fitted, measured, resized
@@ -141,7 +145,7 @@ def lay_out(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
 def _state_files(checkpoint: Checkpoint, moments: Moments, request: WriteRequest) -> list[OutputFile]:
     ranks, report = request.layout.dp or 1, request.report
     old = [(State(**rank["header"]), rank["tail"]) for rank in _native(checkpoint).get("ranks", ())]
-    tensors = {slot: {name: slots[slot] for name, slots in moments.slots.items()} for slot in state_file.MOMENTS}
+    tensors = {slot: {name: slots[slot] for name, slots in moments.slots.items()} for slot in MOMENTS}
     if not old or old[0][0].has_masters:
         tensors["master"] = _masters(checkpoint, list(moments.slots), report)
     parts = ranks if request.layout.zero else 1

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
+    MOMENTS,
+    WEIGHTS_ONLY,
     Checkpoint,
     Group,
     Optimizer,
@@ -15,26 +17,25 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     WriteRequest,
+    adam_step,
     cast,
     complete_groups,
     counted,
     dtypes,
     follows,
     full,
+    in_torch_terms,
+    merge_optimizers,
     require_names,
     some,
     zeros,
 )
 
 from ..codecs.pickles.numpy_values import count, number
-from ..torch.optimizers import in_torch_terms
 from .groups import GROUP_SETTINGS, Role, role_of_parameter, setting_of
 from .names import ENGINE, Dialect, parse
 from .rules import NATIVE, OPTIMIZER_UNMATCHED
 from .schedule import RULE_ARGS
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_WEIGHTS_ONLY = "Pass --weights-only to leave the optimizer behind."
 
 
 def with_megatron_optimizer(
@@ -50,7 +51,7 @@ def with_megatron_optimizer(
         return replace(checkpoint, optimizers=[])
     for finding in checkpoint.findings:
         if finding.code == OPTIMIZER_UNMATCHED.code:
-            report.lose(f"{finding.message}, so its groups and their settings cannot be kept", _WEIGHTS_ONLY)
+            report.lose(f"{finding.message}, so its groups and their settings cannot be kept", WEIGHTS_ONLY)
     if checkpoint.native.get(NATIVE, {}).get("remainders"):
         report.lose(
             "its precision-aware optimizer stores master weights as remainders, and only whole ones can be written",
@@ -69,12 +70,9 @@ def with_megatron_optimizer(
 
     parameters = {name: tensor for name, tensor in checkpoint.weights.items() if parse(name).is_parameter}
     is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)
-    if adam and source.step is None and checkpoint.trainer.step is None:
-        remedy = "Pass --assume step=N, or --weights-only to leave the optimizer behind."
-        raise RefusedError("Megatron needs Adam's step count, and the source has none", remedy=remedy)
-    step = source.step if source.step is not None else checkpoint.trainer.step or 0
+    step = adam_step(source, checkpoint.trainer.step if adam else checkpoint.trainer.step or 0, "Megatron")
     if len(steps := _steps(source)) > 1:
-        report.lose(f"its parameters are at steps {some(sorted(steps))}, but Megatron's all get {step}", _WEIGHTS_ONLY)
+        report.lose(f"its parameters are at steps {some(sorted(steps))}, but Megatron's all get {step}", WEIGHTS_ONLY)
     groups = _groups(checkpoint, source, parameters, args, is_own, report)
     state = _state(source, parameters, zero, report)
     if adam:
@@ -104,19 +102,16 @@ def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
     if not optimizers:
         return None
     first = optimizers[0]
-    state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
     kind = first.presumed_kind()
     if kind not in ("adam", "adamw", "sgd"):
-        report.lose(f"Megatron has Adam and SGD, but not {first.kind or 'an unknown optimizer'}", _WEIGHTS_ONLY)
+        report.lose(f"Megatron has Adam and SGD, but not {first.kind or 'an unknown optimizer'}", WEIGHTS_ONLY)
         return None
-    overlapping = len(state) < sum(len(optimizer.state) for optimizer in optimizers)
-    if overlapping or any((other.kind, other.step) != (first.kind, first.step) for other in optimizers):
-        report.lose(f"Megatron has one optimizer, and these {len(optimizers)} cannot be joined", _WEIGHTS_ONLY)
+    if (merged := merge_optimizers(optimizers)) is None:
+        report.lose(f"Megatron has one optimizer, and these {len(optimizers)} cannot be joined", WEIGHTS_ONLY)
         return None
-    groups = [group for optimizer in optimizers for group in optimizer.groups]
-    if kind == "adam" and any(group.settings.get("weight_decay") for group in groups):
+    if kind == "adam" and any(group.settings.get("weight_decay") for group in merged.groups):
         report.lose("the source adds weight decay to the gradient, but Megatron's Adam decouples it")
-    merged = replace(first, kind=kind, groups=groups, state=state)
+    merged = replace(merged, kind=kind)
     return in_torch_terms(merged, report) if first.rule.keys() & {"momentum_scale", "eps_before_correction"} else merged
 
 
@@ -181,9 +176,9 @@ def _state(
     source: Optimizer, parameters: Mapping[str, Tensor], zero: bool, report: Report
 ) -> dict[str, dict[str, Any]]:
     stored = {slot for slots in source.state.values() for slot, value in slots.items() if value is not None}
-    kept = _MOMENTS if source.kind != "sgd" else [slot for slot in stored if slot == "momentum_buffer"]
+    kept = MOMENTS if source.kind != "sgd" else [slot for slot in stored if slot == "momentum_buffer"]
     if others := sorted(stored - {*kept, "master", "step"}):
-        report.lose(f"Megatron's optimizer has no place for {some(others)}", _WEIGHTS_ONLY)
+        report.lose(f"Megatron's optimizer has no place for {some(others)}", WEIGHTS_ONLY)
     state: dict[str, dict[str, Any]] = {}
     fresh, rebuilt = [], []
     for name, weight in parameters.items():
@@ -197,7 +192,7 @@ def _state(
                 rebuilt.append(name)
         state[name] = {slot: cast(value, dtypes.FLOAT32, name) for slot, value in state[name].items()}
     if fresh:
-        report.lose(f"{some(fresh)} has no optimizer state, but Megatron trains it, starting from zeros", _WEIGHTS_ONLY)
+        report.lose(f"{some(fresh)} has no optimizer state, but Megatron trains it, starting from zeros", WEIGHTS_ONLY)
     if rebuilt:
         report.add("made up", f"fp32 masters for {counted(len(rebuilt), 'weight')}, from their rounded values")
     return state

@@ -17,6 +17,7 @@ from ckpttool.adapter import (
     TrainerState,
     WriteRequest,
     full,
+    in_torch_terms,
     rebuilt,
     some,
     walk,
@@ -27,7 +28,7 @@ from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import number, numpy_tensor
 from .container import save
 from .finding import dotted
-from .optimizers import in_torch_terms, optimizer_tree
+from .optimizers import optimizer_tree
 from .state_dicts import is_tensor
 from .training import NATIVE, ORDER_LOST
 

@@ -1,4 +1,4 @@
-"""Telling which optimizer wrote a PyTorch state dict, which does not name its class.
+"""The kinds of optimizer, and telling which wrote a PyTorch state dict, which does not name its class.
 
 LAMB, Yogi and many others keep Adam's slots and settings and add their own. So a kind is named only when everything
 that is stored belongs to it.
@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 Settings = Mapping[str, Any]
 
 MASTER_SLOTS = frozenset(("master", "master_remainder"))
-_ANY_KINDS_SLOTS = MASTER_SLOTS | {"step"}
-_ANY_KINDS_SETTINGS = frozenset(
+COMMON_SLOTS = MASTER_SLOTS | {"step"}
+"""Any kind may have these, and they hold no history of the gradients."""
+MOMENTS = ("exp_avg", "exp_avg_sq")
+ADAMS = ("adam", "adamw")
+_COMMON_SETTINGS = frozenset(
     (
         *("maximize", "foreach", "fused", "capturable", "differentiable"),
         *("step", "extra_steps", "base_momentum", "max_momentum"),
@@ -30,75 +33,112 @@ _OF_VARIANTS = frozenset(
 """These change the update, even beside all the switches of PyTorch's own classes."""
 
 
-class _Kind(NamedTuple):
-    name: str
-    slots: str
-    signs: str
+class Kind(NamedTuple):
+    signature: str
     """The settings that all of its groups have."""
-    settings: str = ""
-    """Those that they may have besides."""
+    slots: tuple[str, ...]
+    """Those that every update leaves behind."""
+    optional_slots: str = ""
+    torch_class: str = ""
+    numbers: Settings = {}  # noqa: RUF012
+    """What its update reads besides `lr` and `weight_decay`, with PyTorch's defaults."""
+    variants: Settings = {}  # noqa: RUF012
+    """Settings that choose a variant of the update, each with its value in a framework that does not store it."""
+    flags: Settings | None = None
+    """How PyTorch's class is to compute the update, where a group for it can be written."""
+    other_settings: str = ""
 
 
-_ADAM = _Kind(
-    "adamw", "exp_avg exp_avg_sq max_exp_avg_sq", "betas eps", "amsgrad bias_correction correct_bias adam_w_mode"
+_BETAS = {"betas": (0.9, 0.999), "eps": 1e-8}
+_DECOUPLED = "decoupled_weight_decay"
+_EAGER, _UNFUSED = {"capturable": False}, {"fused": None}
+# Any Adam runs a loaded group that is fused, but a fused one under a GradScaler crashes on a group that is not.
+_FUSED = {**_EAGER, "fused": True}
+_ADAM = Kind(
+    "betas eps", MOMENTS, "max_exp_avg_sq", "Adam", _BETAS, {}, _FUSED, "bias_correction correct_bias adam_w_mode"
 )
-_SGD = _Kind("sgd", "momentum_buffer", "dampening", "momentum nesterov")
-_KINDS = (
-    _Kind("nadam", "exp_avg exp_avg_sq mu_product", "betas eps momentum_decay"),
-    _ADAM,
-    _Kind("adamax", "exp_avg exp_inf", "betas eps"),
-    _Kind("adadelta", "square_avg acc_delta", "rho eps"),
-    _Kind("rmsprop", "square_avg momentum_buffer grad_avg", "alpha eps", "momentum centered"),
-    _Kind("adagrad", "sum", "lr_decay", "eps initial_accumulator_value"),
-    _Kind("muon", "momentum_buffer", "ns_steps", "momentum nesterov ns_coefficients eps"),
-    _SGD,
-    _Kind("adafactor", "row_var col_var variance", "beta2_decay", "eps d"),
-    _Kind(
-        "adafactor",
-        "exp_avg exp_avg_sq exp_avg_sq_row exp_avg_sq_col RMS",
-        "relative_step",
-        "eps clip_threshold decay_rate beta1 scale_parameter warmup_init",
+KINDS: dict[Any, Kind] = {
+    "adam": _ADAM._replace(variants={"amsgrad": False, _DECOUPLED: False}),
+    "adamw": _ADAM._replace(torch_class="AdamW", variants={"amsgrad": False, _DECOUPLED: True}),
+    "adamax": Kind("betas eps", ("exp_avg", "exp_inf"), "", "Adamax", _BETAS, {}, _EAGER),
+    "nadam": Kind(
+        "betas eps momentum_decay", MOMENTS, "mu_product", "NAdam", _BETAS, {"momentum_decay": 0.004, _DECOUPLED: False}
     ),
+    "radam": _ADAM._replace(torch_class="RAdam", variants={_DECOUPLED: False}, flags=None),
+    "sgd": Kind(
+        "dampening", (), "momentum_buffer", "SGD", {"momentum": 0.0}, {"dampening": 0, "nesterov": False}, _UNFUSED
+    ),
+    "adagrad": Kind(
+        "lr_decay", ("sum",), "", "Adagrad", {"eps": 1e-10}, {"lr_decay": 0, "initial_accumulator_value": 0}, _UNFUSED
+    ),
+    "adadelta": Kind("rho eps", ("square_avg", "acc_delta"), "", "Adadelta", {"rho": 0.9, "eps": 1e-6}, {}, _EAGER),
+    "rmsprop": Kind(
+        "alpha eps",
+        ("square_avg",),
+        "momentum_buffer grad_avg",
+        "RMSprop",
+        {"momentum": 0.0, "alpha": 0.99, "eps": 1e-8},
+        {"centered": False},
+        _EAGER,
+    ),
+}
+"""The kinds whose update is known, so that their state can be checked, converted and trained on."""
+_FACTORED = "exp_avg exp_avg_sq exp_avg_sq_row exp_avg_sq_col RMS"
+_FACTORED_SETTINGS = "eps clip_threshold decay_rate beta1 scale_parameter warmup_init"
+_CANDIDATES = (
+    *((name, KINDS[name]) for name in ("nadam", "adamw", "adamax", "adadelta", "rmsprop", "adagrad")),
+    ("muon", Kind("ns_steps", ("momentum_buffer",), other_settings="momentum nesterov ns_coefficients eps")),
+    ("sgd", KINDS["sgd"]),
+    ("adafactor", Kind("beta2_decay", (), "row_var col_var variance", other_settings="eps d")),
+    ("adafactor", Kind("relative_step", (), _FACTORED, other_settings=_FACTORED_SETTINGS)),
 )
+"""What a state dict can be recognised as. The first that fits wins."""
+ADAM_LIKE = tuple(name for name, kind in KINDS.items() if kind.slots == MOMENTS)
+DIVISOR_SLOTS = frozenset(("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf"))
+"""The slots that an update divides by."""
+
+
+def slots_of(kind: Kind) -> set[str]:
+    """All the slots that this kind may have."""
+    return {*COMMON_SLOTS, *kind.slots, *kind.optional_slots.split()}
+
+
+def torch_switches(name: str | None) -> dict[str, Any]:
+    """What each group of PyTorch's class has besides numbers. `dcp.load` fails if any is absent."""
+    if (kind := KINDS.get(name)) is None or kind.flags is None:
+        return {}
+    return {"maximize": False, "foreach": None, "differentiable": False, **kind.flags, **kind.variants}
 
 
 def recognise(slots: Set[str], groups: Sequence[Settings]) -> str | None:
     """The kind that has all these slots and settings. Adam is `adamw` unless it says that its decay is not."""
-    for kind in _KINDS:
-        if groups and all(group.keys() >= {*kind.signs.split()} for group in groups) and _explains(kind, slots, groups):
-            return _which_adam(groups[0]) if kind is _ADAM else kind.name
+    for name, kind in _CANDIDATES:
+        if groups and all(g.keys() >= {*kind.signature.split()} for g in groups) and _explains(kind, slots, groups):
+            return _which_adam(groups[0]) if name == "adamw" else name
     return None
 
 
 def presume(slots: Set[str], groups: Sequence[Settings]) -> str | None:
     """For state that was stored without its settings: Adam's two moments, or a momentum, and nothing else."""
-    own, settings = slots - _ANY_KINDS_SLOTS, {key for group in groups for key in group}
+    own, settings = slots - COMMON_SLOTS, {key for group in groups for key in group}
     if not own:
-        return None if settings else _ADAM.name
+        return None if settings else "adamw"
     # Groups with these are whole, so `recognise` has had its say. Muon's may be SGD's without the switches.
     if not settings.isdisjoint(("momentum", "foreach")):
         return None
-    kind = _ADAM if own >= {"exp_avg", "exp_avg_sq"} else _SGD
-    return kind.name if _explains(kind, slots, groups) else None
+    name = "adamw" if own >= {*MOMENTS} else "sgd"
+    return name if _explains(KINDS[name], slots, groups) else None
 
 
-def foreign_slots(name: str, slots: Set[str]) -> list[str]:
-    """The slots that this kind does not keep."""
-    name = _ADAM.name if name in ("adam", "radam") else name
-    return sorted(
-        slots - {slot for kind in _KINDS if kind.name == name for slot in kind.slots.split()} - _ANY_KINDS_SLOTS
-    )
-
-
-def _explains(kind: _Kind, slots: Set[str], groups: Sequence[Settings]) -> bool:
-    known = {*kind.signs.split(), *kind.settings.split(), *_ANY_KINDS_SETTINGS}
+def _explains(kind: Kind, slots: Set[str], groups: Sequence[Settings]) -> bool:
+    known = {*kind.numbers, *kind.variants, *f"{kind.signature} {kind.other_settings}".split(), *_COMMON_SETTINGS}
     for group in groups:
         others = [str(key) for key in group if key not in known and not _SET_BY_SCRIPTS.search(str(key))]
         # A group of PyTorch's own classes has these switches, and whatever else it has is the script's.
         is_torchs = group.keys() >= {"foreach", "differentiable"} and "ns_steps" not in group
         if others and not (is_torchs and _OF_VARIANTS.isdisjoint(others)):
             return False
-    return slots <= {*kind.slots.split(), *_ANY_KINDS_SLOTS}
+    return slots <= slots_of(kind)
 
 
 def _which_adam(settings: Settings) -> str | None:

@@ -11,28 +11,11 @@ from ...tensors.build import item
 from ...tensors.tensor import Tensor
 from ..checkpoint import Group, Optimizer
 from ..facts import BETAS
+from .kinds import ADAMS
+from .kinds import KINDS as KINDS
 
-_ADAM = ("betas", "eps")
-_NUMBERS: dict[str | None, tuple[str, ...]] = {
-    **dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam"), _ADAM),
-    "sgd": ("momentum",),
-    "rmsprop": ("momentum", "alpha", "eps"),
-    "adagrad": ("eps",),
-    "adadelta": ("rho", "eps"),
-}
-"""What each kind's update reads besides `lr` and `weight_decay`."""
-_VARIANTS: dict[str | None, tuple[str, ...]] = {
-    **dict.fromkeys(("adam", "adamw"), ("amsgrad", "decoupled_weight_decay")),
-    "nadam": ("momentum_decay", "decoupled_weight_decay"),
-    "radam": ("decoupled_weight_decay",),
-    "sgd": ("dampening", "nesterov"),
-    "rmsprop": ("centered",),
-    "adagrad": ("lr_decay", "initial_accumulator_value"),
-}
-"""Settings that choose a variant of the update, which a framework that does not store them does not have."""
 _FACTS_OF = {"lr": ("learning_rate",), "betas": BETAS, "eps": ("adam_epsilon",)}
 RULE_FACTS = ("max_grad_norm", "eps_before_correction", "loss_factor")
-KINDS = tuple(kind for kind in _NUMBERS if kind)
 
 
 def facts_of(setting: str) -> tuple[str, ...]:
@@ -41,7 +24,7 @@ def facts_of(setting: str) -> tuple[str, ...]:
 
 def required_settings(optimizer: Optimizer) -> tuple[str, ...]:
     kind = optimizer.presumed_kind() if optimizer.state else optimizer.kind
-    return ("lr", *_NUMBERS[kind], "weight_decay") if kind in _NUMBERS else ("lr",)
+    return ("lr", *KINDS[kind].numbers, "weight_decay") if kind in KINDS else ("lr",)
 
 
 def stored_facts(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
@@ -50,16 +33,16 @@ def stored_facts(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
         for setting, value in group.settings.items():
             names = facts_of("lr" if setting == "initial_lr" else setting)
             if setting != "betas":
-                yield names[0], _plain(value)
+                yield names[0], to_number(value)
             elif isinstance(value, list | tuple) and not optimizer.rule.get("assumed_betas"):
-                yield from zip(names, map(_plain, value), strict=False)
+                yield from zip(names, map(to_number, value), strict=False)
     yield "learning_rate", (optimizer.rule.get("schedule") or {}).get("peak")
     yield from ((key, optimizer.rule.get(key)) for key in RULE_FACTS)
     yield "optimizer", optimizer.kind
     # The two differ only in their weight decay, which the files may not tell apart.
     has_decay = any(group.settings.get("weight_decay") for group in optimizer.groups)
-    if optimizer.kind in ("adam", "adamw") and (optimizer.rule.get("decay_assumed") or not has_decay):
-        yield from (("optimizer", kind) for kind in ("adam", "adamw"))
+    if optimizer.kind in ADAMS and (optimizer.rule.get("decay_assumed") or not has_decay):
+        yield from (("optimizer", kind) for kind in ADAMS)
 
 
 def fill_settings(optimizer: Optimizer, facts: Mapping[str, Any]) -> Optimizer:
@@ -69,7 +52,7 @@ def fill_settings(optimizer: Optimizer, facts: Mapping[str, Any]) -> Optimizer:
     if "optimizer" in facts:
         optimizer = replace(optimizer, kind=facts["optimizer"])
         rule.pop("decay_assumed", None)
-    variants = (*_VARIANTS.get(optimizer.kind, ()), "maximize") if optimizer.kind in _NUMBERS else ()
+    variants = (*KINDS[optimizer.kind].variants, "maximize") if optimizer.kind in KINDS else ()
 
     def filled(stored: dict[str, Any]) -> dict[str, Any]:
         settings = dict(stored)
@@ -127,5 +110,6 @@ def complete_groups(optimizer: Optimizer, learning_rate: float | None, loader: s
     return groups
 
 
-def _plain(value: Any) -> Any:
+def to_number(value: Any) -> Any:
+    """A setting may be stored as a tensor of one element."""
     return item(value) if isinstance(value, Tensor) and value.numel == 1 else value

@@ -7,10 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Optimizer
-from ...checkpoint.optimizers.kinds import MASTER_SLOTS, presume
+from ...checkpoint.optimizers.kinds import ADAM_LIKE, KINDS, presume, slots_of
 
-KINDS = ("adam", "adamw", "radam", "nadam")
-SLOTS = frozenset(("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "mu_product", *MASTER_SLOTS))
+SLOTS = {slot for name in ADAM_LIKE for slot in slots_of(KINDS[name])}
 """An entry with any other slot belongs to an optimizer that only resembles Adam."""
 _LOOSEST_USUAL_BETAS = 0.8, 0.999
 
@@ -26,7 +25,7 @@ class Limit(NamedTuple):
 
 def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, Any], step: int | None) -> Limit | None:
     """The bound for one parameter after at most `step` updates, or None if it has none."""
-    if (optimizer.kind or presume({*slots}, [settings])) not in KINDS or not SLOTS.issuperset(slots):
+    if (optimizer.kind or presume({*slots}, [settings])) not in ADAM_LIKE or not SLOTS.issuperset(slots):
         return None
     betas = None if optimizer.rule.get("assumed_betas") else settings.get("betas")
     if isinstance(betas, list | tuple) and len(betas) != 2:

@@ -7,23 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...checkpoint.checkpoint import Checkpoint, Optimizer
+from ...checkpoint.optimizers.kinds import KINDS, MOMENTS, slots_of
 from ...findings import Finding
 from ...tensors.build import file_of
 from ...tensors.tensor import Tensor
 from ...text import counted, some
-from . import adam, rules
+from . import rules
 
-_HISTORY = {
-    **dict.fromkeys(adam.KINDS, ("exp_avg", "exp_avg_sq")),
-    "adamax": ("exp_avg", "exp_inf"),
-    "adadelta": ("square_avg", "acc_delta"),
-    "adagrad": ("sum",),
-    "rmsprop": ("square_avg",),
-}
-_PER_ELEMENT = frozenset(
-    ("master", "max_exp_avg_sq", "momentum_buffer", "grad_avg", *(slot for kind in _HISTORY.values() for slot in kind))
-)
-_STANDARD = _PER_ELEMENT | adam.SLOTS
+_STANDARD = {slot for kind in KINDS.values() for slot in slots_of(kind)}
+_PER_ELEMENT = _STANDARD - {"step", "mu_product", "master_remainder"}
 
 
 def slot_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -60,7 +52,7 @@ def _history(optimizer: Optimizer, settings: dict[str, Any]) -> tuple[str, ...]:
     if optimizer.kind == "sgd":
         return ("momentum_buffer",) if isinstance(momentum, float) and momentum else ()
     is_adam = optimizer.kind is None and "betas" in settings and "amsgrad" in settings
-    return _HISTORY.get("adam" if is_adam else optimizer.kind or "", ())
+    return KINDS[optimizer.kind].slots if optimizer.kind in KINDS else MOMENTS if is_adam else ()
 
 
 def _missing(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:

@@ -11,14 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.checkpoint import Optimizer
+from ...checkpoint.optimizers.kinds import ADAMS, KINDS, MOMENTS
 from ...tensors.build import item
 from ...tensors.tensor import Tensor
 from .request import GROUP_SETTINGS
 from .results import ResumeFailedError
-from .rules import KINDS
 
-_ADAMS = ("adam", "adamw")
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _MARGIN = 2
 """Room on Adam's bound, for rounding and scheduled betas."""
 
@@ -51,11 +49,11 @@ class Trained:
         step = slots.get("step", 0 if is_new else optimizer.step or 0)
         self.step = int(item(step) if isinstance(step, Tensor) else step)
 
-        build = getattr(torch.optim, KINDS[self.kind][0])
+        build = getattr(torch.optim, KINDS[self.kind].torch_class)
         arguments = {key: value for key, value in settings.items() if key in _settings_of(build)}
-        if self.kind in _ADAMS:
+        if self.kind in ADAMS:
             arguments |= {"betas": tuple(map(float, settings["betas"])), "fused": parameter.device.type == "cpu"}
-            if state and (absent := [slot for slot in _MOMENTS if slot not in state]):
+            if state and (absent := [slot for slot in MOMENTS if slot not in state]):
                 raise ResumeFailedError(f"the optimizer has no {absent[0]} for {name}", tensor=name)
         self.optimizer = build([self.target], lr=1.0, **arguments)
         self.settings, self.eps = self.optimizer.param_groups[0], settings.get("eps", 0.0)
@@ -70,15 +68,15 @@ class Trained:
     def update(self, rate: float) -> Update:
         if self.parameter.grad is None:
             return Update(0.0, 0.0)
-        if self.kind in _ADAMS:
+        if self.kind in ADAMS:
             # A framework may keep its step count though it starts the moments anew.
             self.state.setdefault("step", torch.tensor(float(self.step)))
-            for slot in (*_MOMENTS, *(["max_exp_avg_sq"] if self.settings["amsgrad"] else [])):
+            for slot in (*MOMENTS, *(["max_exp_avg_sq"] if self.settings["amsgrad"] else [])):
                 if slot not in self.state:
                     self.state[slot] = torch.zeros_like(self.target)
         self.step += 1
         self.settings["lr"] = rate
-        if self.rule.get("eps_before_correction") and self.kind in _ADAMS:
+        if self.rule.get("eps_before_correction") and self.kind in ADAMS:
             self.settings["eps"] = self.eps / math.sqrt(1 - self.settings["betas"][1] ** self.step)
         with torch.no_grad():
             before = self.target.detach().clone()
@@ -119,7 +117,7 @@ class Trained:
     def _largest_sound_move(self, rate: float, weight: float) -> float:
         """Cauchy-Schwarz on Adam's two running sums bounds an element's move, whatever the gradients were."""
         first, second = self.settings.get("betas", (0, 0))
-        if self.kind not in _ADAMS or first**2 >= second:
+        if self.kind not in ADAMS or first**2 >= second:
             return math.inf
         ratio = first**2 / second
         moments = (1 - first) * math.sqrt((1 - ratio**self.step) / (1 - ratio) / (1 - second))

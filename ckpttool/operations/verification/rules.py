@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
 from ...checkpoint.optimizers import schedules
-from ...checkpoint.optimizers.kinds import MASTER_SLOTS, foreign_slots
+from ...checkpoint.optimizers.kinds import KINDS, MASTER_SLOTS, slots_of
 from ...checkpoint.optimizers.settings import facts_of, fill_settings
 from ...errors import UnsupportedError, unknown_choice
 from ...report import Report
@@ -18,19 +18,6 @@ from ...tensors.tensor import Tensor
 from ...text import some
 from .request import GROUP_SETTINGS, Request
 
-_ADAM = {"betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
-KINDS: dict[str, tuple[str, dict[str, Any]]] = {
-    "adam": ("Adam", _ADAM),
-    "adamw": ("AdamW", _ADAM),
-    "adamax": ("Adamax", _ADAM),
-    "nadam": ("NAdam", _ADAM),
-    "radam": ("RAdam", _ADAM),
-    "sgd": ("SGD", {"momentum": 0.0, "weight_decay": 0.0}),
-    "adagrad": ("Adagrad", {"eps": 1e-10, "weight_decay": 0.0}),
-    "adadelta": ("Adadelta", {"rho": 0.9, "eps": 1e-6, "weight_decay": 0.0}),
-    "rmsprop": ("RMSprop", {"alpha": 0.99, "eps": 1e-8, "weight_decay": 0.0}),
-}
-"""PyTorch's class for each kind of optimizer, and the settings that have to be assumed where they are not stored."""
 _DEFAULT_RATE = 1e-5
 _UNDERSTOOD = (
     *("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "loss_factor"),
@@ -102,7 +89,7 @@ def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, reque
         settings = {**_numbers(fallback), **_numbers(group.settings)}
         if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
             raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_START_ANEW)
-        for key, value in KINDS[kind][1].items():
+        for key, value in {**KINDS[kind].numbers, "weight_decay": 0.0}.items():
             if key not in settings:
                 settings[key] = value
                 flags = " ".join(f"--assume {fact}=VALUE" for fact in facts_of(key))
@@ -141,12 +128,12 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
         if not other.kind:
             report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
     slots = sorted(_slots(optimizer) - MASTER_SLOTS)
-    if kind not in KINDS:
+    if kind is None or kind not in KINDS:
         settings = [key for group in optimizer.groups[:1] for key in group.settings]
         what = kind or f"an unknown optimizer, with the slots {some(slots, 6)} and the settings {some(settings, 12)}"
         remedy = _START_ANEW if kind else f"{_START_ANEW} If it is one of those, say so with --assume optimizer=KIND."
         raise UnsupportedError(f"verify trains with {', '.join(KINDS)}, and not with {what}", remedy=remedy)
-    if foreign := foreign_slots(kind, optimizer.slot_names()):
+    if foreign := sorted(optimizer.slot_names() - slots_of(KINDS[kind])):
         raise UnsupportedError(f"the optimizer stores {some(foreign)}, which {kind} does not use", remedy=_START_ANEW)
     return kind
 

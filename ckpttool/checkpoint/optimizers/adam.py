@@ -1,25 +1,19 @@
-"""Another optimizer's state as the plain float32 Adam moments that llm.c and InfiniTrain store."""
+"""Any optimizer's state as plain float32 Adam moments, for a framework that stores nothing else."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import (
-    Checkpoint,
-    RefusedError,
-    Report,
-    Tensor,
-    cast,
-    counted,
-    dtypes,
-    follows,
-    require_names,
-    some,
-    zeros,
-)
-
-from .state_file import MOMENTS
+from ...report import Report
+from ...tensors import dtypes
+from ...tensors.elementwise import cast
+from ...tensors.tensor import Tensor
+from ...text import counted, some
+from ..checkpoint import Checkpoint
+from ..rearrange import follows, require_names
+from .kinds import ADAMS, MOMENTS
+from .state import adam_step, zero_moments
 
 WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
 _PLAIN_ADAM = {"bias_correction": True, "correct_bias": True, "maximize": False}
@@ -29,11 +23,6 @@ class Moments(NamedTuple):
     step: int
     slots: dict[str, dict[str, Tensor]]
     """By parameter, then by slot."""
-
-    @classmethod
-    def fresh(cls, weights: Mapping[str, Tensor]) -> Moments:
-        empty = {name: zeros(dtypes.FLOAT32, weight.shape) for name, weight in weights.items()}
-        return cls(0, {name: dict.fromkeys(MOMENTS, tensor) for name, tensor in empty.items()})
 
 
 def has_trained_state(checkpoint: Checkpoint) -> bool:
@@ -51,38 +40,34 @@ def adam_moments(
     weights = checkpoint.with_aliases()
     found: dict[str, dict[str, Tensor]] = {}
     lost = dict.fromkeys(key.rpartition("/")[2] for key in checkpoint.nested_state())
-    adams = [optimizer for optimizer in checkpoint.optimizers if optimizer.presumed_kind() in ("adam", "adamw")]
-    steps = set()
+    adams = [optimizer for optimizer in checkpoint.optimizers if optimizer.presumed_kind() in ADAMS]
+    steps: set[int] = set()
     for _, optimizer, name, slot in checkpoint.slots():
         tensor = optimizer.state[name][slot]
         if slot in found.get(name, ()):
             lost["those of a second optimizer of the same parameter"] = None
         elif slot in MOMENTS and optimizer in adams and follows(tensor, weights.get(name, tensor)):
             found.setdefault(name, {})[slot] = tensor
-            steps.add(checkpoint.trainer.step if optimizer.step is None else optimizer.step)
+            steps.add(adam_step(optimizer, checkpoint.trainer.step, framework))
         elif not slot.startswith("master") and tensor.numel > 1:
             lost[f"{slot} of {optimizer.kind or 'an unknown optimizer'}"] = None
     if lost:
         report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", WEIGHTS_ONLY)
     if not found:
         return None
-    known = [step for step in steps if step is not None]
-    if not known:
-        remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
-        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=remedy)
-    if len(known) > 1:
-        report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(known))}")
+    if len(steps) > 1:
+        report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(steps))}")
     chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}
     if bare := [name for name, slots in chosen.items() if len(slots) < len(MOMENTS)]:
         report.lose(
             f"{framework} trains every parameter, and {some(bare)} would start with empty moments", WEIGHTS_ONLY
         )
-        chosen |= Moments.fresh({name: weights[name] for name in bare}).slots
+        chosen |= {name: zero_moments(weights[name]) for name in bare}
     if count := sum(tensor.dtype != dtypes.FLOAT32 for slots in chosen.values() for tensor in slots.values()):
         report.add("cast", f"{counted(count, 'optimizer tensor')} to float32")
     _report_settings(checkpoint, framework, fixed, report)
     wide = {n: {s: cast(t, dtypes.FLOAT32, f"optim/{n}/{s}") for s, t in slots.items()} for n, slots in chosen.items()}
-    return Moments(max(known), wide)
+    return Moments(max(steps), wide)
 
 
 def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str, Any], report: Report) -> None:

@@ -1,0 +1,94 @@
+"""What writers do to an optimizer so that another framework's can load it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ...errors import RefusedError
+from ...report import Report
+from ...tensors import dtypes
+from ...tensors.build import full
+from ...tensors.dtypes import DType
+from ...tensors.elementwise import weighted_sum
+from ...tensors.tensor import Tensor, zeros
+from ...text import counted
+from ..checkpoint import Checkpoint, Group, Optimizer
+from .kinds import KINDS, MASTER_SLOTS, MOMENTS
+
+
+def zero_moments(weight: Tensor, dtype: DType = dtypes.FLOAT32) -> dict[str, Tensor]:
+    """Adam's state for a parameter that has had no update."""
+    return dict.fromkeys(MOMENTS, zeros(dtype, weight.shape))
+
+
+def adam_step(optimizer: Optimizer, run_step: int | None, framework: str) -> int:
+    """The count for bias correction: the optimizer's own, or else the run's."""
+    if (step := run_step if optimizer.step is None else optimizer.step) is None:
+        remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
+        raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=remedy)
+    return step
+
+
+def sort_groups(optimizer: Optimizer, order: Iterable[str]) -> Optimizer:
+    """Each group in this order, with unlisted names last. Loaders pair state with parameters by position."""
+    places = {name: place for place, name in enumerate(order)}
+    groups = [
+        Group(sorted(g.params, key=lambda name: places.get(name, len(places))), g.settings) for g in optimizer.groups
+    ]
+    return replace(optimizer, groups=groups)
+
+
+def merge_optimizers(optimizers: Sequence[Optimizer]) -> Optimizer | None:
+    """One with all their groups, or None if they differ in kind or step, or share a parameter."""
+    state = {name: slots for optimizer in optimizers for name, slots in optimizer.state.items()}
+    if len(state) < sum(len(o.state) for o in optimizers) or len({(o.kind, o.step) for o in optimizers}) > 1:
+        return None
+    return replace(optimizers[0], state=state, groups=[group for o in optimizers for group in o.groups])
+
+
+def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
+    """Another framework's optimizer with the slot values, and the step per parameter, that PyTorch's read."""
+    rule, state = dict(optimizer.rule), {name: dict(slots) for name, slots in optimizer.state.items()}
+    counts_steps = optimizer.kind in KINDS and optimizer.kind != "sgd"
+    scale = rule.pop("momentum_scale", 1)
+    if not scale:
+        report.lose("the momentum was scaled by a learning rate that is zero or unknown, so it cannot be converted")
+    for slots in state.values():
+        if scale != 1 and isinstance(momentum := slots.get("momentum_buffer"), Tensor):
+            if scale:
+                slots["momentum_buffer"] = weighted_sum([momentum], [1 / scale])
+                report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
+            else:
+                slots["momentum_buffer"] = zeros(momentum.dtype, momentum.shape)
+        if counts_steps and optimizer.step is not None and slots.keys() - MASTER_SLOTS:
+            slots.setdefault("step", full(dtypes.FLOAT32, (), optimizer.step))
+    if rule.get("eps_before_correction"):
+        report.add(
+            "note",
+            "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
+        )
+    return replace(optimizer, state=state, rule=rule)
+
+
+def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
+    # An optimizer that keeps masters in its own state dict needs them there.
+    wrapped = [optimizer for optimizer in checkpoint.optimizers if "master_slot" not in optimizer.rule]
+    if not (taken := replace(checkpoint, optimizers=wrapped).masters()):
+        return checkpoint
+    optimizers = []
+    for optimizer in checkpoint.optimizers:
+        state = {
+            name: {slot: value for slot, value in slots.items() if slot not in MASTER_SLOTS or name not in taken}
+            for name, slots in optimizer.state.items()
+        }
+        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
+    dtype = next(iter(taken.values())).dtype
+    report.add(
+        "cast",
+        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
+        f"the model in {dtype} and train under mixed precision",
+    )
+    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
+    return replace(checkpoint, weights=checkpoint.weights | taken, optimizers=optimizers, config=config)
