@@ -8,16 +8,21 @@ from typing import TYPE_CHECKING
 from .. import lazy as _lazy
 
 if TYPE_CHECKING:
+    from .catalogue import model_classes as model_classes
+    from .completion import complete_config as complete_config
     from .computation import LLAMA3_ROPE as LLAMA3_ROPE
-    from .computation import TANH_GELU as TANH_GELU
     from .computation import rope_scaling as rope_scaling
-    from .computation import unusual_settings as unusual_settings
+    from .computation import unsupported_settings as unsupported_settings
     from .config import dimension as dimension
     from .config import with_facts as with_facts
-    from .families import LLAMA as LLAMA
+    from .families import Naming as Naming
+    from .families import find_family as find_family
+    from .families import get_family as get_family
+    from .families import shipped_families as shipped_families
     from .live_names import LiveNames as LiveNames
     from .live_names import as_saved as as_saved
-    from .live_names import has_experts_of as has_experts_of
+    from .live_names import has_fused_experts as has_fused_experts
+    from .live_names import has_separate_experts as has_separate_experts
     from .loading import Fit as Fit
     from .loading import best_fit as best_fit
     from .loading import is_quantized as is_quantized
@@ -33,29 +38,30 @@ if TYPE_CHECKING:
     from .placement import split_of as split_of
     from .portability import portable_config as portable_config
     from .recognition import dimensions as dimensions
+    from .recognition import fits_added_family as fits_added_family
     from .recognition import recognise as recognise
     from .rules import SplitRules as SplitRules
     from .rules import load_rules as load_rules
     from .rules import rules_for as rules_for
     from .rules import shipped_names as shipped_names
+    from .rules import shipped_rules as shipped_rules
     from .side_files import LOGS as LOGS
     from .side_files import MODEL_FILES as MODEL_FILES
     from .side_files import drop_files as drop_files
     from .side_files import files_in as files_in
     from .ties import config_ties as config_ties
     from .ties import implied_ties as implied_ties
-    from .translation import complete_config as complete_config
     from .translation import tie as tie
     from .translation import with_vocabulary as with_vocabulary
 
 _HOMES = {
-    "computation": ("LLAMA3_ROPE", "TANH_GELU", "rope_scaling", "unusual_settings"),
+    "catalogue": ("model_classes",),
+    "completion": ("complete_config",),
+    "computation": ("LLAMA3_ROPE", "rope_scaling", "unsupported_settings"),
     "config": ("dimension", "with_facts"),
-    "families": ("LLAMA",),
-    "live_names": ("LiveNames", "as_saved", "has_experts_of"),
+    "families": ("Naming", "find_family", "get_family", "shipped_families"),
+    "live_names": ("LiveNames", "as_saved", "has_fused_experts", "has_separate_experts"),
     "loading": ("Fit", "best_fit", "is_quantized"),
-    "portability": ("portable_config",),
-    "side_files": ("LOGS", "MODEL_FILES", "drop_files", "files_in"),
     "order": (
         "Order",
         "decay_groups",
@@ -66,10 +72,12 @@ _HOMES = {
         "why_unknown",
     ),
     "placement": ("Placement", "place", "split_of"),
-    "recognition": ("dimensions", "recognise"),
-    "rules": ("SplitRules", "load_rules", "rules_for", "shipped_names"),
+    "portability": ("portable_config",),
+    "recognition": ("dimensions", "fits_added_family", "recognise"),
+    "rules": ("SplitRules", "load_rules", "rules_for", "shipped_names", "shipped_rules"),
+    "side_files": ("LOGS", "MODEL_FILES", "drop_files", "files_in"),
     "ties": ("config_ties", "implied_ties"),
-    "translation": ("complete_config", "tie", "with_vocabulary"),
+    "translation": ("tie", "with_vocabulary"),
 }
 
 if not TYPE_CHECKING:

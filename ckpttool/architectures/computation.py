@@ -7,24 +7,20 @@ from typing import Any
 
 from ..errors import missing_fact
 from .config import dimension
+from .families import Family
 
-TANH_GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_accurate", "gelu_python_tanh")
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 """What frameworks with a flag for Llama 3's scaling build in."""
-_USUAL: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "activation_function": TANH_GELU,
-    "scale_attn_weights": (True,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "partial_rotary_factor": (1,),
-}
 
 
-def unusual_settings(config: Mapping[str, Any], **accepted: tuple[Any, ...]) -> dict[str, Any]:
-    """Where the model departs from plain GPT-2 or Llama, or from the `accepted` values. Rotary scaling is apart."""
+def unsupported_settings(config: Mapping[str, Any], family: Family, naming: str) -> dict[str, Any]:
+    """The settings that a framework's model of this family cannot have. Rotary scaling is apart."""
     settings = {**config, **(config.get("rope_parameters") or {})}
+    usual, further = family.spec.supports, family.namings[naming].supports
     found = {
-        key: settings[key] for key, values in (_USUAL | accepted).items() if settings.get(key) not in (None, *values)
+        key: settings[key]
+        for key in (*usual, *further)
+        if settings.get(key) not in (None, *usual.get(key, ()), *further.get(key, ()))
     }
     window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     if window and window < (dimension(config, "max_position_embeddings") or window + 1):

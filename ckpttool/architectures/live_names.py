@@ -125,6 +125,11 @@ def as_saved(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     return saved
 
 
-def has_experts_of(checkpoint: Checkpoint, version: int) -> bool:
-    """Whether any experts are arranged as this major version of transformers holds them."""
-    return any(map((_FUSED if version == 5 else _SEPARATE).fullmatch, checkpoint.weights))
+def has_fused_experts(checkpoint: Checkpoint) -> bool:
+    """As transformers 5 holds them."""
+    return any(map(_FUSED.fullmatch, checkpoint.weights))
+
+
+def has_separate_experts(checkpoint: Checkpoint) -> bool:
+    """As transformers 4 holds them."""
+    return any(map(_SEPARATE.fullmatch, checkpoint.weights))

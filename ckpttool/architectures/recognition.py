@@ -3,115 +3,133 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError, missing_fact
-from ..tensors.tensor import Tensor
-from .arrangements import Transpose
 from .config import COUNTS, dimension, spellings
-from .families import FAMILIES, GPT2, OWN, Family, Link, pattern
+from .families import HF, Family, find_family, shipped_families
+from .families.family import Mapping, pattern
+
+Shape = tuple[int, ...]
 
 
-class Architecture(NamedTuple):
-    family: Family
+@dataclass(frozen=True)
+class Architecture:
+    """A family under one of its namings, and what one checkpoint's tensors show of it."""
+
+    family: Family = field(compare=False)
     naming: str
-    headless: bool = False
+    headless: bool
     """The names lack the family's base prefix."""
+    shapes: dict[str, Shape] = field(compare=False, repr=False)
 
-    def link(self, role: str) -> Link | None:
-        """The module that holds a role, in this naming."""
-        own = self.family.roles.get(role)
-        if own is not None and self.naming == OWN:
-            return Link(own.removeprefix(self.family.base) if self.headless else own, [own])
-        scheme = self.family.schemes.get(self.naming)
-        return next((link for link in scheme.links if own in link.own), None) if scheme else None
+    @cached_property
+    def mappings(self) -> list[Mapping]:
+        prefix = self.family.spec.base_prefix if self.headless else ""
+        return [each._replace(name=each.name.removeprefix(prefix)) for each in self.family.mappings[self.naming]]
 
-    def weights(self, role: str, checkpoint: Checkpoint) -> list[tuple[re.Match[str], Tensor]]:
-        link = self.link(role)
-        if link is None:
-            return []
-        fullmatch, end = pattern(link.native).fullmatch, link.native.rpartition("}")[2] + ".weight"
-        found = ((fullmatch(name), name) for name in (*checkpoint.weights, *checkpoint.ties) if name.endswith(end))
-        return [(match, tensor) for match, name in found if match and (tensor := checkpoint[name]).ndim == 2]
+    @cached_property
+    def roles(self) -> dict[str, Mapping]:
+        return {mapping.module.role: mapping for mapping in self.mappings if mapping.module.role}
+
+    def matrices(self, role: str) -> Iterator[re.Match[str]]:
+        """The weights with a role."""
+        if mapping := self.roles.get(role):
+            fullmatch, end = pattern(mapping.name).fullmatch, mapping.name.rpartition("}")[2] + ".weight"
+            yield from filter(None, (fullmatch(n) for n, s in self.shapes.items() if n.endswith(end) and len(s) == 2))
+
+    def _shape(self, role: str) -> Shape:
+        """Outputs by inputs, of the first weight with a role. Empty if there is none."""
+        match = next(self.matrices(role), None)
+        return self.shapes[match[0]][:: -1 if self.roles[role].module.transposed else 1] if match else ()
 
     def vocabulary_names(self, checkpoint: Checkpoint) -> list[str]:
         """The weights with a row for each token."""
-        links = filter(None, map(self.link, ("embedding", "head")))
-        return [
-            name
-            for link in links
-            for kind in ("weight", "bias")
-            if (name := f"{link.native}.{kind}") in checkpoint.weights
-        ]
+        modules = [self.roles[role].name for role in ("embedding", "head") if role in self.roles]
+        return [name for m in modules for leaf in ("weight", "bias") if (name := f"{m}.{leaf}") in checkpoint.weights]
+
+    def fits(self) -> bool:
+        """By the names, and by shapes where two namings share names."""
+        if not all(self._shape(role) for role in self.roles if role not in ("head", "mlp_input")):
+            return False
+        # A model that is dense only in its first layers has a dense family's names there.
+        if "{expert}" not in self.roles["mlp_output"].name and any(".experts." in name for name in self.shapes):
+            return False
+        if (qkv := self._shape("qkv")) and qkv[0] != 3 * qkv[1]:
+            return False
+        # With or without a gate, an MLP has the same names.
+        first = self.roles.get("mlp_input") if self.naming != HF else None
+        return not first or self._shape("mlp_input")[:1] == (self._shape("mlp_output")[1] * len(first.hf_names),)
+
+    def unexpected(self) -> list[str]:
+        return [name for name in self.shapes if not any(pattern(m.name).fullmatch(name) for m in self.mappings)]
+
+    def missing(self, config: dict[str, Any], layers: Iterable[int], experts: Iterable[int]) -> list[str]:
+        """The weights that the family always has, and an untied head if the config names the class that has one."""
+        classes = config.get("architectures")
+        has_head = not self.headless and isinstance(classes, list) and self.family.spec.class_name in classes
+        head = "head" if has_head and config.get("tie_word_embeddings") is False else ""
+        needed = (
+            mapping.name for mapping in self.mappings if not mapping.module.optional or mapping.module.role == head
+        )
+        modules = dict.fromkeys(
+            template.format(layer=layer, expert=expert)
+            for template in needed
+            for layer in layers
+            for expert in (experts if "{expert}" in template else [0])
+        )
+        return [f"{name}.weight" for name in modules if self.shapes.keys().isdisjoint((name, f"{name}.weight"))]
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        rows, hidden = self._shape("embedding")
+        places = [match.groupdict() for match in self.matrices("mlp_output")]
+        sizes = {"vocabulary_rows": rows, "hidden_size": hidden, "intermediate_size": self._shape("mlp_output")[1]}
+        for number, key in (("layer", "num_hidden_layers"), ("expert", "num_local_experts")):
+            if number in places[0]:
+                sizes[key] = 1 + max(int(place[number]) for place in places)
+        if positions := self._shape("positions"):
+            sizes["max_position_embeddings"] = positions[0]
+        if "qkv" in self.roles:
+            return sizes | {"query_width": hidden, "key_width": hidden}
+        query, keys = self._shape("attention_output")[1], self._shape("key")[0]
+        is_fused = len(self.roles["key"].hf_names) > 1
+        return sizes | {"query_width": query, "key_width": (keys - query) // 2 if is_fused else keys}
 
 
 def recognise(checkpoint: Checkpoint) -> Architecture | None:
-    """By the names, and by shapes where two namings share names. A family must have every role but its head."""
-    for family in FAMILIES:
-        namings = [checkpoint.naming] if checkpoint.naming else [OWN, *family.schemes]
-        candidates = [Architecture(family, naming) for naming in namings if naming == OWN or naming in family.schemes]
-        for candidate in [*candidates, *([Architecture(family, OWN, headless=True)] if OWN in namings else [])]:
-            if all(candidate.weights(role, checkpoint) for role in family.roles if role != "head") and _fits(
-                candidate, checkpoint
-            ):
-                return candidate
-    return None
+    """The family of the config's `model_type`, or else the shipped one whose names the tensors have.
+
+    Many types borrow a family's names. They can be measured and split, but `translate` does not move them.
+    """
+    shapes = tuple((name, tensor.shape) for name, tensor in checkpoint.weights.items())
+    family = find_family(checkpoint.config.get("model_type"))
+    return _resolve(family, checkpoint.naming, shapes, tuple(checkpoint.ties.items()))
 
 
-def _fits(architecture: Architecture, checkpoint: Checkpoint) -> bool:
-    # A model that is dense only in its first layers has a dense family's names there.
-    if "{expert}" not in architecture.family.roles["mlp output"] and any(".experts." in n for n in checkpoint.weights):
-        return False
-    if architecture.family is GPT2:
-        rows, columns = _matrix(architecture, "fused attention", checkpoint)
-        return columns == 3 * rows
-    # Without a gate it is another family's MLP under the same names.
-    links = architecture.family.schemes[architecture.naming].links if architecture.naming != OWN else ()
-    gate = next((link for link in links if any(own.endswith(("gate_proj", ".w1")) for own in link.own)), None)
-    gates = [
-        t for name, t in checkpoint.weights.items() if gate and pattern(gate.native).fullmatch(name) and t.ndim == 2
-    ]
-    width = _matrix(architecture, "mlp output", checkpoint)[1]
-    return gate is None or (bool(gates) and gates[0].shape[0] == width * len(gate.own))
+@lru_cache(maxsize=4)
+def _resolve(
+    family: Family | None, naming: str | None, weights: tuple[tuple[str, Shape], ...], ties: tuple[tuple[str, str], ...]
+) -> Architecture | None:
+    shapes = dict(weights)
+    shapes |= {alias: shapes[owner] for alias, owner in ties if owner in shapes}
+    if family and (found := next(filter(Architecture.fits, candidates(family, naming, shapes)), None)):
+        return found
+    if not any(name.endswith(".weight") for name in shapes):
+        return None
+    fitting = [each for family in shipped_families() for each in candidates(family, naming, shapes) if each.fits()]
+    # A later one is a variant, and counts only if it has a place for more of the tensors.
+    return min(fitting, key=lambda each: len(each.unexpected()), default=None)
 
 
-def _matrix(architecture: Architecture, role: str, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """The shape of the first weight with a role, with the family's own orientation."""
-    link, shape = architecture.link(role), architecture.weights(role, checkpoint)[0][1].shape
-    return shape[::-1] if link and any(isinstance(step, Transpose) for step in link.steps) else shape
-
-
-def _measured(architecture: Architecture, checkpoint: Checkpoint) -> dict[str, int]:
-    rows, hidden = _matrix(architecture, "embedding", checkpoint)
-    places = [match.groupdict() for match, _ in architecture.weights("mlp output", checkpoint)]
-    mlp = _matrix(architecture, "mlp output", checkpoint)
-    sizes = {
-        "vocabulary_rows": rows,
-        "hidden_size": hidden,
-        "num_hidden_layers": 1 + max(int(p["layer"]) for p in places),
-    }
-    if "expert" in places[0]:
-        sizes["num_local_experts"] = 1 + max(int(place["expert"]) for place in places)
-    if architecture.family is GPT2:
-        positions = _matrix(architecture, "positions", checkpoint)[0]
-        return {
-            **sizes,
-            "intermediate_size": mlp[0],
-            "max_position_embeddings": positions,
-            "query_width": hidden,
-            "key_width": hidden,
-        }
-    query, key = _matrix(architecture, "attention output", checkpoint)[1], _matrix(architecture, "key", checkpoint)[0]
-    link = architecture.link("key")
-    fused = link is not None and len(link.own) > 1
-    return {
-        **sizes,
-        "intermediate_size": mlp[1],
-        "query_width": query,
-        "key_width": (key - query) // 2 if fused else key,
-    }
+def candidates(family: Family, naming: str | None, shapes: dict[str, Shape]) -> Iterator[Architecture]:
+    yield from (Architecture(family, name, False, shapes) for name in family.namings if naming in (None, name))
+    if naming in (None, HF):
+        yield Architecture(family, HF, True, shapes)
 
 
 class Dimensions(dict[str, int]):
@@ -130,7 +148,7 @@ def dimensions(checkpoint: Checkpoint) -> Dimensions:
             raise UsageError(f"{name} must be a positive whole number, not {value!r}", file=checkpoint.path)
     architecture = recognise(checkpoint)
     if architecture:
-        sizes.update(_measured(architecture, checkpoint))
+        sizes.update(architecture.sizes)
     query, key = sizes.get("query_width", sizes.get("hidden_size")), sizes.get("key_width")
     if query and "num_attention_heads" in sizes:
         sizes.setdefault("head_dim", max(query // sizes["num_attention_heads"], 1))
@@ -150,11 +168,11 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     sizes, config = dimensions(checkpoint), checkpoint.config
     wrong: dict[str, Any] = {
         key: f"the tensors have {value}"
-        for key, value in _measured(architecture, checkpoint).items()
+        for key, value in architecture.sizes.items()
         if dimension(config, key) not in (None, value)
     }
     rows, vocabulary = sizes["vocabulary_rows"], sizes.get("vocab_size")
-    may_be_padded = architecture.naming != OWN or ("padded_vocab_size", rows) in checkpoint.facts.items()
+    may_be_padded = architecture.naming != HF or ("padded_vocab_size", rows) in checkpoint.facts.items()
     if vocabulary is not None and (vocabulary > rows or (vocabulary < rows and not may_be_padded)):
         wrong["vocab_size"] = f"the embedding has {rows} rows"
     for key, width, what in (
@@ -167,3 +185,14 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     for key, found in wrong.items():
         for name in (name for name in spellings(key) if name in config):
             yield name, f"{name} is {config[name]}, but {found}"
+
+
+def fits_added_family(checkpoint: Checkpoint) -> bool:
+    """Whether its tensors are just those in a family file from outside, whose type the catalogue may lack."""
+    found = recognise(checkpoint)
+    if found is None or found.naming != HF or found.family in shipped_families():
+        return False
+    layers, experts = (range(found.sizes.get(key, 0)) for key in ("num_hidden_layers", "num_local_experts"))
+    return not (
+        found.unexpected() or found.missing(checkpoint.config, layers, experts) or any(contradictions(checkpoint))
+    )

@@ -1,27 +1,23 @@
 """Split rules: TOML that says how each tensor is shared among tensor-parallel ranks, and which stage holds it."""
 
-from __future__ import annotations
-
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import PathLike, locate
 from ..errors import DamagedError, UsageError, unknown_choice
+from .families import HF, Family, shipped_families
+from .families.family import NUMBER
 from .recognition import recognise
-
-_SHIPPED = Path(__file__).with_name("split_rules")
-_BY_MODEL = {("llama", "hf"): "llama", ("gpt2", "hf"): "gpt2", ("llama", "meta"): "meta-llama3"}
-_TOP_KEYS = {"layers": str, "local_layer_numbers": bool, "files": str, "pp": int, "tensor": list}
-_TENSOR_KEYS = {"match": str | list, "split": int, "parts": list, "units": str | int, "pad": bool, "stage": str}
+from .toml_schema import parse_table
 
 
 class TensorRule(NamedTuple):
-    match: Sequence[str]
+    match: str | Sequence[str]
     split: int | None = None
     """The axis to cut. Without one, every rank holds a copy."""
     parts: Sequence[int | str] = (1,)
@@ -43,7 +39,7 @@ class SplitRules(NamedTuple):
         return {**self._asdict(), "name": Path(self.name).name, "tensors": [rule._asdict() for rule in self.tensors]}
 
     @classmethod
-    def from_tree(cls, tree: Mapping[str, Any]) -> SplitRules:
+    def from_tree(cls, tree: Mapping[str, Any]) -> "SplitRules":
         return cls(**{**tree, "tensors": [TensorRule(**rule) for rule in tree["tensors"]]})
 
     def rule_for(self, name: str) -> TensorRule | None:
@@ -61,33 +57,63 @@ class SplitRules(NamedTuple):
         return name[: match.start(1)] + str(layer) + name[match.end(1) :] if match else name
 
 
+class _File(NamedTuple):
+    tensor: Sequence[TensorRule]
+    layers: str | None = None
+    local_layer_numbers: bool = False
+    files: str = "*"
+    pp: int = 1
+
+
 def shipped_names() -> list[str]:
-    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+    return sorted({name for family in shipped_families() for each in family.namings.values() for name in each.rules})
 
 
 def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules:
-    """The user's rules, else the shipped ones for the model's family, else none."""
+    """The user's rules, else those of the model's family, else none."""
     if given is not None:
         return load_rules(given)
     found = recognise(checkpoint)
-    name = _BY_MODEL.get((found.family.name, found.naming), found.naming) if found else None
-    return load_rules(name) if name is not None and name in shipped_names() else SplitRules("the shipped rules")
+    if found and (name := next(iter(found.family.namings[found.naming].rules), None)):
+        return _family_rules(found.family, found.naming, name)
+    return SplitRules("the shipped rules")
+
+
+def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
+    base = family.spec.base_prefix if naming == HF else ""
+    rules = [TensorRule(family.spec.derived, stage="first")]
+    for template, _, _, module in family.mappings[naming]:
+        style = family.namings[naming].rules[name].get(template, module.split)
+        globs = [NUMBER.sub("*", each) for each in dict.fromkeys([template, template.removeprefix(base)])]
+        output, inputs = (-1, 0) if module.transposed else (0, 1)
+        axis = {"column": output, "row": inputs, None: None}[style]
+        rule = TensorRule(globs, axis, module.parts, module.units, module.pad, module.stage)
+        # The bias lies along the outputs, so it is whole where the inputs are split.
+        bias = rule if style == "column" else TensorRule(globs, stage=module.stage)
+        rules.append(rule._replace(match=[*globs, *(f"{glob}.weight" for glob in globs)]))
+        rules.append(bias._replace(match=[f"{glob}.bias" for glob in globs]))
+    return SplitRules(name, rules, family.namings[naming].layer_prefix.removeprefix(base))
+
+
+@cache
+def shipped_rules(name: str) -> SplitRules:
+    """Those of all families that have rules of this name. Where two differ, the later family's is the more general."""
+    each = [_family_rules(f, n, name) for f in shipped_families() for n in f.namings if name in f.namings[n].rules]
+    return each[0]._replace(tensors=list({repr(rule): rule for rules in each[::-1] for rule in rules.tensors}.values()))
 
 
 def load_rules(given: PathLike) -> SplitRules:
     """`given` is a TOML file, or the name of shipped rules."""
-    path = locate(given)
-    if not path.is_file():
-        if str(given) not in shipped_names():
-            raise UsageError(
-                "there is no such rules file",
-                file=given,
-                remedy=f"The shipped rules are: {', '.join(shipped_names())}.",
-            )
-        path = locate(_SHIPPED / f"{given}.toml")
+    import tomllib
+
+    if not (path := locate(given)).is_file():
+        if str(given) in shipped_names():
+            return shipped_rules(str(given))
+        remedy = f"The shipped rules are: {', '.join(shipped_names())}."
+        raise UsageError("there is no such rules file", file=given, remedy=remedy)
     try:
-        top = _checked(tomllib.loads(path.read_text()), _TOP_KEYS)
-        rules = SplitRules(str(given), [_tensor_rule(entry) for entry in top.pop("tensor", [])], **top)
+        file = parse_table(_File, tomllib.loads(path.read_text()))
+        rules = SplitRules(str(given), list(map(_check_rule, file.tensor)), *file[1:])
         if not rules.tensors or (rules.layers is not None and "{layer}" not in rules.layers) or rules.pp < 1:
             raise ValueError("expected [[tensor]] entries, {layer} in `layers`, and a positive `pp`")
     except (UsageError, DamagedError) as error:
@@ -97,27 +123,12 @@ def load_rules(given: PathLike) -> SplitRules:
     return rules
 
 
-def _checked(table: object, kinds: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(table, dict):
-        raise ValueError(f"expected a table, found {table!r}")
-    for key, value in table.items():
-        if key not in kinds:
-            raise unknown_choice("key", key, kinds)
-        if not isinstance(value, kinds[key]) or (isinstance(value, bool) and kinds[key] is not bool):
-            raise ValueError(f"{key} = {value!r} has the wrong type")
-    return table
-
-
-def _tensor_rule(entry: object) -> TensorRule:
-    fields = _checked(entry, _TENSOR_KEYS)
-    if "stage" in fields:
-        fields["stage"] = fields["stage"].strip().lower()
-    match = fields.pop("match", [])
-    rule = TensorRule([match] if isinstance(match, str) else match, **fields)
-    if not rule.match or not all(isinstance(glob, str) for glob in rule.match):
+def _check_rule(rule: TensorRule) -> TensorRule:
+    match = [rule.match] if isinstance(rule.match, str) else rule.match
+    rule = rule._replace(match=match, stage=rule.stage and rule.stage.strip().lower())
+    if not rule.match:
         raise ValueError("each [[tensor]] needs `match`: a glob or a list of globs")
-    counts = [*rule.parts, 1 if rule.units is None else rule.units]
-    if not rule.parts or not all(isinstance(count, str) or (type(count) is int and count > 0) for count in counts):
+    if not rule.parts or any(isinstance(count, int) and count < 1 for count in (*rule.parts, rule.units)):
         raise ValueError(f"`parts` and `units` of {rule.match[0]} must be positive numbers or config keys")
     if rule.pad and (len(rule.parts) > 1 or rule.units is not None):
         raise ValueError(f"{rule.match[0]} cannot have `pad` together with `parts` or `units`")

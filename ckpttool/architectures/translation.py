@@ -2,94 +2,96 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint, Group, Replicas
 from ..checkpoint.rearrange import Move, follows, rearrange, renamed, require_names, without
-from ..errors import RefusedError, UnsupportedError, missing_fact, unknown_choice
+from ..errors import RefusedError, UnsupportedError, unknown_choice
 from ..findings import Rule
 from ..report import Report
 from ..tensors.tensor import Tensor, zeros
 from ..text import some
-from .arrangements import Sizes, Step
-from .computation import rope_scaling
-from .config import SYNONYMS, dimension
-from .families import FAMILIES, GPT2, NAMINGS, OWN, SAME_NAMING, Family, Scheme, pattern
-from .live_names import as_saved, has_experts_of
+from .config import dimension
+from .families import HF, Family, find_family, shipped_families
+from .families.family import pattern
+from .live_names import as_saved, has_fused_experts
 from .order import order_to_write
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
+from .steps import Sizes, Step
 from .ties import config_ties
 
-_GPT2_KEYS = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_position_embeddings")
-_LLAMA_KEYS = (*_GPT2_KEYS, "num_key_value_heads", "head_dim", "num_local_experts")
-_GPT2_END_OF_TEXT = 50256
 _TIED_COPIES_DIFFER = faults.REPLICAS_DIFFER._replace(remedy="To keep both, pass --assume tie_word_embeddings=false.")
 
 
 def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, strict: bool = True) -> Checkpoint:
     """Give the checkpoint `naming`. Unless `strict`, one of no known family may keep names that may be its own."""
-    naming = SAME_NAMING.get(naming, naming) if naming else None
     if naming is None or naming == checkpoint.naming:
         return checkpoint
-    if naming not in NAMINGS:
-        raise unknown_choice("naming", naming, [*NAMINGS, *SAME_NAMING])
+    if naming != HF:
+        families = [*filter(None, [find_family(checkpoint.config.get("model_type"))]), *shipped_families()]
+        known = {name: name for family in families for name in family.namings}
+        known |= {alias: name for family in families for alias, name in family.spec.aliases.items()}
+        if naming not in known:
+            raise unknown_choice("naming", naming, known)
+        if (naming := known[naming]) == checkpoint.naming:
+            return checkpoint
     # A format with the family's own names knows whether its loader wants them as saved or as in memory.
-    if checkpoint.naming is None and (strict or naming != OWN):
-        if has_experts_of(checkpoint, 5):
+    if checkpoint.naming is None and (strict or naming != HF):
+        if has_fused_experts(checkpoint):
             checkpoint.fact("model_type", "to separate the fused experts")
         checkpoint = as_saved(checkpoint, report)
     found = recognise(checkpoint)
-    if found is None and naming == OWN and checkpoint.naming is None and not strict:
+    if found is None and naming == HF and checkpoint.naming is None and not strict:
         return _with_config_ties(checkpoint)
-    if found is None or (naming != OWN and naming not in found.family.schemes):
-        able = ", ".join(family.name for family in FAMILIES if naming == OWN or naming in family.schemes)
-        what = f"a {found.family.name} model" if found else f"a model with names like {some(checkpoint.weights, 2)}"
-        raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=f"The families that can are: {able}.")
-    if found.family is GPT2 and not strict and (found.naming, naming) != (OWN, OWN):
+    if found is None or naming not in found.family.namings:
+        what = (
+            f"a {found.family.model_type} model" if found else f"a model with names like {some(checkpoint.weights, 2)}"
+        )
+        raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=_who_can(naming))
+    if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
         checkpoint = _with_biases(checkpoint, found, report)
     if found.naming == naming:
-        return _with_config_ties(checkpoint) if naming == OWN else replace(checkpoint, naming=naming)
+        return _with_config_ties(checkpoint) if naming == HF else replace(checkpoint, naming=naming)
     require_names(checkpoint, "to move to another framework")
     if quantized := quantized_sets(checkpoint):
         raise RefusedError("quantized weights cannot be moved to another framework", tensor=quantized[0][0])
-    own = in_own_names(checkpoint, found, report)
-    if naming == OWN:
-        return own
-    _require_model_type(own, found.family, naming)
-    return replace(_rearranged(own, found.family.schemes[naming], report, to_native=True), naming=naming)
+    checkpoint = to_hf_names(checkpoint, found, report)
+    if naming == HF:
+        return checkpoint
+    _require_model_type(checkpoint, found.family, naming)
+    return replace(_apply_mappings(checkpoint, found.family, naming, report, from_hf=True), naming=naming)
+
+
+def _who_can(naming: str) -> str:
+    able = ", ".join(family.model_type for family in shipped_families() if naming in family.namings)
+    return f"The model types that can are: {able}. --to safetensors keeps the names that the tensors have."
 
 
 def _require_model_type(checkpoint: Checkpoint, family: Family, naming: str) -> None:
     """Many models borrow a family's names and arrange their elements otherwise, so the config has the last word."""
-    scheme, model_type = family.schemes[naming], checkpoint.config.get("model_type")
-    known = scheme.model_types or list(family.model_types)
-    if model_type is None and scheme.model_types and any(".q_norm." in name for name in checkpoint.weights):
-        model_type = "a model with query norms"
-    if model_type is not None and model_type not in known:
+    if (model_type := checkpoint.config.get("model_type")) not in (None, family.model_type):
         raise UnsupportedError(
-            f"{model_type} has {family.name}'s names, but how it is arranged under {naming} names is not known",
-            remedy=f"Only {', '.join(known)} can be moved. --to safetensors keeps the names that the tensors have.",
+            f"{model_type} has {family.base}'s names, but how it is arranged under {naming} names is not known",
+            remedy=_who_can(naming),
         )
 
 
 def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) -> Checkpoint:
-    """nanoGPT and Megatron can leave GPT-2's biases out. Zeros compute the same, and every loader takes them."""
-    modules = (match[0].removesuffix("weight") for match, _ in found.weights("mlp output", checkpoint))
-    if any(f"{module}bias" in checkpoint.weights for module in modules):
+    """A framework may leave out biases that transformers needs. Zeros compute the same, and every loader takes them."""
+    if any(match[0].removesuffix("weight") + "bias" in checkpoint.weights for match in found.matrices("mlp_output")):
         return checkpoint
-    unbiased = {f"{link.native}.weight" for link in map(found.link, ("embedding", "positions", "head")) if link}
+    unbiased = {match[0] for role in ("embedding", "positions", "head") for match in found.matrices(role)}
+    output_axis = -1 if found.roles["mlp_output"].module.transposed else 0
     weights = {}
     for name, weight in checkpoint.weights.items():
         weights[name] = weight
         if name.endswith(".weight") and name not in unbiased:
-            bias, length = name.removesuffix("weight") + "bias", weight.shape[-1 if found.naming == OWN else 0]
-            weights[bias] = checkpoint.weights.get(bias, zeros(weight.dtype, (length,)))
+            bias = name.removesuffix("weight") + "bias"
+            weights[bias] = checkpoint.weights.get(bias, zeros(weight.dtype, (weight.shape[output_axis],)))
     added = some(name for name in weights if name not in checkpoint.weights)
     if checkpoint.optimizers:
         report.lose(
@@ -99,43 +101,45 @@ def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) ->
     return replace(checkpoint, weights=weights)
 
 
-def in_own_names(
-    checkpoint: Checkpoint, found: Architecture, report: Report, *, keep_strays: bool = False
+def to_hf_names(
+    checkpoint: Checkpoint, found: Architecture, report: Report, *, keep_unexpected: bool = False
 ) -> Checkpoint:
     """The family's full Hugging Face names, without padding or the buffers that a model computes for itself.
 
-    A weight that the family has no name for is a loss, unless `keep_strays` leaves it under the name that it has.
+    A weight that the family has no name for is a loss, unless `keep_unexpected` leaves it under the name that it has.
     """
-    if derived := [name for name in checkpoint.with_aliases() if re.fullmatch(found.family.derived, name)]:
+    family = found.family
+    if derived := list(filter(family.is_derived, checkpoint.with_aliases())):
         report.add("dropped", f"buffers that the model computes for itself: {some(derived)}")
         checkpoint = without(checkpoint, derived)
-    if found.naming == OWN:
-        head, base = found.family.roles["head"], found.family.base * found.headless
+    head, embedding = (family.hf_name(role) for role in ("head", "embedding"))
+    if found.naming == HF:
+        base = family.spec.base_prefix if found.headless else ""
         return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
-    _require_model_type(checkpoint, found.family, found.naming)
-    scheme, config = found.family.schemes[found.naming], dict(checkpoint.config)
+    _require_model_type(checkpoint, family, found.naming)
+    naming, config = family.namings[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
-    for key, value in scheme.defaults.items():
+    for key, value in naming.defaults.items():
         if dimension(config, key) is None:
             config[key] = value
             report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
-    if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or scheme.pads_vocabulary:
+    if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or naming.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report
         )
     checkpoint = replace(
         checkpoint, config=config, facts=checkpoint.facts.without("padded_vocab_size", "computes_differently")
     )
-    own = _rearranged(checkpoint, scheme, report, to_native=False, keep_strays=keep_strays)
-    own.naming = None
-    head, embedding = (f"{found.family.roles[role]}.weight" for role in ("head", "embedding"))
-    if head not in own.weights and embedding in own.weights and config.get("tie_word_embeddings") is not False:
-        if head not in own.ties and "tie_word_embeddings" not in config:
+    result = _apply_mappings(checkpoint, family, found.naming, report, from_hf=False, keep_unexpected=keep_unexpected)
+    result.naming = None
+    head, embedding = f"{head}.weight", f"{embedding}.weight"
+    if head not in result.weights and embedding in result.weights and config.get("tie_word_embeddings") is not False:
+        if head not in result.ties and "tie_word_embeddings" not in config:
             report.add("assumed", "the head is the embedding, since none is stored")
-        own.ties = {head: embedding, **own.ties}
-    own.config["tie_word_embeddings"] = head in own.ties or embedding in own.ties
-    return _in_model_order(own)
+        result.ties = {head: embedding, **result.ties}
+    result.config["tie_word_embeddings"] = head in result.ties or embedding in result.ties
+    return _in_model_order(result)
 
 
 def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
@@ -149,29 +153,26 @@ def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, optimizers=[replace(o, groups=[*map(ordered, o.groups)]) for o in checkpoint.optimizers])
 
 
-def _rearranged(
-    checkpoint: Checkpoint, scheme: Scheme, report: Report, *, to_native: bool, keep_strays: bool = False
+def _apply_mappings(
+    checkpoint: Checkpoint, family: Family, naming: str, report: Report, *, from_hf: bool, keep_unexpected: bool = False
 ) -> Checkpoint:
-    size = dimensions(checkpoint).__getitem__
-    names = checkpoint.with_aliases()
-    moves, placed = [], set()
-    for link in scheme.links:
-        before, after = (link.own, [link.native]) if to_native else ([link.native], link.own)
+    size, names = dimensions(checkpoint).__getitem__, checkpoint.with_aliases()
+    moves = []
+    for name, hf_names, steps, _ in family.mappings[naming]:
+        before, after = (hf_names, [name]) if from_hf else ([name], hf_names)
         for match in filter(None, map(pattern(before[0]).fullmatch, names)):
             sources, targets = (
-                [f"{t.format(**match.groupdict())}.{match['kind']}" for t in side] for side in (before, after)
+                [t.format(**match.groupdict()) + match["leaf"] for t in side] for side in (before, after)
             )
-            if absent := [name for name in sources if name not in names]:
+            if absent := [source for source in sources if source not in names]:
                 raise RefusedError(f"it must be fused with {some(absent)}, which is absent", tensor=sources[0])
-            moves.append(
-                Move(sources, targets, partial(_run_steps, link.steps, size, to_native) if link.steps else None)
-            )
-            placed.update(sources)
-    strays = [] if keep_strays else [name for name in names if name not in placed]
-    if strays:
+            moves.append(Move(sources, targets, partial(_run_steps, steps, size, from_hf) if steps else None))
+    placed = {source for move in moves for source in move.sources}
+    unexpected = [] if keep_unexpected else [name for name in names if name not in placed]
+    if unexpected:
         remedy = "If the model's results do not depend on them, leave them out with --exclude."
-        report.lose(f"the target has no place for {some(strays)}", remedy)
-    return rearrange(checkpoint, [*moves, *(Move([name], []) for name in strays)])
+        report.lose(f"the target has no place for {some(unexpected)}", remedy)
+    return rearrange(checkpoint, [*moves, *(Move([name], []) for name in unexpected)])
 
 
 def _run_steps(steps: Sequence[Step], size: Sizes, forwards: bool, tensors: list[Tensor]) -> list[Tensor]:
@@ -236,59 +237,3 @@ def _with_config_ties(checkpoint: Checkpoint) -> Checkpoint:
             continue
         checkpoint = tie(checkpoint, alias, owner, _TIED_COPIES_DIFFER)
     return checkpoint
-
-
-def complete_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
-    """A config that transformers can build the model from, for a checkpoint in a known family's own names."""
-    config, found = dict(checkpoint.config), recognise(checkpoint)
-    if found is None or found.naming != OWN or ("architectures" in config and "model_type" in config):
-        return config
-    family, sizes, names = found.family, dimensions(checkpoint), checkpoint.weights
-
-    def has(ending: str) -> bool:
-        return any(name.endswith(ending) for name in names)
-
-    qwen = "qwen3" if has("q_norm.weight") else "qwen2" if has("q_proj.bias") and not has("o_proj.bias") else None
-    if (
-        qwen == "qwen3"
-        and "model_type" not in config
-        and (has("q_proj.bias") != has("o_proj.bias") or has("up_proj.bias"))
-    ):
-        raise UnsupportedError(
-            "transformers would ignore this model's biases: its Qwen3, which has the query and key norms, "
-            "has a bias on all four attention projections or on none, and none in the MLP",
-            remedy="Pass --to safetensors --names hf for the tensors alone.",
-        )
-    config.setdefault("model_type", qwen if qwen in family.model_types else family.name)
-    if config["model_type"] not in family.model_types:
-        return config
-    for key in family.needs:
-        if key not in sizes and dimension(config, key) is None:
-            raise missing_fact(key, "for the model's config.json")
-    for key in _GPT2_KEYS if family is GPT2 else _LLAMA_KEYS:
-        if key in sizes:
-            for name in (key, *SYNONYMS.get(key, ())):
-                config.pop(name, None)
-            config[SYNONYMS[key][0] if family is GPT2 else key] = sizes[key]
-    if family is not GPT2:
-        config["rms_norm_eps"] = dimension(config, "rms_norm_eps")
-        rope_scaling(config)  # Refuses a scaling that is announced but not described.
-        config |= {
-            key: True
-            for key, ending in (("attention_bias", "o_proj.bias"), ("mlp_bias", "up_proj.bias"))
-            if has(ending)
-        }
-    else:
-        config.pop("num_key_value_heads", None)
-    head = f"{family.roles['head']}.weight"
-    config.setdefault("tie_word_embeddings", head not in names or head in checkpoint.ties.values())
-    if "eos_token_id" not in config and not (family is GPT2 and sizes["vocabulary_rows"] > _GPT2_END_OF_TEXT):
-        # Left out, they would be the class's defaults, which are ordinary words in most vocabularies.
-        config |= {"bos_token_id": config.get("bos_token_id"), "eos_token_id": None}
-        report.add("note", "no stop token is known; --config with the original model's folder brings it")
-    config.setdefault("dtype", next(iter(names.values())).dtype.name)
-    return {
-        "architectures": [family.model_types[config["model_type"]]],
-        **config,
-        "vocab_size": sizes["vocabulary_rows"],
-    }

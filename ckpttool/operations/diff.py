@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import faults
 from ..architectures.recognition import Architecture, recognise
-from ..architectures.translation import in_own_names
+from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import renamed, unwrapped_names
 from ..engine.jobs import Job
@@ -182,7 +182,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
     found = recognise(a), recognise(b)
     same_names = a.with_aliases().keys() == b.with_aliases().keys()
     report = Report(allow_loss=True)
-    if found[0] and found[1] and found[0].family is found[1].family:
+    if found[0] and found[1] and found[0].family.base == found[1].family.base:
         shapes = [
             [side.weights[n].shape for n in f.vocabulary_names(side)[:1]] for side, f in ((a, found[0]), (b, found[1]))
         ]
@@ -191,7 +191,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
         known = {key: value for key, value in {**a.config, **b.config}.items() if key != "tie_word_embeddings"}
         a, b = _in_family_names(a, found[0], known, report), _in_family_names(b, found[1], known, report)
         remarks.append(
-            f"compared in the Hugging Face names of {found[0].family.name}, without padding or derived buffers"
+            f"compared in the Hugging Face names of {found[0].family.base}, without padding or derived buffers"
         )
     elif a.naming != b.naming and not same_names:
         try:
@@ -208,7 +208,8 @@ def _in_family_names(side: Checkpoint, found: Architecture, known: Mapping[str, 
     config = {**known, **side.config}
     if found.naming == "hf":
         config["tie_word_embeddings"] = False
-    return in_own_names(replace(side, config=config), found, report, keep_strays=True)
+    side = replace(side, config=config)
+    return to_hf_names(side, recognise(side) or found, report, keep_unexpected=True)
 
 
 def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:

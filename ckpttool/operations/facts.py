@@ -169,7 +169,7 @@ def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None
     from ..architectures.recognition import recognise
 
     if model_type is None and (found := recognise(checkpoint)):
-        model_type = found.family.name
+        model_type = found.family.model_type
     known = {*NAMES, "betas", *checkpoint.config, *config_keys(model_type)}
     if key not in known:
         guess = "".join(f"Did you mean {name}? " for name in get_close_matches(key, sorted(known), n=1))

@@ -59,7 +59,11 @@ class Inspection(NamedTuple):
             return None
         sizes = dimensions(self.checkpoint)
         known = {key: sizes[key] for key in _SHOWN_SIZES if key in sizes}
-        return {"name": model_type or (found and found.family.name), "naming": found.naming if found else None, **known}
+        return {
+            "name": model_type or (found and found.family.model_type),
+            "naming": found.naming if found else None,
+            **known,
+        }
 
     def to_json(self) -> dict[str, Any]:
         checkpoint, trainer = self.checkpoint, self.checkpoint.trainer

@@ -23,6 +23,7 @@ from ckpttool.adapter import (
     require_names,
     some,
 )
+from ckpttool.architectures import model_classes
 
 from ..hf.folder import read_folder
 from ..hf.writing import model_files
@@ -33,17 +34,6 @@ _VALUE_HEAD, _SCORE = "v_head.weight", "score.weight"
 _LANGUAGE_HEADS = ("lm_head.weight", "embed_out.weight")
 _CLASSIFIER = "ForSequenceClassification"
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
-_BACKBONES = {
-    **{
-        name.lower(): (name, "model")
-        for name in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "OPT", "Phi", "Phi3")
-    },
-    **{name.lower(): (name, "transformer") for name in ("GPT2", "GPTJ", "Bloom", "Falcon", "Mpt")},
-    "gpt_neo": ("GPTNeo", "transformer"),
-    "gpt_bigcode": ("GPTBigCode", "transformer"),
-    "gpt_neox": ("GPTNeoX", "gpt_neox"),
-}
-"""By `model_type`, the stem of its class names and the attribute that holds its backbone."""
 
 
 def _chat_prefix(checkpoint: Checkpoint) -> str | None:
@@ -119,9 +109,11 @@ def _classifier_prefix(checkpoint: Checkpoint) -> str:
 
 
 def _backbone(checkpoint: Checkpoint) -> tuple[str, str]:
+    """The stem of the model's class names, and the attribute that holds its backbone."""
     why = "to name the backbone of a sequence-classification model"
-    if known := _BACKBONES.get(checkpoint.fact("model_type", why)):
-        return known
+    for model in model_classes({"model_type": checkpoint.fact("model_type", why)}):
+        if model.name.endswith(_CLASSIFIER):
+            return model.name.removesuffix(_CLASSIFIER), model.entry["base"]
     # A config may state the prefix, though transformers keeps it with the model's class.
     prefix = checkpoint.config.get("base_model_prefix") or checkpoint.fact("base_model_prefix", why)
     if not (classes := checkpoint.config.get("architectures")):

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, some
-from ckpttool.architectures import Fit, best_fit, is_quantized
+from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
 _PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
@@ -100,6 +101,8 @@ def _remedy(fit: Fit, config: Mapping[str, Any], shapes: Mapping[str, tuple[int,
 
 
 def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> bool:
+    if fits_added_family(replace(checkpoint, config=dict(config))):
+        return True
     stored = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
     for other in request.saved_with_config():
         theirs = _shapes(other)

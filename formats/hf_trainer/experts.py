@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ckpttool.adapter import Checkpoint, Optimizer, Report, Tensor, missing_fact
-from ckpttool.architectures import has_experts_of
+from ckpttool.architectures import has_fused_experts, has_separate_experts
 
 FROM_PRETRAINED = "Build the model with from_pretrained on this folder."
 GIVE_TYPE = "--assume model_type=VALUE, or --config with the model's config.json"
@@ -13,7 +13,7 @@ GIVE_TYPE = "--assume model_type=VALUE, or --config with the model's config.json
 
 def has_unknown_fusion(live: Checkpoint, optimizers: Iterable[Optimizer]) -> bool:
     """Whether the slots are those of fused experts, though the model's stay separate under all known live names."""
-    if not has_experts_of(live, 4):
+    if not has_separate_experts(live):
         return False
     shapes = {tensor.shape for tensor in live.weights.values()}
     slots = (slot for optimizer in optimizers for entry in optimizer.state.values() for slot in entry.values())
@@ -30,7 +30,7 @@ def check_unmoved_experts(checkpoint: Checkpoint, source_version: int | None, ve
     """Judge writing any experts as they are, for a resume with `version` of transformers."""
     model_type, other = checkpoint.config.get("model_type"), 4 if version == 5 else 5
     has_fused_slots = has_unknown_fusion(checkpoint, checkpoint.optimizers)
-    has_others_weights = has_experts_of(checkpoint, other)
+    has_others_weights = has_separate_experts(checkpoint) if version == 5 else has_fused_experts(checkpoint)
     if not (has_fused_slots or has_others_weights):
         return
     if model_type is None:

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import LiveNames, config_ties, has_experts_of, tie
+from ckpttool.architectures import LiveNames, config_ties, has_separate_experts, tie
 
 from ..hf import ADAPTER_FILES
 from ..hf.folder import read_companions
@@ -170,7 +170,7 @@ def _add_optimizer(
         except RefusedError:
             optimizer.named_by = "the state of fused experts cannot be divided among them"
             checkpoint.optimizers = [optimizer]
-    if model_type is None and has_experts_of(checkpoint, 4) and optimizer.groups and not optimizer.unnamed:
+    if model_type is None and has_separate_experts(checkpoint) and optimizer.groups and not optimizer.unnamed:
         # With no config to give the version, an entry for each expert shows it.
         view = view._replace(version=4)
     if optimizer.groups and (extra := positive(optimizer.groups[0].settings.get(EXTRA_STEPS))):

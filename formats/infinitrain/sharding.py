@@ -7,8 +7,9 @@ from math import lcm
 from typing import NamedTuple
 
 from ckpttool.adapter import Split, Tensor, concat, dtypes, from_bytes, round_up, stage_layers
+from ckpttool.architectures import shipped_rules
 
-from ..llmc.transformer import EMBEDDING, HEAD, MASK, Model, Shape
+from ..llmc.transformer import MASK, Model, Shape
 from .order import Stage
 
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _BUCKET_ELEMENTS = 64, 128, 1_000_000
@@ -57,11 +58,10 @@ def stored_names(stage: Stage) -> dict[str, str]:
 
 def split_of(name: str, model: Model) -> Split | None:
     """None for a tensor that every TP rank holds whole."""
-    if ".attn.c_attn." in name:
-        return Split(0, (model.width, model.key_width, model.key_width))
-    if name in (EMBEDDING, HEAD) or ".mlp.c_fc" in name:
-        return Split(0)
-    return Split(1) if name.endswith(".c_proj.weight") else None
+    rule, widths = shipped_rules("llmc").rule_for(name), {"query_width": model.width, "key_width": model.key_width}
+    if rule is None or rule.split is None:
+        return None
+    return Split(rule.split, [widths[part] if isinstance(part, str) else part for part in rule.parts])
 
 
 def shard_shapes(model: Model, tp: int) -> dict[str, Shape]:

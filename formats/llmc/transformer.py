@@ -17,12 +17,13 @@ from ckpttool.adapter import (
     without,
 )
 from ckpttool.architectures import (
-    LLAMA,
     LLAMA3_ROPE,
     dimension,
     dimensions,
+    find_family,
+    get_family,
     recognise,
-    unusual_settings,
+    unsupported_settings,
     with_vocabulary,
 )
 
@@ -32,7 +33,7 @@ EMBEDDING, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight",
 MASK = "attn.bias"
 MOST_LAYERS = 10_000
 VOCABULARY_MULTIPLE = 128
-LLAMA_DEFAULTS = {**LLAMA.schemes["llmc"].defaults, "max_position_embeddings": 8192}
+LLAMA_DEFAULTS = {**get_family("llama").namings["llmc"].defaults, "max_position_embeddings": 8192}
 SCALED_ROPE = {"rope_type": "llama3", "factor": 8.0, **LLAMA3_ROPE}
 """What llm.c's flag for scaled RoPE stands for."""
 
@@ -132,7 +133,7 @@ def resized(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> 
 
 def measured(checkpoint: Checkpoint, framework: str) -> Model:
     found = recognise(checkpoint)
-    if found is None or found.family.name not in ("gpt2", "llama"):
+    if found is None or "llmc" not in found.family.namings:
         raise UnsupportedError(
             f"{framework} holds only whole GPT-2 and Llama models, and {some(checkpoint.weights, 2)} are neither",
             remedy="Do not rename or exclude the model's own tensors.",
@@ -146,7 +147,7 @@ def measured(checkpoint: Checkpoint, framework: str) -> Model:
     keys = ("num_hidden_layers", "hidden_size", "vocabulary_rows", "intermediate_size", "key_width")
     layers, width, rows, mlp, key_width = (sizes[key] for key in keys)
     heads, positions = sizes.get("num_attention_heads"), sizes.get("max_position_embeddings")
-    return Model(found.family.name, layers, width, rows, mlp, key_width, heads, positions)
+    return Model(found.family.base, layers, width, rows, mlp, key_width, heads, positions)
 
 
 def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint:
@@ -166,13 +167,14 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
     if shared := [alias for alias in checkpoint.ties if alias in shapes and alias != HEAD]:
         report.add("made up", f"copies for the tied {some(shared)}, which {framework} trains apart from here on")
     known = {*shapes, *model.masks()}
-    if strays := [name for name in weights if name not in known]:
-        if all(name.endswith(".bias") for name in strays):
-            report.lose(f"{framework} would compute another model: it has no place for the biases {some(strays)}")
+    if unexpected := [name for name in weights if name not in known]:
+        if all(name.endswith(".bias") for name in unexpected):
+            report.lose(f"{framework} would compute another model: it has no place for the biases {some(unexpected)}")
         else:
-            report.lose(f"{framework} has no place for {some(strays)}", "Leave them out with --exclude.")
-        checkpoint = without(checkpoint, strays)
-    for key, value in unusual_settings(checkpoint.config, layer_norm_epsilon=(1e-5,)).items():
+            report.lose(f"{framework} has no place for {some(unexpected)}", "Leave them out with --exclude.")
+        checkpoint = without(checkpoint, unexpected)
+    family = find_family(checkpoint.config.get("model_type")) or get_family(model.family)
+    for key, value in unsupported_settings(checkpoint.config, family, "llmc").items():
         report.lose(f"{framework} would compute another model: it cannot have {key} {value}")
     return checkpoint
 

@@ -1,60 +1,49 @@
-"""Megatron's `args` as a Hugging Face config."""
+"""Megatron's `args` to and from a Hugging Face config, by the family's table."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, faults
-from ckpttool.architectures import LLAMA3_ROPE, dimension
+from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, faults, missing_fact, some
+from ckpttool.architectures import (
+    LLAMA3_ROPE,
+    Naming,
+    dimension,
+    dimensions,
+    get_family,
+    recognise,
+    rope_scaling,
+    unsupported_settings,
+)
 
-from .names import EMBEDDING, HEAD, POSITIONS, expert_count, is_gated
+from .names import EMBEDDING, HEAD, QKV, is_gated, parse
 
+NAMING = "megatron"
 OURS = "ckpttool_config"
 """In args that we wrote: what was known of the model that Megatron has no arg for, such as the true vocabulary."""
 DIFFERENCES = "computes_differently"
 
-_ORDINARY = {
-    "layernorm_zero_centered_gamma": False,
-    "apply_layernorm_1p": False,
-    "apply_residual_connection_post_layernorm": False,
-    "attention_output_gate": False,
-    "multi_latent_attention": False,
-    "qk_l2_norm": False,
-    "squared_relu": False,
-    "quick_geglu": False,
-    "use_mup": False,
-    "glu_linear_offset": 0,
-    "softmax_type": "vanilla",
-    "activation_func_clamp_value": None,
-    "experimental_attention_variant": None,
-    "softmax_scale": None,
-    "window_size": None,
-}
-_ORDINARY_ROTARY = {"rotary_interleaved": False, "rotary_percent": 1, "no_rope_freq": None, "rope_type": "rope"}
-_ORDINARY_EXPERTS = {
-    "moe_router_score_function": "softmax",
-    "moe_router_pre_softmax": False,
-    "moe_router_topk_scaling_factor": 1,
-    "moe_router_group_topk": None,
-    "moe_router_enable_expert_bias": False,
-    "moe_apply_probs_on_input": False,
-    "add_bias_linear": False,
-    "add_qkv_bias": False,
-    "qk_layernorm": False,
-}
+
+def query_groups(args: Mapping[str, Any]) -> Any:
+    return args.get("num_query_groups" if args.get("group_query_attention") else "num_attention_heads")
 
 
 def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
     """`args.vocab_size` is not used: some tokenizers ignore it, and others add to it."""
     weights, config = checkpoint.weights, dict(args.get(OURS) or {})
+    checkpoint.config = {"model_type": facts.get("model_type", config.get("model_type"))}
+    found = recognise(checkpoint)
+    # The sizes of a model of no family are still worth knowing.
+    table = (found.family if found else get_family("llama")).namings[NAMING]
+    args = _in_current_terms(args) if args else {}
     if args and "architectures" not in config:
-        config |= {key: value for key, value in _from_args(checkpoint, args) if value is not None}
+        config |= {key: value for key, value in _config_entries(table, args) if value is not None}
         if is_gated(weights) and "rope_theta" not in config and dimension(facts, "rope_theta") is None:
             config["rope_theta"] = 10000.0
             message = "rope_theta = 10000, Megatron's default; --assume rope_theta=VALUE changes it"
             checkpoint.findings.append(faults.ASSUMED.finding(message))
-    if differences := [*_differences(checkpoint, args)] if args else []:
+    if differences := [*_differences(table, args)]:
         checkpoint.facts[DIFFERENCES] = differences
     if EMBEDDING in weights:
         config |= {key: weights[EMBEDDING].dtype.name for key in ("dtype", "torch_dtype") if key in config}
@@ -63,56 +52,96 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     checkpoint.config = config
 
 
-def query_groups(args: Mapping[str, Any]) -> Any:
-    return args.get("num_query_groups" if args.get("group_query_attention") else "num_attention_heads")
+def _in_current_terms(args: Mapping[str, Any]) -> dict[str, Any]:
+    """With one arg for each setting that several decide, or that older releases lack."""
+    positions = "rope" if args.get("use_rotary_position_embeddings") else args.get("position_embedding_type")
+    return {
+        **args,
+        "num_query_groups": query_groups(args),
+        "bias_gelu_fusion": bool(args.get("openai_gelu") or args.get("bias_gelu_fusion")),
+        "normalization": args.get("normalization") or "LayerNorm",
+        "position_embedding_type": positions or "learned_absolute",
+        "rotary_base": None if args.get("rotary_base") is None else float(args["rotary_base"]),
+    }
 
 
-def _from_args(checkpoint: Checkpoint, args: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    weights = checkpoint.weights
-    experts = expert_count(weights)
-    yield "num_hidden_layers", args.get("num_layers")
-    yield "hidden_size", args.get("hidden_size")
-    yield "num_attention_heads", args.get("num_attention_heads")
-    yield "num_key_value_heads", query_groups(args)
-    yield "intermediate_size", (experts and args.get("moe_ffn_hidden_size")) or args.get("ffn_hidden_size")
-    yield "max_position_embeddings", args.get("max_position_embeddings")
-    epsilon = args.get("layernorm_epsilon", args.get("norm_epsilon"))
-    if POSITIONS in weights and not is_gated(weights):
-        # The kernel that fuses the bias with GELU uses the tanh approximation.
-        approximate = args.get("openai_gelu") or args.get("bias_gelu_fusion")
-        yield "activation_function", "gelu_new" if approximate else "gelu"
-        yield "layer_norm_epsilon", epsilon
-        yield "attn_pdrop", args.get("attention_dropout")
-        yield from ((key, args.get("hidden_dropout")) for key in ("embd_pdrop", "resid_pdrop"))
-        return
-    yield "head_dim", args.get("kv_channels")
-    yield "hidden_act", "silu" if args.get("swiglu") else None
-    yield "rms_norm_eps", epsilon
-    yield "attention_dropout", args.get("attention_dropout")
-    yield "rope_theta", None if args.get("rotary_base") is None else float(args["rotary_base"])
-    if args.get("use_rope_scaling"):
+def _config_entries(table: Naming, args: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, arg in table.args.items():
+        value = next((args[each] for each in (name, *arg.also) if args.get(each) is not None), None)
+        if arg.values:
+            value = next((ours for ours, theirs in arg.values.items() if theirs == value), None)
+        if arg.key and arg.read:
+            yield from ((key, value) for key in (arg.key, *arg.also_keys))
+    if "rotary_base" in table.args and args.get("use_rope_scaling"):
         yield "rope_scaling", {"rope_type": "llama3", "factor": args.get("rope_scaling_factor", 8.0), **LLAMA3_ROPE}
-    elif factor := args.get("rotary_seq_len_interpolation_factor"):
+    elif "rotary_base" in table.args and (factor := args.get("rotary_seq_len_interpolation_factor")):
         yield "rope_scaling", {"rope_type": "linear", "factor": float(factor)}
-    if experts:
-        yield "num_local_experts", experts
-        yield "num_experts_per_tok", args.get("moe_router_topk")
 
 
-def _differences(checkpoint: Checkpoint, args: Mapping[str, Any]) -> Iterator[str]:
-    """The settings that neither GPT-2, Llama nor Mixtral has, and that the tensors' names and shapes do not show."""
-    rotary = args.get("position_embedding_type") == "rope" or args.get("use_rotary_position_embeddings")
-    if is_gated(checkpoint.weights):
-        ordinary = {**_ORDINARY, **_ORDINARY_ROTARY, "swiglu": True}
-        ordinary |= _ORDINARY_EXPERTS if expert_count(checkpoint.weights) else {}
-        if expert_count(checkpoint.weights) and "sinkhorn" in str(args.get("moe_router_load_balancing_type")):
-            yield "moe_router_load_balancing_type=sinkhorn"
-        if not rotary:
-            yield f"position_embedding_type={args.get('position_embedding_type')}"
-        if args.get("normalization") != "RMSNorm":
-            yield "LayerNorm with a gated MLP"
-        if args.get("use_rope_scaling") and args.get("rotary_seq_len_interpolation_factor"):
-            yield "two kinds of rotary scaling at once"
-    else:
-        ordinary = {**_ORDINARY, "normalization": "LayerNorm", "use_rotary_position_embeddings": False}
-    yield from (f"{key}={args[key]}" for key, usual in ordinary.items() if args.get(key) not in (None, usual))
+def _differences(table: Naming, args: Mapping[str, Any]) -> Iterator[str]:
+    """The settings that the family does not have, and that the tensors' names and shapes do not show."""
+    if "moe_router_topk" in table.args and "sinkhorn" in str(args.get("moe_router_load_balancing_type")):
+        yield "moe_router_load_balancing_type=sinkhorn"
+    if args.get("use_rope_scaling") and args.get("rotary_seq_len_interpolation_factor"):
+        yield "two kinds of rotary scaling at once"
+    for key, usual in {**table.neutral_args, **table.fixed_args}.items():
+        if args.get(key) not in (None, usual):
+            yield f"{key}={args[key]}"
+
+
+def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
+    """For a model from another framework: its args, under the names that `--use-checkpoint-args` reads."""
+    if (found := recognise(checkpoint)) is None:
+        raise UnsupportedError("args can be derived only for a model of a known family, and it has none")
+    config, sizes, table = checkpoint.config, dimensions(checkpoint), found.family.namings[NAMING]
+    lost, rope = unsupported_settings(config, found.family, NAMING), rope_scaling(config) or {}
+    built_in = {None: {}, "linear": {}, "llama3": LLAMA3_ROPE}.get(rope.get("rope_type"))
+    if built_in is None or not built_in.items() <= rope.items() or "partial_rotary_factor" in lost:
+        lost |= {key: config[key] for key in ("rope_scaling", "rope_parameters") if config.get(key)}
+    if differences := [*(f"{key}={value}" for key, value in lost.items()), *checkpoint.facts.get(DIFFERENCES, ())]:
+        report.lose(f"the model uses {some(differences, 6)}, so Megatron would compute other results from its weights")
+    if "rope_parameters" in lost:
+        config = {**config, "rope_theta": dimension(config, "rope_theta")}
+    config = {key: value for key, value in config.items() if key not in lost}
+    if "sliding_window" in lost and config.get("model_type") != "llama":
+        # Left out, it would be Mistral's or Qwen's default.
+        config["sliding_window"] = None
+        config.pop("layer_types", None)
+    args: dict[str, Any] = {}
+    for name, arg in table.args.items():
+        value = arg.key and sizes.get(arg.key, dimension(config, arg.key))
+        if value is None and arg.key in found.family.spec.config.needs:
+            raise missing_fact(str(arg.key), "for Megatron's args")
+        value = arg.values.get(str(value)) if arg.values else value
+        args |= dict.fromkeys((name, *arg.also), arg.default if value is None else value)
+    args |= {**table.fixed_args, **_bias_args(checkpoint), **_rope_args(args, rope_scaling(config) or {})}
+    args["group_query_attention"] = args["num_query_groups"] != args["num_attention_heads"]
+    args["qk_layernorm"] = any(".q_layernorm." in name for name in checkpoint.weights)
+    if args.get("bias_gelu_fusion"):
+        report.add("note", "GPT-2's approximate GELU needs Megatron's default bias-GELU fusion; do not turn it off")
+    if not (tokenizer := checkpoint.facts.get("tokenizer_type")):
+        report.add("note", "args name no tokenizer; with --vocab-file Megatron wants --assume tokenizer_type=ITS_NAME")
+    return {**args, "tokenizer_type": tokenizer, OURS: config}
+
+
+def _bias_args(checkpoint: Checkpoint) -> dict[str, bool]:
+    linears = [parse(name) for name in checkpoint.weights if ".linear_" in name and name.endswith(".weight")]
+    biased = [name for name in linears if str(name._replace(kind="bias")) in checkpoint.weights]
+    if biased not in ([], linears, [name for name in linears if name.module == QKV]):
+        raise RefusedError(
+            "Megatron gives a bias to every linear layer, to QKV alone or to none, but this model to "
+            + some(dict.fromkeys(name.module for name in biased))
+        )
+    return {"add_bias_linear": biased == linears, "add_qkv_bias": bool(biased)}
+
+
+def _rope_args(args: Mapping[str, Any], rope: Mapping[str, Any]) -> dict[str, Any]:
+    if (theta := args.get("rotary_base")) is None:
+        return {}
+    kind = rope.get("rope_type")
+    return {
+        "rotary_base": int(theta) if theta == int(theta) else theta,
+        "rotary_seq_len_interpolation_factor": rope["factor"] if kind == "linear" else None,
+        "use_rope_scaling": kind == "llama3",
+        **({"rope_scaling_factor": rope["factor"]} if kind == "llama3" else {}),
+    }

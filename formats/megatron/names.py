@@ -6,32 +6,25 @@ Everywhere else a *name* is the local layer spec's, and a *key* is what a file h
 from __future__ import annotations
 
 import re
+import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import Ordered, Split, Tensor
+from ckpttool.architectures import shipped_families
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 POSITIONS = "embedding.position_embeddings.weight"
 EXTRA_STATE = "_extra_state"
 LOCAL, ENGINE, PRE_CORE = "local", "transformer_engine", "legacy"
 
-_FIRST = ("embedding.word_embeddings", "embedding.position_embeddings", "embedding.tokentype_embeddings")
-_LAST = ("decoder.final_layernorm", "output_layer")
 QKV, PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
 ATTENTION = "self_attention.core_attention"
-_REST_OF_LAYER = (
-    *("self_attention.q_layernorm", "self_attention.k_layernorm", "pre_mlp_layernorm", "mlp.router"),
-    *("linear_fc1", "linear_fc2"),
-    *("mlp.shared_experts", "mlp.shared_experts.linear_fc1", "mlp.shared_experts.linear_fc2"),
-    *("mlp.linear_fc1", "mlp.linear_fc2"),
-)
-_LAYER_ORDER = {
-    LOCAL: ("input_layernorm", ATTENTION, PROJECTION, QKV, *_REST_OF_LAYER),
-    ENGINE: (ATTENTION, PROJECTION, "input_layernorm", QKV, *_REST_OF_LAYER),
-    PRE_CORE: ("input_layernorm", QKV, ATTENTION, PROJECTION, *_REST_OF_LAYER),
-}
+_MODEL = tomllib.loads(Path(__file__).with_name("gpt_model.toml").read_text())
+_FIRST, _LAST = _MODEL["first"], _MODEL["last"]
+_LAYER_ORDER = {name: start + _MODEL["layer_rest"] for name, start in _MODEL["layer_start"].items()}
 _KINDS = ("weight", "bias", "gate_weight", "expert_bias", EXTRA_STATE)
 _NAME = re.compile(r"(?:decoder\.layers\.([0-9]{1,6})\.(?:mlp\.experts\.local_experts\.([0-9]{1,6})\.)?)?(.*)", re.S)
 _FUSED_NORMS = {"input_layernorm": QKV, "pre_mlp_layernorm": "mlp.linear_fc1"}
@@ -85,12 +78,18 @@ class Name(NamedTuple):
         return self.module in _FIRST
 
     def split(self, gated: bool) -> Split | None:
-        """None for a tensor that every TP rank holds whole."""
-        if self.module.endswith("linear_fc1"):
-            return Split(0, (1, 1)) if gated else Split(0)
-        if self.module in (QKV, "embedding.word_embeddings", "output_layer"):
-            return Split(0)
-        return Split(1) if self.is_linear and self.kind == "weight" else None
+        """None for a tensor that every TP rank holds whole, and for an unknown one, which callers refuse."""
+        style = split_styles().get(self.module)
+        if style == "column":
+            return Split(0, (1, 1)) if gated and self.module.endswith("linear_fc1") else Split(0)
+        return Split(1) if style == "row" and self.kind == "weight" else None
+
+
+@cache
+def split_styles() -> dict[str, str | None]:
+    rows = (row for family in shipped_families() for row in family.mappings.get("megatron", ()))
+    styles = {parse(row.name.format(layer=0, expert=0) + ".weight").module: row.module.split for row in rows}
+    return {**_MODEL["split"], **styles}
 
 
 @lru_cache(maxsize=1 << 16)

@@ -23,8 +23,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import with_vocabulary
 
-from .config import OURS, query_groups
-from .deriving import derived_args
+from .config import OURS, derive_args, query_groups
 from .grid import Grid, chunk_sizes
 from .names import (
     ATTENTION,
@@ -69,7 +68,7 @@ def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Chec
     dialect = _dialect(checkpoint, request, distributed)
     checkpoint = _whole_model(checkpoint, dialect)
     before = Grid.of_args(source["args"]) if "num_layers" in source.get("args", ()) else None
-    args = dict(source["args"]) if before else derived_args(checkpoint, report)
+    args = dict(source["args"]) if before else derive_args(checkpoint, report)
     grid = _grid(checkpoint, args, request, distributed)
     chunks = _chunks(checkpoint, args, request, before, grid)
     checkpoint = _padded(checkpoint, args, request, before, distributed)
@@ -144,9 +143,9 @@ def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
         ties = {**ties, HEAD: EMBEDDING}
     if shared := [alias for alias, owner in ties.items() if (alias, owner) != (HEAD, EMBEDDING)]:
         raise UnsupportedError(f"Megatron ties only the output layer to the embedding, not {some(shared)}")
-    if strays := [name for name in weights if parse(name).kind == EXTRA_STATE or not dialect.can_hold(parse(name))]:
+    if unexpected := [name for name in weights if parse(name).kind == EXTRA_STATE or not dialect.can_hold(parse(name))]:
         raise UnsupportedError(
-            f"Megatron's {dialect.implementation} GPT model has no place for {some(strays)}",
+            f"Megatron's {dialect.implementation} GPT model has no place for {some(unexpected)}",
             remedy="Leave them out with --exclude.",
         )
     layers, experts = range(layer_count(weights)), range(expert_count(weights))

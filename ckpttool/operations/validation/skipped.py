@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ... import faults
-from ...architectures.recognition import recognise
 from ...checkpoint.checkpoint import Checkpoint
 from ...format import Format
 from .structure import catalogue_fit, known_family
@@ -18,9 +17,7 @@ def skipped_checks(checkpoint: Checkpoint, adapter: Format, quick: bool) -> Iter
         yield "checksums, copies and values, with --quick"
     elif any(finding.code == faults.UNCHECKED.code for finding in checkpoint.findings):
         yield "checksums, which were not saved"
-    if checkpoint.weights and not (
-        known_family(checkpoint, recognise(checkpoint)) or catalogue_fit(checkpoint, adapter)
-    ):
+    if checkpoint.weights and not (known_family(checkpoint) or catalogue_fit(checkpoint, adapter)):
         yield "whether a weight is missing, since the model's architecture is not known"
     if any(optimizer.unnamed for optimizer in checkpoint.optimizers):
         yield "optimizer state against its weights, since its entries have no names"

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from ...architectures.families import FAMILIES, OWN
+from ...architectures.families import HF, find_family
 from ...architectures.loading import Fit, best_fit
-from ...architectures.recognition import Architecture, contradictions, recognise
+from ...architectures.recognition import Architecture, candidates, contradictions, recognise
 from ...architectures.ties import config_ties
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import unwrapped_names
@@ -22,7 +22,6 @@ from ...tensors.build import file_of
 from ...text import some
 from . import rules
 
-_OPTIONAL = ("q_norm", "k_norm", "lm_head")
 _LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h)\.)([0-9]{1,9})(\..+)")
 _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
 
@@ -65,19 +64,17 @@ def _against_catalogue(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
         yield rules.CONFIG_MISMATCH.finding(why, file=file, tensor=f"model/{name}")
 
 
-def known_family(checkpoint: Checkpoint, found: Architecture | None) -> Architecture | None:
-    """What `recognise` found, if it is certain which tensors the model has. Many others borrow a family's names."""
+def known_family(checkpoint: Checkpoint) -> Architecture | None:
+    """The architecture, if it is certain which tensors the model has. Many others borrow a family's names."""
     if "quantization_config" in checkpoint.config or checkpoint.packed:
         return None
-    model_type = str(checkpoint.config.get("model_type"))
-    if found:
-        return found if found.naming != OWN or model_type in found.family.model_types else None
+    family = find_family(checkpoint.config.get("model_type"))
+    if found := recognise(checkpoint):
+        return found if found.naming != HF or found.family is family else None
     # A model that lacks one of the tensors that it is recognised by still has most of the others.
-    named = (family for family in FAMILIES if model_type in family.model_types and checkpoint.naming is None)
-    for candidate in (Architecture(family, OWN, headless) for family in named for headless in (False, True)):
-        if candidate.weights("mlp output", checkpoint):
-            return candidate
-    return None
+    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    partial = candidates(family, HF, shapes) if family and checkpoint.naming is None else ()
+    return next((each for each in partial if any(each.matrices("mlp_output"))), None)
 
 
 def _placeholders(checkpoint: Checkpoint) -> Iterator[Finding]:
@@ -104,16 +101,13 @@ def _against_config(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 
 def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
-    found = recognise(checkpoint)
-    known = known_family(checkpoint, found)
-    architecture = known or found
-    link = architecture and architecture.link("mlp output")
-    if architecture is None or link is None:
+    known = known_family(checkpoint)
+    if (architecture := known or recognise(checkpoint)) is None:
         return
-    stem, names = link.native.partition("{layer}")[0], checkpoint.with_aliases()
+    stem, names = architecture.roles["mlp_output"].name.partition("{layer}")[0], checkpoint.with_aliases()
     layers: dict[int, list[str]] = defaultdict(list)
     for match in map(_LAYER.fullmatch, names):
-        if match and match[1] == stem and not re.fullmatch(architecture.family.derived, match[0]):
+        if match and match[1] == stem and not architecture.family.is_derived(match[0]):
             layers[int(match[2])].append(match[3])
     if not layers:
         return
@@ -124,7 +118,7 @@ def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
     if known:
         for name in _needed(checkpoint, known, stem, layers):
             if name not in names:
-                message = f"a {known.family.name} model needs it, but it is missing"
+                message = f"a {known.family.model_type} model needs it, but it is missing"
                 yield rules.TENSOR_MISSING.finding(message, file=checkpoint.path, tensor=f"model/{name}")
         yield from _uneven_layers(checkpoint, stem, layers)
 
@@ -135,29 +129,14 @@ def _needed(checkpoint: Checkpoint, architecture: Architecture, stem: str, layer
     A framework's naming also serves variants with other norms or with experts in some layers only, so there only the
     second counts, and only within modules that the layer has.
     """
-    family, config = architecture.family, checkpoint.config
     usual = [end for end, n in Counter(end for ends in layers.values() for end in ends).items() if 2 * n >= len(layers)]
-    if architecture.naming != OWN:
+    if architecture.naming != HF:
         dense = not any(_EXPERT.search(end) for ends in layers.values() for end in ends)
         return [f"{stem}{number}{end}" for number in layers for end in usual if dense or not end.startswith(".mlp.")]
-    modules = [own for scheme in family.schemes.values() for link in scheme.links for own in link.own]
-    experts = sorted({match[1] for end in usual if (match := _EXPERT.search(end))})
-    always = [
-        f"{module}.weight".format(layer=layer, expert=expert).removeprefix(family.base * architecture.headless)
-        for module in dict.fromkeys(modules)
-        if not module.endswith(_OPTIONAL)
-        for layer in layers
-        for expert in (experts if "{expert}" in module else [""])
-    ]
-    has_head = not architecture.headless and set(family.model_types.values()) & {*map(str, _classes(config))}
-    head = [f"{family.roles['head']}.weight"] if has_head and config.get("tie_word_embeddings") is False else []
+    experts = sorted({int(match[1]) for end in usual if (match := _EXPERT.search(end))})
+    always = architecture.missing(checkpoint.config, layers, experts)
     shared = [f"{stem}{number}{end}" for number in layers for end in usual if end.endswith((".weight", ".bias"))]
-    return list(dict.fromkeys([*always, *head, *(name for name in shared if "lora" not in name)]))
-
-
-def _classes(config: dict[str, object]) -> list[object]:
-    classes = config.get("architectures")
-    return classes if isinstance(classes, list) else []
+    return list(dict.fromkeys([*always, *(name for name in shared if "lora" not in name)]))
 
 
 def _uneven_layers(checkpoint: Checkpoint, stem: str, layers: dict[int, list[str]]) -> Iterator[Finding]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ...architectures.recognition import recognise
 from ...checkpoint.checkpoint import Checkpoint, Optimizer
 from ...engine.jobs import Job
 from ...findings import Finding, Rule
@@ -114,7 +113,7 @@ class ValueScan:
 
     @cached_property
     def _is_known_model(self) -> bool:
-        return known_family(self._checkpoint, recognise(self._checkpoint)) is not None
+        return known_family(self._checkpoint) is not None
 
     def _zero_weights(self, scanned: list[tuple[_Parameter, Counts]]) -> Iterator[Finding]:
         checkpoint = self._checkpoint

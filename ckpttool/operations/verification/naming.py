@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...architectures.config import dimension
-from ...architectures.families import OWN
+from ...architectures.families import HF
 from ...architectures.recognition import dimensions, recognise
 from ...architectures.translation import tie, translate, with_vocabulary
 from ...checkpoint.checkpoint import Checkpoint, Group
@@ -48,8 +47,9 @@ def softmax_rows(checkpoint: Checkpoint) -> int | None:
     found = recognise(checkpoint)
     if found is None:
         return None
-    scheme, rows = found.family.schemes.get(found.naming), dimensions(checkpoint)["vocabulary_rows"]
-    return rows if scheme is None or scheme.pads_vocabulary else dimension(checkpoint.config, "vocab_size") or rows
+    rows = dimensions(checkpoint)["vocabulary_rows"]
+    trains_all = found.naming == HF or found.family.namings[found.naming].pads_vocabulary
+    return rows if trains_all else dimension(checkpoint.config, "vocab_size") or rows
 
 
 def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = None) -> Checkpoint:
@@ -61,14 +61,14 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
         except UnsupportedError:
             if checkpoint.naming:
                 raise
-            return translate(checkpoint, OWN, report, strict=False)
+            return translate(checkpoint, HF, report, strict=False)
     lenient = Report(allow_loss=True)
-    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), OWN, lenient)
+    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), HF, lenient)
     for kind, message in lenient.entries:
         if kind == "lost":
-            raise ResumeFailedError(f"in a {found.family.name} model, {message}; {_EXCLUDE}")
+            raise ResumeFailedError(f"in a {found.family.model_type} model, {message}; {_EXCLUDE}")
         report.add(kind, message)
-    own = without(own, [name for name in own.with_aliases() if re.fullmatch(found.family.derived, name)])
+    own = without(own, list(filter(found.family.is_derived, own.with_aliases())))
     if rows is None or rows >= trained:
         return own
     cut = with_vocabulary(own, rows, Report())

@@ -73,7 +73,7 @@ def true_vocabulary(*checkpoints: Checkpoint) -> int | None:
 
 def _is_padded(checkpoint: Checkpoint) -> bool:
     found = recognise(checkpoint)
-    return found is not None and found.naming in found.family.schemes
+    return found is not None and found.naming in found.family.spec.namings
 
 
 def _ends(checkpoint: Checkpoint) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ...architectures.translation import complete_config
+from ...architectures.completion import complete_config
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError, UsageError

@@ -1,0 +1,91 @@
+"""What transformers cannot say about a model: one TOML file for each `model_type`, read only when it is needed."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from ...errors import UsageError, unknown_choice
+from ..toml_schema import parse_table
+from .family import HF as HF
+from .family import Family as Family
+from .spec import Naming as Naming
+from .spec import Spec
+
+GROUP, PATH_VARIABLE = "ckpttool.architectures", "CKPTTOOL_ARCHITECTURES"
+_SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+_ROWS = ("modules", "layer", "args")
+
+
+def find_family(model_type: object) -> Family | None:
+    name = str(model_type)
+    return get_family(name) if model_type and not name.startswith("_") and _file_of(name) else None
+
+
+@cache
+def shipped_families() -> list[Family]:
+    """Each before its variants."""
+    families = filter(None, map(find_family, _SHIPPED))
+    return sorted(families, key=lambda family: len(_read(family.model_type)[1]))
+
+
+@cache
+def _file_of(name: str) -> Path | None:
+    if name in _SHIPPED:
+        return _SHIPPED[name]
+    for folder in filter(None, os.environ.get(PATH_VARIABLE, "").split(os.pathsep)):
+        if not os.path.isdir(folder):
+            raise UsageError(f"{PATH_VARIABLE} must list folders of family files", file=folder)
+        if f"{name}.toml" in os.listdir(folder):
+            return Path(folder, f"{name}.toml")
+    for entry in entry_points(group=GROUP, name=name):
+        from importlib.resources import files
+
+        try:
+            return Path(str(files(entry.module) / f"{name}.toml"))
+        except ImportError as error:
+            raise UsageError(f"the entry point {name} of {GROUP} must name a package: {error}") from error
+    return None
+
+
+@cache
+def get_family(name: str) -> Family:
+    table, lineage = _read(name)
+    try:
+        return Family(name, next(each for each in lineage if not each.startswith("_")), parse_table(Spec, table))
+    except UsageError as error:
+        raise UsageError(error.message, file=_file_of(name), remedy=error.remedy) from error
+
+
+@cache
+def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], list[str]]:
+    """The file over those that it extends, and their names from the first to its own."""
+    import tomllib
+
+    if (path := _file_of(name)) is None:
+        raise unknown_choice(f"family that {variants[-1]}.toml extends", name, _SHIPPED)
+    try:
+        table = tomllib.loads(path.read_text("utf-8"))
+        if (parent := table.pop("extends", None)) in (name, *variants):
+            raise ValueError(f"`extends` leads back to {parent}")
+        inherited, lineage = _read(str(parent), (*variants, name)) if parent else ({}, [])
+        return _merge({k: v for k, v in inherited.items() if k != "class_name"}, table), [*lineage, name]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"the family file is not valid: {error}", file=path) from error
+
+
+def _merge(inherited: dict[str, Any], table: dict[str, Any], are_rows: bool = False) -> dict[str, Any]:
+    """Tables are merged key by key, but a row is replaced whole."""
+    merged = dict(inherited)
+    for key, value in table.items():
+        if value == "drop":
+            if merged.pop(key, None) is None:
+                raise ValueError(f"it drops {key}, which it does not inherit")
+        elif isinstance(value, dict) and isinstance(merged.get(key), dict) and not are_rows:
+            merged[key] = _merge(merged[key], value, key in _ROWS)
+        else:
+            merged[key] = value
+    return merged

@@ -1,0 +1,87 @@
+"""A family's modules under each naming. How they are split follows from the Hugging Face modules that they hold."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import NamedTuple
+
+from ...errors import UsageError, unknown_choice
+from ..steps import Fuse, Step, Transpose, Unfuse
+from .spec import Module, Naming, Row, Spec
+
+HF = "hf"
+NUMBER = re.compile(r"\{(layer|expert)\}")
+
+
+@cache
+def pattern(template: str) -> re.Pattern[str]:
+    """Matches a tensor of this name, or the weight and bias of a module of this name."""
+    name = re.sub(r"\\\{(layer|expert)\\\}", r"(?P<\1>[0-9]{1,9})", re.escape(template))
+    return re.compile(name + r"(?P<leaf>\.weight|\.bias|)")
+
+
+class Mapping(NamedTuple):
+    """A framework's module, the Hugging Face modules that it holds, and the steps from the latter to the former."""
+
+    name: str
+    hf_names: Sequence[str]
+    steps: Sequence[Step]
+    module: Module
+
+
+class Family:
+    def __init__(self, model_type: str, base: str, spec: Spec) -> None:
+        """`base` is the type that it is a variant of, or its own."""
+        self.model_type, self.base, self.spec = model_type, base, spec
+        self.namings = {HF: Naming(spec.layer_prefix, rules={base: {}}), **spec.namings}
+        self._modules = {**spec.modules, **{spec.layer_prefix + name: module for name, module in spec.layer.items()}}
+        self.mappings = {name: list(self._mappings(name, naming)) for name, naming in spec.namings.items()}
+        self.mappings[HF] = [Mapping(name, (name,), (), module) for name, module in self._modules.items()]
+        roles = {module.role for module in self._modules.values()}
+        if not roles >= {"embedding", "head", "mlp_output", *(() if "qkv" in roles else ("key", "attention_output"))}:
+            raise UsageError("it needs the roles embedding, head, mlp_output, and qkv or key and attention_output")
+
+    def hf_name(self, role: str) -> str:
+        return next(name for name, module in self._modules.items() if module.role == role)
+
+    def is_derived(self, name: str) -> bool:
+        """Whether it is a buffer that the model computes for itself."""
+        return any(fnmatchcase(name, glob) for glob in self.spec.derived)
+
+    def _mappings(self, title: str, naming: Naming) -> Iterator[Mapping]:
+        used: Counter[str] = Counter()
+        tables = (("", "", naming.modules), (naming.layer_prefix, self.spec.layer_prefix, naming.layer))
+        for prefix, hf_prefix, rows in tables:
+            for name, given in rows.items():
+                row, where = Row([given]) if isinstance(given, str) else given, f"{title}'s {name}"
+                used.update(hf_names := [hf_prefix + hf_name for hf_name in row.hf])
+                for hf_name in hf_names:
+                    if hf_name not in self._modules:
+                        raise unknown_choice(f"module for {where}", hf_name, self._modules)
+                    if used[hf_name] > 1 or NUMBER.findall(hf_name) != NUMBER.findall(prefix + name):
+                        raise UsageError(f"{where} must be alone in holding {hf_name}, and have its {{...}} numbers")
+                module = _combine([self._modules[hf_name] for hf_name in hf_names], row, where)
+                yield Mapping(prefix + name, hf_names, row.steps, module)
+
+
+def _combine(sources: list[Module], row: Row, where: str) -> Module:
+    if len({(source.split, source.transposed) for source in sources}) != 1:
+        raise UsageError(f"{where} must hold modules that are split alike")
+    module, count = sources[-1], len(sources)
+    for step in row.steps:
+        if isinstance(step, Transpose) and step.transpose:
+            module = module._replace(transposed=not module.transposed)
+        elif isinstance(step, Unfuse):
+            count *= len(step.unfuse)
+        elif isinstance(step, Fuse):
+            if count != len(step.fuse):
+                raise UsageError(f"{where} has {count} tensors for a `fuse` of {len(step.fuse)} parts")
+            module, count = module._replace(parts=(1,) if step.groups else step.fuse), 1
+    if count != 1:
+        raise UsageError(f"{where} has {count} tensors, so it needs a `fuse` step with {count} parts")
+    role = next((source.role for source in sources if source.role), None)
+    return module._replace(role=role, pad=module.pad and row.pad)

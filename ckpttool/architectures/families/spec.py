@@ -1,0 +1,70 @@
+"""The keys of a family file. docs/add-an-architecture.md explains each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from ..steps import Step
+
+Parallelism = Literal["column", "row"]
+Role = Literal["embedding", "positions", "head", "qkv", "key", "attention_output", "mlp_input", "mlp_output"]
+
+
+class Module(NamedTuple):
+    role: Role | None = None
+    split: Parallelism | None = None
+    transposed: bool = False
+    parts: Sequence[int | str] = (1,)
+    units: int | str | None = None
+    pad: bool = False
+    stage: Literal["first", "last"] | None = None
+    optional: bool = False
+
+
+class Row(NamedTuple):
+    hf: Sequence[str]
+    steps: Sequence[Step] = ()
+    pad: bool = True
+
+
+class Arg(NamedTuple):
+    key: str | None = None
+    default: Any = None
+    values: Mapping[str, Any] = {}
+    also: Sequence[str] = ()
+    also_keys: Sequence[str] = ()
+    read: bool = True
+
+
+class Naming(NamedTuple):
+    layer_prefix: str
+    modules: Mapping[str, str | Row] = {}
+    layer: Mapping[str, str | Row] = {}
+    pads_vocabulary: bool = False
+    defaults: Mapping[str, Any] = {}
+    supports: Mapping[str, Sequence[Any]] = {}
+    rules: Mapping[str, Mapping[str, Parallelism]] = {}
+    args: Mapping[str, Arg] = {}
+    fixed_args: Mapping[str, Any] = {}
+    neutral_args: Mapping[str, Any] = {}
+
+
+class Config(NamedTuple):
+    needs: Sequence[str] = ()
+    keys: Sequence[str] = ()
+    omit: Sequence[str] = ()
+    switches: Mapping[str, str] = {}
+    default_eos_token_id: int | None = None
+
+
+class Spec(NamedTuple):
+    class_name: str
+    base_prefix: str
+    layer_prefix: str
+    modules: Mapping[str, Module]
+    layer: Mapping[str, Module]
+    derived: Sequence[str] = ()
+    needs_biases: bool = False
+    config: Config = Config()
+    supports: Mapping[str, Sequence[Any]] = {}
+    namings: Mapping[str, Naming] = {}
+    aliases: Mapping[str, str] = {}
