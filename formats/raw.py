@@ -29,8 +29,7 @@ from ckpttool.adapter import (
     unknown_choice,
 )
 
-from .safetensors import is_safetensors_file
-from .torch import is_torch_file
+from .codecs.magic import is_safetensors_file, is_torch_file
 
 VERSION = 1
 UNEXPLAINED = Rule(

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     WriteRequest,
 )
 
-from ..ranks import RULES, STAGE_LAYERS
+from ..codecs.rank_files import RULES, STAGE_LAYERS
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
 
 METADATA = ".metadata"

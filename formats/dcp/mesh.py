@@ -5,7 +5,7 @@ from __future__ import annotations
 from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, some
 from ckpttool.architectures import place, rules_for
 
-from ..ranks import stage_sizes
+from ..codecs.rank_files import stage_sizes
 from .container import Piece, Sharded, row_sizes
 
 

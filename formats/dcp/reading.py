@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     walk,
 )
 
-from ..hf.folder import read_companions
+from ..codecs.model_folder import read_companions
 from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder

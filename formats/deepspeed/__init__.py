@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     WriteRequest,
 )
 
-from ..hf import MAX_SHARD_SIZE, WEIGHT_FILES
+from ..codecs.model_folder import MAX_SHARD_SIZE, WEIGHT_FILES
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
 from . import folders, rules
 
@@ -54,9 +54,24 @@ class DeepSpeed(Format):
         return Match.ENGINE if found else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        from .reading import read_path
+        if path.is_file():
+            part = (
+                "placeholders of shape [0], never gathered,"
+                if "model_states" in path.name
+                else "one rank's flat slices"
+            )
+            raise rules.ONE_RANK.error(f"this ZeRO file holds {part} and not the model's weights", file=path)
+        if folders.is_trainer_folder(path):
+            from .trainer import read_trainer_folder
 
-        return read_path(path, request, self.universal)
+            return read_trainer_folder(path, request, self.universal)
+        if not self.universal and not folders.is_tag(path) and folders.is_reward_folder(path):
+            from .reward import read_reward_folder
+
+            return read_reward_folder(path, request)
+        from .reading import read_tag
+
+        return read_tag(path, request, self.universal, Checkpoint())
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

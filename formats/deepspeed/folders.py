@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from ckpttool.adapter import DamagedError, Location, Save
 from ckpttool.architectures import MODEL_FILES
 
-from ..hf import WEIGHT_PATTERNS
+from ..codecs.model_folder import WEIGHT_PATTERNS
 
 NATIVE, TRAINER = "deepspeed", "hf-trainer"
 ADAPTER_CONFIG = "adapter_config.json"

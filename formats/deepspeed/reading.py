@@ -1,4 +1,4 @@
-"""Reading a tag, alone or in a Trainer folder."""
+"""Reading a tag."""
 
 from __future__ import annotations
 
@@ -26,21 +26,6 @@ from .models import ModelFiles, optimizer_paths
 from .settings import batch_size, differing_settings, read_scaler, schedule_of, setting, zero_setting
 from .sharded import StageState, read_ranks, stage_of
 from .unsharded import read_unsharded
-
-
-def read_path(path: Location, request: ReadRequest, universal: bool) -> Checkpoint:
-    if path.is_file():
-        part = "placeholders of shape [0], never gathered," if "model_states" in path.name else "one rank's flat slices"
-        raise rules.ONE_RANK.error(f"this ZeRO file holds {part} and not the model's weights", file=path)
-    if folders.is_trainer_folder(path):
-        from .trainer import read_trainer_folder
-
-        return read_trainer_folder(path, request, universal)
-    if not universal and not folders.is_tag(path) and folders.is_reward_folder(path):
-        from .reward import read_reward_folder
-
-        return read_reward_folder(path, request)
-    return read_tag(path, request, universal, Checkpoint())
 
 
 def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: Checkpoint) -> Checkpoint:

@@ -24,8 +24,8 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
-from ..hf.folder import read_companions, read_folder, read_weight_file, read_weights
+from ..codecs.model_folder import ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
+from ..hf.folder import read_folder, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
 from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors

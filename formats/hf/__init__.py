@@ -19,13 +19,8 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import MODEL_FILES
 
-MAX_SHARD_SIZE = Option(
-    "max_shard_size", "The largest weight file of a model folder, such as 5GB (default 50GB).", "SIZE"
-)
-WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or rank folder: safetensors or bin.", "KIND")
-
-WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+from ..codecs.model_folder import ADAPTER_FILES as ADAPTER_FILES
+from ..codecs.model_folder import MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
 
 
 class HuggingFace(Format):

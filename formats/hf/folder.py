@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from itertools import islice
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, expect, faults, read_ahead, some, walk
-from ckpttool.architectures import LOGS, MODEL_FILES, files_in, implied_ties
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, read_ahead, some, walk
+from ckpttool.architectures import implied_ties
 
+from ..codecs.magic import is_torch_file
+from ..codecs.model_folder import ADAPTER_FILES
+from ..codecs.model_folder import read_companions as read_companions
+from ..codecs.rank_files import shard_findings
 from ..safetensors import container as safetensors
 from ..safetensors import dcp_shards
-from . import ADAPTER_FILES, WEIGHT_PATTERNS
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)"
-_OTHER_COPIES = (
-    *("model.*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "consolidated*"),
-    *("*.gguf", "*.onnx*", "*.tflite", "onnx", "openvino", "coreml", "original"),
-)
-"""The same weights for other runtimes, which a cast or a rename would leave stale."""
-_TRAINING_STATE = (
-    *("optimizer*", "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*", "random_states_*", "sampler*.bin"),
-    *("trainer_state.json", "training_args.bin", "custom_checkpoint_*", "dl_state_dict*", "*checkpoint-*"),
-    *("global_step*", "latest", "latest_universal", "zero_to_fp32.py"),
-)
-_NOT_CARRIED = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *_OTHER_COPIES, *_TRAINING_STATE, *LOGS)
-_MOST_FILES = 1000
 
 
 def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
@@ -44,29 +32,6 @@ def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
     for config in checkpoint.config, {**checkpoint.config, **request.facts}:
         checkpoint.ties |= implied_ties(config, checkpoint.with_aliases())
     return checkpoint
-
-
-def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: bool = False) -> None:
-    """Set the config, and carry all that is neither weights nor training state: a model may need any of it.
-
-    With `only_known`, for a folder that also holds another format's files, just a model's usual ones are carried.
-    """
-
-    def is_among(name: str, patterns: Sequence[str]) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-    names = [name for name in folder.names() if is_among(name, (*MODEL_FILES, "*.py")) or not only_known]
-    names = [name for name in names if name == ".gitattributes" or not is_among(name, _NOT_CARRIED)]
-    if "config.json" in names:
-        file = folder / "config.json"
-        checkpoint.config = expect(file.read_json(), {"architectures?": list | str}, file=file)
-        names.remove("config.json")
-    for name in names:
-        if next(islice((folder / name).files(), _MOST_FILES, None), None):
-            message = f"it holds over {_MOST_FILES:,} files, which are not taken for a part of the model"
-            checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy="Move it away."))
-        else:
-            checkpoint.files |= files_in(folder, [name])
 
 
 def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
@@ -98,13 +63,11 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
 
 def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
     """Add the tensors of a safetensors or torch file, and return their names."""
-    from ..torch import is_torch_file
-
     named: dict[str, Any]
     if path.name.endswith(".safetensors") and not is_torch_file(path):
         named, metadata = safetensors.load(path.open())
         dcp_shards.require_whole_tensors(path, metadata, in_folder=True)
-        checkpoint.findings += safetensors.shard_findings(metadata, path)
+        checkpoint.findings += shard_findings(metadata, path)
         checkpoint.weights.update(named)
     else:
         from ..torch.container import load_file

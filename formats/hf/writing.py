@@ -15,12 +15,11 @@ from ckpttool.adapter import (
     json_file,
     parse_size,
     some,
-    unknown_choice,
 )
 from ckpttool.architectures import complete_config, implied_ties, portable_config
 
+from ..codecs.model_folder import ADAPTER_FILES, wants_torch_files
 from ..safetensors import container as safetensors
-from . import ADAPTER_FILES
 from .folder import SINGLE_FILES
 
 _DEFAULT_SHARD_SIZE = "50GB"
@@ -59,13 +58,6 @@ def companion_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outpu
     if config := model_config(checkpoint, request.report):
         files.append(json_file("config.json", config, sort_keys=True))
     return files
-
-
-def wants_torch_files(request: WriteRequest) -> bool:
-    kind = request.options.get("weight_files", "safetensors")
-    if kind not in ("safetensors", "bin", "torch"):
-        raise unknown_choice("kind of weight files", kind, ("safetensors", "bin"))
-    return bool(kind != "safetensors")
 
 
 def weight_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:

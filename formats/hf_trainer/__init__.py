@@ -20,7 +20,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import MODEL_FILES
 
-from ..hf import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..codecs.model_folder import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, parts_of
 
 NATIVE = "hf-trainer"

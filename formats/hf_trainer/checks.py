@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from ckpttool.adapter import ADAMS, Checkpoint, Finding, Location, Rule, Tensor, faults, some
 from ckpttool.architectures import LiveNames, parameter_orders
 
-from ..hf import ADAPTER_FILES
+from ..codecs.model_folder import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
 from . import (
     FSDP_OPTIMIZER_FILE,

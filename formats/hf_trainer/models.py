@@ -22,9 +22,9 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames
 
-from ..hf import ADAPTER_FILES, WEIGHT_PATTERNS
+from ..codecs.model_folder import ADAPTER_FILES, WEIGHT_PATTERNS, wants_torch_files
 from ..hf.folder import read_weight_file, read_weights
-from ..hf.writing import wants_torch_files, weight_files
+from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
 from ..torch.naming import saved_adapter_name

@@ -22,8 +22,9 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames, Order, as_saved, parameter_orders, parameters
 
+from ..codecs.model_folder import wants_torch_files
 from ..hf.proof import require_fit
-from ..hf.writing import companion_files, model_config, wants_torch_files
+from ..hf.writing import companion_files, model_config
 from ..torch.container import save
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST

@@ -10,7 +10,7 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, Report, WriteRequest, missing_fact, round_up
 from ckpttool.architectures import dimension
 
-from ..llmc.position import Batching, batches_read
+from ..codecs.data_position import Batching, batches_read
 from ..llmc.transformer import HEAD, LLAMA_DEFAULTS, VOCABULARY_MULTIPLE
 from . import trainer_state
 from .sharding import Place

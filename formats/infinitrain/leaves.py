@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Finding, Location, Tensor, faults, require_ranks
 
-from ..llmc import DATA_POSITION, GPT2_MAGIC, LLAMA_MAGIC, magic_of, model_file
+from ..codecs.data_position import DATA_POSITION
+from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of, model_file
 from ..llmc import header as llmc_header
 from ..llmc.header import Header
 from . import MODES, RANK_FOLDER, SCHEDULER_FILE, STATE_FILE, container, trainer_state

@@ -21,8 +21,8 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import dimension, tie
 
+from ..codecs.data_position import micro_batches, position_findings, set_position
 from ..llmc.model_file import header_findings
-from ..llmc.position import micro_batches, position_findings, set_position
 from ..llmc.transformer import EMBEDDING, HEAD, Model, resized
 from . import STATE_FILE, adam, leaves
 from .adam import AdamFile

@@ -25,8 +25,8 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import rope_scaling, tie
 
+from ..codecs.data_position import with_step
 from ..llmc import model_file
-from ..llmc.position import with_step
 from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage

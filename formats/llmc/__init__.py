@@ -32,12 +32,6 @@ OTHER_FILES = {
 }
 MEMBER = r"(?P<kind>model|state|DONE)_(?P<step>[0-9]{8,10})(?:_(?P<rank>[0-9]{5,7}))?(?:\.bin)?"
 
-DATA_POSITION = Rule(
-    "data-position",
-    "warning",
-    "The data loader's position does not fit the step, so a resumed run may repeat or skip samples.",
-    "That is expected only if the batch size changed during the run.",
-)
 NO_MASTERS = Rule(
     "no-master-weights",
     "warning",
@@ -116,6 +110,8 @@ class LlmC(Format):
         return stored(path.open(), 1024, dtypes.parse(dtype), [count], name="the token count")
 
     def rules(self) -> Iterable[Rule]:
+        from ..codecs.data_position import DATA_POSITION
+
         return (DATA_POSITION, NO_MASTERS)
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:

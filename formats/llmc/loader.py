@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ckpttool.adapter import Checkpoint, Report, Tensor, WriteRequest
 
-from .position import Batching, batches_read, micro_batches
+from ..codecs.data_position import Batching, batches_read, micro_batches
 from .state_file import State
 
 Old = Sequence[tuple[State, Tensor | None]]

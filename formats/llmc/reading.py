@@ -23,10 +23,10 @@ from ckpttool.adapter import (
     require_ranks,
 )
 
+from ..codecs.data_position import micro_batches, set_position
 from . import MEMBER, NO_MASTERS, OTHER_FILES, STATE_MAGIC, done_name, magic_of, model_name, state_file
 from .header import Entry, Header, parse
 from .model_file import header_findings, tensors_of
-from .position import micro_batches, set_position
 from .state_file import ADAMW, StateFile
 from .transformer import EMBEDDING, HEAD, resized
 

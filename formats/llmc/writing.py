@@ -28,10 +28,10 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import rope_scaling, tie
 
+from ..codecs.data_position import with_step
 from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
-from .position import with_step
 from .state_file import ADAMW, State
 from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, fitted, measured, resized
 

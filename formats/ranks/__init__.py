@@ -2,35 +2,16 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import (
-    Checkpoint,
-    Format,
-    Location,
-    Match,
-    Option,
-    OutputFile,
-    ReadRequest,
-    UsageError,
-    WriteRequest,
-)
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
 from ckpttool.architectures import MODEL_FILES
 
-from ..hf import WEIGHT_FILES
+from ..codecs.model_folder import WEIGHT_FILES
+from ..codecs.rank_files import RULES, STAGE_LAYERS
 
 MANIFEST = "ranks.json"
 SHARED_STATE = "state.safetensors"
 KEPT_RULES = "ranks"
 """The key in `Checkpoint.native` of the rules that the user gave."""
-RULES = Option("rules", "Split rules for rank files: a TOML file, or the name of shipped ones.", "FILE", "read")
-STAGE_LAYERS = Option("stage_layers", "The layer count of each pipeline chunk, such as 7,9,9,7.", "N,N,...")
-
-
-def stage_sizes(request: WriteRequest) -> list[int] | None:
-    given = request.options.get("stage_layers")
-    parts = given.split(",") if isinstance(given, str) else given
-    if parts is not None and not all(str(part).strip().isdecimal() for part in parts):
-        raise UsageError(f"--stage-layers takes counts such as 7,9,9,7, not {given!r}")
-    return None if parts is None else [int(part) for part in parts]
 
 
 class Ranks(Format):

@@ -28,9 +28,10 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise, shipped_names, split_of, with_facts
 
-from ..hf.folder import read_companions
-from ..safetensors import Safetensors, is_safetensors_file
-from ..torch import Torch, is_torch_file
+from ..codecs.magic import is_safetensors_file, is_torch_file
+from ..codecs.model_folder import read_companions
+from ..safetensors import Safetensors
+from ..torch import Torch
 from ..torch.finding import RNG_KEY
 from ..torch.training import NATIVE as TORCH
 from . import KEPT_RULES

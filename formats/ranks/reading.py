@@ -24,6 +24,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.flat import require_version, unflatten
+from ..codecs.rank_files import RANK_KEY
 from ..safetensors import container as safetensors
 from . import MANIFEST, SHARED_STATE
 
@@ -173,7 +174,7 @@ def _read_rank_files(
             named, mark = _read_torch(path, part, found)
         else:
             named, metadata = safetensors.load(path.open())
-            mark = tree_json.parse(metadata.get(safetensors.RANK_KEY, "null"), object, path)
+            mark = tree_json.parse(metadata.get(RANK_KEY, "null"), object, path)
         # A trainer that saves these files again leaves no stamp.
         if mark and expect(mark, {"rank": int, "step": object}, "its stamp", path)["rank"] != rank:
             raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {mark['rank']}, not {rank}", file=path)
@@ -190,7 +191,7 @@ def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str,
     from ..torch.optimizers import read_optimizer
 
     loaded = load_file(path)
-    tree, mark = loaded.into(found), tree_json.parse(loaded.note or "{}", file=path).get(safetensors.RANK_KEY)
+    tree, mark = loaded.into(found), tree_json.parse(loaded.note or "{}", file=path).get(RANK_KEY)
     if part == "model":
         return {name: value for name, value in expect(tree, dict, file=path).items() if isinstance(value, Tensor)}, mark
     return {

@@ -25,9 +25,10 @@ from ckpttool.adapter import (
 from ckpttool.architectures import Placement, SplitRules, place, rules_for
 
 from ..codecs.flat import flatten
-from ..hf.writing import wants_torch_files
+from ..codecs.model_folder import wants_torch_files
+from ..codecs.rank_files import RANK_KEY, stage_sizes
 from ..safetensors import container as safetensors
-from . import KEPT_RULES, MANIFEST, SHARED_STATE, stage_sizes
+from . import KEPT_RULES, MANIFEST, SHARED_STATE
 from .reading import VERSION, stamp
 
 
@@ -130,7 +131,7 @@ def _groups(optimizer: Optimizer, names: dict[str, str]) -> list[Group]:
 
 
 def _safetensors_files(shard: Checkpoint, mark: dict[str, Any]) -> dict[str, list[Segment]]:
-    metadata = {safetensors.RANK_KEY: json.dumps(mark)}
+    metadata = {RANK_KEY: json.dumps(mark)}
     slots = {
         f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
         for number, optimizer in enumerate(shard.optimizers)
@@ -146,7 +147,7 @@ def _torch_files(shard: Checkpoint, mark: dict[str, Any], request: WriteRequest)
     from ..torch.container import save
     from ..torch.optimizers import optimizer_tree
 
-    note = json.dumps({safetensors.RANK_KEY: mark}).encode()
+    note = json.dumps({RANK_KEY: mark}).encode()
     files = {"model.pt": save(Ordered(shard.weights), request, note)}
     trees = [optimizer_tree(optimizer, with_names=True) for optimizer in shard.optimizers]
     return {**files, "optimizer.pt": save(trees[0] if len(trees) == 1 else trees, request, note)} if trees else files

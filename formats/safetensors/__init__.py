@@ -17,12 +17,9 @@ from ckpttool.adapter import (
     tree_json,
 )
 
+from ..codecs.magic import is_safetensors_file
+
 DCP_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
-
-
-def is_safetensors_file(path: Location) -> bool:
-    head = path.head()
-    return head[8:].lstrip()[:1] == b"{" and head[5:8] == bytes(3)
 
 
 class Safetensors(Format):
@@ -39,8 +36,9 @@ class Safetensors(Format):
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from ..codecs.flat import METADATA_KEY, unflatten
+        from ..codecs.rank_files import shard_findings
         from . import dcp_shards
-        from .container import load, shard_findings
+        from .container import load
 
         dcp_shards.require_consolidated(path)
         tensors, metadata = load(path.open())

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapter import (
-    Finding,
     RefusedError,
     Segment,
     Source,
@@ -21,8 +20,6 @@ from ckpttool.adapter import (
     stored,
 )
 
-RANK_KEY = "ckpttool_rank"
-"""The metadata that says which rank of a sharded checkpoint a file belongs to."""
 _MAX_HEADER_BYTES = 100_000_000
 _CODES = {
     **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
@@ -90,11 +87,6 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
             message = f"{code} {shape} takes {tensors[name].nbytes:,} bytes, but it has {stop - start:,}"
             raise faults.MALFORMED.error(message, file=source, tensor=name)
     return tensors, metadata
-
-
-def shard_findings(metadata: Mapping[str, str], file: object) -> list[Finding]:
-    message = "it is one rank's file, so it may hold only part of the model"
-    return [faults.ONE_RANK.finding(message, file=file)] if RANK_KEY in metadata else []
 
 
 def save(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:

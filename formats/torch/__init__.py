@@ -6,6 +6,8 @@ import re
 
 from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
 
+from ..codecs.magic import is_torch_file
+
 KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be safe, instead of dropping them.", None)
 FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
 PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
@@ -14,16 +16,6 @@ _MODEL_FILE = rf"(model|net|weights|checkpoint|ckpt)(_state|_state_dict|_weights
 _STATE_FILE = (
     rf"\D*(opt|sched|rng|random|scaler|ema|state|meta|args|config|sampler|loader|train|step|extra)\D*{_ENDING}"
 )
-_LEGACY_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
-
-
-def is_torch_file(path: Location) -> bool:
-    """By the first bytes alone, so that a file that is cut short still counts."""
-    head = path.head()
-    if head.startswith(b"PK\x03\x04"):
-        first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-        return b"/" in first_member
-    return head.startswith(b"\x80") and _LEGACY_MAGIC in head[:32]
 
 
 def parts_of(folder: Location) -> list[Location]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckpttool.adapter import Checkpoint, Location, ReadRequest, tree_json
 
-from ..safetensors.container import shard_findings
+from ..codecs.rank_files import shard_findings
 from .container import load_file
 from .training import interpret, read_file
 

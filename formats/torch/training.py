@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 
 from ..codecs.flat import apply_note
 from ..codecs.pickles.numpy_values import count, number
-from ..safetensors.container import shard_findings
+from ..codecs.rank_files import shard_findings
 from .container import load_file
 from .finding import Path, containers, dotted, find_model, is_bookkeeping
 from .naming import name_entries, parameter_shape

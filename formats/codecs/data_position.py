@@ -8,9 +8,14 @@ from fractions import Fraction
 from math import gcd
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, Report, TrainerState
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, Report, Rule, TrainerState
 
-from . import DATA_POSITION
+DATA_POSITION = Rule(
+    "data-position",
+    "warning",
+    "The data loader's position does not fit the step, so a resumed run may repeat or skip samples.",
+    "That is expected only if the batch size changed during the run.",
+)
 
 
 def micro_batches(consumed: int, step: int, dp: int, facts: Mapping[str, Any]) -> int | None:

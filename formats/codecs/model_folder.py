@@ -1,0 +1,59 @@
+"""What lies beside the weights in a Hugging Face model folder, which other formats' folders hold too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from itertools import islice
+
+from ckpttool.adapter import Checkpoint, Location, Option, WriteRequest, expect, faults, unknown_choice
+from ckpttool.architectures import LOGS, MODEL_FILES, files_in
+
+MAX_SHARD_SIZE = Option(
+    "max_shard_size", "The largest weight file of a model folder, such as 5GB (default 50GB).", "SIZE"
+)
+WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or rank folder: safetensors or bin.", "KIND")
+WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_OTHER_COPIES = (
+    *("model.*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "consolidated*"),
+    *("*.gguf", "*.onnx*", "*.tflite", "onnx", "openvino", "coreml", "original"),
+)
+"""The same weights for other runtimes, which a cast or a rename would leave stale."""
+_TRAINING_STATE = (
+    *("optimizer*", "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*", "random_states_*", "sampler*.bin"),
+    *("trainer_state.json", "training_args.bin", "custom_checkpoint_*", "dl_state_dict*", "*checkpoint-*"),
+    *("global_step*", "latest", "latest_universal", "zero_to_fp32.py"),
+)
+_NOT_CARRIED = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *_OTHER_COPIES, *_TRAINING_STATE, *LOGS)
+_MOST_FILES = 1000
+
+
+def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: bool = False) -> None:
+    """Set the config, and carry all that is neither weights nor training state: a model may need any of it.
+
+    With `only_known`, for a folder that also holds another format's files, just a model's usual ones are carried.
+    """
+
+    def is_among(name: str, patterns: Sequence[str]) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    names = [name for name in folder.names() if is_among(name, (*MODEL_FILES, "*.py")) or not only_known]
+    names = [name for name in names if name == ".gitattributes" or not is_among(name, _NOT_CARRIED)]
+    if "config.json" in names:
+        file = folder / "config.json"
+        checkpoint.config = expect(file.read_json(), {"architectures?": list | str}, file=file)
+        names.remove("config.json")
+    for name in names:
+        if next(islice((folder / name).files(), _MOST_FILES, None), None):
+            message = f"it holds over {_MOST_FILES:,} files, which are not taken for a part of the model"
+            checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy="Move it away."))
+        else:
+            checkpoint.files |= files_in(folder, [name])
+
+
+def wants_torch_files(request: WriteRequest) -> bool:
+    kind = request.options.get("weight_files", "safetensors")
+    if kind not in ("safetensors", "bin", "torch"):
+        raise unknown_choice("kind of weight files", kind, ("safetensors", "bin"))
+    return bool(kind != "safetensors")
