@@ -9,15 +9,9 @@ from .checkpoint.facts import Facts
 from .checkpoint.optimizers import schedules
 from .checkpoint.optimizers.adam import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .checkpoint.optimizers.kinds import ADAMS, COMMON_SLOTS, KINDS, MASTER_SLOTS, MOMENTS, torch_switches
+from .checkpoint.optimizers.masters import with_masters_as_weights
 from .checkpoint.optimizers.settings import complete_groups, to_number
-from .checkpoint.optimizers.state import (
-    adam_step,
-    in_torch_terms,
-    merge_optimizers,
-    sort_groups,
-    with_masters_as_weights,
-    zero_moments,
-)
+from .checkpoint.optimizers.state import adam_step, in_torch_terms, merge_optimizers, sort_groups, zero_moments
 from .checkpoint.rearrange import (
     Move,
     follows,

@@ -14,8 +14,8 @@ from ..tensors.inert import walk
 from ..tensors.source import Source
 from ..tensors.tensor import Tensor
 from .facts import Facts, is_about_model
-from .masters import from_remainder
 from .optimizers import kinds
+from .optimizers.masters import from_remainder
 
 
 class Layout(NamedTuple):

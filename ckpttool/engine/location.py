@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 import re
-import stat
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import faults, limits
 from ..errors import CkptError
 from ..tensors.source import Source
 from ..text import natural_order
-from .local import LocalFile
+from .storage import LocalStorage, Status, Storage
 
 _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
@@ -25,65 +23,6 @@ SEAL_PATTERN = "ckpttool.*sha256"
 
 def _is_litter(name: str) -> bool:
     return name in _LITTER or name.startswith("._") or name.endswith(STAGING_SUFFIX) or fnmatchcase(name, SEAL_PATTERN)
-
-
-class Status(NamedTuple):
-    is_dir: bool
-    size: int
-    modified: float
-
-
-class Storage(ABC):
-    @abstractmethod
-    def status(self, path: str) -> Status | None:
-        """None if there is no file or folder at `path`."""
-
-    @abstractmethod
-    def names(self, path: str) -> list[str]:
-        """What a folder holds; nothing if it is no folder."""
-
-    @abstractmethod
-    def source(self, path: str) -> Source: ...
-
-    @abstractmethod
-    def remove(self, path: str) -> None:
-        """Delete a file, or a folder with all that it holds. A symbolic link is removed, not followed."""
-
-    @abstractmethod
-    def split(self, path: str) -> tuple[str, str]:
-        """The parent and the last name."""
-
-
-class LocalStorage(Storage):
-    def status(self, path: str) -> Status | None:
-        try:
-            found = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        is_dir = stat.S_ISDIR(found.st_mode)
-        # Reading a pipe or a device could hang, so only files and folders exist.
-        return Status(is_dir, found.st_size, found.st_mtime) if is_dir or stat.S_ISREG(found.st_mode) else None
-
-    def names(self, path: str) -> list[str]:
-        try:
-            return os.listdir(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-
-    def source(self, path: str) -> Source:
-        return LocalFile(path)
-
-    def remove(self, path: str) -> None:
-        import shutil
-
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
-            os.remove(path)
-
-    def split(self, path: str) -> tuple[str, str]:
-        parent, name = os.path.split(path.rstrip("/" + os.sep) or path)
-        return os.path.split(os.path.abspath(path)) if name in (".", "..") else (parent or ".", name)
 
 
 class Location:
@@ -264,3 +203,19 @@ def locate(path: PathLike) -> Location:
     from .remote import RemoteStorage
 
     return Location(text.rstrip("/"), RemoteStorage(text))
+
+
+def seal_inside(folder: Location) -> Location:
+    return folder / SEAL_PATTERN.replace("*", "")
+
+
+def seal_beside(path: Location) -> Location:
+    """The checkpoint's name does not come first, since trainers find their own files by how the names start."""
+    return path.parent / SEAL_PATTERN.replace("*", f"{path.name}.")
+
+
+def seals_of(path: Location) -> list[Location]:
+    """The seals that exist for a checkpoint: inside its folder, or beside it."""
+    # Most file systems refuse even to look for a longer name.
+    beside = [seal_beside(path)] if 0 < len(os.fsencode(path.name)) < 240 else []
+    return [found for found in ([seal_inside(path)] if path.is_dir() else []) + beside if found.is_file()]

@@ -15,7 +15,7 @@ from .. import faults
 from ..errors import CkptError, UsageError
 from ..tensors.source import Source
 from .executors import in_order
-from .location import Status, Storage
+from .storage import Status, Storage
 
 Result = TypeVar("Result")
 

@@ -6,7 +6,8 @@ import re
 import warnings
 from collections.abc import Sequence
 
-from ..engine.location import Location, Status
+from ..engine.location import Location
+from ..engine.storage import Status
 from ..errors import RefusedError
 from ..format import Save
 from ..text import some

@@ -10,7 +10,7 @@ from .. import faults, registry
 from ..architectures.side_files import restore_generation_config
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
-from ..errors import DamagedError, UnknownFormatError, UnsupportedError, UsageError
+from ..errors import DamagedError, MissingFactError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
@@ -191,3 +191,12 @@ def open(
     for source in sources_of(checkpoint.tensors().values()):
         source.checkpoint = None if isinstance(source, MemorySource) else checkpoint
     return checkpoint
+
+
+def reopen(path: Location, format_name: str | None, source: Checkpoint, vpp: int | None) -> Checkpoint:
+    """Open what was written from `source`. It gets the source's facts only if it needs them, as they hide its own."""
+    layout = {"vpp": vpp} if vpp else {}
+    try:
+        return open_sound(path, format_name, assume=layout).checkpoint
+    except MissingFactError:
+        return open_sound(path, format_name, source.config, layout).checkpoint

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.local import close_idle_files, sync
-from ..engine.location import STAGING_SUFFIX, Location, PathLike, Status, locate
+from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate, seals_of
 from ..engine.resources import Progress, Resources
+from ..engine.storage import Status
 from ..errors import CkptError, InternalError, RefusedError, UsageError
 from ..format import Match, Save
 from ..tensors.build import file_of
@@ -334,7 +335,7 @@ def _delete(run: Run, save: Save) -> None:
 
     storage = run.folder.storage
     doomed = sorted((member for member in members(save) if member.exists()), key=urgency)
-    doomed += [seal for seal in seals.seals_of(save.path) if seal.parent == save.path.parent]
+    doomed += [seal for seal in seals_of(save.path) if seal.parent == save.path.parent]
     if not run.folder.is_local:
         for file in sorted((file for member in doomed for file in member.files()), key=urgency):
             storage.remove(file.path)

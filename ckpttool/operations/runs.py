@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import registry
 from ..checkpoint.checkpoint import Checkpoint, TrainerState
-from ..engine.location import PathLike, locate
+from ..engine.location import PathLike, locate, seals_of
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
@@ -18,7 +18,7 @@ from .discovery import detect, saves_in
 from .divergence import require_finite
 from .facts import given_facts
 from .opening import Opened, open_save, require_sound
-from .seals import files_of, seals_of
+from .seals import files_of
 
 _ORDERS = ("step", "time")
 

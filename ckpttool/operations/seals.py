@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import faults
 from ..engine.local import close_idle_files
-from ..engine.location import SEAL_PATTERN, Location, PathLike
+from ..engine.location import Location, PathLike, seal_beside, seal_inside
 from ..engine.output import OutputFile
 from ..engine.resources import Progress, Resources
 from ..errors import RefusedError, UnsupportedError
@@ -58,7 +58,7 @@ def seal(
     files = files_of(_members(opened))
     is_one_folder = opened.path.is_dir() and all(_relative(file, opened.path) for file in files)
     target, folder = (
-        (_inside(opened.path), opened.path) if is_one_folder else (_beside(opened.path), opened.path.parent)
+        (seal_inside(opened.path), opened.path) if is_one_folder else (seal_beside(opened.path), opened.path.parent)
     )
     if target.exists() and not force:
         remedy = "`ckpttool validate` checks it. Pass --force to seal the files as they are now."
@@ -100,22 +100,6 @@ def _relative(file: Location, folder: Location) -> str:
     """Empty if the file is not below the folder."""
     whole, start = plain(file), plain(folder).rstrip("/") + "/"
     return whole.removeprefix(start) if whole.startswith(start) else ""
-
-
-def _inside(folder: Location) -> Location:
-    return folder / SEAL_PATTERN.replace("*", "")
-
-
-def _beside(path: Location) -> Location:
-    """The checkpoint's name does not come first, since trainers find their own files by how the names start."""
-    return path.parent / SEAL_PATTERN.replace("*", f"{path.name}.")
-
-
-def seals_of(path: Location) -> list[Location]:
-    """The seals that exist for a checkpoint: inside its folder, or beside it."""
-    # Most file systems refuse even to look for a longer name.
-    beside = [_beside(path)] if 0 < len(os.fsencode(path.name)) < 240 else []
-    return [found for found in ([_inside(path)] if path.is_dir() else []) + beside if found.is_file()]
 
 
 def _manifest(digests: Mapping[str, str]) -> bytes:

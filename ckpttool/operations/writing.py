@@ -11,7 +11,7 @@ from .. import faults
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.commit import Staging, staged
 from ..engine.jobs import Check, judged
-from ..engine.location import SEAL_PATTERN, Location, locate
+from ..engine.location import SEAL_PATTERN, Location, locate, seals_of
 from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
@@ -131,8 +131,6 @@ def execute(
 
 
 def _remove_seals(destination: Location, report: Report) -> None:
-    from .seals import seals_of
-
     for seal in () if fnmatchcase(destination.name, SEAL_PATTERN) else seals_of(locate(destination.path)):
         seal.storage.remove(seal.path)
         report.add("dropped", "the seal of the replaced checkpoint")

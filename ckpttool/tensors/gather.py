@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .shapes import replaced
 from .source import Reader
-from .tensor import View
+
+if TYPE_CHECKING:
+    from .tensor import View
 
 _STAGING_BYTES = 2 << 20
 _MOST_RUNS = 4096

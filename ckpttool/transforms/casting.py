@@ -9,7 +9,8 @@ from typing import Any
 from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.optimizers.kinds import MASTER_SLOTS
+from ..checkpoint.optimizers.kinds import DIVISOR_SLOTS, MASTER_SLOTS
+from ..checkpoint.optimizers.masters import check_master, with_whole_masters
 from ..errors import RefusedError, UsageError
 from ..report import Report
 from ..tensors import dtypes
@@ -17,11 +18,8 @@ from ..tensors.elementwise import cast
 from ..tensors.tensor import Tensor
 from ..text import counted, some
 from . import Transform
-from .masters import checked_master, with_whole_masters
 
 _OVERFLOW = ("casts do not overflow",)
-_DIVISORS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf")
-"""An update divides by these slots, so rounding one to zero would blow it up."""
 
 
 def _float_type(name: str) -> dtypes.DType:
@@ -63,7 +61,7 @@ class Cast(Transform):
                 return cast(tensor, dtypes.FLOAT32, name)
             if name in masters and dtype.itemsize > tensor.dtype.itemsize:
                 from_master.append(name)
-                return cast(checked_master(masters[name], tensor, name), dtype, name)
+                return cast(check_master(masters[name], tensor, name), dtype, name)
             changed.append(name)
             return cast(tensor, dtype, name)
 
@@ -147,7 +145,7 @@ class CastState(Transform):
         for key, optimizer, parameter, slot in list(result.slots()):
             tensor = optimizer.state[parameter][slot]
             if tensor.ndim and tensor.dtype.is_float and tensor.dtype != dtype and slot not in (*MASTER_SLOTS, "step"):
-                optimizer.state[parameter][slot] = cast(tensor, dtype, key, keep_nonzero=slot in _DIVISORS)
+                optimizer.state[parameter][slot] = cast(tensor, dtype, key, keep_nonzero=slot in DIVISOR_SLOTS)
                 count += 1
         if count:
             report.add("cast", f"{counted(count, 'optimizer tensor')} to {dtype}")

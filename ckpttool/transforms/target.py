@@ -8,12 +8,12 @@ from .. import registry
 from ..architectures.side_files import drop_files, with_files_beside
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.optimizers.masters import with_whole_masters
 from ..engine.location import Location
 from ..format import Format
 from ..report import Report
 from ..text import some
 from . import Transform
-from .masters import with_whole_masters
 
 
 @dataclass(frozen=True)

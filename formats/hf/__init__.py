@@ -10,7 +10,6 @@ from ckpttool.adapter import (
     Format,
     Location,
     Match,
-    Option,
     OutputFile,
     ReadRequest,
     RefusedError,

@@ -12,7 +12,7 @@ from support.faulty import poison, sound, trainer_run, written
 from support.torch_files import save_tree
 
 import ckpttool
-from ckpttool.engine.location import LocalStorage
+from ckpttool.engine.storage import LocalStorage
 
 
 def steps(folder):

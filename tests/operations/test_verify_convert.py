@@ -64,7 +64,7 @@ def test_an_output_that_keeps_an_excluded_tensor_fails(llama, tmp_path, monkeypa
     source = ckpttool.open(llama)
     source.weights["seen"] = source["model.norm.weight"]
     assert verified(ckpttool.convert(source, tmp_path / "sound.pt", exclude="seen", verify=True))
-    monkeypatch.setattr(hook, "reopened", lambda *_: source)
+    monkeypatch.setattr(hook, "reopen", lambda *_: source)
     with pytest.raises(ckpttool.CkptError, match=r"failed --verify.*does not use seen"):
         ckpttool.convert(source, tmp_path / "bad.pt", exclude="seen", verify=True)
 

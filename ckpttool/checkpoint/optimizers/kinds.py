@@ -94,6 +94,14 @@ _CANDIDATES = (
 )
 """What a state dict can be recognised as. The first that fits wins."""
 ADAM_LIKE = tuple(name for name, kind in KINDS.items() if kind.slots == MOMENTS)
+UPDATE_SETTINGS = (
+    "weight_decay",
+    "maximize",
+    *dict.fromkeys(
+        key for kind in KINDS.values() for key in (*kind.numbers, *kind.variants) if key != "initial_accumulator_value"
+    ),
+)
+"""The settings, besides `lr`, that change the update of a parameter with a history."""
 DIVISOR_SLOTS = frozenset(("exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf"))
 """The slots that an update divides by."""
 

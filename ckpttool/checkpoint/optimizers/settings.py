@@ -35,7 +35,7 @@ def stored_facts(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
             if setting != "betas":
                 yield names[0], to_number(value)
             elif isinstance(value, list | tuple) and not optimizer.rule.get("assumed_betas"):
-                yield from zip(names, map(to_number, value), strict=False)
+                yield from zip(names, to_number(value), strict=False)
     yield "learning_rate", (optimizer.rule.get("schedule") or {}).get("peak")
     yield from ((key, optimizer.rule.get(key)) for key in RULE_FACTS)
     yield "optimizer", optimizer.kind
@@ -111,5 +111,7 @@ def complete_groups(optimizer: Optimizer, learning_rate: float | None, loader: s
 
 
 def to_number(value: Any) -> Any:
-    """A setting may be stored as a tensor of one element."""
+    """A setting, or each of a pair such as `betas`, may be stored as a tensor of one element."""
+    if isinstance(value, list | tuple):
+        return tuple(map(to_number, value))
     return item(value) if isinstance(value, Tensor) and value.numel == 1 else value

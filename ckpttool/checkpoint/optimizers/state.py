@@ -12,8 +12,7 @@ from ...tensors.build import full
 from ...tensors.dtypes import DType
 from ...tensors.elementwise import weighted_sum
 from ...tensors.tensor import Tensor, zeros
-from ...text import counted
-from ..checkpoint import Checkpoint, Group, Optimizer
+from ..checkpoint import Group, Optimizer
 from .kinds import KINDS, MASTER_SLOTS, MOMENTS
 
 
@@ -69,26 +68,3 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
             "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
         )
     return replace(optimizer, state=state, rule=rule)
-
-
-def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
-    # An optimizer that keeps masters in its own state dict needs them there.
-    wrapped = [optimizer for optimizer in checkpoint.optimizers if "master_slot" not in optimizer.rule]
-    if not (taken := replace(checkpoint, optimizers=wrapped).masters()):
-        return checkpoint
-    optimizers = []
-    for optimizer in checkpoint.optimizers:
-        state = {
-            name: {slot: value for slot, value in slots.items() if slot not in MASTER_SLOTS or name not in taken}
-            for name, slots in optimizer.state.items()
-        }
-        optimizers.append(replace(optimizer, state={name: slots for name, slots in state.items() if slots}))
-    dtype = next(iter(taken.values())).dtype
-    report.add(
-        "cast",
-        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
-        f"the model in {dtype} and train under mixed precision",
-    )
-    config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}
-    return replace(checkpoint, weights=checkpoint.weights | taken, optimizers=optimizers, config=config)

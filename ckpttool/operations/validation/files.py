@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 from ... import faults
-from ...engine.location import Location
+from ...engine.location import Location, seals_of
 from ...engine.resources import Resources
 from ...errors import DamagedError
 from ...findings import Finding
@@ -28,7 +28,7 @@ def files_with_the_same_fate(path: Location, first: Finding) -> Iterator[Finding
 
 
 def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator[Finding]:
-    for seal in seals.seals_of(path):
+    for seal in seals_of(path):
         try:
             digests = seals.read_seal(seal)
         except DamagedError as error:

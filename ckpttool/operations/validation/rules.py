@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ... import faults, registry
+from ...checkpoint.optimizers import masters
 from ...faults import COPY_AGAIN, USE_EARLIER
 from ...findings import Rule
-from ...transforms import masters
 
 _MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
 

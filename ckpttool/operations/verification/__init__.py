@@ -11,6 +11,7 @@ from ...errors import UsageError
 from ...text import some
 from ...transforms.naming import name_transforms
 from ...transforms.selection import Select
+from ..convert import convert
 from ..facts import given_facts
 from ..opening import open_sound
 from .request import Request, Setup, numbers, require_extra
@@ -84,6 +85,7 @@ def verify(
         force=force,
         device=device,
         memory=memory,
+        convert=convert,
     )
     require_extra()
     # These describe a new optimizer, so the stored one cannot contradict them.

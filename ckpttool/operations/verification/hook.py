@@ -9,11 +9,11 @@ from typing import Any
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location
-from ...errors import CkptError, MissingFactError, UnsupportedError
+from ...errors import CkptError, UnsupportedError
 from ...format import WriteRequest
 from ...report import Report
 from ...transforms import Transform, apply_transforms
-from ..opening import open_sound
+from ..opening import reopen
 from .naming import apply_request
 from .request import Request, require_extra
 from .results import Verification
@@ -33,7 +33,7 @@ class ResumeCheck:
         require_extra()
 
     def __call__(self, output: Location) -> None:
-        written = replace(reopened(output, self.format, self.source, self.request.layout.vpp), path="the output")
+        written = replace(reopen(output, self.format, self.source, self.request.layout.vpp), path="the output")
         result = self._compare(written)
         if not (result.ok or result.steps):
             raise CkptError(
@@ -60,12 +60,3 @@ class ResumeCheck:
             if (result := run_session([own, written], request)).steps:
                 return result
         return run_session([renamed, written], request)
-
-
-def reopened(path: Location, format_name: str | None, source: Checkpoint, vpp: int | None) -> Checkpoint:
-    """Open what was written from `source`. It gets the source's facts only if it needs them, as they hide its own."""
-    layout = {"vpp": vpp} if vpp else {}
-    try:
-        return open_sound(path, format_name, assume=layout).checkpoint
-    except MissingFactError:
-        return open_sound(path, format_name, source.config, layout).checkpoint

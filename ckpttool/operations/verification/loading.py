@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ...architectures.recognition import contradictions, recognise
 from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.optimizers.masters import with_whole_masters
 from ...errors import UnsupportedError
 from ...report import Report
 from ...text import some
-from ...transforms.masters import with_whole_masters
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError

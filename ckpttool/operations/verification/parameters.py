@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.checkpoint import Optimizer
-from ...checkpoint.optimizers.kinds import ADAMS, KINDS, MOMENTS
+from ...checkpoint.optimizers.kinds import ADAMS, KINDS, MOMENTS, UPDATE_SETTINGS
 from ...tensors.build import item
 from ...tensors.tensor import Tensor
-from .request import GROUP_SETTINGS
 from .results import ResumeFailedError
 
 _MARGIN = 2
@@ -101,7 +100,7 @@ class Trained:
         decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
         skipped = ("decoupled_weight_decay", "betas", "eps", *(() if self.settings.get("momentum") else ["dampening"]))
         return {
-            **{key: self.settings[key] for key in GROUP_SETTINGS if key in self.settings and key not in skipped},
+            **{key: self.settings[key] for key in UPDATE_SETTINGS if key in self.settings and key not in skipped},
             **dict(zip(("beta1", "beta2"), self.settings.get("betas", ()), strict=False)),
             "eps_before_correction" if self.rule.get("eps_before_correction") else "eps": self.eps,
             "the decay": ("decoupled" if decoupled else "added to the gradient") if decay else None,
@@ -139,4 +138,4 @@ def _largest(tensor: Any) -> float:
 
 @cache
 def _settings_of(build: Any) -> set[str]:
-    return set(inspect.signature(build).parameters).intersection(GROUP_SETTINGS)
+    return set(inspect.signature(build).parameters).intersection(UPDATE_SETTINGS)

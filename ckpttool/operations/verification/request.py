@@ -12,12 +12,6 @@ from ...engine.location import PathLike
 from ...errors import UnsupportedError, UsageError
 from ...transforms import Transform
 
-GROUP_SETTINGS = (
-    *("betas", "eps", "weight_decay", "amsgrad", "maximize", "momentum", "dampening", "nesterov"),
-    *("alpha", "centered", "lr_decay", "rho", "momentum_decay", "decoupled_weight_decay"),
-)
-"""The settings of PyTorch's optimizers, besides `lr`, that change an update."""
-
 
 class Setup(NamedTuple):
     """What a `--model` factory returns. A plain tuple will do."""
@@ -58,6 +52,8 @@ class Request:
     force: bool = False
     device: str = "cpu"
     memory: int | str | None = None
+    convert: Callable[..., Any] | None = None
+    """Writes the save. It is passed in because `convert` itself resumes, with no save, for --verify."""
 
     def __post_init__(self) -> None:
         counts = dict.fromkeys(("steps", "batch_size", "seq_len", "replicas", "save_after"), 1)

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
 from ...checkpoint.optimizers import schedules
-from ...checkpoint.optimizers.kinds import KINDS, MASTER_SLOTS, slots_of
-from ...checkpoint.optimizers.settings import facts_of, fill_settings
+from ...checkpoint.optimizers.kinds import KINDS, MASTER_SLOTS, UPDATE_SETTINGS, slots_of
+from ...checkpoint.optimizers.settings import facts_of, fill_settings, to_number
 from ...errors import UnsupportedError, unknown_choice
 from ...report import Report
-from ...tensors.build import item
-from ...tensors.tensor import Tensor
 from ...text import some
-from .request import GROUP_SETTINGS, Request
+from .request import Request
 
 _DEFAULT_RATE = 1e-5
 _UNDERSTOOD = (
@@ -144,13 +142,7 @@ def _slots(optimizer: Optimizer) -> set[str]:
 
 def _numbers(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that change an update, as plain numbers."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(map(plain, value))
-        return item(value) if isinstance(value, Tensor) else value
-
-    values = {key: plain(settings[key]) for key in ("lr", "initial_lr", *GROUP_SETTINGS) if key in settings}
+    values = {key: to_number(settings[key]) for key in ("lr", "initial_lr", *UPDATE_SETTINGS) if key in settings}
     return {key: value for key, value in values.items() if isinstance(value, int | float | tuple)}
 
 

@@ -18,12 +18,11 @@ from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
 from ...report import Report
 from ...text import counted
-from ..convert import convert
 from ..destination import require_apart, require_replaceable
+from ..opening import reopen
 from . import comparison, memory, pairing, verdicts
 from .comparison import WEIGHT, Outcome
 from .feed import Feed
-from .hook import reopened
 from .loading import Terms, loaded
 from .naming import BATCH_COUNTER
 from .ranks import Ranks, joined
@@ -222,7 +221,8 @@ class _Session:
 
     def _write(self, state: Checkpoint) -> str | None:
         """Write in the source's format. Where that cannot hold all the state, the flat form is what gets reloaded."""
-        request, target = self.request, registry.get(state.format)
+        request, target, convert = self.request, registry.get(state.format), self.request.convert
+        assert convert is not None
         scratch = locate(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpttool-verify-")))
         kept = locate(request.save) if request.save is not None and self.ranks.rank == 0 else None
 
@@ -239,7 +239,7 @@ class _Session:
             try:
                 write(path, with_state=True)
                 written = True
-                if not any(state.slots()) or any(reopened(path, None, state, state.layout.vpp).slots()):
+                if not any(state.slots()) or any(reopen(path, None, state, state.layout.vpp).slots()):
                     return str(path)
             except (RefusedError, UnsupportedError, UsageError) as error:
                 why = f"{target.name} cannot store this state ({error.message})"
@@ -255,7 +255,7 @@ class _Session:
 
     def _reload(self, path: Location, outcome: Outcome) -> None:
         done, what = self.request.save_step, "the uninterrupted run and the reloaded save"
-        saved = pairing.with_facts_of(self.first, reopened(path, None, self.first, self.first.layout.vpp))
+        saved = pairing.with_facts_of(self.first, reopen(path, None, self.first, self.first.layout.vpp))
         if self.other is not None:
             saved = pairing.paired(self.first, saved, Report())[1]
         # The schedule's shape, and settings that the source did not store, belong to the script that resumes.
