@@ -180,7 +180,7 @@ def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None
 
 
 def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
-    from ..checkpoint.optimizers.settings import KINDS
+    from ..checkpoint.optimizers.kinds import KINDS
 
     known = {*KINDS, *(optimizer.kind for optimizer in checkpoint.optimizers if optimizer.kind)}
     if name.lower() not in known:

@@ -15,7 +15,6 @@ from ckpttool.adapter import (
     ReadRequest,
     Report,
     Rule,
-    Save,
     WriteRequest,
 )
 
@@ -34,6 +33,8 @@ class BigDl(Format):
     options = (WEIGHT_FILE,)
     # Globs cannot tell model.7 from model.7.pt, so `strangers` judges more strictly.
     member_patterns = ("model.*", "state.*", "optimMethod-*", "*.bigdl", ".*.crc")
+    saves = staticmethod(files.saves)
+    strangers = staticmethod(files.strangers)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if path.is_file():
@@ -50,18 +51,12 @@ class BigDl(Format):
 
         return output_files(checkpoint, request)
 
-    def saves(self, folder: Location) -> list[Save]:
-        return files.saves(folder)
-
-    def strangers(self, folder: Location) -> list[str]:
-        return files.strangers(folder)
-
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
         if naming != "torch" or checkpoint.naming != self.name:
             return None
-        from .torch_names import in_torch_terms
+        from .torch_names import translate_to_torch
 
-        return in_torch_terms(checkpoint, report)
+        return translate_to_torch(checkpoint, report)
 
     def integrity(self, checkpoint: Checkpoint) -> Iterable[Check]:
         from .reading import Checked

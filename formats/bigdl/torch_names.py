@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Report, Tensor, concat, some
 
-from ..codecs.links import Link, described, linked
+from ..codecs.links import Link, layer_description, to_torch_form
 from .layers import UnknownLayerError, torch_layers
 
 Tree = Sequence[dict[str, Any]]
@@ -121,10 +121,10 @@ def _lstm_links(prefix: str, from_input: dict[str, Any], from_hidden: dict[str, 
     return [link(from_input, "weight", "weight_ih_l0"), link(from_hidden, "weight", "weight_hh_l0"), bias]
 
 
-def in_torch_terms(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    tree = described(checkpoint, "bigdl", "modules")
+def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    tree = layer_description(checkpoint, "bigdl", "modules")
     found = plan(tree)
-    result = linked(checkpoint, found.links, report)
+    result = to_torch_form(checkpoint, found.links, report)
     if found.foreign:
         report.add("note", f"PyTorch has no layer like {some(found.foreign)}, whose tensors keep BigDL's arrangement")
     if any(module["settings"].get("format") == "NHWC" for module in tree):

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..codecs.links import unlinked
+from ..codecs.links import from_torch_form
 from ..codecs.patching import Original, Patch, in_template_type, not_a_template, original_of, refilled, with_masters
 from . import checksums, scala, torch_names, training
 from .files import EXTENSION, encoding_of, saved_models, saves, sidecar_beside, sidecar_name
@@ -85,9 +85,9 @@ def _in_template_names(checkpoint: Checkpoint, template: Snapshot, report: Repor
     links = torch_names.plan(template.root.as_tree()).links
     names = checkpoint.with_aliases()
     if checkpoint.naming == "bigdl" and "bigdl" in checkpoint.native and any(link.own not in names for link in links):
-        checkpoint = torch_names.in_torch_terms(checkpoint, Report())
+        checkpoint = torch_names.translate_to_torch(checkpoint, Report())
         report.add("assumed", "layers without a name correspond to the template's by their position")
-    return unlinked(checkpoint, links, report, template.root.ties())
+    return from_torch_form(checkpoint, links, report, template.root.ties())
 
 
 def _patches(checkpoint: Checkpoint, template: Snapshot, report: Report) -> list[Patch]:

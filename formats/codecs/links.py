@@ -62,7 +62,7 @@ class Link(NamedTuple):
         return checkpoint.naming is None
 
 
-def described(checkpoint: Checkpoint, format_name: str, key: str) -> Any:
+def layer_description(checkpoint: Checkpoint, format_name: str, key: str) -> Any:
     """The description of the layers that a reader left in `native`."""
     if key not in checkpoint.native.get(format_name, {}):
         raise RefusedError(
@@ -72,7 +72,7 @@ def described(checkpoint: Checkpoint, format_name: str, key: str) -> Any:
     return checkpoint.native[format_name][key]
 
 
-def linked(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Checkpoint:
+def to_torch_form(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Checkpoint:
     """The checkpoint in PyTorch's form. Weights and groups take the order of `links`, as optimizers go by position."""
     names = checkpoint.with_aliases()
     links = [link for link in links if link.own in names]
@@ -89,7 +89,7 @@ def linked(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Che
     return replace(result, weights=weights, optimizers=optimizers, naming=None)
 
 
-def unlinked(
+def from_torch_form(
     checkpoint: Checkpoint, links: Sequence[Link], report: Report, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
     """Exactly the tensors that a template's `links` ask for, under their own names, from a checkpoint in either form.
@@ -118,7 +118,7 @@ def unlinked(
             report.lose(f"{alias} is {owner} in the template, so the source's own {found[alias]} cannot be kept")
     if len({owner_of[link.own] for link in wanted.values()}) < len(wanted):
         report.add("note", "the source ties weights that the template keeps apart, so they will train apart")
-    result = _untied(checkpoint)
+    result = _untie(checkpoint)
     for name, addend in addends.items():
         result.weights[name] = weighted_sum([available[name], available[str(addend)]], [1, 1])
         report.add("note", f"{addend} is added to {name}, since the template has one bias there")
@@ -141,7 +141,7 @@ def _require_filled(missing: list[str], spare: list[str], report: Report) -> Non
         report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")
 
 
-def _untied(checkpoint: Checkpoint) -> Checkpoint:
+def _untie(checkpoint: Checkpoint) -> Checkpoint:
     """Each alias as a weight of its own, with its owner's optimizer state."""
     optimizers = []
     for optimizer in checkpoint.optimizers:

@@ -14,6 +14,7 @@ MAX_SHARD_SIZE = Option(
 )
 WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or rank folder: safetensors or bin.", "KIND")
 WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _OTHER_COPIES = (
     *("model.*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "consolidated*"),

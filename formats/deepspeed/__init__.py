@@ -17,7 +17,6 @@ from ckpttool.adapter import (
     ReadRequest,
     Report,
     Rule,
-    Save,
     WriteRequest,
 )
 
@@ -43,6 +42,8 @@ class DeepSpeed(Format):
         *(FROZEN, PARAM_ORDER, KEEP_CALLS, MAX_SHARD_SIZE, WEIGHT_FILES),
     )
     universal = False
+    saves = staticmethod(folders.saves)
+    strangers = staticmethod(folders.strangers)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if folders.is_trainer_folder(path):
@@ -77,12 +78,6 @@ class DeepSpeed(Format):
         from .writing import checkpoint_files
 
         return checkpoint_files(checkpoint, request, self.universal)
-
-    def saves(self, folder: Location) -> list[Save]:
-        return folders.saves(folder)
-
-    def strangers(self, folder: Location) -> list[str]:
-        return folders.strangers(folder)
 
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
         from .reward import with_reward_names

@@ -11,7 +11,6 @@ from ckpttool.architectures import MODEL_FILES
 from ..codecs.model_folder import WEIGHT_PATTERNS
 
 NATIVE, TRAINER = "deepspeed", "hf-trainer"
-ADAPTER_CONFIG = "adapter_config.json"
 LATEST = {False: "latest", True: "latest_universal"}
 """The file that names the tag to resume from, by whether the checkpoint is universal."""
 

@@ -18,6 +18,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.flat import apply_note
+from ..codecs.model_folder import ADAPTER_CONFIG
 from ..codecs.pickles.numpy_values import count, number
 from ..torch.naming import name_entries, saved_adapter_name
 from ..torch.optimizers import describe, learning_rate
@@ -82,7 +83,7 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
     name = tag.name.removesuffix("_universal") if universal else tag.name
     native["tag"] = None if name == f"global_step{checkpoint.trainer.step}" else name
     plain = unwrapped_names(checkpoint.with_aliases())
-    if folders.ADAPTER_CONFIG in checkpoint.files:
+    if ADAPTER_CONFIG in checkpoint.files:
         plain = {stored: saved_adapter_name(ours) for stored, ours in plain.items()}
     native["wrapped"] = {ours: stored for stored, ours in plain.items()} if list(plain) != list(plain.values()) else {}
     return renamed(checkpoint, plain.__getitem__) if native["wrapped"] else checkpoint

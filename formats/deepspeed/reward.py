@@ -11,7 +11,6 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
-    Group,
     Location,
     OutputFile,
     ReadRequest,
@@ -22,6 +21,7 @@ from ckpttool.adapter import (
     renamed,
     require_names,
     some,
+    sort_groups,
 )
 from ckpttool.architectures import model_classes
 
@@ -86,15 +86,9 @@ def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Ch
         """The value head is a model's first parameter, and the score its last."""
         return {_VALUE_HEAD: -1, _SCORE: 1}.get(name, 0)
 
-    return replace(
-        result,
-        weights={name: result.weights[name] for name in sorted(result.weights, key=place)},
-        optimizers=[
-            replace(optimizer, groups=[Group(sorted(g.params, key=place), g.settings) for g in optimizer.groups])
-            for optimizer in result.optimizers
-        ],
-        config=config,
-    )
+    weights = {name: result.weights[name] for name in sorted(result.weights, key=place)}
+    optimizers = [sort_groups(optimizer, sorted(optimizer.params, key=place)) for optimizer in result.optimizers]
+    return replace(result, weights=weights, optimizers=optimizers, config=config)
 
 
 def _classifier_prefix(checkpoint: Checkpoint) -> str:

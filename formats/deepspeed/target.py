@@ -29,9 +29,10 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames, order_to_write, parameters
 
+from ..codecs.model_folder import ADAPTER_CONFIG
 from ..torch.naming import given_order
 from . import settings
-from .folders import ADAPTER_CONFIG, NATIVE, TRAINER
+from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
 from .partitions import before_round_robin, round_robin
 

@@ -24,13 +24,13 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..codecs.model_folder import ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
 from ..hf.folder import read_folder, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
 from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors
 from . import rules
-from .folders import ADAPTER_CONFIG, LATEST, NATIVE, latest_tag
+from .folders import LATEST, NATIVE, latest_tag
 from .reading import read_tag
 from .target import Target
 

@@ -18,8 +18,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import MODEL_FILES
 
-from ..codecs.model_folder import ADAPTER_FILES as ADAPTER_FILES
-from ..codecs.model_folder import MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..codecs.model_folder import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
 
 
 class HuggingFace(Format):

@@ -9,8 +9,7 @@ from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, 
 from ckpttool.architectures import implied_ties
 
 from ..codecs.magic import is_torch_file
-from ..codecs.model_folder import ADAPTER_FILES
-from ..codecs.model_folder import read_companions as read_companions
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, read_companions
 from ..codecs.rank_files import shard_findings
 from ..safetensors import container as safetensors
 from ..safetensors import dcp_shards
@@ -28,7 +27,7 @@ def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
         message = f"the adapter {name}, which transformers may apply, lies beside a whole model and is not read"
         remedy = "Move the adapter's files into a folder of their own, and convert that too."
         checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy=remedy))
-        checkpoint.files.pop("adapter_config.json", None)
+        checkpoint.files.pop(ADAPTER_CONFIG, None)
     for config in checkpoint.config, {**checkpoint.config, **request.facts}:
         checkpoint.ties |= implied_ties(config, checkpoint.with_aliases())
     return checkpoint

@@ -22,7 +22,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames
 
-from ..codecs.model_folder import ADAPTER_FILES, WEIGHT_PATTERNS, wants_torch_files
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, wants_torch_files
 from ..hf.folder import read_weight_file, read_weights
 from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
@@ -31,7 +31,6 @@ from ..torch.naming import saved_adapter_name
 from ..torch.state_dicts import add_weights, named_tensors
 from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
 
-ADAPTER_CONFIG = "adapter_config.json"
 _PER_RANK_FILE = r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|optimizer\.pt_.*"
 _LORA = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
 

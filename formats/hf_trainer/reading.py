@@ -20,8 +20,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames, config_ties, has_separate_experts, tie
 
-from ..hf import ADAPTER_FILES
-from ..hf.folder import read_companions
+from ..codecs.model_folder import ADAPTER_FILES, read_companions
 from ..torch.container import load_file
 from ..torch.naming import DOES_NOT_FIT, name_entries, saved_adapter_name
 from ..torch.optimizers import is_optimizer, read_optimizer

@@ -33,6 +33,7 @@ class Lbann(Format):
     takes_template = True
     axes = ("dp",)
     distributed = False
+    strangers = staticmethod(folders.strangers)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         step = folders.step_at(path)
@@ -56,15 +57,12 @@ class Lbann(Format):
         found = folders.trainers(folder)
         return found[0].saves() if len(found) == 1 else []
 
-    def strangers(self, folder: Location) -> list[str]:
-        return folders.strangers(folder)
-
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
         if naming != "torch" or checkpoint.naming != "lbann":
             return None
-        from .torch_names import in_torch_terms
+        from .torch_names import translate_to_torch
 
-        return in_torch_terms(checkpoint, report)
+        return translate_to_torch(checkpoint, report)
 
     def rules(self) -> Iterable[Rule]:
         return () if self.distributed else rules.ALL

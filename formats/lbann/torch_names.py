@@ -7,7 +7,7 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Report, some
 
-from ..codecs.links import Link, described, linked
+from ..codecs.links import Link, layer_description, to_torch_form
 
 
 def as_tree(links: Iterable[Link]) -> list[list[Any]]:
@@ -18,10 +18,10 @@ def from_tree(tree: Iterable[Sequence[Any]]) -> list[Link]:
     return [Link(*fields) for fields in tree]
 
 
-def in_torch_terms(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    links = from_tree(described(checkpoint, "lbann", "links"))
+def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
+    links = from_tree(layer_description(checkpoint, "lbann", "links"))
     if unknown := [link.own for link in links if link.own == link.torch]:
         report.add("note", f"{some(unknown)} belong to no layer that is known in PyTorch, and stay as they are")
     if frozen := checkpoint.native["lbann"]["frozen"]:
         report.add("note", f"{some(link.torch for link in links if link.own in frozen)} were frozen")
-    return linked(checkpoint, links, report)
+    return to_torch_form(checkpoint, links, report)

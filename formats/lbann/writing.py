@@ -25,7 +25,7 @@ from ckpttool.adapter import (
     zeros,
 )
 
-from ..codecs.links import BATCH_COUNTER, unlinked
+from ..codecs.links import BATCH_COUNTER, from_torch_form
 from ..codecs.patching import Patch, in_template_type, not_a_template, refilled, with_masters
 from . import folders, model_file, rng, small_files, torch_names
 from .dumps import HEADER
@@ -55,7 +55,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     native = template.native["lbann"]
     require_names(checkpoint, "to put the state into LBANN's weights records")
     links = torch_names.from_tree(native["links"])
-    model = _Model(unlinked(with_masters(checkpoint, report), links, report), native, report)
+    model = _Model(from_torch_form(with_masters(checkpoint, report), links, report), native, report)
     for field, what in (("batch_size", "mini-batch size"), ("loss_scale", "loss scale")):
         if (value := getattr(checkpoint.trainer, field)) not in (None, getattr(template.trainer, field)):
             report.add("dropped", f"the source's {what} of {value:g}: the template's setting stays")
@@ -212,7 +212,7 @@ def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[Output
     if native:
         links = torch_names.from_tree(native["links"])
         if checkpoint.naming != "lbann":
-            checkpoint = unlinked(checkpoint, links, report)
+            checkpoint = from_torch_form(checkpoint, links, report)
         records = model_file.parse(refilled(native["model"], MODEL_FILE).source).weights
         sizes = {record.name: record.values.shape for record in records}
     elif checkpoint.naming != "lbann":

@@ -15,7 +15,6 @@ from ckpttool.adapter import (
     OutputFile,
     ReadRequest,
     Rule,
-    Save,
     WriteRequest,
 )
 
@@ -35,17 +34,13 @@ class _Megatron(Format):
         Option("first_stage_layers", "Megatron's --decoder-first-pipeline-num-layers.", "N"),
         Option("last_stage_layers", "Megatron's --decoder-last-pipeline-num-layers.", "N"),
     )
+    saves = staticmethod(folders.saves)
+    strangers = staticmethod(folders.strangers)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .preparing import prepared
 
         return prepared(checkpoint, request, self.name)
-
-    def saves(self, folder: Location) -> list[Save]:
-        return folders.saves(folder)
-
-    def strangers(self, folder: Location) -> list[str]:
-        return folders.strangers(folder)
 
     def rules(self) -> Iterable[Rule]:
         return rules.ALL

@@ -39,16 +39,16 @@ def is_distributed(path: Location) -> bool:
     return COMMON_FILE in names and (".metadata" in names or bool(path.glob("*.distcp")))
 
 
-def saves(run: Location) -> list[Save]:
-    names = [path.name for _, path in run.matches(SAVE_FOLDER) if path.is_dir()]
-    latest = tracked(run) if TRACKER in run.names() else None
+def saves(folder: Location) -> list[Save]:
+    names = [path.name for _, path in folder.matches(SAVE_FOLDER) if path.is_dir()]
+    latest = tracked(folder) if TRACKER in folder.names() else None
     # Other tools have folders with these names too.
-    if TRACKER not in run.names():
-        names = [name for name in names if (run / name).matches(RANK_FOLDER) or is_distributed(run / name)]
+    if TRACKER not in folder.names():
+        names = [name for name in names if (folder / name).matches(RANK_FOLDER) or is_distributed(folder / name)]
     found = [
         Save(
             0 if name == RELEASE else int(name.removeprefix("iter_")),
-            run / name,
+            folder / name,
             pinned=f"{TRACKER} names it" if name == latest else None,
             problem=None if name in names else f"{TRACKER} names it, but it is missing",
         )

@@ -11,8 +11,7 @@ from ...tensors.build import item
 from ...tensors.tensor import Tensor
 from ..checkpoint import Group, Optimizer
 from ..facts import BETAS
-from .kinds import ADAMS
-from .kinds import KINDS as KINDS
+from .kinds import ADAMS, KINDS
 
 _FACTS_OF = {"lr": ("learning_rate",), "betas": BETAS, "eps": ("adam_epsilon",)}
 RULE_FACTS = ("max_grad_norm", "eps_before_correction", "loss_factor")
@@ -54,7 +53,7 @@ def fill_settings(optimizer: Optimizer, facts: Mapping[str, Any]) -> Optimizer:
         rule.pop("decay_assumed", None)
     variants = (*KINDS[optimizer.kind].variants, "maximize") if optimizer.kind in KINDS else ()
 
-    def filled(stored: dict[str, Any]) -> dict[str, Any]:
+    def fill(stored: dict[str, Any]) -> dict[str, Any]:
         settings = dict(stored)
         for setting in (*required_settings(optimizer), *variants):
             values = tuple(map(facts.get, facts_of(setting)))
@@ -64,8 +63,8 @@ def fill_settings(optimizer: Optimizer, facts: Mapping[str, Any]) -> Optimizer:
                 settings[setting] = values if setting == "betas" else values[0]
         return settings
 
-    groups = [Group(group.params, filled(group.settings)) for group in optimizer.groups]
-    if not groups and (settings := filled({})):
+    groups = [Group(group.params, fill(group.settings)) for group in optimizer.groups]
+    if not groups and (settings := fill({})):
         groups = [Group(list(optimizer.state), settings)]
     if "weight_decay" in facts and rule.pop("decays_only_matrices", None) and facts["weight_decay"]:
         groups = [part for group in groups for part in _split_by_decay(group, optimizer) if part.params]

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Checkpoint, Optimizer
+from ...checkpoint.optimizers.kinds import DIVISOR_SLOTS
 from ...engine.jobs import Job
 from ...findings import Finding, Rule
 from ...tensors.build import file_of
@@ -20,9 +21,7 @@ from . import adam, rules
 from .numbers import MOST_HOLES, SHORTEST_HOLE, Bound, Count, Counts, Read, Tally
 from .structure import known_family
 
-_SUMS_OF_SQUARES = frozenset(
-    ("exp_avg_sq", "max_exp_avg_sq", "exp_avg_sq_row", "exp_avg_sq_col", "square_avg", "acc_delta", "sum", "exp_inf")
-)
+_SUMS_OF_SQUARES = DIVISOR_SLOTS | {"exp_avg_sq_row", "exp_avg_sq_col", "acc_delta"}
 _MASK = re.compile(r"mask|causal|(attn|attention)[._]bias$", re.IGNORECASE)
 _RUNNING_EXTREME = re.compile(r"(^|[._])(min|max)_vals?$|(^|[._])best[^.]*$")
 _ADAPTER = re.compile(r"lora|adapter", re.IGNORECASE)

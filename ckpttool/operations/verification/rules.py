@@ -46,10 +46,10 @@ class Rule(NamedTuple):
 
 
 def rules_of(
-    checkpoint: Checkpoint, trainable: Sequence[str], request: Request, report: Report, lender: Checkpoint | None
+    checkpoint: Checkpoint, trainable: Sequence[str], request: Request, report: Report, reference: Checkpoint | None
 ) -> list[Rule]:
-    """`lender` is a checkpoint of the same run, which supplies the settings that this one does not store."""
-    lent = lender.optimizers if lender else []
+    """`reference` is a checkpoint of the same run, which supplies the settings that this one does not store."""
+    lent = reference.optimizers if reference else []
     rules = []
     for number, optimizer in enumerate(checkpoint.optimizers or [Optimizer()]):
         other = lent[number] if number < len(lent) else Optimizer()
@@ -61,11 +61,13 @@ def rules_of(
             with_history = [name for name in trainable if name in optimizer.state]
             settings = optimizer.groups[0].settings if optimizer.groups else {}
             optimizer = replace(optimizer, groups=[Group(with_history or list(trainable), settings)])  # noqa: PLW2901
-        rules.append(_completed(optimizer, other, checkpoint, request, report))
+        rules.append(_complete_rule(optimizer, other, checkpoint, request, report))
     return rules
 
 
-def _completed(optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report) -> Rule:
+def _complete_rule(
+    optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report
+) -> Rule:
     kind = _kind(optimizer, other, source.facts, report)
     optimizer = fill_settings(replace(optimizer, kind=kind), source.facts.without("optimizer"))
     rule = {key: value for key, value in other.rule.items() if key in ("max_grad_norm", "schedule")} | optimizer.rule
