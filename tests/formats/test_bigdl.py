@@ -27,7 +27,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.formats.bigdl import checksums, java, protobuf
 from ckpttool.formats.bigdl.java_writer import serialized
-from ckpttool.formats.codecs.links import Link, unlinked
+from ckpttool.formats.codecs.links import Link, from_torch_form
 
 SAMPLES = FIXTURES / "bigdl"
 SGD, ADAM = SAMPLES / "local_mlp_sgd_v013", SAMPLES / "local_mlp_adam_history_v24"
@@ -394,4 +394,4 @@ def test_two_layers_with_one_name_in_pytorch_cannot_both_be_filled():
     # An unnamed layer goes by its position, which may be another layer's name.
     links = [Link("Linear5f.weight", "0.weight", (2,)), Link("0.weight", "0.weight", (2,))]
     with pytest.raises(RefusedError, match=r"both Linear5f\.weight and 0\.weight"):
-        unlinked(Checkpoint({"0.weight": zeros(dtypes.FLOAT32, [2])}), links, Report())
+        from_torch_form(Checkpoint({"0.weight": zeros(dtypes.FLOAT32, [2])}), links, Report())
