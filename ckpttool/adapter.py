@@ -4,8 +4,19 @@
 # mypy: implicit-reexport
 
 from . import faults, limits
-from .checkpoint.checkpoint import Checkpoint, Checksum, Group, Layout, Optimizer, Packed, Replicas, TrainerState
+from .checkpoint.checkpoint import (
+    Checkpoint,
+    Checksum,
+    Group,
+    Layout,
+    Optimizer,
+    Packed,
+    Replicas,
+    RuleKey,
+    TrainerState,
+)
 from .checkpoint.facts import Facts
+from .checkpoint.layout import Mesh
 from .checkpoint.optimizers import schedules
 from .checkpoint.optimizers.adam import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .checkpoint.optimizers.kinds import ADAMS, COMMON_SLOTS, KINDS, MASTER_SLOTS, MOMENTS, torch_switches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .. import faults
 from ..errors import missing_fact
@@ -14,25 +14,14 @@ from ..tensors.inert import walk
 from ..tensors.source import Source
 from ..tensors.tensor import Tensor
 from .facts import Facts, is_about_model
+from .layout import Layout as Layout
 from .optimizers import kinds
 from .optimizers.masters import from_remainder
 
-
-class Layout(NamedTuple):
-    """Degrees of parallelism, and the ZeRO stage. None means unknown, or not given."""
-
-    dp: int | None = None
-    tp: int | None = None
-    pp: int | None = None
-    vpp: int | None = None
-    ep: int | None = None
-    zero: int | None = None
-
-    def known(self) -> dict[str, int]:
-        return {axis: degree for axis, degree in self._asdict().items() if degree is not None}
-
-    def __str__(self) -> str:
-        return ", ".join(f"{axis} {degree}" for axis, degree in self.known().items())
+RuleKey = Literal[
+    "eps_before_correction", "momentum_scale", "decay_assumed", "assumed_betas", "master_slot", "decays_only_matrices",
+    "loss_factor", "max_grad_norm", "schedule", "extra_steps", "saves_no_history", "per_element_settings",
+]  # fmt: skip
 
 
 class Group(NamedTuple):
@@ -55,8 +44,8 @@ class Optimizer:
     """
     step: int | None = None
     """The count that bias correction uses."""
-    rule: dict[str, Any] = field(default_factory=dict)
-    """What PyTorch's settings cannot say about the update; docs/adapters.md lists the keys."""
+    rule: dict[RuleKey, Any] = field(default_factory=dict)
+    """What PyTorch's settings cannot say about the update; docs/adapters.md explains the keys."""
     named_by: str | None = None
     """How entries got their names, or why they have none."""
     names_assumed: bool = False

@@ -52,7 +52,7 @@ class Conversion(NamedTuple):
         return {
             "schema_version": 1,
             **self._asdict(),
-            "layout": self.layout._asdict(),
+            "layout": self.layout.to_json(),
             "files": [{"path": path, "size": size} for path, size in self.files.items()],
             "report": [entry._asdict() for entry in self.report],
         }

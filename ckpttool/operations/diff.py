@@ -165,7 +165,7 @@ def _values_differ(key: str, tensor: Tensor, gap: Gap, where: str = "") -> Diffe
 
 def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Checkpoint, Checkpoint]:
     remarks = outcome.remarks
-    prefixes = [side.details.get("wrapper prefix") for side in (a, b)]
+    prefixes = [side.wrapper_prefix or None for side in (a, b)]
     if a.with_aliases().keys() != b.with_aliases().keys():
         plain = [unwrapped_names(side.with_aliases()) for side in (a, b)]
         for index, names in enumerate(plain):

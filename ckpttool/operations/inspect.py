@@ -75,7 +75,7 @@ class Inspection(NamedTuple):
             "parameters": self.parameters,
             "dtypes": self.dtypes(),
             "architecture": self.architecture(),
-            "layout": checkpoint.layout._asdict(),
+            "layout": checkpoint.layout.to_json(),
             "step": trainer.step,
             "trainer": {**vars(trainer), "scheduler": trainer.scheduler is not None, "rng": len(trainer.rng)},
             "optimizers": [describe_optimizer(optimizer) for optimizer in checkpoint.optimizers],

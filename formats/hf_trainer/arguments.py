@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapter import Instance, rebuilt, schedules
+from ckpttool.adapter import Instance, RuleKey, rebuilt, schedules
 
 from ..codecs.pickles.numpy_values import number
 
@@ -68,7 +68,7 @@ def _first_rate(rates: object) -> Any:
     return number(rates[0]) if isinstance(rates, list) and rates else None
 
 
-def arguments_for(rule: Mapping[str, Any]) -> str:
+def arguments_for(rule: Mapping[RuleKey, Any]) -> str:
     """The arguments under which Trainer clips and schedules as another framework did."""
     wanted = {"max_grad_norm": rule.get("max_grad_norm")}
     if schedule := rule.get("schedule"):

@@ -111,7 +111,7 @@ def _adapter(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
 
 
 def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
-    if prefix := checkpoint.details.get("wrapper prefix"):
+    if prefix := checkpoint.wrapper_prefix:
         yield PREFIXED.finding(f"the weights have the prefix {prefix}, so a resume loads none of them", file=folder)
     native = checkpoint.native[NATIVE]
     if not checkpoint.optimizers:

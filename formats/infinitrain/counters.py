@@ -13,7 +13,6 @@ from ckpttool.architectures import dimension
 from ..codecs.data_position import Batching, batches_read
 from ..llmc.transformer import HEAD, LLAMA_DEFAULTS, VOCABULARY_MULTIPLE
 from . import trainer_state
-from .sharding import Place
 from .target import NAME, Target
 from .trainer_state import COUNTERS, DIMENSIONS, KEYS, State
 
@@ -49,9 +48,9 @@ def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, reques
     return values | trainer_state.note_of(_unstored_facts(checkpoint, target, values))
 
 
-def rank_values(shared: Mapping[str, Any], place: Place, target: Target) -> dict[str, Any]:
-    values = {key: value + place.dp if key in COUNTERS else value for key, value in shared.items()}
-    if "best_loss" in values and place.pp < target.grid.pp - 1:
+def rank_values(shared: Mapping[str, Any], place: Mapping[str, int], target: Target) -> dict[str, Any]:
+    values = {key: value + place["dp"] if key in COUNTERS else value for key, value in shared.items()}
+    if "best_loss" in values and place["pp"] < target.grid.pp - 1:
         values["best_loss"] = 0
     return values
 

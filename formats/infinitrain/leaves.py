@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Finding, Location, Tensor, faults, require_ranks
+from ckpttool.adapter import Finding, Location, Mesh, Tensor, faults, require_ranks
 
 from ..codecs.data_position import DATA_POSITION
 from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of, model_file
@@ -14,7 +14,6 @@ from ..llmc.header import Header
 from . import MODES, RANK_FOLDER, SCHEDULER_FILE, STATE_FILE, container, trainer_state
 from .container import Container
 from .rules import RANK_COUNTER, TRAILING_BYTES
-from .sharding import Grid
 from .trainer_state import State
 
 _SHARED_KEYS = (*trainer_state.DEGREES, "cp_size", *trainer_state.DIMENSIONS, "optimizer_type", trainer_state.NOTE)
@@ -45,8 +44,8 @@ class Leaf(NamedTuple):
         return {name.removeprefix("module."): tensor for name, tensor in self.model.tensors.items()}
 
 
-def grid_of(state: State) -> Grid:
-    return Grid(*map(state.degree, ("pp", "ddp", "cp", "tp")))
+def grid_of(state: State) -> Mesh:
+    return Mesh(dp=state.degree("ddp"), **{axis: state.degree(axis) for axis in ("pp", "cp", "tp")})
 
 
 def lone_model(path: Location) -> Leaf:
@@ -112,13 +111,14 @@ def _require_same_files(leaf: Leaf, other: Leaf) -> None:
         raise faults.STEP_MISMATCH.error(message, file=leaf.beside(SCHEDULER_FILE))
 
 
-def findings(leaves: Sequence[Leaf], grid: Grid) -> Iterator[Finding]:
+def findings(leaves: Sequence[Leaf], grid: Mesh) -> Iterator[Finding]:
     first = leaves[0].state
     for rank, leaf in enumerate(leaves):
-        if first.counter is not None and leaf.state.counter != (expected := first.counter + grid.place(rank).dp):
+        dp = grid.coordinates(rank)["dp"]
+        if first.counter is not None and leaf.state.counter != (expected := first.counter + dp):
             message = (
                 f"its next batch is {leaf.state.counter}, but with rank 0 at {first.counter}, "
-                f"data-parallel rank {grid.place(rank).dp} must be at {expected}"
+                f"data-parallel rank {dp} must be at {expected}"
             )
             yield RANK_COUNTER.finding(message, file=leaf.beside(STATE_FILE))
             break

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckpttool.adapter import Checkpoint, Finding, Replicas, Tensor, UnsupportedError, faults, limits, some
+from ckpttool.adapter import Checkpoint, Finding, Mesh, Replicas, Tensor, UnsupportedError, faults, limits, some
 
 from ..llmc.transformer import EMBEDDING, HEAD, MASK, MOST_LAYERS, POSITIONS, Model, Shape, in_layer
 from .leaves import Leaf
 from .order import Stage
 from .rules import UNKNOWN_TENSOR
-from .sharding import Grid, shard_shapes, split_of, stages, stored_names
+from .sharding import shard_shapes, split_of, stages, stored_names
 
 _PROBE_ELEMENTS = 64
 _MATRICES = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
@@ -23,7 +23,7 @@ def layer_count(leaf: Leaf) -> int:
     return 1 + max((int(match[1]) for match in numbers if match), default=-1)
 
 
-def model_of(leaves: Sequence[Leaf], grid: Grid) -> Model:
+def model_of(leaves: Sequence[Leaf], grid: Mesh) -> Model:
     """The dimensions that the first rank's shapes and each stage's layers show."""
     first, weights = leaves[0], leaves[0].weights()
     if first.header:
@@ -52,7 +52,7 @@ def model_of(leaves: Sequence[Leaf], grid: Grid) -> Model:
 
 
 class Merger:
-    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[Leaf], grid: Grid, model: Model, vpp: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[Leaf], grid: Mesh, model: Model, vpp: int) -> None:
         self.checkpoint, self.leaves, self.grid, self.model = checkpoint, leaves, grid, model
         self.stages = stages(model, grid.pp, vpp)
         self.drifts = leaves[0].state.degree("sp") > 1

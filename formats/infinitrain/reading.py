@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     Group,
     Layout,
     Location,
+    Mesh,
     Optimizer,
     ReadRequest,
     Tensor,
@@ -30,7 +31,7 @@ from .leaves import Leaf
 from .merging import Merger, is_lora_matrix, model_of
 from .order import Build
 from .rules import HEAD_LOST, PADDED, STOCK_DIMENSIONS, ZERO_MISALIGNED
-from .sharding import Grid, Misaligned, stored_names
+from .sharding import Misaligned, stored_names
 from .trainer_state import DIMENSIONS, NOTE, State
 
 _TIE_PROBE_ELEMENTS = 1 << 18
@@ -50,7 +51,8 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     merger.add_weights()
     checkpoint.config = _config(checkpoint, first, model, noted, request.facts)
     if path.is_dir():
-        checkpoint.layout = Layout(grid.dp, grid.tp, grid.pp, vpp, zero=0 if grid.dp == 1 else None)
+        zero = 0 if grid.dp == 1 else None
+        checkpoint.layout = Layout(grid.dp, grid.tp, grid.pp, vpp, zero=zero, cp=grid.cp if grid.cp > 1 else None)
         _add_trainer(checkpoint, found, grid, of_run if "grad_accum" in of_run else request.facts)
         _add_optimizer(checkpoint, merger)
     if model.is_gpt2:
@@ -61,7 +63,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     return _with_vocabulary(checkpoint, first, model, grid, facts)
 
 
-def _virtual_stages(checkpoint: Checkpoint, model: Model, grid: Grid, facts: Mapping[str, Any]) -> int:
+def _virtual_stages(checkpoint: Checkpoint, model: Model, grid: Mesh, facts: Mapping[str, Any]) -> int:
     vpp = facts.get("vpp") if grid.pp > 1 else 1
     if vpp is None and model.layers > grid.pp:
         message = "vpp = 1, InfiniTrain's default: the files do not record it, and it decides the order of the layers"
@@ -97,7 +99,7 @@ def _config(
     return settings | model._replace(heads=heads).config()
 
 
-def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Grid, facts: Mapping[str, Any]) -> None:
+def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Mesh, facts: Mapping[str, Any]) -> None:
     first, state, trainer = found[0], found[0].state, checkpoint.trainer
     is_early = first.model.is_early or bool(first.optimizer and first.optimizer.is_early)
     generation = "seed-early" if is_early and state.generation == "seed" else state.generation
@@ -125,7 +127,7 @@ def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Grid, fact
     checkpoint.details |= {f"{axis} size": state.degree(axis) for axis in ("sp", "cp") if state.degree(axis) > 1}
 
 
-def _position(state: State, grid: Grid, facts: Mapping[str, Any]) -> tuple[int | None, Fraction | None]:
+def _position(state: State, grid: Mesh, facts: Mapping[str, Any]) -> tuple[int | None, Fraction | None]:
     """The micro-batches in an update, and the global batches read. A pipeline loads a rank's whole share at once."""
     counter = state.counter
     per_update = micro_batches(0 if grid.pp > 1 else counter or 0, state.step, grid.dp, facts)
@@ -201,7 +203,7 @@ def _moments(checkpoint: Checkpoint, merger: Merger, files: Sequence[AdamFile], 
     return {name: state[name] for name in merger.model.shapes() if name in state}
 
 
-def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Grid, facts: Mapping[str, Any]) -> Checkpoint:
+def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Mesh, facts: Mapping[str, Any]) -> Checkpoint:
     """GPT-2's head is its embedding only in a single-rank run on a CPU. Anywhere else the two train apart."""
     weights = checkpoint.weights
     trained = checkpoint.optimizers[0].state if checkpoint.optimizers else {}
@@ -224,7 +226,7 @@ def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Grid, facts: Mapping[s
 
 
 def _with_vocabulary(
-    checkpoint: Checkpoint, first: Leaf, model: Model, grid: Grid, facts: Mapping[str, Any]
+    checkpoint: Checkpoint, first: Leaf, model: Model, grid: Mesh, facts: Mapping[str, Any]
 ) -> Checkpoint:
     config = checkpoint.config
     vocabulary = facts.get("vocab_size") or config.get("vocab_size")

@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 )
 
 from ..llmc.transformer import measured
-from .sharding import Grid, causal_mask
+from .sharding import causal_mask, key_prefix
 
 _REWRITE = "`ckpttool reshard` writes a copy that resumes."
 
@@ -93,7 +93,7 @@ def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding 
         if layout.dp != 1:
             yield BIN_UNDER_DDP.finding("model.bin lacks the `module.` prefix that a DDP run expects", file=path)
         return
-    expected = Grid(pp=layout.pp or 1, dp=layout.dp or 1).prefix
+    expected = key_prefix(layout.mesh())
     if native["prefixes"] != [expected] and native["state"].get("cp_size", 1) == 1:
         message = f"with {layout} every model key must {'have' if expected else 'lack'} the prefix `module.`"
         yield WILL_NOT_LOAD.finding(message, file=path)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import lcm
 from typing import NamedTuple
 
-from ckpttool.adapter import Split, Tensor, concat, dtypes, from_bytes, round_up, stage_layers
+from ckpttool.adapter import Mesh, Split, Tensor, concat, dtypes, from_bytes, round_up, stage_layers
 from ckpttool.architectures import shipped_rules
 
 from ..llmc.transformer import MASK, Model, Shape
@@ -15,35 +15,9 @@ from .order import Stage
 _PARAMETER_ALIGNMENT, _BUCKET_ALIGNMENT, _BUCKET_ELEMENTS = 64, 128, 1_000_000
 
 
-class Place(NamedTuple):
-    pp: int
-    dp: int
-    cp: int
-    tp: int
-
-
-class Grid(NamedTuple):
-    """The degrees, from the one that varies slowest with the rank to the one that varies fastest."""
-
-    pp: int = 1
-    dp: int = 1
-    cp: int = 1
-    tp: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.pp * self.dp * self.cp * self.tp
-
-    @property
-    def prefix(self) -> str:
-        """What the wrappers for DP and PP put before a model's keys."""
-        return "module." if self.dp > 1 or self.pp > 1 else ""
-
-    def place(self, rank: int) -> Place:
-        rest, tp = divmod(rank, self.tp)
-        rest, cp = divmod(rest, self.cp)
-        pp, dp = divmod(rest, self.dp)
-        return Place(pp, dp, cp, tp)
+def key_prefix(grid: Mesh) -> str:
+    """What the wrappers for DP and PP put before a model's keys."""
+    return "module." if grid.dp > 1 or grid.pp > 1 else ""
 
 
 def stages(model: Model, pp: int, vpp: int) -> list[Stage]:

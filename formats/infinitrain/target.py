@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, RefusedError, UsageError, WriteRequest, limits, some, unknown_choice
+from ckpttool.adapter import Checkpoint, Mesh, RefusedError, UsageError, WriteRequest, limits, some, unknown_choice
 
 from ..llmc.transformer import HEAD, Model, measured
 from .order import Build
-from .sharding import Grid
 from .trainer_state import GENERATIONS
 
 NAME = "InfiniTrain"
@@ -17,7 +16,7 @@ NAME = "InfiniTrain"
 
 class Target(NamedTuple):
     model: Model
-    grid: Grid
+    grid: Mesh
     vpp: int
     is_zero: bool
     has_sp: bool
@@ -38,7 +37,7 @@ def target_of(checkpoint: Checkpoint, request: WriteRequest) -> Target:
     """What is not asked for stays as in the source."""
     layout, native = request.layout, dict(checkpoint.native.get("infinitrain", {}))
     model = measured(checkpoint, NAME)
-    grid, vpp = Grid(pp=layout.pp or 1, dp=layout.dp or 1, tp=layout.tp or 1), layout.vpp or 1
+    grid, vpp = layout.mesh(), layout.vpp or 1
     _require_possible(model, grid, vpp, layout.zero or 0)
 
     def chosen(option: str, choices: Sequence[str], otherwise: str) -> str:
@@ -66,7 +65,7 @@ def target_of(checkpoint: Checkpoint, request: WriteRequest) -> Target:
     return Target(model, grid, vpp, is_zero, has_sp, generation, mode, build, native, keeps_variant)
 
 
-def _require_possible(model: Model, grid: Grid, vpp: int, zero: int) -> None:
+def _require_possible(model: Model, grid: Mesh, vpp: int, zero: int) -> None:
     if grid.size > limits.RANKS:
         raise UsageError(f"{grid.size:,} ranks are more than the limit of {limits.RANKS:,}")
     if zero > 2:

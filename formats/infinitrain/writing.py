@@ -30,7 +30,7 @@ from ..llmc import model_file
 from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fitted, resized
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage
-from .sharding import Misaligned, causal_mask, split_of, stages, stored_names, zero_pieces
+from .sharding import Misaligned, causal_mask, key_prefix, split_of, stages, stored_names, zero_pieces
 from .target import NAME, Target, target_of
 
 Shards = dict[str, list[Tensor]]
@@ -96,18 +96,18 @@ def lay_out(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
             if target.mode == "bin":
                 model = _llmc_file(replace(checkpoint, weights=weights, ties={}), target, report)
             else:
-                tensors = {grid.prefix + local: shards[name][tp] for local, name in stored_names(stage).items()}
+                tensors = {key_prefix(grid) + local: shards[name][tp] for local, name in stored_names(stage).items()}
                 model = container.save(tensors, target.build.is_early)
             optimizers = _optimizer_files(slots, moments.step, stage, tp, target) if moments else []
             for dp in range(grid.dp):
-                rank = tp + grid.tp * (dp + grid.dp * number)
+                rank = grid.rank(pp=number, dp=dp, tp=tp)
                 folder = f"rank_{rank:06d}/" if grid.size > 1 else ""
                 files.append(OutputFile(f"{folder}model.{target.mode}", model))
                 if optimizers:
                     files.append(OutputFile(f"{folder}optimizer.{target.mode}", optimizers[dp]))
                 if scheduler:
                     files.append(OutputFile(folder + SCHEDULER_FILE, [container.save_scheduler(scheduler)]))
-                values = counters.rank_values(shared, grid.place(rank), target)
+                values = counters.rank_values(shared, grid.coordinates(rank), target)
                 states.append(OutputFile(folder + STATE_FILE, [trainer_state.save(values)]))
     return [*sorted(files, key=lambda file: file.path), *sorted(states, key=lambda file: file.path)]
 

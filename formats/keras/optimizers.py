@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, item
+from ckpttool.adapter import Checkpoint, Group, Optimizer, RuleKey, Tensor, item
 
 from . import OTHER_UPDATE
 
@@ -157,7 +157,7 @@ def add_optimizer(
     if "max_exp_avg_sq" in slots:
         settings["amsgrad"] = True
     kind = name if described.is_known and "value" not in slots else None
-    rule: dict[str, Any] = {}
+    rule: dict[RuleKey, Any] = {}
     if kind in ("adam", "adamw"):
         # Keras decays weights apart from the gradient, in every optimizer.
         kind = "adamw" if settings.get("weight_decay") else kind

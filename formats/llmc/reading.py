@@ -15,6 +15,7 @@ from ckpttool.adapter import (
     Optimizer,
     ReadRequest,
     Replicas,
+    RuleKey,
     Tensor,
     UnsupportedError,
     UsageError,
@@ -129,7 +130,7 @@ def _optimizer(checkpoint: Checkpoint, files: Sequence[StateFile], entries: Sequ
             checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies))
         state[name][slot] = concat(parts[: files[0].parts]).reshape(*checkpoint.weights[name].shape)
     group = Group(list(state), dict(ADAMW))
-    rule = {"max_grad_norm": 1.0, "assumed_betas": True, "decays_only_matrices": True}
+    rule: dict[RuleKey, Any] = {"max_grad_norm": 1.0, "assumed_betas": True, "decays_only_matrices": True}
     return Optimizer("adamw", [group], state, files[0].state.step, rule, named_by="llm.c's fixed order")
 
 

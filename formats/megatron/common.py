@@ -53,7 +53,9 @@ def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Locat
     if "num_steps" in (trainer.scheduler or ()):
         expect(trainer.scheduler, {"num_steps": int | float | Instance}, "opt_param_scheduler", path)
     zero = int(bool(args.get("use_distributed_optimizer"))) if args else None
-    checkpoint.layout = Layout(count(args.get("data_parallel_size")), grid.tp, grid.pp, grid.vpp, grid.ep, zero)
+    dp, cp = (count(args.get(f"{axis}_parallel_size")) for axis in ("data", "context"))
+    expert_tp = grid.expert_tp if args.get("num_experts") and grid.expert_tp != grid.tp else None
+    checkpoint.layout = Layout(dp, grid.tp, grid.pp, grid.vpp, grid.ep, zero, None if cp == 1 else cp, expert_tp)
     checkpoint.details["layer_names"] = dialect.implementation
     checkpoint.native[NATIVE] = {
         "format": name,

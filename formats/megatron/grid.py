@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Replicas, Tensor, UnsupportedError, faults, file_of, limits, stage_layers
+from ckpttool.adapter import Checkpoint, Mesh, Replicas, Tensor, UnsupportedError, faults, file_of, limits, stage_layers
 
 from .names import HEAD, Dialect, Name, expert_count, parse
 
@@ -21,12 +21,8 @@ class Rank(NamedTuple):
     ep: int
 
 
-class Grid(NamedTuple):
-    tp: int = 1
-    pp: int = 1
-    vpp: int = 1
-    ep: int = 1
-    expert_tp: int = 1
+class Grid(Mesh):
+    """The ranks that hold parts of the model, so DP and CP are 1."""
 
     @classmethod
     def of_args(cls, args: Mapping[str, Any]) -> Grid:
@@ -40,7 +36,7 @@ class Grid(NamedTuple):
         others = (degree(f"{axis}_model_parallel_size") for axis in ("pipeline", "virtual_pipeline", "expert"))
         pp, vpp, ep = others
         limits.check(tp * pp * vpp * ep, limits.RANKS, "the number of model-parallel ranks")
-        return cls(tp, pp, vpp, ep, degree("expert_tensor_parallel_size", tp))
+        return cls(tp=tp, pp=pp, vpp=vpp, ep=ep, expert_tp=degree("expert_tensor_parallel_size", tp))
 
     def ranks(self) -> Iterator[Rank]:
         return (Rank(*place) for place in product(range(self.pp), range(self.tp), range(self.ep)))

@@ -142,7 +142,7 @@ def _grid_of_names(files: Mapping[str, _File]) -> Grid:
     if len(others) == 1 and EMBEDDING in list(files.values())[-1].chunks[0]:
         others.insert(0, 1)
     pp, ep, *_ = (*others, 1, 1)
-    return Grid(tp, pp, 1, ep, tp)
+    return Grid(tp=tp, pp=pp, ep=ep, expert_tp=tp)
 
 
 def _require_one_save(files: Mapping[Rank, _File], grid: Grid) -> None:
@@ -272,7 +272,7 @@ def _read_optimizer(
         paths = {rank: root / grid.folder(rank) / folders.BUFFER_FILE for rank in files}
         # People delete these to save room, and still want the weights.
         if not any(path.exists() for path in paths.values()):
-            checkpoint.details["missing_optimizer_file"] = str(paths[Rank(0, 0, 0)])
+            checkpoint.missing_optimizer = checkpoint.details["missing_optimizer_file"] = str(paths[Rank(0, 0, 0)])
             return
         flat = {
             rank: loaded.into(checkpoint) for rank, loaded in zip(paths, load_files([*paths.values()]), strict=True)

@@ -55,7 +55,7 @@ def findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding]:
         yield ARGS_MISMATCH.finding(message, file=path)
     if trainer.step is None or path.name == folders.RELEASE:
         return
-    if missing := checkpoint.details.get("missing_optimizer_file"):
+    if missing := checkpoint.missing_optimizer:
         yield faults.FILE_MISSING.finding("the distributed optimizer's state is missing", file=missing)
     if checkpoint.optimizers and trainer.scheduler is None:
         remedy = "Resume with --no-load-optim, which also leaves out the optimizer."

@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Report
+from ckpttool.adapter import Checkpoint, Report, RuleKey
 
 from ..codecs.pickles.numpy_values import number
 from .groups import Role, role_of_group
 
-RULE_ARGS = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
+RULE_ARGS: dict[RuleKey, str] = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
 """The arg that holds each entry of `Optimizer.rule`. The second explains an optimizer ahead of the iteration."""
 _STYLES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "inverse_sqrt": "inverse-square-root"}
 
 
-def neutral_rules(checkpoint: Checkpoint, args: Mapping[str, Any]) -> dict[str, Any]:
+def neutral_rules(checkpoint: Checkpoint, args: Mapping[str, Any]) -> dict[RuleKey, Any]:
     """Clipping and the schedule, as `Optimizer.rule` gives them for every framework."""
     rules = {rule: args[arg] for rule, arg in RULE_ARGS.items() if args.get(arg) is not None}
     scheduler, batch = checkpoint.trainer.scheduler or {}, checkpoint.trainer.batch_size

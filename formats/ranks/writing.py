@@ -33,7 +33,8 @@ from .reading import VERSION, stamp
 
 
 def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-    dp, tp, pp, vpp = (degree or 1 for degree in request.layout[:4])
+    mesh = request.layout.mesh()
+    dp, tp, pp, vpp = mesh.dp, mesh.tp, mesh.pp, mesh.vpp
     if vpp > 1 and pp == 1:
         raise UsageError("--vpp needs --pp of 2 or more")
     if tp * pp > 1:
@@ -56,8 +57,9 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     shards = _share_out(checkpoint, placements, tp, pp)
 
     as_torch, files = wants_torch_files(request), []
-    for rank in range(dp * tp * pp):
-        shard, mark = shards[rank // (tp * dp)][rank % tp], stamp(rank, checkpoint.trainer.step)
+    for rank in range(mesh.size):
+        at = mesh.coordinates(rank)
+        shard, mark = shards[at["pp"]][at["tp"]], stamp(rank, checkpoint.trainer.step)
         for name, segments in (
             _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
         ).items():

@@ -9,12 +9,12 @@ from typing import Any
 from ...errors import MissingFactError
 from ...tensors.build import item
 from ...tensors.tensor import Tensor
-from ..checkpoint import Group, Optimizer
+from ..checkpoint import Group, Optimizer, RuleKey
 from ..facts import BETAS
 from .kinds import ADAMS, KINDS
 
 _FACTS_OF = {"lr": ("learning_rate",), "betas": BETAS, "eps": ("adam_epsilon",)}
-RULE_FACTS = ("max_grad_norm", "eps_before_correction", "loss_factor")
+RULE_FACTS: tuple[RuleKey, ...] = ("max_grad_norm", "eps_before_correction", "loss_factor")
 
 
 def facts_of(setting: str) -> tuple[str, ...]:

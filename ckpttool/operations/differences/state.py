@@ -36,7 +36,7 @@ _BOOKKEEPING = re.compile(r"^progress\.|log_history|total_flos|(_dir|_path|run_n
 def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
     """A part on one side only is lost if the other side has a place for it. Otherwise it is not compared."""
     ours, theirs = (_fields(side, all_settings=a.format == b.format) for side in (a, b))
-    same_ranks = _ranks(a) == _ranks(b)
+    same_ranks = a.layout.mesh() == b.layout.mesh()
     is_kin = a.format == b.format or bool(a.native.keys() & b.native.keys())
     if "rng" in ours and "rng" in theirs:
         _compare_rng(a, b, outcome, same_ranks and is_kin)
@@ -91,10 +91,6 @@ def _compare_rng(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_ranks: boo
 def _has_shared_rng(checkpoint: Checkpoint) -> bool:
     """One generator for all ranks, which a format keeps among its own fields."""
     return any(isinstance(node, Tensor) and "rng" in str(path) for path, node in walk(checkpoint.native))
-
-
-def _ranks(checkpoint: Checkpoint) -> list[int]:
-    return [degree or 1 for degree in checkpoint.layout._replace(zero=None)]
 
 
 def _fields(checkpoint: Checkpoint, *, all_settings: bool) -> dict[str, Any]:
