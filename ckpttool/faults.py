@@ -93,7 +93,7 @@ SOURCE_CHANGED = Rule(
 
 
 @contextmanager
-def blamed_on(file: object) -> Iterator[None]:
+def attribute_errors(file: object) -> Iterator[None]:
     """Name `file` in damage that names none. Any exception that was not raised on purpose is a bug, never damage."""
     try:
         yield

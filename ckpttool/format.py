@@ -151,7 +151,7 @@ class Format:
         """The checkpoints in a run folder of this framework, oldest first."""
         return []
 
-    def strangers(self, folder: Location) -> list[str]:
+    def unexpected_files(self, folder: Location) -> list[str]:
         """The entries of a folder of this format that are not part of one checkpoint."""
         return [name for name in folder.names() if not any(fnmatchcase(name, glob) for glob in self.member_patterns)]
 

@@ -104,6 +104,8 @@ FACTS = {
 }
 NAMES = {spelling: name for name, fact in FACTS.items() for spelling in (name, *fact.synonyms)}
 """The name of a fact, by each of its spellings."""
+UNSET = (("vocab_size", -1),)
+"""Entries of a config that state nothing. This one leaves the size to the tokenizer."""
 BETAS = ("adam_beta1", "adam_beta2")
 
 

@@ -85,6 +85,6 @@ class Check(NamedTuple):
     judge: Callable[[Any], Iterable[Finding]]
 
 
-def judged(checks: Iterable[Check], results: Iterable[Any]) -> list[Finding]:
+def collect_findings(checks: Iterable[Check], results: Iterable[Any]) -> list[Finding]:
     pairs = zip(checks, results, strict=True)
     return [finding for check, result in pairs if check.job.tensors[0].numel for finding in check.judge(result)]

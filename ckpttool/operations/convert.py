@@ -133,7 +133,7 @@ def convert(
     def plan_write(source: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
         selection = apply_transforms(source, steps[:edits], report)
         checkpoint = apply_transforms(selection, steps[edits:], report)
-        with faults.blamed_on(opened.path):
+        with faults.attribute_errors(opened.path):
             checkpoint = target.prepare(checkpoint, request._replace(report=report))
             return selection, checkpoint, target.lay_out(checkpoint, request._replace(report=report))
 
@@ -144,7 +144,7 @@ def convert(
     inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or not given else []
     checks: list[Check] = []
     for each in inputs:
-        with faults.blamed_on(each.path):
+        with faults.attribute_errors(each.path):
             checks += [*replica_checks(each.checkpoint), *each.adapter.integrity(each.checkpoint)]
     sources, intent = [each.checkpoint for each in inputs], repr((steps, target_layout, sorted(options.items())))
     plan = Plan(sources, files, [*checks, *copy_checks(selection, dtype)], target_path, intent, given)
@@ -191,9 +191,8 @@ def reshard(
 def _other_inputs(source: Checkpoint, transforms: Sequence[Transform], files: Sequence[OutputFile]) -> Iterator[Opened]:
     """What the transforms read, and whatever else the output has tensors of, each with the replicas that matter."""
     read = sources_of(segment for file in files for segment in file.segments if isinstance(segment, Tensor))
-    mixed_in = [
-        file.checkpoint for file in sorted(read, key=str) if file.checkpoint and file.checkpoint.path != source.path
-    ]
+    opened = (file.checkpoint for file in sorted(read, key=str) if file.checkpoint)
+    mixed_in = (other for other in opened if other.checksums is not source.checksums)
     for other in dict.fromkeys([*(other for transform in transforms for other in transform.inputs), *mixed_in]):
         replicas = [copies for copies in other.replicas if read & sources_of(copy for _, copy in copies.copies)]
         yield adopt(replace(other, replicas=replicas), {})
@@ -263,7 +262,7 @@ def _report_reading(opened: Opened, report: Report, with_state: bool, uses_names
     for remark in opened.remarks():
         report.add("note", remark)
     is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
-    if is_folder and (others := opened.adapter.strangers(opened.path)):
+    if is_folder and (others := opened.adapter.unexpected_files(opened.path)):
         tensors = opened.checkpoint.tensors().values()
         read = {view.source.name for tensor in tensors for view in islice(tensor.views(), 1)}
         carried = {path.partition("/")[0] for path in opened.checkpoint.files}

@@ -84,6 +84,6 @@ def _more_than_a_checkpoint(folder: Location, written: Collection[str]) -> str |
     owners = [detected] if detected else [adapter for adapter in registry.formats().values() if adapter.saves(folder)]
     if not owners:
         return f"it is no checkpoint; it holds {some(folder.names())}"
-    strangers = min((adapter.strangers(folder) for adapter in owners), key=len)
-    strangers = [name for name in strangers if name not in written]
-    return f"it also holds {some(strangers)}" if strangers else None
+    unexpected = min((adapter.unexpected_files(folder) for adapter in owners), key=len)
+    unexpected = [name for name in unexpected if name not in written]
+    return f"it also holds {some(unexpected)}" if unexpected else None

@@ -25,7 +25,7 @@ _Series = list[tuple[SaveName, Location]]
 
 
 def detect(path: Location, request: ReadRequest) -> Format | None:
-    with faults.blamed_on(path):
+    with faults.attribute_errors(path):
         scores = {adapter: adapter.detect(path, request) for adapter in registry.formats().values()}
     best = max(scores.values(), default=Match.NO)
     winners = [adapter for adapter, score in scores.items() if score == best > Match.NO]
@@ -37,13 +37,13 @@ def detect(path: Location, request: ReadRequest) -> Format | None:
 
 def match(path: Location, request: ReadRequest = _METADATA) -> Match:
     """How clearly any format recognises the path."""
-    with faults.blamed_on(path):
+    with faults.attribute_errors(path):
         return max(adapter.detect(path, request) for adapter in registry.formats().values())
 
 
 def saves_in(folder: Location, request: ReadRequest = _METADATA) -> list[Save]:
     """The checkpoints of a run folder in the order of their steps."""
-    with faults.blamed_on(folder):
+    with faults.attribute_errors(folder):
         lists = [saves for adapter in registry.formats().values() if (saves := adapter.saves(folder))]
     if len(lists) > 1:
         return sorted({save.path: save for saves in lists for save in saves}.values(), key=lambda save: save.step)
@@ -107,7 +107,7 @@ def _is_run(series: _Series) -> bool:
 
 
 def _read(path: Location) -> Checkpoint | None:
-    with faults.blamed_on(path), suppress(CkptError):
+    with faults.attribute_errors(path), suppress(CkptError):
         if (adapter := detect(path, _METADATA)) and adapter.can_read:
             checkpoint = adapter.read(path, _METADATA)
             checkpoint.path = str(path)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..engine.jobs import Check, Job, judged
+from ..engine.jobs import Check, Job, collect_findings
 from ..engine.runner import Resources, run
 from ..findings import Finding
 from ..tensors import dtypes
@@ -42,7 +42,7 @@ def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
     """Read all weights only if the log or a sample gives a reason to."""
     if logs_divergence(checkpoint) or _sample_has_nan(checkpoint):
         checks = _finite_checks(checkpoint.weights)
-        for finding in judged(checks, run([check.job for check in checks], resources).values):
+        for finding in collect_findings(checks, run([check.job for check in checks], resources).values):
             raise finding.error()
 
 

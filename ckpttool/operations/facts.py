@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.facts import COUNT, FACTS, NAMES, Facts, agree, check_facts, is_about_model
+from ..checkpoint.facts import COUNT, FACTS, NAMES, UNSET, Facts, agree, check_facts, is_about_model
 from ..engine.location import PathLike, locate
 from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, unknown_choice
 
@@ -52,8 +52,7 @@ def given_facts(
     if isinstance(assume, Given):
         return assume
     stored = {} if config is None else config if isinstance(config, Mapping) else _read_config(config)
-    # Meta's params.json leaves the vocabulary to the tokenizer with -1.
-    values = {key: _config_value(key, value) for key, value in stored.items() if (key, value) != ("vocab_size", -1)}
+    values = {key: _config_value(key, value) for key, value in stored.items() if (key, value) not in UNSET}
     return Given(values, check_facts(assume or {}), shared)
 
 

@@ -73,7 +73,7 @@ def open_path(
     if location.name.endswith(STAGING_SUFFIX):
         remedy = "Run the write again, with --resume to go on where it stopped."
         raise faults.UNFINISHED.error("it is what an interrupted write left behind", file=location, remedy=remedy)
-    with faults.blamed_on(location):
+    with faults.attribute_errors(location):
         return _open_detected(location, request, forced)
 
 
@@ -132,7 +132,7 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
         raise faults.UNRECOGNISED.error(f"unknown format: {kind or f'it starts with {path.head()[:16]!r}'}", file=path)
     if not adapter.can_read:
         raise UnsupportedError(f"{adapter.name} can only be written", file=path)
-    with faults.blamed_on(path):
+    with faults.attribute_errors(path):
         checkpoint = adapter.read(path, request)
         checkpoint.format, checkpoint.path = adapter.name, str(path)
         restore_generation_config(checkpoint)

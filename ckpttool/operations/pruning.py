@@ -238,10 +238,10 @@ def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
         if busy := [name for name in member.storage.names(member.path) if name.endswith(_UNFINISHED)]:
             return f"it may still be being written: it holds {some(busy)}"
     # What is left of a broken save may be detected as a simpler format than the one that wrote it.
-    strangers = min((owner.strangers(save.path) for owner in (adapter, *run.frameworks)), key=len)
+    unexpected = min((owner.unexpected_files(save.path) for owner in (adapter, *run.frameworks)), key=len)
     # What a script saves with each model is its own affair, and the save that replaces this one has those files too.
-    strangers = [name for name in strangers if run.frameworks or not _SCRIPT_STATE.fullmatch(name)]
-    return f"it also holds {some(strangers)}, which is no part of a checkpoint" if strangers else None
+    unexpected = [name for name in unexpected if run.frameworks or not _SCRIPT_STATE.fullmatch(name)]
+    return f"it also holds {some(unexpected)}, which is no part of a checkpoint" if unexpected else None
 
 
 def _real(path: Location) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.commit import Staging, staged
-from ..engine.jobs import Check, judged
+from ..engine.jobs import Check, collect_findings
 from ..engine.location import SEAL_PATTERN, Location, locate, seals_of
 from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
         for source in self.inputs:
             for finding in checksum_findings(source, (bad for bad in results.corrupt if bad[0] in source.checksums)):
                 raise finding.error()
-        findings = judged(self.checks, results.values)
+        findings = collect_findings(self.checks, results.values)
         if diverged := [finding for finding in findings if finding.code == "non-finite"]:
             first, more = diverged[0], f", and {len(diverged) - 1:,} more weights are not finite" * (len(diverged) > 1)
             report.lose(f"{first.tensor}: {first.message}{more}", "Use an earlier checkpoint.")

@@ -31,10 +31,10 @@ class BigDl(Format):
     extensions = (files.EXTENSION,)
     takes_template = True
     options = (WEIGHT_FILE,)
-    # Globs cannot tell model.7 from model.7.pt, so `strangers` judges more strictly.
+    # Globs cannot tell model.7 from model.7.pt, so `unexpected_files` judges more strictly.
     member_patterns = ("model.*", "state.*", "optimMethod-*", "*.bigdl", ".*.crc")
     saves = staticmethod(files.saves)
-    strangers = staticmethod(files.strangers)
+    unexpected_files = staticmethod(files.unexpected_files)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if path.is_file():

@@ -50,7 +50,7 @@ def sidecar_beside(file: Location) -> Location | None:
     return sidecar if sidecar.is_file() else None
 
 
-def strangers(folder: Location) -> list[str]:
+def unexpected_files(folder: Location) -> list[str]:
     """What a folder holds besides one snapshot or saved model, damaged files included."""
     others = [name for name in folder.names() if not (re.fullmatch(_MEMBER, name) or encoding_of(folder / name))]
     return [*others, *(model.name for model in saved_models(folder)[1:])]

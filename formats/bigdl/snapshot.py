@@ -55,7 +55,7 @@ def members(path: Location, weight_file: str | None = None) -> list[Location]:
             raise rules.NOT_A_MODEL.error("it is a weight file, which has no names or shapes", file=path)
         return [models[0], path]
     if not path.head().startswith(files.JAVA_MAGIC):
-        with faults.blamed_on(path):
+        with faults.attribute_errors(path):
             saved = protobuf.parse(path.open())
             return [path] if saved.arrays is not None else [path, _weight_file(path, saved.storage_ids(), weight_file)]
     match = re.fullmatch(files.NUMBERED, path.name)
@@ -99,18 +99,18 @@ def parse(originals: Mapping[str, Original]) -> Snapshot:
     (_, model), *others = originals.items()
     if model.source.head(4) != files.JAVA_MAGIC:
         weight_file = others[0][0] if others else None
-        with faults.blamed_on(model.source):
+        with faults.attribute_errors(model.source):
             saved = protobuf.parse(model.source)
             arrays = protobuf.weight_arrays(originals[weight_file].source) if weight_file else saved.arrays
             return Snapshot(originals, protobuf.read_model(saved, arrays or {}), False, weight_file=weight_file)
-    with faults.blamed_on(model.source):
+    with faults.attribute_errors(model.source):
         found = java.parse(model.source)
         if not scala.is_module(found):
             raise rules.NOT_A_MODEL.error(f"it holds {_described(found)}, not a model")
         root, gradients = scala.read_model(found)
     snapshot = Snapshot(originals, root, True, gradients)
     for name, original in others:
-        with faults.blamed_on(original.source):
+        with faults.attribute_errors(original.source):
             found = java.parse(original.source)
             is_state = name.startswith("state.")
             table = found if is_state or not isinstance(found, JavaObject) else found.fields.get("state")

@@ -96,7 +96,7 @@ def _tables_of_counters(snapshot: Snapshot) -> Iterator[tuple[str, JavaObject]]:
 def add_training(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
     checkpoint.trainer = trainer_state(snapshot)
     for name, method in snapshot.methods.items():
-        with faults.blamed_on(snapshot.files[name].source):
+        with faults.attribute_errors(snapshot.files[name].source):
             checkpoint.optimizers.append(_optimizer(checkpoint, name, method, flat_order(snapshot.root, name)))
     if checkpoint.optimizers:
         checkpoint.trainer.learning_rate = checkpoint.optimizers[0].groups[0].settings.get("lr")

@@ -136,7 +136,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
     files: Files = {template.model_file if step is None else f"model.{step + 1}": data}
     kept: set[str] = set()
     for name, method in template.methods.items():
-        with faults.blamed_on(template.files[name].source):
+        with faults.attribute_errors(template.files[name].source):
             values = _with_history(checkpoint, template, name, kept, report)
         if (step, epoch) != (old.step, old.epoch):
             restarted = {"evalCounter": step, "recordsProcessedThisEpoch": 0}

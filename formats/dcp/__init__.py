@@ -125,9 +125,9 @@ class Dcp(Format):
         ]
         return sorted(found, key=lambda save: save.step)
 
-    def strangers(self, folder: Location) -> list[str]:
+    def unexpected_files(self, folder: Location) -> list[str]:
         shards = {file.name for series in rank_files(folder).values() for _, file in series}
-        return [name for name in super().strangers(folder) if is_dcp_folder(folder) or name not in shards]
+        return [name for name in super().unexpected_files(folder) if is_dcp_folder(folder) or name not in shards]
 
     def rules(self) -> list[Rule]:
         return [INDEX_BY_RANK, RAW_OPTIMIZER, STRAY_FILE, STEPS_BY_RANK]

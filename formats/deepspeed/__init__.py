@@ -43,7 +43,7 @@ class DeepSpeed(Format):
     )
     universal = False
     saves = staticmethod(folders.saves)
-    strangers = staticmethod(folders.strangers)
+    unexpected_files = staticmethod(folders.unexpected_files)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if folders.is_trainer_folder(path):

@@ -105,7 +105,7 @@ def _is_empty_tag(path: Location) -> bool:
     return bool(_STEP_TAG.fullmatch(path.name)) and path.is_dir() and not path.names()
 
 
-def strangers(folder: Location) -> list[str]:
+def unexpected_files(folder: Location) -> list[str]:
     """What is in a folder besides one save."""
     if is_tag(folder):
         return [name for name in folder.names() if not _TAG_FILE.fullmatch(name) and name != "zero"]
@@ -114,5 +114,5 @@ def strangers(folder: Location) -> list[str]:
         patterns += [*_TRAINER_FILES, *_MODEL_FOLDER]
     others = [name for name in folder.names() if not any(fnmatchcase(name, pattern) for pattern in patterns)]
     tag = next((name for name in others if is_tag(folder / name)), None)
-    inside = [f"{tag}/{name}" for name in strangers(folder / tag)] if tag else []
+    inside = [f"{tag}/{name}" for name in unexpected_files(folder / tag)] if tag else []
     return [*(name for name in others if name != tag), *inside]

@@ -100,9 +100,12 @@ class InfiniTrain(Format):
             saves.append(Save(step, path, pinned="it is the run's final save", problem=_problem(path)))
         return sorted((save._replace(series=self.name) for save in saves), key=lambda save: save.step)
 
-    def strangers(self, folder: Location) -> list[str]:
+    def unexpected_files(self, folder: Location) -> list[str]:
         inner = [(leaf, name) for _, leaf in folder.matches(RANK_FOLDER) for name in leaf.names()]
-        return [*super().strangers(folder), *(f"{leaf.name}/{name}" for leaf, name in inner if name not in _LEAF_FILES)]
+        return [
+            *super().unexpected_files(folder),
+            *(f"{leaf.name}/{name}" for leaf, name in inner if name not in _LEAF_FILES),
+        ]
 
     def rules(self) -> Iterable[Rule]:
         from .rules import RULES

@@ -33,7 +33,7 @@ class Lbann(Format):
     takes_template = True
     axes = ("dp",)
     distributed = False
-    strangers = staticmethod(folders.strangers)
+    unexpected_files = staticmethod(folders.unexpected_files)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         step = folders.step_at(path)

@@ -205,7 +205,7 @@ def model_folders(step_folder: Location) -> list[Location]:
     return [folder for folder in found if MODEL_FILE in folder.names()] or found
 
 
-def strangers(folder: Location) -> list[str]:
+def unexpected_files(folder: Location) -> list[str]:
     """What a checkpoint_dir, a step's folder or a folder for load_model holds besides one checkpoint."""
     if _as_step(folder):
         others = [name for name in folder.names() if name != RNG_FOLDER and not re.fullmatch(SMALL_FILE, name)]

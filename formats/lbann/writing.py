@@ -88,7 +88,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
 
 
 def _read_template(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
-    with faults.blamed_on(path):
+    with faults.attribute_errors(path):
         template = read_checkpoint(path, facts) if folders.step_at(path) or folders.trainers(path) else None
     if template is None or "lbann" not in template.native:
         raise not_a_template(path, _TEMPLATE)

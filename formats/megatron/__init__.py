@@ -35,7 +35,7 @@ class _Megatron(Format):
         Option("last_stage_layers", "Megatron's --decoder-last-pipeline-num-layers.", "N"),
     )
     saves = staticmethod(folders.saves)
-    strangers = staticmethod(folders.strangers)
+    unexpected_files = staticmethod(folders.unexpected_files)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .preparing import prepared

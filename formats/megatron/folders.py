@@ -57,16 +57,16 @@ def saves(folder: Location) -> list[Save]:
     return sorted(found, key=lambda save: save.step)
 
 
-def strangers(folder: Location) -> list[str]:
+def unexpected_files(folder: Location) -> list[str]:
     """One checkpoint is a save folder, or a tracker file with a single save folder."""
     found = [path for _, path in folder.matches(SAVE_FOLDER)]
     if not found:
-        return _strangers_in_save(folder)
+        return _unexpected_in_save(folder)
     others = [name for name in folder.names() if name not in (TRACKER, found[-1].name)]
-    return [*others, *(f"{found[-1].name}/{name}" for name in _strangers_in_save(found[-1]))]
+    return [*others, *(f"{found[-1].name}/{name}" for name in _unexpected_in_save(found[-1]))]
 
 
-def _strangers_in_save(folder: Location) -> list[str]:
+def _unexpected_in_save(folder: Location) -> list[str]:
     found = []
     for name in folder.names():
         if re.fullmatch(RANK_FOLDER, name):

@@ -61,7 +61,7 @@ class Torch(Format):
 
         return read_folder(parts_of(path), request) if parts_of(path) else read_file(path, request)
 
-    def strangers(self, folder: Location) -> list[str]:
+    def unexpected_files(self, folder: Location) -> list[str]:
         return [name for name in folder.names() if folder / name not in parts_of(folder)]
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:

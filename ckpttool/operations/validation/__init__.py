@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ... import faults, registry
-from ...engine.jobs import Check, judged
+from ...engine.jobs import Check, collect_findings
 from ...engine.location import Location, PathLike, locate
 from ...engine.resources import Progress, Resources
 from ...engine.runner import run
@@ -71,7 +71,7 @@ def validate(
     verdicts = []
     for path in map(locate, paths):
         try:
-            with faults.blamed_on(path):
+            with faults.attribute_errors(path):
                 verdicts.append(_verdict(path, request))
         except (CkptError, OSError) as error:
             if len(paths) == 1:
@@ -130,7 +130,7 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
         yield Finding.of(error)._replace(message=message, remedy=f"Resume from {opened.path}, or mend the newer one.")
     yield from (finding._replace(file=finding.file or checkpoint.path) for finding in checkpoint.findings)
     checks = []
-    with faults.blamed_on(opened.path):
+    with faults.attribute_errors(opened.path):
         yield from structure_findings(checkpoint, adapter)
         yield from slot_findings(checkpoint)
         yield from progress_findings(opened)
@@ -149,10 +149,10 @@ def _value_findings(opened: Opened, checks: list[Check], resources: Resources) -
     from .values import ValueScan
 
     checkpoint = opened.checkpoint
-    with faults.blamed_on(opened.path):
+    with faults.attribute_errors(opened.path):
         checks = [*checks, *opened.adapter.integrity(checkpoint)]
         scan = ValueScan(checkpoint)
         results = run([*scan.jobs, *(check.job for check in checks)], resources, checkpoint.checksums)
     yield from checksum_findings(checkpoint, results.corrupt)
-    yield from judged(checks, results.values[len(scan.jobs) :])
+    yield from collect_findings(checks, results.values[len(scan.jobs) :])
     yield from scan.findings(results.values[: len(scan.jobs)])

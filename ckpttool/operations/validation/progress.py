@@ -53,7 +53,7 @@ def _step_in_name(opened: Opened, step: int) -> Iterator[Finding]:
         return
     # Only a framework's own naming says that a number is a step.
     parent, name = opened.path.parent, opened.path.name
-    with faults.blamed_on(parent), suppress(CkptError, OSError):
+    with faults.attribute_errors(parent), suppress(CkptError, OSError):
         saves = (save for adapter in registry.formats().values() for save in adapter.saves(parent))
         named = next((save.step for save in saves if save.path.name == name and save.step in numbers), None)
         if named is not None:

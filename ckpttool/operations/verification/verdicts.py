@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from ...checkpoint.checkpoint import Checkpoint
-from ...engine.jobs import judged
+from ...engine.jobs import collect_findings
 from ...engine.runner import Resources, run
 from ...report import Report
 from ..integrity import checksum_findings, replica_checks
@@ -25,7 +25,7 @@ def require_consistent(view: Checkpoint, report: Report) -> None:
     """Training sees only the first of a tensor's stored copies, so the others are compared with it here."""
     checks = replica_checks(view)
     results = run([check.job for check in checks], Resources(), view.checksums)
-    for finding in (*checksum_findings(view, results.corrupt), *judged(checks, results.values)):
+    for finding in (*checksum_findings(view, results.corrupt), *collect_findings(checks, results.values)):
         if finding.severity == "error":
             raise ResumeFailedError(str(finding._replace(remedy=None)), tensor=finding.tensor)
         report.add("note", str(finding._replace(remedy=None, file=None)))
