@@ -81,7 +81,7 @@ def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules:
 
 def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
     base = family.spec.base_prefix if naming == HF else ""
-    rules = [TensorRule(family.spec.derived, stage="first")]
+    rules = [TensorRule([*family.spec.derived, *family.namings[naming].foreign], stage="first")]
     for template, _, _, module in family.mappings[naming]:
         style = family.namings[naming].rules[name].get(template, module.split)
         globs = [NUMBER.sub("*", each) for each in dict.fromkeys([template, template.removeprefix(base)])]

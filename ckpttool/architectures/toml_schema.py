@@ -1,6 +1,7 @@
 """Checking a TOML table against a NamedTuple's annotations, which must not be postponed."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -16,20 +17,22 @@ def parse_table(kind: type[T], table: object) -> T:
     return result
 
 
-def _toml_type(kind: Any) -> Any:
-    origin = get_origin(kind)
-    return dict if hasattr(kind, "_fields") else {Mapping: dict, Sequence: list, Literal: str}.get(origin, kind)
+@cache
+def _options(kind: Any) -> list[tuple[Any, Any, Any, tuple[Any, ...]]]:
+    """Each type that the annotation allows, with the type that TOML has for it, its origin and its arguments."""
+    if (origin := get_origin(kind)) in (Union, UnionType):
+        return [option for each in get_args(kind) if each is not NoneType for option in _options(each)]
+    in_toml = dict if hasattr(kind, "_fields") else {Mapping: dict, Sequence: list, Literal: str}.get(origin, kind)
+    return [(kind, in_toml, origin, get_args(kind))]
 
 
 def _parse(kind: Any, value: Any, path: str) -> Any:
-    options = [k for k in get_args(kind) if k is not NoneType] if get_origin(kind) in (Union, UnionType) else [kind]
-    fitting = [option for option in options if _toml_type(option) in (type(value), Any)]
+    fitting = [option for option in _options(kind) if option[1] in (type(value), Any)]
     if not fitting:
-        expected = " or ".join(dict.fromkeys(_WORDS[_toml_type(option)] for option in options))
+        expected = " or ".join(dict.fromkeys(_WORDS[option[1]] for option in _options(kind)))
         raise UsageError(f"{path} = {value!r} has the wrong type: expected {expected}")
     # Tables of several kinds are told apart by their first key.
-    kind = next((k for k in fitting if len(fitting) > 1 and k._fields[0] in value), fitting[0])
-    origin, arguments = get_origin(kind), get_args(kind)
+    kind, _, origin, arguments = next((o for o in fitting if len(fitting) > 1 and o[0]._fields[0] in value), fitting[0])
     if origin is Literal and value not in arguments:
         raise unknown_choice(path, value, arguments)
     if origin is Sequence:

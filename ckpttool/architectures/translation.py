@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -73,7 +74,12 @@ def _who_can(naming: str) -> str:
 
 def _require_model_type(checkpoint: Checkpoint, family: Family, naming: str) -> None:
     """Many models borrow a family's names and arrange their elements otherwise, so the config has the last word."""
-    if (model_type := checkpoint.config.get("model_type")) not in (None, family.model_type):
+    model_type = checkpoint.config.get("model_type")
+    if foreign := [
+        name for glob in family.namings[naming].foreign for name in fnmatch.filter(checkpoint.weights, glob)
+    ]:
+        model_type = f"a model with {foreign[0]}"
+    if model_type not in (None, family.model_type):
         raise UnsupportedError(
             f"{model_type} has {family.base}'s names, but how it is arranged under {naming} names is not known",
             remedy=_who_can(naming),

@@ -20,7 +20,6 @@ from ckpttool.architectures import (
     LLAMA3_ROPE,
     dimension,
     dimensions,
-    find_family,
     get_family,
     recognise,
     unsupported_settings,
@@ -173,7 +172,7 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
         else:
             report.lose(f"{framework} has no place for {some(unexpected)}", "Leave them out with --exclude.")
         checkpoint = without(checkpoint, unexpected)
-    family = find_family(checkpoint.config.get("model_type")) or get_family(model.family)
+    family = architecture.family if (architecture := recognise(checkpoint)) else get_family(model.family)
     for key, value in unsupported_settings(checkpoint.config, family, "llmc").items():
         report.lose(f"{framework} would compute another model: it cannot have {key} {value}")
     return checkpoint

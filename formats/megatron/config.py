@@ -17,7 +17,7 @@ from ckpttool.architectures import (
     unsupported_settings,
 )
 
-from .names import EMBEDDING, HEAD, QKV, is_gated, parse
+from .names import EMBEDDING, HEAD, QKV, expert_count, is_gated, parse
 
 NAMING = "megatron"
 OURS = "ckpttool_config"
@@ -35,7 +35,7 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     checkpoint.config = {"model_type": facts.get("model_type", config.get("model_type"))}
     found = recognise(checkpoint)
     # The sizes of a model of no family are still worth knowing.
-    table = (found.family if found else get_family("llama")).namings[NAMING]
+    table = (found.family if found else get_family("mixtral" if expert_count(weights) else "llama")).namings[NAMING]
     args = _in_current_terms(args) if args else {}
     if args and "architectures" not in config:
         config |= {key: value for key, value in _config_entries(table, args) if value is not None}
@@ -104,7 +104,7 @@ def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
     config = {key: value for key, value in config.items() if key not in lost}
     if "sliding_window" in lost and config.get("model_type") != "llama":
-        # Left out, it would be Mistral's or Qwen's default.
+        # Left out, it would be the class's default.
         config["sliding_window"] = None
         config.pop("layer_types", None)
     args: dict[str, Any] = {}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +16,10 @@ from ckpttool.adapter import Ordered, Split, Tensor
 from ckpttool.architectures import shipped_families
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
-POSITIONS = "embedding.position_embeddings.weight"
 EXTRA_STATE = "_extra_state"
 LOCAL, ENGINE, PRE_CORE = "local", "transformer_engine", "legacy"
 
-QKV, PROJECTION = "self_attention.linear_qkv", "self_attention.linear_proj"
-ATTENTION = "self_attention.core_attention"
+QKV, ATTENTION = "self_attention.linear_qkv", "self_attention.core_attention"
 _MODEL = tomllib.loads(Path(__file__).with_name("gpt_model.toml").read_text())
 _FIRST, _LAST = _MODEL["first"], _MODEL["last"]
 _LAYER_ORDER = {name: start + _MODEL["layer_rest"] for name, start in _MODEL["layer_start"].items()}
@@ -29,17 +27,7 @@ _KINDS = ("weight", "bias", "gate_weight", "expert_bias", EXTRA_STATE)
 _NAME = re.compile(r"(?:decoder\.layers\.([0-9]{1,6})\.(?:mlp\.experts\.local_experts\.([0-9]{1,6})\.)?)?(.*)", re.S)
 _FUSED_NORMS = {"input_layernorm": QKV, "pre_mlp_layernorm": "mlp.linear_fc1"}
 _GROUPED = re.compile(r"mlp\.experts\.(linear_fc[12])\.(weight|bias|_extra_state)([0-9]*)$")
-_PRE_CORE_LINEARS = {
-    QKV: "self_attention.query_key_value",
-    PROJECTION: "self_attention.dense",
-    "mlp.linear_fc1": "mlp.dense_h_to_4h",
-    "mlp.linear_fc2": "mlp.dense_4h_to_h",
-}
-_PRE_CORE_NORMS = {
-    "input_layernorm": "input",
-    "pre_mlp_layernorm": "post_attention",
-    "decoder.final_layernorm": "final",
-}
+_PRE_CORE_LINEARS, _PRE_CORE_NORMS = _MODEL["legacy_linears"], _MODEL["legacy_norms"]
 _FROM_PRE_CORE = {
     **{old.removeprefix(cut): new for new, old in _PRE_CORE_LINEARS.items() for cut in ("", "self_")},
     **{f"{old}_{norm}": new for new, old in _PRE_CORE_NORMS.items() for norm in ("norm", "layernorm")},
@@ -114,6 +102,20 @@ def layer_count(names: Iterable[str]) -> int:
 
 def expert_count(names: Iterable[str]) -> int:
     return 1 + max((expert for name in names if (expert := parse(name).expert) is not None), default=-1)
+
+
+def required_weights(names: Collection[str]) -> Iterator[str]:
+    """Those that a whole model with these layers and experts has."""
+    required, experts = _MODEL["required"], range(expert_count(names))
+    sparse = {parse(name).layer for name in names if parse(name).expert is not None}
+    yield from (f"{module}.weight" for module in required["ends"])
+    for layer in range(layer_count(names) or 1):
+        for module in required["layer"] + required["sparse" if layer in sparse else "dense"]:
+            yield str(Name(layer, None, module, "weight"))
+        if layer in sparse:
+            yield from (
+                str(Name(layer, expert, module, "weight")) for expert in experts for module in required["expert"]
+            )
 
 
 def flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

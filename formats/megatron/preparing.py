@@ -33,14 +33,13 @@ from .names import (
     HEAD,
     LOCAL,
     PRE_CORE,
-    PROJECTION,
-    QKV,
     Dialect,
     Name,
     expert_count,
     is_gated,
     layer_count,
     parse,
+    required_weights,
 )
 from .optimizer_fitting import with_megatron_optimizer
 from .rules import NATIVE
@@ -148,17 +147,8 @@ def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
             f"Megatron's {dialect.implementation} GPT model has no place for {some(unexpected)}",
             remedy="Leave them out with --exclude.",
         )
-    layers, experts = range(layer_count(weights)), range(expert_count(weights))
-    sparse = {parse(name).layer for name in weights if parse(name).expert is not None}
-    needed = [EMBEDDING, "decoder.final_layernorm.weight", HEAD]
-    for layer in layers or [0]:
-        modules = ["input_layernorm", PROJECTION, QKV, "pre_mlp_layernorm"]
-        mlps = [f"mlp.experts.local_experts.{expert}" for expert in experts] if layer in sparse else ["mlp"]
-        modules += [f"{mlp}.linear_fc{number}" for mlp in mlps for number in (1, 2)]
-        needed += [f"decoder.layers.{layer}.{module}.weight" for module in modules + ["mlp.router"] * (layer in sparse)]
-        if absent := [name for name in needed if name not in weights and name not in ties]:
-            raise RefusedError(f"Megatron needs a whole model, and {some(absent)} is absent")
-        needed = []
+    if absent := next((name for name in required_weights(weights) if name not in weights and name not in ties), None):
+        raise RefusedError(f"Megatron needs a whole model, and {absent} is absent")
     return replace(checkpoint, ties=ties)
 
 

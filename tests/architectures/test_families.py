@@ -201,3 +201,11 @@ def test_an_adapter_inside_a_known_module_is_not_split_like_it(tmp_path):
     model.weights["model.layers.0.self_attn.q_proj.lora_A.weight"] = from_numpy(np.ones((2, 12), np.float32))
     with pytest.raises(ckpttool.RefusedError, match=r"no rule in llama covers .*lora_A"):
         ckpttool.reshard(model, tmp_path / "out", to="ranks", tp=2)
+
+
+def test_query_norms_under_metas_names_are_never_taken_for_a_llamas(tmp_path):
+    ckpttool.convert(hf_folder(tmp_path / "hf"), tmp_path / "meta.safetensors", names="meta", with_state=True)
+    model = ckpttool.open(tmp_path / "meta.safetensors")
+    model.weights["layers.0.attention.q_norm.weight"] = from_numpy(np.ones(4, np.float32))
+    with pytest.raises(ckpttool.UnsupportedError, match="how it is arranged under meta names is not known"):
+        ckpttool.convert(model, tmp_path / "out", to="hf", allow_loss=True)

@@ -61,18 +61,23 @@ def get_family(name: str) -> Family:
 
 
 @cache
-def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], list[str]]:
-    """The file over those that it extends, and their names from the first to its own."""
+def _parse_file(path: Path) -> dict[str, Any]:
     import tomllib
 
+    return tomllib.loads(path.read_text("utf-8"))
+
+
+def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], list[str]]:
+    """The file over those that it extends, and their names from the first to its own."""
     if (path := _file_of(name)) is None:
         raise unknown_choice(f"family that {variants[-1]}.toml extends", name, _SHIPPED)
     try:
-        table = tomllib.loads(path.read_text("utf-8"))
+        table = dict(_parse_file(path))
         if (parent := table.pop("extends", None)) in (name, *variants):
             raise ValueError(f"`extends` leads back to {parent}")
         inherited, lineage = _read(str(parent), (*variants, name)) if parent else ({}, [])
-        return _merge({k: v for k, v in inherited.items() if k != "class_name"}, table), [*lineage, name]
+        inherited.pop("class_name", None)
+        return _merge(inherited, table), [*lineage, name]
     except (OSError, ValueError) as error:
         raise UsageError(f"the family file is not valid: {error}", file=path) from error
 

@@ -41,9 +41,11 @@ class Family:
         self._modules = {**spec.modules, **{spec.layer_prefix + name: module for name, module in spec.layer.items()}}
         self.mappings = {name: list(self._mappings(name, naming)) for name, naming in spec.namings.items()}
         self.mappings[HF] = [Mapping(name, (name,), (), module) for name, module in self._modules.items()]
-        roles = {module.role for module in self._modules.values()}
-        if not roles >= {"embedding", "head", "mlp_output", *(() if "qkv" in roles else ("key", "attention_output"))}:
-            raise UsageError("it needs the roles embedding, head, mlp_output, and qkv or key and attention_output")
+        for name, mappings in self.mappings.items():
+            roles = {mapping.module.role for mapping in mappings}
+            needed = ("embedding", "head", "mlp_output", *(() if "qkv" in roles else ("key", "attention_output")))
+            if absent := [role for role in needed if role not in roles]:
+                raise UsageError(f"its {name} names need a module with the role {absent[0]}")
 
     def hf_name(self, role: str) -> str:
         return next(name for name, module in self._modules.items() if module.role == role)

@@ -39,6 +39,7 @@ class Naming(NamedTuple):
     layer_prefix: str
     modules: Mapping[str, str | Row] = {}
     layer: Mapping[str, str | Row] = {}
+    foreign: Sequence[str] = ()
     pads_vocabulary: bool = False
     defaults: Mapping[str, Any] = {}
     supports: Mapping[str, Sequence[Any]] = {}

@@ -22,7 +22,6 @@ from ...tensors.build import file_of
 from ...text import some
 from . import rules
 
-_LAYER = re.compile(r"((?:[^.]+\.)*?(?:layers|h)\.)([0-9]{1,9})(\..+)")
 _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
 
 
@@ -106,9 +105,9 @@ def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     stem, names = architecture.roles["mlp_output"].name.partition("{layer}")[0], checkpoint.with_aliases()
     layers: dict[int, list[str]] = defaultdict(list)
-    for match in map(_LAYER.fullmatch, names):
-        if match and match[1] == stem and not architecture.family.is_derived(match[0]):
-            layers[int(match[2])].append(match[3])
+    for match in map(re.compile(re.escape(stem) + r"([0-9]{1,9})(\..+)").fullmatch, names):
+        if match and not architecture.family.is_derived(match[0]):
+            layers[int(match[1])].append(match[2])
     if not layers:
         return
     if absent := max(layers) + 1 - len(layers):
