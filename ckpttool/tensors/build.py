@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -154,7 +154,9 @@ def file_of(tensor: Tensor) -> str | None:
 
 
 def sources_of(tensors: Iterable[Tensor]) -> set[Source]:
-    found: set[Source] = set()
-    for tensor in {tensor.uncropped() or tensor for tensor in tensors}:
-        found |= tensor.sources()
+    """The sources of all operands: a quick superset of those that are read."""
+    found, level = set[Source](), set(tensors)
+    while level:
+        found.update(node.source for node in level if type(node) is View and node.numel)
+        level = set(chain.from_iterable(node.operands() for node in level))
     return found

@@ -164,10 +164,6 @@ class Tensor(ABC):
         for operand in self.operands():
             yield from operand.views()
 
-    def sources(self) -> set[Source]:
-        """The sources of all operands: a quick superset of those that `views` read."""
-        return set[Source]().union(*[operand.sources() for operand in self.operands()])
-
     def uncropped(self) -> Tensor | None:
         """A tensor whose rows hold all that this one's rows read, if other column shards are likely to share it."""
         return None
@@ -228,9 +224,6 @@ class View(Tensor):
     def views(self) -> Iterator[View]:
         if 0 not in self.shape:
             yield self
-
-    def sources(self) -> set[Source]:
-        return set() if 0 in self.shape else {self.source}
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         from .gather import gather

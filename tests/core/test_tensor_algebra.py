@@ -28,6 +28,7 @@ from ckpttool.engine.crc import Crc32
 from ckpttool.engine.jobs import Job
 from ckpttool.engine.output import stream
 from ckpttool.engine.runner import Resources, run
+from ckpttool.tensors.build import sources_of
 from ckpttool.tensors.source import Source
 
 
@@ -109,7 +110,7 @@ def test_chains_of_operations_agree_with_numpy(many_parts, shape, data):
             tensor = tensor.pad(axis, array.shape[axis])
     tensor = pickle.loads(pickle.dumps(tensor))
     assert tensor.shape == array.shape
-    assert tensor.sources() >= {view.source for view in tensor.views()}
+    assert sources_of([tensor]) >= {view.source for view in tensor.views()}
     assert tensor.tobytes() == array.tobytes()
     assert b"".join(stream([tensor], block_bytes=data.draw(st.sampled_from([4, 24, 100])))) == array.tobytes()
     assert run([Job(Crc32(), [tensor])], Resources(1, 1)).values[0].crc32 == zlib.crc32(array.tobytes())
