@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from .. import faults
-from ..checkpoint.checkpoint import Checkpoint, Group, Replicas
+from ..checkpoint.checkpoint import Checkpoint, Replicas
+from ..checkpoint.optimizers.state import sort_groups
 from ..checkpoint.rearrange import Move, follows, rearrange, renamed, require_names, without
 from ..errors import RefusedError, UnsupportedError, unknown_choice
 from ..findings import Rule
@@ -151,12 +152,8 @@ def to_hf_names(
 def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     """Loaders pair optimizer state with parameters by position, and the other framework had an order of its own."""
     groups = [group.params for optimizer in checkpoint.optimizers for group in optimizer.groups]
-    places = {name: place for place, name in enumerate(order_to_write(checkpoint, groups) if groups else ())}
-
-    def ordered(group: Group) -> Group:
-        return Group(sorted(group.params, key=lambda name: places.get(name, len(places))), group.settings)
-
-    return replace(checkpoint, optimizers=[replace(o, groups=[*map(ordered, o.groups)]) for o in checkpoint.optimizers])
+    order = order_to_write(checkpoint, groups) if groups else ()
+    return replace(checkpoint, optimizers=[sort_groups(optimizer, order) for optimizer in checkpoint.optimizers])
 
 
 def _apply_mappings(

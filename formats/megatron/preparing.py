@@ -23,6 +23,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import with_vocabulary
 
+from ..codecs.pickles.numpy_values import count
 from .config import OURS, derive_args, query_groups
 from .grid import Grid, chunk_sizes
 from .names import (
@@ -226,8 +227,11 @@ def _padded(
 
 
 def _require_divisible(
-    checkpoint: Checkpoint, args: Mapping[str, Any], grid: Grid, dialect: Dialect, report: Report
+    checkpoint: Checkpoint, args: dict[str, Any], grid: Grid, dialect: Dialect, report: Report
 ) -> None:
+    for arg, key in ("num_attention_heads", "num_attention_heads"), ("num_query_groups", "num_key_value_heads"):
+        if args.get(arg) is None and (arg == key or args.get("group_query_attention")):
+            args[arg] = checkpoint.fact(key, f"to share the heads among ranks, since the stored args have no {arg}")
     heads, groups, tp = args["num_attention_heads"], query_groups(args), grid.tp
     if heads % tp or (groups % tp and (tp % groups or dialect.implementation == PRE_CORE)):
         raise RefusedError(f"{heads} heads in {groups} query groups cannot be shared equally by --tp {tp}")
@@ -268,7 +272,7 @@ def _set_data_parallel(args: dict[str, Any], grid: Grid, request: WriteRequest) 
     dp = lcm(asked, expert_ranks // gcd(expert_ranks, grid.tp * context))
     if dp != asked:
         request.report.add("note", f"DP is recorded as {dp}, because --ep {grid.ep} needs that many ranks")
-    batch, micro = args.get("global_batch_size"), args.get("micro_batch_size")
+    batch, micro = args.get("global_batch_size"), count(args.get("micro_batch_size"))
     if batch and batch % dp:
         raise RefusedError(f"the global batch of {batch} cannot be shared equally by DP {dp}", remedy="Pass --dp.")
     if batch and micro and batch // dp % micro:

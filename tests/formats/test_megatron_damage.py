@@ -191,3 +191,15 @@ def test_force_replaces_one_checkpoint_and_nothing_else(llama):
     assert ckpttool.open(llama).layout.pp == 2
     (llama / "iter_0000003/mp_rank_00_000/notes.txt").write_text("mine")
     assert "notes.txt" in run("reshard", LLAMA, llama, "--force", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arg", "fact"), [("num_attention_heads", "num_attention_heads"), ("num_query_groups", "num_key_value_heads")]
+)
+def test_a_head_count_that_the_args_lack_is_asked_for(llama, tmp_path, arg, fact):
+    heads = ckpttool.open(llama).config[fact]
+    set_args(llama, **{arg: None})
+    with pytest.raises(ckpttool.RefusedError, match=f"--assume {fact}="):
+        ckpttool.convert(llama, tmp_path / "out", to="megatron-dist")
+    ckpttool.convert(llama, tmp_path / "out", to="megatron-dist", assume={fact: heads})
+    assert ckpttool.open(tmp_path / "out").native["megatron"]["args"][arg] == heads
