@@ -6,9 +6,8 @@ from .rules import catalogue
 
 _INTRODUCTION = """# Rules
 
-Each finding of [`validate`](validate.md) has the code of one of these rules. Codes are stable; `--ignore` takes them.
-An *error* means damaged, incomplete or self-contradictory. A *warning* means sound files that will not resume as
-expected. A *note* is for information. A rule that several formats share is listed under the first of them.
+Each finding of [`validate`](validate.md) prints one of these stable codes, and a remedy. An *error* means damaged or
+incomplete files, and a *warning* sound files that will not resume as expected. Formats may share a rule.
 
 This page is generated: `python -m ckpttool.operations.validation.reference > docs/rules.md`.
 """
@@ -18,14 +17,9 @@ _TITLES = {"reading": "Files and layout, in any format", "validation": "Values, 
 def page() -> str:
     lines = [_INTRODUCTION]
     for home, rules in catalogue().items():
-        lines += [
-            f"## {_TITLES.get(home, f'`{home}`')}",
-            "",
-            "| Code | Severity | Meaning | Remedy |",
-            "|---|---|---|---|",
-        ]
+        lines += [f"## {_TITLES.get(home, f'`{home}`')}", "", "| Code | Severity | Meaning |", "|---|---|---|"]
         for rule in rules:
-            cells = (f"`{rule.code}`", rule.severity, rule.summary, rule.remedy or "")
+            cells = (f"`{rule.code}`", rule.severity, rule.summary)
             lines.append("| " + " | ".join(cell.replace("|", "\\|").replace("<", "&lt;") for cell in cells) + " |")
         lines.append("")
     return "\n".join(lines)
