@@ -35,11 +35,13 @@ def test_every_pair_of_frameworks_keeps_weights_and_moments(start, tmp_path):
     facts = {"config": folder / "checkpoint-2" / "config.json"}
     unstored = {"llmc": {"learning_rate": 0.01, "adam_beta2": 0.999, "weight_decay": 0}}
     for first in HOLDS[model_type]:
-        ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, **facts)
+        ckpttool.convert(folder / "in.pt", tmp_path / first, to=first, sync=False, allow_loss=first == "llmc", **facts)
     for first, second in itertools.permutations(HOLDS[model_type], 2):
         out = tmp_path / f"{first} to {second}"
         assume = None if second in ("infinitrain", "llmc") else unstored.get(first)
-        ckpttool.convert(tmp_path / first, out, to=second, assume=assume, sync=False, **facts)
+        # Only llm.c has other betas.
+        other_betas = second == "llmc" or (first, second) == ("llmc", "infinitrain")
+        ckpttool.convert(tmp_path / first, out, to=second, assume=assume, sync=False, allow_loss=other_betas, **facts)
         differences = ckpttool.diff(tmp_path / "hf-trainer", out, **facts).differences
         assert [
             d for d in differences if d.name.startswith(("model/", "optim/")) and not d.name.endswith("/master")

@@ -112,7 +112,8 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
 
     as_read = replace(checkpoint)
     # transformers writes null for a number that it derives, such as Mixtral's head_dim.
-    derived = {key for key in ("head_dim", "num_key_value_heads") if config.get(key) is None and key in as_read.config}
+    sizes = ("head_dim", "num_key_value_heads", "n_inner")
+    derived = {key for key in sizes if config.get(key) is None and _config_entry(as_read, key) is not None}
     configured = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
     checkpoint.config = configured
     for key in assumed:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
-    Group,
     Instance,
     Optimizer,
     OutputFile,
@@ -17,7 +17,6 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
-    complete_groups,
     dtypes,
     full,
     in_torch_terms,
@@ -25,7 +24,6 @@ from ckpttool.adapter import (
     rebuilt,
     require_names,
     some,
-    torch_switches,
     unknown_choice,
     with_masters_as_weights,
 )
@@ -34,7 +32,7 @@ from ckpttool.architectures import LiveNames
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
 from ..torch.composing import compose, spelling, state_dict
-from ..torch.optimizers import optimizer_tree
+from ..torch.optimizers import optimizer_tree, torch_groups
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -78,16 +76,7 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 
 
 def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
-    report, groups = request.report, []
-    base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
-    switches = torch_switches(optimizer.kind)
-    for number, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, "dcp.load")):
-        settings = {**switches, **stored}
-        if added := [key for key in switches if key not in stored]:
-            report.add("made up", f"the optimizer's {some(added, 8)}, which dcp.load asks for")
-        if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
-            settings.setdefault("initial_lr", base_rates[number])
-        groups.append(Group(params, settings))
+    report, groups = request.report, torch_groups(optimizer, checkpoint, "dcp.load", request.report)
     if len(groups) > 1:
         sizes = some(len(group.params) for group in groups)
         report.add(
@@ -131,6 +120,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
     if len(set(keys.values())) != len(keys):
         raise UsageError("--nest would store two entries under one key")
+    _require_every_rank(entries, mesh, request)
     _report(checkpoint, native, request)
     # As entries, empty dicts would make `dcp.load` take the folder for one of PyTorch 2.3.
     empty = {key for key, value in entries.items() if isinstance(value, Mapping)}
@@ -245,6 +235,16 @@ def _moved(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
             raise UsageError(f"--nest {move} is not OLD=NEW with OLD a key of the output", remedy=f"Its keys: {tops}.")
         result |= {key: (*after, *paths[key][len(before) :]) for key in below}
     return result
+
+
+def _require_every_rank(entries: Mapping[str, Any], mesh: Mesh, request: WriteRequest) -> None:
+    """Each rank asks `dcp.load` for its own entry, as torchtitan's data loaders do."""
+    ranks = {match[0]: int(match[1]) for key in entries if (match := re.match(r".*\bdp_rank_([0-9]{1,9})\b", key))}
+    if request.resharding and request.layout.dp and ranks and set(ranks.values()) != set(range(mesh.dp)):
+        request.report.lose(
+            f"{some(ranks)} hold each rank's own state, which cannot be divided among {mesh.dp} ranks",
+            "The resumed run must leave these keys out of what it loads.",
+        )
 
 
 def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: WriteRequest) -> None:

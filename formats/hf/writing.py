@@ -53,9 +53,11 @@ def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     return config
 
 
-def companion_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+def companion_files(
+    checkpoint: Checkpoint, request: WriteRequest, config: dict[str, Any] | None = None
+) -> list[OutputFile]:
     files = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name != "config.json"]
-    if config := model_config(checkpoint, request.report):
+    if config := config or model_config(checkpoint, request.report):
         files.append(json_file("config.json", config, sort_keys=True))
     return files
 

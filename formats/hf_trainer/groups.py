@@ -11,6 +11,7 @@ from ckpttool.adapter import (
     Checkpoint,
     Group,
     Optimizer,
+    RefusedError,
     Report,
     Tensor,
     WriteRequest,
@@ -115,23 +116,37 @@ def _trainer_groups(
     """In the model's order; for an unknown model, in one that both the weights and the optimizer bear out."""
     orders = parameter_orders(checkpoint)
     if given:
-        return orders[0]._replace(names=given[0]).trainer_groups() if orders else decay_groups(given[0])
-    if not orders:
+        return orders[0]._replace(names=given[0]).trainer_groups() if orders else _groups_by_name(checkpoint, given[0])
+    is_open = len({repr(order.trainer_groups()) for order in orders}) > 1 and not checkpoint.config.get("model_type")
+    if is_open or not orders:
         lists = [group.params for group in groups]
         names = [name for group in lists for name in group]
         places = {name: place for place, name in enumerate(checkpoint.weights)}
-        if names != sorted(names) and places.keys() >= set(names):
-            if tuple(lists) == decay_groups(names):
+        if places.keys() >= set(names):
+            # A script may sort its parameters, and a container its tensors, so a sorted order shows nothing.
+            is_sorted = all(group == sorted(group) for group in lists)
+            agree = all(group == sorted(group, key=places.__getitem__) for group in lists)
+            is_shown = not is_sorted or (agree and list(places) != sorted(places))
+            if is_shown and tuple(lists) == decay_groups(names):
                 report.add("assumed", "that the source's two groups, which follow Trainer's rule, are in its order")
                 return decay_groups(names)
-            if all(group == sorted(group, key=places.__getitem__) for group in lists):
-                report.add(
-                    "assumed",
-                    "that the parameters are in the order of the stored weights, and that each LayerNorm's name shows "
-                    "it to be one; --param-order gives Trainer's groups exactly",
-                )
-                return decay_groups(sorted(names, key=places.__getitem__))
+            if is_shown and agree:
+                report.add("note", "the parameters are in the order that the stored weights and the optimizer share")
+                return _groups_by_name(checkpoint, sorted(names, key=places.__getitem__))
     return parameter_order(checkpoint).trainer_groups()
+
+
+def _groups_by_name(checkpoint: Checkpoint, names: list[str]) -> tuple[list[str], list[str]]:
+    """Trainer also spares every `nn.LayerNorm` from decay, whatever its name."""
+    decayed, spared = decay_groups(names)
+    weights = checkpoint.with_aliases()
+    vectors = [name for name in decayed if name.endswith(".weight") and name in weights and weights[name].ndim == 1]
+    if unclear := [name for name in vectors if name.removesuffix("weight") + "running_mean" not in weights]:
+        raise RefusedError(
+            f"Trainer's groups depend on whether {some(unclear)} belongs to a LayerNorm, which the files do not show",
+            remedy="Pass --param-order with two JSON lists: the decayed parameters, then the biases and LayerNorms.",
+        )
+    return decayed, spared
 
 
 def _converted(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:

@@ -62,7 +62,8 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     else:
         # The script builds the model, so a config of just the few keys that the user gave is not held against it.
         require_fit(saved, config if "architectures" in config else {}, request)
-        files = companion_files(saved, request)
+        resumes_in_5 = request.with_state and target.version == 5
+        files = companion_files(saved, request, _with_one_scaling(config) if resumes_in_5 else config)
     files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
     if not request.with_state:
         return files
@@ -122,6 +123,16 @@ def _config(checkpoint: Checkpoint, target: _Target, report: Report) -> dict[str
     if not str(config.get("transformers_version")).startswith(f"{target.version}."):
         config.pop("transformers_version", None)
     return config
+
+
+def _with_one_scaling(config: dict[str, Any]) -> dict[str, Any]:
+    """Trainer 5 parses the config with the base class as it resumes, which crashes on these in version 4's spelling."""
+    scaling = config.get("rope_scaling")
+    kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
+    if kind not in ("llama3", "yarn", "longrope") or "rope_theta" not in config:
+        return config
+    parameters = {**config["rope_scaling"], "rope_type": kind, "rope_theta": config["rope_theta"]}
+    return {"rope_parameters": parameters} | {key: value for key, value in config.items() if key != "rope_scaling"}
 
 
 def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:

@@ -141,7 +141,8 @@ def _groups(
         if setting_of(given.get(name, {}), key) not in (None, setting_of(settings[role], key))
     ]
     if changed:
-        report.add("dropped", f"{some(changed)}: Megatron has one set of settings, and decays only matrices")
+        message = f"Megatron would change the {some(changed)}: it has one set of settings, and decays only matrices"
+        report.lose(message, WEIGHTS_ONLY)
     return [Group(members[role], settings[role]) for role in sorted(members)]
 
 

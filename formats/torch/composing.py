@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Optimizer,
     Ordered,
     Ref,
     RefusedError,
@@ -28,11 +30,12 @@ from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import number, numpy_tensor
 from .container import save
 from .finding import dotted
-from .optimizers import optimizer_tree
+from .optimizers import optimizer_tree, torch_groups
 from .state_dicts import is_tensor
 from .training import NATIVE, ORDER_LOST
 
 _GONE = Ref("gone")
+_LIGHTNING = "pytorch-lightning_version"
 
 
 def compose_file(checkpoint: Checkpoint, request: WriteRequest) -> list[Segment]:
@@ -53,9 +56,14 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
         return _model_alone(native, checkpoint, request)
     if native and len(native["optimizers"]) == len(checkpoint.optimizers):
         return _refilled(native, checkpoint, request)
+    if request.name.endswith(".ckpt") and any(_LIGHTNING in path for path, _ in walk(checkpoint.native)):
+        request.report.lose(
+            "Lightning saved this run, and would not load this file: its own entries cannot be put together yet",
+            "Name the output .pt for a plain PyTorch file.",
+        )
     trainer = checkpoint.trainer
     optimizers = [
-        optimizer_tree(in_torch_terms(o, request.report), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
+        optimizer_tree(_loadable(o, checkpoint, request), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
         for o in checkpoint.optimizers
     ]
     state = {
@@ -68,6 +76,15 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
     }
     known = {key: value for key, value in state.items() if value is not None}
     return {"model": state_dict(checkpoint), **known} if known else state_dict(checkpoint)
+
+
+def _loadable(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
+    optimizer = in_torch_terms(optimizer, request.report)
+    # Bare slots stay bare: no script's optimizer could take them by position.
+    if optimizer.unnamed or not optimizer.groups or not optimizer.presumed_kind():
+        return optimizer
+    groups = torch_groups(optimizer, checkpoint, "load_state_dict", request.report)
+    return replace(optimizer, groups=groups)
 
 
 def _model_alone(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:

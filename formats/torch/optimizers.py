@@ -11,9 +11,13 @@ from ckpttool.adapter import (
     Checkpoint,
     Group,
     Optimizer,
+    Report,
     Tensor,
+    complete_groups,
     expect,
     faults,
+    some,
+    torch_switches,
 )
 
 from ..codecs.pickles.numpy_values import count, number
@@ -87,6 +91,21 @@ def describe(optimizer: Optimizer) -> None:
 def learning_rate(checkpoint: Checkpoint) -> Any:
     groups = [group for optimizer in checkpoint.optimizers for group in optimizer.groups]
     return number(groups[0].settings.get("lr")) if groups else None
+
+
+def torch_groups(optimizer: Optimizer, checkpoint: Checkpoint, loader: str, report: Report) -> list[Group]:
+    """A loaded group replaces the live one whole, so it needs every setting that PyTorch's update reads."""
+    groups = []
+    base_rates = (checkpoint.trainer.scheduler or {}).get("base_lrs")
+    switches = torch_switches(optimizer.kind)
+    for index, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, loader)):
+        settings = {**switches, **stored}
+        if added := [key for key in switches if key not in stored]:
+            report.add("made up", f"the optimizer's {some(added, 8)}, which {loader} asks for")
+        if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
+            settings.setdefault("initial_lr", base_rates[index])
+        groups.append(Group(params, settings))
+    return groups
 
 
 def optimizer_tree(

@@ -112,7 +112,7 @@ def test_a_tie_that_the_weights_contradict_names_the_way_out(tmp_path):
 
 
 def test_the_data_position_survives_infinitrain(tmp_path):
-    ckpttool.convert(LLMC_RUN, tmp_path / "step", to="infinitrain", assume={"global_batch_size": 4}, sync=False)
+    ckpttool.convert(LLMC_RUN, tmp_path / "step", to="infinitrain", assume={"global_batch_size": 4}, allow_loss=True)
     ckpttool.convert(tmp_path / "step", tmp_path / "out", to="megatron", assume={"learning_rate": 0.1}, sync=False)
     assert ckpttool.open(tmp_path / "out").trainer.samples == 12
 

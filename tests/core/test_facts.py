@@ -103,7 +103,7 @@ def test_every_writer_asks_for_the_same_settings_and_takes_them(tmp_path, target
         ("out", "llmc", "learning_rate=1e-5"),
         ("out", "infinitrain", "save_steps=7"),
         ("out.safetensors", "safetensors", "adam_beta2=0.99"),
-        ("out.pt", "torch", "sgd_momentum=0.9"),
+        ("out.safetensors", "safetensors", "sgd_momentum=0.9"),
         ("out", "lbann", "loss_factor=2"),
     ],
 )

@@ -175,7 +175,7 @@ def test_ranks_that_stop_shuffling_share_one_position(save, tmp_path):
 def test_adams_count_is_the_step_of_a_source_that_has_no_other(tmp_path):
     checkpoint = ckpttool.open(with_adam(hf_gpt2(tmp_path / "hf"), step=5))
     checkpoint.trainer.step = None
-    ckpttool.convert(checkpoint, tmp_path / "out", to="llmc")
+    ckpttool.convert(checkpoint, tmp_path / "out", to="llmc", allow_loss=True)
     assert words(tmp_path / "out/state_00000005_00000.bin")[32] == 5
 
 
@@ -191,9 +191,9 @@ def test_an_older_position_in_bytes_is_kept_or_reported(tmp_path):
 
 def test_masters_are_kept_and_used_or_said_to_be_rebuilt(tmp_path):
     master = ckpttool.open(LLMC_RUN)["optim/transformer.wpe.weight/master"].tobytes()
-    assert "master weights" in run("convert", LLMC_RUN, tmp_path / "step", "--to", "infinitrain").text
+    assert "master weights" in run("convert", LLMC_RUN, tmp_path / "step", "--to", "infinitrain", "--allow-loss").text
     assert ckpttool.open(tmp_path / "step")["transformer.wpe.weight"].tobytes() == master
-    assert "rebuilt" in run("convert", tmp_path / "step", tmp_path / "back", "--to", "llmc").text
+    assert "rebuilt" in run("convert", tmp_path / "step", tmp_path / "back", "--to", "llmc", "--allow-loss").text
     state = body(tmp_path / "back" / STATE.format(0), ELEMENTS)
     assert "rebuilt" not in run("reshard", LLMC_RUN, tmp_path / "one", "--dp", 1).text
     assert np.array_equal(state, body(tmp_path / "one" / STATE.format(0), ELEMENTS))
@@ -211,7 +211,7 @@ def test_bf16_without_masters_stays_so_and_is_a_warning(tmp_path):
 
 def test_another_frameworks_moments_are_transposed_with_their_weights(tmp_path):
     source = with_adam(hf_gpt2(tmp_path / "hf"))
-    result = run("reshard", source, tmp_path / "out", "--to", "llmc", "--dp", 2, "--zero", 1)
+    result = run("reshard", source, tmp_path / "out", "--to", "llmc", "--dp", 2, "--zero", 1, "--allow-loss")
     assert "betas (0.9, 0.999)" in result.text
     assert (tmp_path / "out/DONE_00000005").read_bytes() == b""
     key = "optim/transformer.h.1.attn.c_proj.weight/exp_avg"
@@ -233,7 +233,9 @@ def test_what_will_train_differently_is_reported(tmp_path, target):
     checkpoint.replicas.clear()
     checkpoint.optimizers[0].groups[0].settings["bias_correction"] = False
     ckpttool.convert(checkpoint, tmp_path / "flat.safetensors", with_state=True)
-    text = " ".join(run("convert", tmp_path / "flat.safetensors", tmp_path / "out", "--to", target).text.split())
+    command = ("convert", tmp_path / "flat.safetensors", tmp_path / "out", "--to", target)
+    run(*command, status=2)
+    text = " ".join(run(*command, "--allow-loss").text.split())
     assert f"copies for the tied {shared}" in text
     assert "bias_correction False" in text
 

@@ -329,11 +329,11 @@ def test_parameters_at_different_steps_are_not_given_one_in_silence(tmp_path):
         ckpttool.convert(source, tmp_path / "out", to="megatron")
 
 
-def test_betas_of_one_group_alone_are_reported_as_dropped(tmp_path):
+def test_betas_of_one_group_alone_are_a_loss(tmp_path):
     source = ckpttool.open(ZERO3, config=ZERO3.parent / "config.json")
     source.optimizers[0].groups[1].settings["betas"] = (0.5, 0.6)
-    report = ckpttool.convert(source, tmp_path / "out", to="megatron").report
-    assert any(entry.kind == "dropped" and "betas of" in entry.message for entry in report)
+    report = ckpttool.convert(source, tmp_path / "out", to="megatron", allow_loss=True).report
+    assert any(entry.kind == "lost" and "betas of" in entry.message for entry in report)
 
 
 def test_an_fp16_run_keeps_its_loss_scale(tmp_path):

@@ -395,7 +395,9 @@ def test_a_name_that_two_networks_have_goes_to_the_one_that_fits_or_to_neither(t
 
 def test_momentum_that_cannot_be_converted_starts_again(tmp_path):
     state = {"w": {"momentum_buffer": full(dtypes.FLOAT32, (3,), -2)}}
-    optimizer = Optimizer("sgd", [Group(["w"], {"lr": 0.0, "momentum": 0.9})], state, rule={"momentum_scale": 0})
+    optimizer = Optimizer(
+        "sgd", [Group(["w"], {"lr": 0.0, "momentum": 0.9, "weight_decay": 0})], state, rule={"momentum_scale": 0}
+    )
     checkpoint = ckpttool.Checkpoint({"w": zeros(dtypes.FLOAT32, (3,))}, optimizers=[optimizer])
     ckpttool.convert(checkpoint, tmp_path / "out.pt", allow_loss=True)
     assert torch.load(tmp_path / "out.pt")["optimizer"]["state"][0]["momentum_buffer"].tolist() == [0, 0, 0]

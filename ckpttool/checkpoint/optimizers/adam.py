@@ -76,6 +76,6 @@ def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str,
             for key, value in {**fixed, **_PLAIN_ADAM}.items():
                 theirs = group.settings.get(key)
                 if theirs is not None and (tuple(theirs) if isinstance(theirs, list) else theirs) != value:
-                    report.add("dropped", f"the optimizer's {key} {theirs}: {framework} always trains with {value}")
+                    report.lose(f"the optimizer's {key} {theirs}: {framework} always trains with {value}", WEIGHTS_ONLY)
         if optimizer.rule.get("eps_before_correction"):
             report.add("dropped", f"the place of Adam's epsilon: {framework} adds it after the bias correction")
