@@ -9,22 +9,22 @@ from ..codecs.rank_files import stage_sizes
 from .container import Piece, Sharded, row_sizes
 
 
-class Mesh:
+class Chunker:
     """Tensor parallelism cuts first and FSDP2 then cuts rows, both as DTensor does, so sizes need not divide."""
 
     def __init__(self, checkpoint: Checkpoint, request: WriteRequest) -> None:
-        self.dp, self.tp, self.pp = (degree or 1 for degree in request.layout[:3])
-        if self.dp * self.tp * self.pp > limits.RANKS:
+        self.mesh = mesh = request.layout.mesh()
+        if mesh.size > limits.RANKS:
             raise UsageError(f"the mesh would have over {limits.RANKS:,} ranks")
         self._shapes = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
         self._stages: dict[str, int] = {}
         self._axes: dict[str, int] = {}
-        if self.tp == self.pp == 1:
+        if mesh.tp == mesh.pp == 1:
             return
         rules = rules_for(checkpoint, request.options.get("rules"))
-        homes = place(checkpoint, rules, Layout(pp=self.pp), stage_sizes(request))
+        homes = place(checkpoint, rules, Layout(pp=mesh.pp), stage_sizes(request))
         self._stages = {name: home.stage for name, home in homes.items()}
-        chosen = {name: rules.rule_for(name) for name in checkpoint.weights} if self.tp > 1 else {}
+        chosen = {name: rules.rule_for(name) for name in checkpoint.weights} if mesh.tp > 1 else {}
         for name, rule in chosen.items():
             if rule and rule.split is not None and self._shapes[name]:
                 self._axes[name] = rule.split % len(self._shapes[name])
@@ -34,16 +34,16 @@ class Mesh:
 
     def cut(self, tensor: Tensor, weight: str | None) -> Sharded:
         """`weight` names the weight that the tensor is, or is a slot of."""
-        first = self._stages.get(weight or "", 0) * self.dp * self.tp
+        first = self.mesh.rank(pp=self._stages.get(weight or "", 0))
         origin = [0] * tensor.ndim
         is_state = weight is None and not tensor.dtype.is_float
         if is_state or not tensor.ndim or not tensor.numel:
             return Sharded(tensor.dtype, tensor.shape, [Piece(first, origin, tensor)])
         axis = self._axes.get(weight or "") if self._shapes.get(weight or "") == tensor.shape else None
         whole = Piece(first, origin, tensor)
-        columns = [whole] if axis is None else _parts(whole, axis, self.tp, 1)
+        columns = [whole] if axis is None else _parts(whole, axis, self.mesh.tp, 1)
         return Sharded(
-            tensor.dtype, tensor.shape, [p for column in columns for p in _parts(column, 0, self.dp, self.tp)]
+            tensor.dtype, tensor.shape, [p for column in columns for p in _parts(column, 0, self.mesh.dp, self.mesh.tp)]
         )
 
 

@@ -37,7 +37,7 @@ from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
 from .index import Path
-from .mesh import Mesh
+from .mesh import Chunker
 from .reading import NOTE, STYLE
 from .state import COUNTER
 
@@ -95,7 +95,7 @@ class _OptimizerAt:
 
 
 def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-    native, mesh = _nesting(checkpoint), Mesh(checkpoint, request)
+    native, chunker = _nesting(checkpoint), Chunker(checkpoint, request)
     if not request.with_state:
         tree = _weights_tree(checkpoint, native)
     elif native and len(native["optimizers"]) == len(checkpoint.optimizers):
@@ -106,21 +106,21 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
 
     def placed(node: Any) -> Any:
         if isinstance(node, _OptimizerAt):
-            return _optimizer_entries(checkpoint, node.number, native, mesh, request)
+            return _optimizer_entries(checkpoint, node.number, native, chunker, request)
         if isinstance(node, Instance) and node.maker == COUNTER and node.args:
             return dict(node.args[0])
         return unwrapped(node)
 
     entries, paths = flatten(rebuilt(tree, placed), with_empty=True)
     entries = {
-        key: mesh.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
+        key: chunker.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
     }
     paths = _moved(paths, request.options.get("nest", ()))
     keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
     if len(set(keys.values())) != len(keys):
         raise UsageError("--nest would store two entries under one key")
-    _require_every_rank(entries, mesh, request)
+    _require_every_rank(entries, request)
     _report(checkpoint, native, request)
     # As entries, empty dicts would make `dcp.load` take the folder for one of PyTorch 2.3.
     empty = {key for key, value in entries.items() if isinstance(value, Mapping)}
@@ -128,7 +128,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         "empty": [path for key, path in paths.items() if key in empty],
         "about": (note_of(checkpoint) or b"").decode(),
         "ties": checkpoint.ties,
-        "layout": {"dp": mesh.dp, "tp": mesh.tp, "pp": mesh.pp},
+        "layout": {"dp": 1, "tp": 1, "pp": 1, **request.layout.known()},
         "trainer": {name: value for name, value in checkpoint.trainer.known().items() if type(value) in (int, float)},
         "rng": keys.get("rng") if isinstance(entries.get("rng"), tuple) and checkpoint.trainer.rng else None,
     }
@@ -136,7 +136,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         {keys[old]: value for old, value in entries.items() if old not in empty},
         request,
         paths={keys[old]: path for old, path in paths.items() if old not in empty},
-        ranks=mesh.dp * mesh.tp * mesh.pp,
+        ranks=chunker.mesh.size,
         attributes={NOTE: json.dumps(note)},
     )
 
@@ -180,7 +180,7 @@ def _new_tree(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _optimizer_entries(
-    checkpoint: Checkpoint, number: int, native: dict[str, Any] | None, mesh: Mesh, request: WriteRequest
+    checkpoint: Checkpoint, number: int, native: dict[str, Any] | None, chunker: Chunker, request: WriteRequest
 ) -> dict[str, Any]:
     optimizer, asked = checkpoint.optimizers[number], request.options.get("optimizer_keys")
     own: Any = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
@@ -195,7 +195,7 @@ def _optimizer_entries(
         request.report.add("note", "the optimizer's entries have no names, so get_state_dict will not find them")
     style = asked or style
     state = {
-        name: {slot: mesh.cut(value, name) if isinstance(value, Tensor) else value for slot, value in slots.items()}
+        name: {slot: chunker.cut(value, name) if isinstance(value, Tensor) else value for slot, value in slots.items()}
         for name, slots in optimizer.state.items()
     }
     # Without its names, an index could be read back as another parameter's.
@@ -237,12 +237,12 @@ def _moved(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
     return result
 
 
-def _require_every_rank(entries: Mapping[str, Any], mesh: Mesh, request: WriteRequest) -> None:
+def _require_every_rank(entries: Mapping[str, Any], request: WriteRequest) -> None:
     """Each rank asks `dcp.load` for its own entry, as torchtitan's data loaders do."""
     ranks = {match[0]: int(match[1]) for key in entries if (match := re.match(r".*\bdp_rank_([0-9]{1,9})\b", key))}
-    if request.resharding and request.layout.dp and ranks and set(ranks.values()) != set(range(mesh.dp)):
+    if request.resharding and request.layout.dp and ranks and set(ranks.values()) != set(range(request.layout.dp)):
         request.report.lose(
-            f"{some(ranks)} hold each rank's own state, which cannot be divided among {mesh.dp} ranks",
+            f"{some(ranks)} hold each rank's own state, which cannot be divided among {request.layout.dp} ranks",
             "The resumed run must leave these keys out of what it loads.",
         )
 

@@ -63,7 +63,7 @@ _STAGE_OPTIONS = {
 def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
     report, source = request.report, checkpoint.native.get(NATIVE, {})
     distributed = target == "megatron-dist"
-    if request.with_state and (missing := checkpoint.details.get("missing_optimizer_file")):
+    if request.with_state and (missing := checkpoint.missing_optimizer):
         report.lose(f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant.")
     dialect = _dialect(checkpoint, request, distributed)
     checkpoint = _whole_model(checkpoint, dialect)
@@ -164,7 +164,7 @@ def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, d
     own_degree = bool(experts) and before.expert_tp != before.tp
     if own_degree and not distributed:
         request.report.add("note", f"rank files give the experts the other layers' TP, {tp}")
-    grid = Grid(tp, pp, vpp, ep, before.expert_tp if own_degree and distributed else tp)
+    grid = Grid(tp=tp, pp=pp, vpp=vpp, ep=ep, expert_tp=before.expert_tp if own_degree and distributed else tp)
     args.update(
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
