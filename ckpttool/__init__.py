@@ -1,52 +1,7 @@
 """Inspect, validate, convert, compare and reshard training checkpoints. Each command is one function here."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from . import lazy as _lazy
+import lazy_loader
 
 __version__ = "0.1.0"
-
-if TYPE_CHECKING:
-    from .checkpoint.checkpoint import Checkpoint as Checkpoint
-    from .checkpoint.checkpoint import Layout as Layout
-    from .errors import CkptError as CkptError
-    from .errors import DamagedError as DamagedError
-    from .errors import InternalError as InternalError
-    from .errors import RefusedError as RefusedError
-    from .errors import UnsupportedError as UnsupportedError
-    from .errors import UsageError as UsageError
-    from .operations.convert import convert as convert
-    from .operations.convert import reshard as reshard
-    from .operations.diff import diff as diff
-    from .operations.inspect import inspect as inspect
-    from .operations.opening import open as open
-    from .operations.pruning import prune as prune
-    from .operations.runs import latest as latest
-    from .operations.runs import list_run as list_run
-    from .operations.seals import seal as seal
-    from .operations.validation import validate as validate
-    from .operations.verification import verify as verify
-    from .registry import list_formats as list_formats
-    from .tensors.tensor import Tensor as Tensor
-
-_HOMES = {
-    "errors": ("CkptError", "DamagedError", "InternalError", "RefusedError", "UnsupportedError", "UsageError"),
-    "checkpoint.checkpoint": ("Checkpoint", "Layout"),
-    "tensors.tensor": ("Tensor",),
-    "operations.convert": ("convert", "reshard"),
-    "operations.diff": ("diff",),
-    "operations.inspect": ("inspect",),
-    "operations.opening": ("open",),
-    "operations.pruning": ("prune",),
-    "operations.runs": ("latest", "list_run"),
-    "operations.seals": ("seal",),
-    "operations.validation": ("validate",),
-    "operations.verification": ("verify",),
-    "registry": ("list_formats",),
-}
-
-if not TYPE_CHECKING:
-    __all__, __getattr__ = _lazy.exports(__name__, _HOMES)
-    __dir__ = __all__.copy
+# The names are in __init__.pyi. Each is imported on first use, since start-up is most of what a small job costs.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

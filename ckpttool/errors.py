@@ -90,10 +90,14 @@ def missing_fact(key: str, why: str) -> MissingFactError:
     )
 
 
-def unknown_choice(what: str, given: str, choices: Iterable[str]) -> UsageError:
+def suggestion(given: str, choices: Iterable[str]) -> str:
+    """A question that names the nearest choice, if any is near."""
     import difflib
 
+    return "".join(f"Did you mean {name}?" for name in difflib.get_close_matches(given, sorted(choices), n=1))
+
+
+def unknown_choice(what: str, given: str, choices: Iterable[str]) -> UsageError:
     known = sorted(choices)
-    close = difflib.get_close_matches(given, known, n=1)
-    guess = f"Did you mean {close[0]}? " if close else ""
-    return UsageError(f"unknown {what} {given!r}", remedy=f"{guess}Choose from: {', '.join(known)}.")
+    remedy = f"{suggestion(given, known)} Choose from: {', '.join(known)}.".lstrip()
+    return UsageError(f"unknown {what} {given!r}", remedy=remedy)

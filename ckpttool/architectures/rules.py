@@ -5,18 +5,20 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec.structs import asdict, replace
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import PathLike, locate
-from ..errors import DamagedError, UsageError, unknown_choice
+from ..engine.tables import Table, parse_table, read_toml
+from ..errors import UsageError
 from .families import HF, Family, shipped_families
 from .families.family import NUMBER
 from .recognition import recognise
-from .toml_schema import parse_table
 
 
-class TensorRule(NamedTuple):
+class TensorRule(Table):
     match: str | Sequence[str]
     split: int | None = None
     """The axis to cut. Without one, every rank holds a copy."""
@@ -26,8 +28,20 @@ class TensorRule(NamedTuple):
     pad: bool = False
     stage: str | None = None
 
+    def __post_init__(self) -> None:
+        self.match = [self.match] if isinstance(self.match, str) else self.match
+        self.stage = self.stage and self.stage.strip().lower()
+        if not self.match:
+            raise ValueError("each [[tensor]] needs `match`: a glob or a list of globs")
+        if not self.parts or any(isinstance(count, int) and count < 1 for count in (*self.parts, self.units)):
+            raise ValueError(f"`parts` and `units` of {self.match[0]} must be positive numbers or config keys")
+        if self.pad and (len(self.parts) > 1 or self.units is not None):
+            raise ValueError(f"{self.match[0]} cannot have `pad` together with `parts` or `units`")
+        if self.stage not in (None, "first", "last"):
+            raise ValueError(f"`stage` is first or last, not {self.stage!r}")
 
-class SplitRules(NamedTuple):
+
+class SplitRules(Table):
     name: str
     tensors: Sequence[TensorRule] = ()
     layers: str | None = None
@@ -36,11 +50,11 @@ class SplitRules(NamedTuple):
     pp: int = 1
 
     def to_tree(self) -> dict[str, Any]:
-        return {**self._asdict(), "name": Path(self.name).name, "tensors": [rule._asdict() for rule in self.tensors]}
+        return {**asdict(self), "name": Path(self.name).name, "tensors": list(map(asdict, self.tensors))}
 
     @classmethod
     def from_tree(cls, tree: Mapping[str, Any]) -> "SplitRules":
-        return cls(**{**tree, "tensors": [TensorRule(**rule) for rule in tree["tensors"]]})
+        return parse_table(tree, cls, None)
 
     def rule_for(self, name: str) -> TensorRule | None:
         return next((rule for rule in self.tensors if any(fnmatchcase(name, glob) for glob in rule.match)), None)
@@ -55,14 +69,6 @@ class SplitRules(NamedTuple):
     def renumbered(self, name: str, layer: int) -> str:
         match = self.layer_in(name)
         return name[: match.start(1)] + str(layer) + name[match.end(1) :] if match else name
-
-
-class _File(NamedTuple):
-    tensor: Sequence[TensorRule]
-    layers: str | None = None
-    local_layer_numbers: bool = False
-    files: str = "*"
-    pp: int = 1
 
 
 def shipped_names() -> list[str]:
@@ -90,8 +96,8 @@ def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
         rule = TensorRule(globs, axis, module.parts, module.units, module.pad, module.stage)
         # The bias lies along the outputs, so it is whole where the inputs are split.
         bias = rule if style == "column" else TensorRule(globs, stage=module.stage)
-        rules.append(rule._replace(match=[*globs, *(f"{glob}.weight" for glob in globs)]))
-        rules.append(bias._replace(match=[f"{glob}.bias" for glob in globs]))
+        rules.append(replace(rule, match=[*globs, *(f"{glob}.weight" for glob in globs)]))
+        rules.append(replace(bias, match=[f"{glob}.bias" for glob in globs]))
     return SplitRules(name, rules, family.namings[naming].layer_prefix.removeprefix(base))
 
 
@@ -99,39 +105,18 @@ def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
 def shipped_rules(name: str) -> SplitRules:
     """Those of all families that have rules of this name. Where two differ, the later family's is the more general."""
     each = [_family_rules(f, n, name) for f in shipped_families() for n in f.namings if name in f.namings[n].rules]
-    return each[0]._replace(tensors=list({repr(rule): rule for rules in each[::-1] for rule in rules.tensors}.values()))
+    return replace(each[0], tensors=list({repr(rule): rule for rules in each[::-1] for rule in rules.tensors}.values()))
 
 
 def load_rules(given: PathLike) -> SplitRules:
     """`given` is a TOML file, or the name of shipped rules."""
-    import tomllib
-
     if not (path := locate(given)).is_file():
         if str(given) in shipped_names():
             return shipped_rules(str(given))
         remedy = f"The shipped rules are: {', '.join(shipped_names())}."
         raise UsageError("there is no such rules file", file=given, remedy=remedy)
-    try:
-        file = parse_table(_File, tomllib.loads(path.read_text()))
-        rules = SplitRules(str(given), list(map(_check_rule, file.tensor)), *file[1:])
-        if not rules.tensors or (rules.layers is not None and "{layer}" not in rules.layers) or rules.pp < 1:
-            raise ValueError("expected [[tensor]] entries, {layer} in `layers`, and a positive `pp`")
-    except (UsageError, DamagedError) as error:
-        raise UsageError(error.message, file=given, remedy=error.remedy) from error
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"the rules are not valid: {error}", file=given) from error
+    table = {"tensors" if key == "tensor" else key: value for key, value in read_toml(path).items()}
+    rules = parse_table({**table, "name": str(given)}, SplitRules, given)
+    if not rules.tensors or (rules.layers is not None and "{layer}" not in rules.layers) or rules.pp < 1:
+        raise UsageError("expected [[tensor]] entries, {layer} in `layers`, and a positive `pp`", file=given)
     return rules
-
-
-def _check_rule(rule: TensorRule) -> TensorRule:
-    match = [rule.match] if isinstance(rule.match, str) else rule.match
-    rule = rule._replace(match=match, stage=rule.stage and rule.stage.strip().lower())
-    if not rule.match:
-        raise ValueError("each [[tensor]] needs `match`: a glob or a list of globs")
-    if not rule.parts or any(isinstance(count, int) and count < 1 for count in (*rule.parts, rule.units)):
-        raise ValueError(f"`parts` and `units` of {rule.match[0]} must be positive numbers or config keys")
-    if rule.pad and (len(rule.parts) > 1 or rule.units is not None):
-        raise ValueError(f"{rule.match[0]} cannot have `pad` together with `parts` or `units`")
-    if rule.stage not in (None, "first", "last"):
-        raise unknown_choice("stage", rule.stage or "", ("first", "last"))
-    return rule

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .catalogue import ModelClass, class_with_names, classes_that_saved, model_classes
+from .catalogue import ModelClass, class_with_names, classes_that_saved, model_classes, names_class
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
@@ -16,7 +16,7 @@ def config_ties(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
     if model is None:
         return _usual_ties(config, names)
     # A class that the config does not name may not be the model's, and so tells nothing of absent tensors.
-    is_named = any(str(name).endswith(model.name) for name in config.get("architectures") or ())
+    is_named = names_class(config, model.name)
     return {alias: owner for alias, owner in class_ties(model, names) if is_named or alias in names}
 
 

@@ -180,7 +180,7 @@ def _apply_mappings(
 
 def _run_steps(steps: Sequence[Step], size: Sizes, forwards: bool, tensors: list[Tensor]) -> list[Tensor]:
     for step in steps if forwards else reversed(steps):
-        tensors = (step.apply if forwards else step.undo)(tensors, size)
+        tensors = step.apply(tensors, size, forwards=forwards)
     return tensors
 
 

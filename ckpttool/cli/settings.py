@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
-from ..engine.location import locate
-from ..engine.tables import parse_table, read_toml
+from ..engine.tables import Table, parse_table, read_toml
 
 
-class _Settings(TypedDict, total=False):
-    strict: bool
-    quick: bool
-    ignore: list[str]
-    expect: dict[str, Any]
-    assume: dict[str, Any]
-    config: str
-    jobs: int
-    memory: str
+class _Settings(Table):
+    strict: bool = False
+    quick: bool = False
+    ignore: Sequence[str] = ()
+    expect: Mapping[str, Any] = {}
+    assume: Mapping[str, Any] = {}
+    config: str = ""
+    jobs: int = 0
+    memory: str = ""
 
 
 def with_settings(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -39,10 +39,10 @@ def _settings() -> dict[str, Any]:
     file = next(filter(Path.is_file, files), None)
     if file is None or not file.stat().st_size:
         return {}
-    tools = read_toml(locate(file)).get("tool", {})
+    tools = read_toml(file).get("tool", {})
     if not isinstance(tools, dict) or "ckpttool" not in tools:
         return {}
-    table = dict(parse_table(tools["ckpttool"], _Settings, file))
-    if isinstance(config := table.get("config"), str) and "://" not in config:
+    config, table = parse_table(tools["ckpttool"], _Settings, file).config, dict(tools["ckpttool"])
+    if config and "://" not in config:
         table["config"] = str(file.parent / os.path.expanduser(config))
     return table

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
 from typing import Any, TypeVar
 
-from ..errors import DamagedError, UsageError, unknown_choice
-from .location import Location
+import msgspec
 
-Table = TypeVar("Table")
+from ..errors import DamagedError, UsageError, suggestion
+from .location import PathLike, locate
 
 
-def read_toml(file: Location) -> dict[str, Any]:
+class Table(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+Kind = TypeVar("Kind", bound=Table)
+
+
+def read_toml(file: PathLike) -> dict[str, Any]:
     try:
-        return tomllib.loads(file.read_text())
+        return tomllib.loads(locate(file).read_text())
     except DamagedError as error:
         raise UsageError(error.message, file=file, remedy=error.remedy) from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"it is not valid TOML: {error}", file=file) from None
 
 
-def parse_table(table: object, kind: type[Table], file: object) -> Table:
-    """`kind` is a TypedDict or a dataclass. A key that it lacks is an error."""
-    import msgspec
-
-    for key in table if isinstance(table, dict) else ():
-        if key not in kind.__annotations__:
-            error = unknown_choice("key", key, kind.__annotations__)
-            raise UsageError(error.message, file=file, remedy=error.remedy)
+def parse_table(table: object, kind: type[Kind], file: object) -> Kind:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        raise UsageError(str(error), file=file) from None
+        unknown = re.search("unknown field `(.*?)`", str(error))
+        keys = {key for each in Table.__subclasses__() for key in each.__struct_fields__}
+        raise UsageError(str(error), file=file, remedy=suggestion(unknown[1], keys) if unknown else None) from None

@@ -177,11 +177,11 @@ def test_a_row_may_name_a_single_tensor(tmp_path):
     [
         ('"llama"', '"lama"', "Did you mean llama"),
         ('"llama"', '"{own}"', "leads back to"),
-        ("class_name =", "# ", "needs `class_name`"),
+        ("class_name =", "# ", "missing required field `class_name`"),
         ("[layer]", "[layer", "not valid"),
         ("namings.meta", "namings.mta", "does not inherit"),
         ('key_norm" = {}', 'key_norm" = { splt = "row" }', "Did you mean split"),
-        ('key_norm" = {}', 'key_norm" = { pad = 1 }', "key_norm.pad = 1 has the wrong type"),
+        ('key_norm" = {}', 'key_norm" = { pad = 1 }', "Expected `bool`, got `int`"),
         ('= "self_attn.key_norm"', '= "self_attn.key_nrom"', "Did you mean model.layers.{layer}.self_attn.key_norm"),
         ('= "self_attn.key_norm"', '= "self_attn.query_norm"', "alone in holding"),
         ('= "self_attn.key_norm"', '= { hf = ["self_attn.key_norm"], steps = [{ fuse = [1, 1] }] }', "`fuse`"),

@@ -181,6 +181,6 @@ def test_a_resume_in_another_layout(expected, code, status):
 def test_bin_mode_is_recognised_whatever_became_of_its_trainer_state(tmp_path):
     state = writable_copy(SEED_RUN, tmp_path / "step") / "trainer_state.json"
     state.write_text(state.read_text(), encoding="utf-16")
-    assert run("inspect", state.parent, "--json").json["step"] == 3
+    assert "trainer_state.json: byte 0 is not valid UTF-8" in run("inspect", state.parent, status=2).err
     state.write_text("")
     assert findings(state.parent, status=1)["file-empty"]["file"] == str(state)

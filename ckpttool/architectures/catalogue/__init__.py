@@ -40,15 +40,21 @@ def release_of(config: Mapping[str, Any]) -> Release | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def names_class(config: Mapping[str, Any], name: str) -> bool:
+    """Auto classes go by `model_type`, so of a name such as `FSDPLlamaForCausalLM` only the task counts."""
+    classes, task = config.get("architectures"), re.search("For[A-Z].*", name)
+    return isinstance(classes, list) and any(str(each).endswith(task[0] if task else name) for each in classes)
+
+
 def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list[ModelClass]:
     """What may load this config, newest first: the classes that it names, in its own release and every later one.
 
     A config that names no known class may be of any class of its type. Custom code is not in the catalogue.
     """
     records = look_up(config.get("model_type")).records
-    classes = config.get("architectures")
-    named = [record for record in records if isinstance(classes, list) and record.name in classes]
-    records = records if any_class or not named else named
+    named = [record for record in records if names_class(config, record.name)]
+    exact = [record for record in named if record.name in config["architectures"]]
+    records = records if any_class else exact or named or records
     releases = [release for record in records for release in record.releases]
     # What its release was like lies between the catalogued ones around it.
     oldest = max((release for release in releases if release <= (release_of(config) or (0, 0))), default=(0, 0))

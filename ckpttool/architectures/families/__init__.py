@@ -8,8 +8,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from ...engine.tables import parse_table, read_toml
 from ...errors import UsageError, unknown_choice
-from ..toml_schema import parse_table
 from .family import HF as HF
 from .family import Family as Family
 from .spec import Naming as Naming
@@ -55,16 +55,12 @@ def _file_of(name: str) -> Path | None:
 def get_family(name: str) -> Family:
     table, lineage = _read(name)
     try:
-        return Family(name, next(each for each in lineage if not each.startswith("_")), parse_table(Spec, table))
+        return Family(name, next(each for each in lineage if not each.startswith("_")), parse_table(table, Spec, None))
     except UsageError as error:
         raise UsageError(error.message, file=_file_of(name), remedy=error.remedy) from error
 
 
-@cache
-def _parse_file(path: Path) -> dict[str, Any]:
-    import tomllib
-
-    return tomllib.loads(path.read_text("utf-8"))
+_parse_file = cache(read_toml)
 
 
 def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], list[str]]:
@@ -78,7 +74,7 @@ def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], li
         inherited, lineage = _read(str(parent), (*variants, name)) if parent else ({}, [])
         inherited.pop("class_name", None)
         return _merge(inherited, table), [*lineage, name]
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise UsageError(f"the family file is not valid: {error}", file=path) from error
 
 

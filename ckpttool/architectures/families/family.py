@@ -9,8 +9,10 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ...errors import UsageError, unknown_choice
-from ..steps import Fuse, Step, Transpose, Unfuse
+from ..steps import Step
 from .spec import Module, Naming, Row, Spec
 
 HF = "hf"
@@ -75,15 +77,15 @@ def _combine(sources: list[Module], row: Row, where: str) -> Module:
         raise UsageError(f"{where} must hold modules that are split alike")
     module, count = sources[-1], len(sources)
     for step in row.steps:
-        if isinstance(step, Transpose) and step.transpose:
-            module = module._replace(transposed=not module.transposed)
-        elif isinstance(step, Unfuse):
+        if step.transpose:
+            module = replace(module, transposed=not module.transposed)
+        elif step.unfuse:
             count *= len(step.unfuse)
-        elif isinstance(step, Fuse):
+        elif step.fuse:
             if count != len(step.fuse):
                 raise UsageError(f"{where} has {count} tensors for a `fuse` of {len(step.fuse)} parts")
-            module, count = module._replace(parts=(1,) if step.groups else step.fuse), 1
+            module, count = replace(module, parts=(1,) if step.groups else step.fuse), 1
     if count != 1:
         raise UsageError(f"{where} has {count} tensors, so it needs a `fuse` step with {count} parts")
     role = next((source.role for source in sources if source.role), None)
-    return module._replace(role=role, pad=module.pad and row.pad)
+    return replace(module, role=role, pad=module.pad and row.pad)

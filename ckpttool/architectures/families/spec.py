@@ -1,15 +1,18 @@
 """The keys of a family file. docs/add-an-architecture.md explains each."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from msgspec import field
+
+from ...engine.tables import Table
 from ..steps import Step
 
 Parallelism = Literal["column", "row"]
 Role = Literal["embedding", "positions", "head", "qkv", "key", "attention_output", "mlp_input", "mlp_output"]
 
 
-class Module(NamedTuple):
+class Module(Table):
     role: Role | None = None
     split: Parallelism | None = None
     transposed: bool = False
@@ -20,13 +23,13 @@ class Module(NamedTuple):
     optional: bool = False
 
 
-class Row(NamedTuple):
+class Row(Table):
     hf: Sequence[str]
     steps: Sequence[Step] = ()
     pad: bool = True
 
 
-class Arg(NamedTuple):
+class Arg(Table):
     key: str | None = None
     default: Any = None
     values: Mapping[str, Any] = {}
@@ -35,7 +38,7 @@ class Arg(NamedTuple):
     read: bool = True
 
 
-class Naming(NamedTuple):
+class Naming(Table):
     layer_prefix: str
     modules: Mapping[str, str | Row] = {}
     layer: Mapping[str, str | Row] = {}
@@ -49,7 +52,7 @@ class Naming(NamedTuple):
     neutral_args: Mapping[str, Any] = {}
 
 
-class Config(NamedTuple):
+class Config(Table):
     needs: Sequence[str] = ()
     keys: Sequence[str] = ()
     omit: Sequence[str] = ()
@@ -57,7 +60,7 @@ class Config(NamedTuple):
     default_eos_token_id: int | None = None
 
 
-class Spec(NamedTuple):
+class Spec(Table):
     class_name: str
     base_prefix: str
     layer_prefix: str
@@ -65,7 +68,7 @@ class Spec(NamedTuple):
     layer: Mapping[str, Module]
     derived: Sequence[str] = ()
     needs_biases: bool = False
-    config: Config = Config()
+    config: Config = field(default_factory=Config)
     supports: Mapping[str, Sequence[Any]] = {}
     namings: Mapping[str, Naming] = {}
     aliases: Mapping[str, str] = {}
