@@ -31,7 +31,7 @@ from ckpttool.architectures import LiveNames
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
-from ..torch.composing import compose, spelling, state_dict
+from ..torch.composing import compose, spelling, state_dict, training_dict
 from ..torch.optimizers import optimizer_tree, torch_groups
 from ..torch.tensors import unwrapped
 from ..torch.training import NATIVE, ORDER_LOST
@@ -67,7 +67,9 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     if STYLE in checkpoint.native.get(NATIVE, {}):
         return checkpoint
     checkpoint = with_masters_as_weights(checkpoint, request.report)
-    optimizers = [_completed(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers]
+    optimizers = [
+        _complete_optimizer(in_torch_terms(o, request.report), checkpoint, request) for o in checkpoint.optimizers
+    ]
     may_merge = len(optimizers) > 1 and not _nesting(checkpoint) and not any(o.unnamed for o in optimizers)
     if may_merge and (merged := merge_optimizers(optimizers)):
         request.report.add("note", f"the {len(optimizers)} optimizers become one, as get_state_dict joins them")
@@ -75,7 +77,7 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     return replace(checkpoint, optimizers=optimizers)
 
 
-def _completed(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
+def _complete_optimizer(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     report, groups = request.report, torch_groups(optimizer, checkpoint, "dcp.load", request.report)
     if len(groups) > 1:
         sizes = some(len(group.params) for group in groups)
@@ -116,7 +118,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         key: chunker.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
     }
-    paths = _moved(paths, request.options.get("nest", ()))
+    paths = _apply_nesting(paths, request.options.get("nest", ()))
     keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
     if len(set(keys.values())) != len(keys):
         raise UsageError("--nest would store two entries under one key")
@@ -165,18 +167,9 @@ def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequ
 
 
 def _new_tree(checkpoint: Checkpoint) -> dict[str, Any]:
-    trainer, optimizers = checkpoint.trainer, [_OptimizerAt(number) for number in range(len(checkpoint.optimizers))]
-    tree = {
-        "model": state_dict(checkpoint),
-        "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers or None,
-        "scheduler": trainer.scheduler,
-        "step": trainer.step,
-        "epoch": trainer.epoch,
-        # A tuple is stored whole, where a list would be flattened and lose its keys' types.
-        "rng": tuple(trainer.rng) or None,
-        "extra": checkpoint.extras or None,
-    }
-    return {key: value for key, value in tree.items() if value is not None}
+    optimizers = [_OptimizerAt(number) for number in range(len(checkpoint.optimizers))]
+    # A tuple is stored whole, where a list would be flattened and lose its keys' types.
+    return training_dict(checkpoint, optimizers, tuple(checkpoint.trainer.rng))
 
 
 def _optimizer_entries(
@@ -224,7 +217,7 @@ def _same_weights(checkpoint: Checkpoint, native: dict[str, Any] | None) -> bool
     return native is not None and native["names"] == list(checkpoint.weights)
 
 
-def _moved(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
+def _apply_nesting(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
     result = dict(paths)
     for move in [moves] if isinstance(moves, str) else moves:
         old, equals, new = move.partition("=")

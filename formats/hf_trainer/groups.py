@@ -39,7 +39,7 @@ def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequ
     native = checkpoint.native.get(NATIVE, {})
     groups = _own_groups(optimizer, native.get("groups"))
     if groups is None:
-        groups = _regrouped(checkpoint, optimizer, request)
+        groups = _regroup(checkpoint, optimizer, request)
         optimizer = _with_step_counts(optimizer, checkpoint.trainer.step, request.report)
     elif native["gaudi"] and not gaudi:
         groups = _from_gaudi(groups, checkpoint, optimizer, request.report)
@@ -65,7 +65,7 @@ def _own_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Gro
 def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
     if "correct_bias" in groups[0].settings:
         report.add("assumed", "that the state of Habana's FusedAdamW means what the state of torch's AdamW does")
-        groups = _converted(checkpoint, replace(optimizer, groups=groups), report)
+        groups = _convert_groups(checkpoint, replace(optimizer, groups=groups), report)
     if len(groups) != 1:
         return groups
     report.add("made up", "the optimizer's empty group, which optimum-habana leaves out")
@@ -73,10 +73,10 @@ def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimize
     return [groups[0], empty] if decay_groups(groups[0].params)[0] else [empty, groups[0]]
 
 
-def _regrouped(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> list[Group]:
+def _regroup(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> list[Group]:
     require_names(replace(checkpoint, optimizers=[optimizer]), "to put them in Trainer's order")
     report = request.report
-    converted = _converted(checkpoint, optimizer, report)
+    converted = _convert_groups(checkpoint, optimizer, report)
     settings = {checkpoint.ties.get(name, name): group.settings for group in converted for name in group.params}
     given = given_order(checkpoint, request.options)
     lists = given if len(given) > 1 else _trainer_groups(checkpoint, given, converted, report)
@@ -149,7 +149,7 @@ def _groups_by_name(checkpoint: Checkpoint, names: list[str]) -> tuple[list[str]
     return decayed, spared
 
 
-def _converted(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
+def _convert_groups(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
     """A loaded group replaces the live one whole, so it needs every setting that the update reads."""
     groups = complete_groups(optimizer, checkpoint.trainer.learning_rate, "Trainer")
     return [Group(group.params, _settings(group.settings, checkpoint, optimizer, report)) for group in groups]
@@ -193,7 +193,7 @@ def _kind(optimizer: Optimizer, report: Report) -> str:
     return optimizer.kind or "unknown"
 
 
-def completed_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: Report) -> Optimizer:
+def complete_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: Report) -> Optimizer:
     """`dcp.load` asks for every key of the live optimizer, with a tensor for each step."""
     if optimizer.kind not in ADAMS:
         return optimizer

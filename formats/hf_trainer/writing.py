@@ -30,7 +30,7 @@ from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
 from .experts import FROM_PRETRAINED, check_unmoved_experts
-from .groups import completed_for_dcp, for_trainer
+from .groups import complete_for_dcp, for_trainer
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
 from .rng import is_trainers
 from .state import trainer_files
@@ -176,7 +176,7 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
         return [OutputFile(FSDP_OPTIMIZER_FILE, save(optimizer_tree(optimizer, by_name=True, spell=spell), request))]
     from ..dcp.container import by_rows
 
-    tree = optimizer_tree(completed_for_dcp(optimizer, checkpoint.weights, request.report), by_name=True, spell=spell)
+    tree = optimizer_tree(complete_for_dcp(optimizer, checkpoint.weights, request.report), by_name=True, spell=spell)
     for slots in tree["state"].values():
         slots.update({slot: by_rows(v, request.layout.dp or 1) for slot, v in slots.items() if isinstance(v, Tensor)})
     return sharded_files({"optimizer": tree}, FSDP_OPTIMIZER_FOLDER, request)

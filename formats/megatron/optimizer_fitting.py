@@ -45,7 +45,7 @@ def with_megatron_optimizer(
     report, was_zero = request.report, args.get("use_distributed_optimizer")
     zero = bool(was_zero if request.layout.zero is None else request.layout.zero)
     require_names(checkpoint, "to put its state in Megatron's order")
-    source = _merged(checkpoint, report)
+    source = _single_optimizer(checkpoint, report)
     args["no_save_optim"] = None if source else True
     if source is None:
         return replace(checkpoint, optimizers=[])
@@ -96,7 +96,7 @@ def _steps(optimizer: Optimizer) -> set[int]:
     return {step for step in map(count, stored.values()) if step is not None}
 
 
-def _merged(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
+def _single_optimizer(checkpoint: Checkpoint, report: Report) -> Optimizer | None:
     # Before its first step an optimizer has nothing to resume, but plain SGD never has any state.
     optimizers = [o for o in checkpoint.optimizers if o.state or (o.kind == "sgd" and checkpoint.trainer.step)]
     if not optimizers:

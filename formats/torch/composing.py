@@ -61,21 +61,27 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
             "Lightning saved this run, and would not load this file: its own entries cannot be put together yet",
             "Name the output .pt for a plain PyTorch file.",
         )
-    trainer = checkpoint.trainer
     optimizers = [
         optimizer_tree(_loadable(o, checkpoint, request), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
         for o in checkpoint.optimizers
     ]
+    tree = training_dict(checkpoint, optimizers, rebuilt(checkpoint.trainer.rng, _array_as_list))
+    return tree if len(tree) > 1 else tree["model"]
+
+
+def training_dict(checkpoint: Checkpoint, optimizers: list[Any], rng: Any) -> dict[str, Any]:
+    """The usual nesting, for a checkpoint that has none of its own."""
+    trainer = checkpoint.trainer
     state = {
+        "model": state_dict(checkpoint),
         "optimizer": optimizers[0] if len(optimizers) == 1 else optimizers or None,
         "scheduler": trainer.scheduler,
         "step": trainer.step,
         "epoch": trainer.epoch,
-        "rng": rebuilt(trainer.rng, _array_as_list) or None,
+        "rng": rng or None,
         "extra": checkpoint.extras or None,
     }
-    known = {key: value for key, value in state.items() if value is not None}
-    return {"model": state_dict(checkpoint), **known} if known else state_dict(checkpoint)
+    return {key: value for key, value in state.items() if value is not None}
 
 
 def _loadable(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
