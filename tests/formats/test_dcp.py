@@ -112,7 +112,7 @@ def test_a_missing_file_is_named(tmp_path, sample, file, code, words):
     folder = writable_copy(SAMPLES / sample, tmp_path / "in")
     (folder / file).unlink()
     assert words in str(findings(folder, 1)[code])
-    run("convert", folder, tmp_path / "out.safetensors", status=2)
+    run("convert", folder, tmp_path / "out.safetensors", "--with-state", status=2)
 
 
 def test_a_rank_file_copied_over_another_is_an_error(tmp_path):
