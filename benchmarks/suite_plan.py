@@ -58,7 +58,7 @@ def write_sparse(folder: Path, ranks: int, layers: int) -> None:
     for number, described in enumerate(DeepSpeed().lay_out(checkpoint, request)):
         (folder / described.path).parent.mkdir(parents=True, exist_ok=True)
         with (folder / described.path).open("wb") as file:
-            for offset, segment in described.placed():
+            for offset, segment in described.with_offsets():
                 file.seek(offset)
                 if isinstance(segment, Crc32Of):
                     # Ranks with equal checksums would be refused as copies of one another.

@@ -25,13 +25,13 @@ from .checkpoint.optimizers.settings import complete_groups, to_number
 from .checkpoint.optimizers.state import adam_step, in_torch_terms, merge_optimizers, sort_groups, zero_moments
 from .checkpoint.rearrange import (
     Move,
+    drop_weights,
     follows,
     rearrange,
-    renamed,
+    rename_weights,
     require_names,
     require_scalar,
     unwrapped_names,
-    without,
     wrapper_entries,
 )
 from .engine.jobs import Action, Block, Check, Job
@@ -54,18 +54,18 @@ from .tensors import dtypes, tree_json
 from .tensors.build import (
     assemble,
     bytes_of,
-    checked_shape,
+    check_shape,
     file_of,
     from_bytes,
     from_numpy,
     full,
     item,
-    loaded,
+    load_into_memory,
     stored,
 )
 from .tensors.dtypes import DType
-from .tensors.elementwise import Operation, cast, mapped, weighted_sum
-from .tensors.inert import Global, Instance, Ordered, Ref, Size, rebuilt, walk
+from .tensors.elementwise import Operation, cast, map_elements, weighted_sum
+from .tensors.inert import Global, Instance, Ordered, Ref, Size, map_tree, walk
 from .tensors.interleave import interleave
 from .tensors.shapes import round_up, row_major
 from .tensors.sharding import Split, even_sizes, require_ranks, stage_layers

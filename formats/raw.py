@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
-    checked_shape,
+    check_shape,
     dtypes,
     expect,
     faults,
@@ -197,7 +197,7 @@ def _tensors(top: Mapping[str, Any], source: Source) -> tuple[dict[str, Tensor],
             raise UsageError(
                 "it is listed twice" if name in tensors else f"its offset {offset!r} is no whole number", tensor=name
             )
-        shape, by_column = checked_shape(entry["shape"], name), _choice(entry, "order", _COLUMN_MAJOR)
+        shape, by_column = check_shape(entry["shape"], name), _choice(entry, "order", _COLUMN_MAJOR)
         big_endian = _choice(entry, "byte_order", _BIG_ENDIAN)
         tensor = stored(
             source,

@@ -10,7 +10,7 @@ from functools import partial
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint, Replicas
 from ..checkpoint.optimizers.state import sort_groups
-from ..checkpoint.rearrange import Move, follows, rearrange, renamed, require_names, without
+from ..checkpoint.rearrange import Move, drop_weights, follows, rearrange, rename_weights, require_names
 from ..errors import RefusedError, UnsupportedError, unknown_choice
 from ..findings import Rule
 from ..report import Report
@@ -118,11 +118,13 @@ def to_hf_names(
     family = found.family
     if derived := list(filter(family.is_derived, checkpoint.with_aliases())):
         report.add("dropped", f"buffers that the model computes for itself: {some(derived)}")
-        checkpoint = without(checkpoint, derived)
+        checkpoint = drop_weights(checkpoint, derived)
     head, embedding = (family.hf_name(role) for role in ("head", "embedding"))
     if found.naming == HF:
         base = family.spec.base_prefix if found.headless else ""
-        return _with_config_ties(renamed(checkpoint, lambda name: name if name.startswith(head) else base + name))
+        return _with_config_ties(
+            rename_weights(checkpoint, lambda name: name if name.startswith(head) else base + name)
+        )
     _require_model_type(checkpoint, family, found.naming)
     naming, config = family.namings[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):

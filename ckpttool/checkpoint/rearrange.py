@@ -15,7 +15,7 @@ from ..tensors.tensor import Tensor
 from ..text import some
 from .checkpoint import Checkpoint, Group, Optimizer, Replicas
 
-_SAME_FOR_ALL = ("step", "mu_product", "eta", "mu")
+_STEP_SLOTS = ("step", "mu_product", "eta", "mu")
 """Scalar slots that depend on the count of updates alone."""
 _WRAPPERS = frozenset(("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"))
 _COUNT = "n_averaged"
@@ -52,7 +52,7 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
         _require_alike(
             checkpoint.ties, by_source.get(alias, Move([alias], [alias])), by_source.get(owner, Move([owner], [owner]))
         )
-    weights = _moved(
+    weights = _apply_moves(
         checkpoint.weights, by_source, lambda move: _apply(move, [checkpoint.weights[n] for n in move.sources])
     )
     ties = {
@@ -64,7 +64,7 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
 
     def moved_optimizer(optimizer: Optimizer) -> Optimizer:
         settings = optimizer.settings_of()
-        state = _moved(
+        state = _apply_moves(
             optimizer.state, by_source, lambda move: _move_slots(move, optimizer, settings, checkpoint.weights)
         )
         placed: set[str] = set()
@@ -109,7 +109,7 @@ def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:
         raise RefusedError(message, remedy="Keep the source's names, or save the model without that tie.")
 
 
-def _moved(
+def _apply_moves(
     values: Mapping[str, Any], by_source: dict[str, Move], run: Callable[[Move], Sequence[Any]]
 ) -> dict[str, Any]:
     pairs: list[tuple[str, Any]] = []
@@ -151,7 +151,7 @@ def _move_slots(
             results: Sequence[Any] = _move_slot(move, slot, [entry[slot] for entry in entries])
         else:
             require_scalar(first, slot, value)
-            if len(entries) > 1 and slot not in _SAME_FOR_ALL and value is not None:
+            if len(entries) > 1 and slot not in _STEP_SLOTS and value is not None:
                 message = f"{some(move.sources)} must be fused, but the optimizer keeps a {slot} of its own for each"
                 raise RefusedError(message, remedy=_WEIGHTS_ONLY)
             results = [value] * len(moved)
@@ -206,18 +206,18 @@ def _refuse_collisions(names: list[str]) -> None:
         raise RefusedError(f"two tensors would both be named {some(twice)}", remedy="Rename or exclude one of them.")
 
 
-def renamed(checkpoint: Checkpoint, new_name: Callable[[str], str]) -> Checkpoint:
+def rename_weights(checkpoint: Checkpoint, new_name: Callable[[str], str]) -> Checkpoint:
     names = [*checkpoint.weights, *checkpoint.ties]
     return rearrange(checkpoint, [Move([name], [new]) for name in names if (new := new_name(name)) != name])
 
 
-def without(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
+def drop_weights(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
     """Drop weights and their optimizer state. A tied tensor lives on under an alias that stays."""
-    heirs = {
+    new_owners = {
         owner: alias for alias, owner in reversed(checkpoint.ties.items()) if owner in names and alias not in names
     }
-    gone = [Move([name], []) for name in [*names, *heirs.values()] if name not in heirs]
-    return rearrange(checkpoint, [*gone, *(Move([owner], [heir]) for owner, heir in heirs.items())])
+    gone = [Move([name], []) for name in [*names, *new_owners.values()] if name not in new_owners]
+    return rearrange(checkpoint, [*gone, *(Move([owner], [alias]) for owner, alias in new_owners.items())])
 
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:

@@ -62,11 +62,11 @@ class _Commands(click.Group):
         except Exception as error:
             if ctx.meta.get("debug"):
                 raise
-            tell(_explained(error), "error")
+            tell(_describe_error(error), "error")
             ctx.exit(2)
 
 
-def _explained(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, CkptError):
         return str(error)
     if isinstance(error, OSError):
@@ -88,7 +88,7 @@ def cli(context: click.Context, debug: bool) -> None:
     context.meta["debug"] = debug
 
 
-def _terminated(*_: object) -> NoReturn:
+def _raise_interrupt(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
@@ -98,7 +98,7 @@ def main() -> None:
     # Opening a checkpoint makes many small objects and frees none, so frequent collections are wasted.
     gc.set_threshold(100_000)
     warnings.showwarning = lambda message, *_, **__: tell(str(message), "warning")
-    signal.signal(signal.SIGTERM, _terminated)
+    signal.signal(signal.SIGTERM, _raise_interrupt)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from ..text import printable, some
 
 if TYPE_CHECKING:
-    from ..operations.validation.results import Folded, Validation
+    from ..operations.validation.results import FindingGroup, Validation
 
 _GITHUB_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
-def described(folded: Folded) -> str:
+def describe(folded: FindingGroup) -> str:
     if not folded.others:
         return str(folded.finding)
     places = dict.fromkeys(filter(None, (finding.tensor or finding.file for finding in folded.others)))
@@ -49,8 +49,8 @@ def junit(validation: Validation) -> bytes:
     return document + b"\n"
 
 
-def _lines(found: list[Folded]) -> str:
-    return "\n".join(printable(f"{f.finding.severity}: [{f.finding.code}] {described(f)}") for f in found)
+def _lines(found: list[FindingGroup]) -> str:
+    return "\n".join(printable(f"{f.finding.severity}: [{f.finding.code}] {describe(f)}") for f in found)
 
 
 def github_annotations(validation: Validation) -> Iterator[str]:
@@ -59,9 +59,9 @@ def github_annotations(validation: Validation) -> Iterator[str]:
         for folded in verdict.folded():
             finding = folded.finding
             level = "error" if verdict.fails_on(finding) else _GITHUB_LEVELS[finding.severity]
-            file = _escaped(finding.file or verdict.path).replace(":", "%3A").replace(",", "%2C")
-            yield f"::{level} file={file},title=ckpttool {finding.code}::{_escaped(described(folded))}"
+            file = _escape(finding.file or verdict.path).replace(":", "%3A").replace(",", "%2C")
+            yield f"::{level} file={file},title=ckpttool {finding.code}::{_escape(describe(folded))}"
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return printable(text).replace("%", "%25")

@@ -15,7 +15,7 @@ import click
 from ..text import printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "lost": "red", "failed": "red", "ok": "green"}
-_QUIET_SECONDS = 0.3
+_PROGRESS_DELAY_SECONDS = 0.3
 _GAP, _NARROWEST_COLUMN = 2, 8
 
 
@@ -37,15 +37,15 @@ def tell(text: object, label: str | None = None) -> None:
 def show_json(document: object) -> None:
     import json
 
-    click.echo(json.dumps(_strict(document), indent=2, default=str))
+    click.echo(json.dumps(_to_strict_json(document), indent=2, default=str))
 
 
-def _strict(value: Any) -> Any:
+def _to_strict_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become text."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: _to_strict_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [_to_strict_json(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -89,7 +89,7 @@ def progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 
     looks: dict[str, Any] = {"ncols": min(shutil.get_terminal_size().columns, 100) - 1, "nrows": 24}
     looks |= {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-    with tqdm(delay=_QUIET_SECONDS, mininterval=_QUIET_SECONDS / 3, leave=False, **looks) as bar:
+    with tqdm(delay=_PROGRESS_DELAY_SECONDS, mininterval=_PROGRESS_DELAY_SECONDS / 3, leave=False, **looks) as bar:
 
         def update(done: int, total: int) -> None:
             bar.total = total

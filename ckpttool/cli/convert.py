@@ -13,7 +13,7 @@ from ..text import counted, format_size
 from . import options
 from .console import progress_bar, show, show_json, show_table
 
-_writing = options.together(
+_writing = options.combine(
     click.argument("source", metavar="SRC", type=options.PATH),
     click.argument("destination", metavar="DST", type=options.PATH),
     click.option("--to", metavar="FORMAT", shell_complete=options.format_names, help="The format to write."),
@@ -46,7 +46,7 @@ _writing = options.together(
     options.cluster,
     options.reporting,
 )
-_degrees = options.together(
+_degrees = options.combine(
     click.option("--dp", type=int, metavar="N", help="Data-parallel ranks."),
     click.option("--tp", type=int, metavar="N", help="Tensor-parallel ranks."),
     click.option("--pp", type=int, metavar="N", help="Pipeline stages."),

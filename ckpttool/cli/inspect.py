@@ -8,7 +8,7 @@ import click
 
 import ckpttool
 
-from ..operations.inspect import Inspection, folded, summary
+from ..operations.inspect import Inspection, fold_names, summary
 from ..operations.overview import overview
 from ..text import counted, format_size
 from . import options
@@ -56,7 +56,7 @@ def inspect_command(every: bool, as_json: bool, html: str | None, **arguments: A
 
 
 def _show_folded(result: Inspection) -> None:
-    rows = folded(result.tensors)
+    rows = fold_names(result.tensors)
     cells = (
         [name, t.dtype, list(t.shape), count, format_size(t.nbytes * count)] for name, count, t in rows[:_FOLDED_ROWS]
     )

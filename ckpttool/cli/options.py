@@ -15,7 +15,7 @@ Decorator = Callable[[Command], Command]
 PATH = click.Path(readable=False)
 
 
-def together(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
+def combine(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -50,7 +50,7 @@ def format_names(_context: click.Context, _option: click.Parameter, start: str) 
 
 def format_options(when: str) -> Decorator[Any]:
     """The options that the installed formats declare."""
-    return together(
+    return combine(
         *(
             click.option(
                 f"--{option.name.replace('_', '-')}",
@@ -71,13 +71,13 @@ def _debug(context: click.Context, _option: click.Parameter, value: bool) -> Non
         context.meta["debug"] = True
 
 
-reporting = together(
+reporting = combine(
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
     click.option(
         "--debug", is_flag=True, expose_value=False, callback=_debug, help="Show a traceback when something fails."
     ),
 )
-opening = together(
+opening = combine(
     click.option("--from", "source_format", metavar="FORMAT", shell_complete=format_names, help="Read as this format."),
     click.option(
         "--config", type=PATH, metavar="FILE", help="A Hugging Face config.json, for facts that the files lack."
@@ -91,7 +91,7 @@ opening = together(
     ),
     format_options("read"),
 )
-resources = together(
+resources = combine(
     click.option("--jobs", "-j", type=int, metavar="N", help="Threads (default: one per core, from 2 to 8)."),
     click.option("--memory", metavar="SIZE", help="The most that buffers may take (default 128MiB)."),
 )

@@ -154,8 +154,8 @@ def _show_plan(pruning: Pruning) -> None:
 
 
 def _amount(pruning: Pruning) -> str:
-    doomed = pruning.to_delete
-    return f"{counted(len(doomed), 'checkpoint')} ({format_size(sum(entry.size for entry in doomed))})"
+    to_delete = pruning.to_delete
+    return f"{counted(len(to_delete), 'checkpoint')} ({format_size(sum(entry.size for entry in to_delete))})"
 
 
 @click.command("seal")

@@ -91,7 +91,7 @@ def _require_no_other_file(report: Path) -> None:
 def _show(verdict: Verdict, quick: bool) -> None:
     for folded in verdict.folded():
         # A GitHub runner takes `##[` anywhere in a line for a command.
-        show(f"[{folded.finding.code}] {ci.described(folded)}".replace("##[", "## ["), folded.finding.severity)
+        show(f"[{folded.finding.code}] {ci.describe(folded)}".replace("##[", "## ["), folded.finding.severity)
     counts = Counter(finding.severity for finding in verdict.findings)
     facts = [
         verdict.format,

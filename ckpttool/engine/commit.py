@@ -63,7 +63,7 @@ class Staging:
         return list(dict.fromkeys(file.path if file.beside else self.name for file in files))
 
     def listing(self, files: Sequence[OutputFile]) -> Listing:
-        return _listing(self.parent, self._names(files))
+        return _list_entries(self.parent, self._names(files))
 
     def write(self, work: Work, resources: Resources) -> Results:
         if not (self.resume and self.can_resume()):
@@ -104,7 +104,7 @@ class Staging:
         # What was moved out is listed once more, since something may have arrived at the last moment.
         if len(names) == 1 and _swap_in(self.output.path, target):
             try:
-                require_unchanged(replaced, _listing(self.new, names), self.parent)
+                require_unchanged(replaced, _list_entries(self.new, names), self.parent)
             except RefusedError:
                 _swap_in(self.output.path, target)
                 raise
@@ -112,7 +112,7 @@ class Staging:
             os.mkdir(self.old)
             for name in reversed(existing):
                 os.rename(os.path.join(self.parent, name), os.path.join(self.old, name))
-            require_unchanged(replaced, _listing(self.old, names), self.parent)
+            require_unchanged(replaced, _list_entries(self.old, names), self.parent)
             with open(os.path.join(self.folder, "names"), "wb") as record:
                 record.write(b"\0".join(map(os.fsencode, names)))
             for name in names:
@@ -157,21 +157,21 @@ class Staging:
         return os.path.exists(self.journal) and os.path.isdir(self.new) and not os.path.exists(self.old)
 
 
-def _listing(folder: str, names: Sequence[str]) -> dict[str, object]:
+def _list_entries(folder: str, names: Sequence[str]) -> dict[str, object]:
     found: dict[str, object] = {}
     for name in names:
         with suppress(FileNotFoundError):
             status = os.lstat(os.path.join(folder, name))
             if stat.S_ISDIR(status.st_mode):
                 found[name] = "folder"
-                found |= _listing(folder, [f"{name}/{inner}" for inner in os.listdir(os.path.join(folder, name))])
+                found |= _list_entries(folder, [f"{name}/{inner}" for inner in os.listdir(os.path.join(folder, name))])
             else:
                 found[name] = status.st_size, status.st_mtime_ns
     return found
 
 
 @contextmanager
-def staged(destination: str, *, sync: bool, resume: bool) -> Iterator[Staging]:
+def open_staging(destination: str, *, sync: bool, resume: bool) -> Iterator[Staging]:
     """A staging folder that no other run is using. It is gone afterwards, unless it holds work worth resuming."""
     staging, started = Staging(destination, sync, resume), time.monotonic()
     made = []

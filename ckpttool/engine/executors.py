@@ -20,7 +20,7 @@ class Executor(Protocol):
         """Yield each item's index and result as it finishes. Once the iterator ends or is closed, nothing runs."""
 
 
-def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, for requests that wait for a network: the next few are made while one result is used."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         futures = (pool.submit(function, item) for item in items)

@@ -14,15 +14,15 @@ from typing import Any
 from .. import __version__
 from ..checkpoint.checkpoint import Checksum
 from ..errors import StaleJournalError
-from ..tensors.elementwise import operations
+from ..tensors.elementwise import walk_operations
 from ..tensors.source import MemorySource
 from ..tensors.tensor import Tensor
 from .output import OutputFile
-from .plan import Grain, Schedule
+from .plan import Schedule, TaskSizes
 from .resources import SMALLEST_BLOCK
 from .task import Outcome
 
-_GRAIN = struct.Struct("<QQ")
+_TASK_SIZES = struct.Struct("<QQ")
 
 
 class _ResultsOnly(pickle.Unpickler):
@@ -44,27 +44,27 @@ def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -
             b"".join([ascii((file.path, file.size)).encode(), *(s for s in file.segments if isinstance(s, bytes))])
         )
     digest.update(repr([footprint.signature, *([piece[:2] for piece in task.pieces] for task in tasks)]).encode())
-    for place, operation in operations(s for file in files for s in file.segments if isinstance(s, Tensor)):
+    for place, operation in walk_operations(s for file in files for s in file.segments if isinstance(s, Tensor)):
         digest.update(pickle.dumps((place, type(operation).__qualname__, vars(operation))))
     for source in footprint.sources:
         digest.update(source.data if isinstance(source, MemorySource) else ascii(source.identity()).encode())
     return digest.hexdigest().encode()
 
 
-def earlier_grain(path: str) -> Grain | None:
+def read_task_sizes(path: str) -> TaskSizes | None:
     """How the interrupted run cut its tasks, so that this one may have other threads and memory."""
     with open(path, "rb") as file:
-        start = file.read(_GRAIN.size)
-    grain = Grain(*_GRAIN.unpack(start)) if len(start) == _GRAIN.size else None
-    return grain if grain and min(grain) >= SMALLEST_BLOCK else None
+        start = file.read(_TASK_SIZES.size)
+    task_sizes = TaskSizes(*_TASK_SIZES.unpack(start)) if len(start) == _TASK_SIZES.size else None
+    return task_sizes if task_sizes and min(task_sizes) >= SMALLEST_BLOCK else None
 
 
 class Journal:
-    """The grain and a fingerprint, then a length and a pickled outcome for each finished task."""
+    """The task_sizes and a fingerprint, then a length and a pickled outcome for each finished task."""
 
     def __init__(self, path: str, intent: str, files: Sequence[OutputFile], schedule: Schedule) -> None:
         self.path, self._numbers = path, schedule.footprint.sources
-        self._header = _GRAIN.pack(*schedule.grain) + _fingerprint(intent, files, schedule)
+        self._header = _TASK_SIZES.pack(*schedule.task_sizes) + _fingerprint(intent, files, schedule)
 
     def earlier(self) -> dict[int, Outcome]:
         """What an interrupted run of the same plan finished."""

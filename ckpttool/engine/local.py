@@ -24,13 +24,13 @@ class _Output(NamedTuple):
     durable: bool
 
 
-def _idle_allowance() -> int:
+def _max_idle_descriptors() -> int:
     """A third of the open-file limit, so that the program around ckpttool keeps most of it."""
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
     return min(limit // 3, _MOST_IDLE_DESCRIPTORS) if limit > 0 else _MOST_IDLE_DESCRIPTORS
 
 
-class _Descriptors:
+class _DescriptorPool:
     """A descriptor is lent to one thread at a time, so that seeking is safe where positioned I/O is missing."""
 
     def __init__(self) -> None:
@@ -40,28 +40,28 @@ class _Descriptors:
 
     def borrow(self, key: Hashable) -> int | None:
         with self._lock:
-            return self._taken(key, -1) if key in self._by_key else None
+            return self._remove_idle(key, -1) if key in self._by_key else None
 
-    def _taken(self, key: Hashable, place: int) -> int:
+    def _remove_idle(self, key: Hashable, place: int) -> int:
         descriptors = self._by_key[key]
         del self._idle[descriptor := descriptors.pop(place)]
         if not descriptors:
             del self._by_key[key]
         return descriptor
 
-    def give_back(self, key: Hashable, descriptor: int) -> None:
+    def release(self, key: Hashable, descriptor: int) -> None:
         with self._lock:
             self._idle[descriptor] = key
             self._by_key.setdefault(key, []).append(descriptor)
 
-    def opened(self, path: str, flags: int) -> int:
-        self.close(keep=_idle_allowance())
+    def open(self, path: str, flags: int) -> int:
+        self.close(keep=_max_idle_descriptors())
         return os.open(path, flags | _BINARY)
 
     def close(self, keep: int = 0, flush: bool = False) -> None:
         with self._lock:
             oldest = list(islice(self._idle.values(), max(len(self._idle) - keep, 0)))
-            closing = [(self._taken(key, 0), key) for key in oldest]
+            closing = [(self._remove_idle(key, 0), key) for key in oldest]
         with ExitStack() as stack:
             for descriptor, _ in closing:
                 stack.callback(os.close, descriptor)
@@ -70,7 +70,7 @@ class _Descriptors:
                     os.fsync(descriptor)
 
 
-_POOL = _Descriptors()
+_POOL = _DescriptorPool()
 _SHORT_READS = threading.Lock()
 """Two threads that both make short reads spend their time handing each other the interpreter's lock."""
 
@@ -105,7 +105,7 @@ class LocalFile(Source):
         try:
             self._fill(descriptor, offset, buffer)
         finally:
-            _POOL.give_back(self._key, descriptor)
+            _POOL.release(self._key, descriptor)
 
     def read_runs(self, offsets: range, runs: Sequence[memoryview]) -> None:
         descriptor = self._borrow()
@@ -117,13 +117,13 @@ class LocalFile(Source):
                 for offset, run in zip(offsets, runs, strict=True):
                     self._fill(descriptor, offset, run)
         finally:
-            _POOL.give_back(self._key, descriptor)
+            _POOL.release(self._key, descriptor)
 
     def _borrow(self) -> int:
         descriptor = _POOL.borrow(self._key)
         if descriptor is None:
             self.require_unchanged()
-            descriptor = _POOL.opened(self.path, os.O_RDONLY)
+            descriptor = _POOL.open(self.path, os.O_RDONLY)
         return descriptor
 
     def _fill(self, descriptor: int, offset: int, buffer: memoryview) -> None:
@@ -162,7 +162,7 @@ def write_at(path: str, offset: int, buffers: Sequence[memoryview], durable: boo
     """Write into an existing file. `durable` starts the transfer to disk now, so that the final sync is short."""
     descriptor = _POOL.borrow(_Output(path, durable))
     if descriptor is None:
-        descriptor = _POOL.opened(path, os.O_WRONLY)
+        descriptor = _POOL.open(path, os.O_WRONLY)
     try:
         position, pending = offset, [buffer for buffer in buffers if len(buffer)]
         while pending:
@@ -178,7 +178,7 @@ def write_at(path: str, offset: int, buffers: Sequence[memoryview], durable: boo
         if durable and position > offset and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(descriptor, offset, position - offset, os.POSIX_FADV_DONTNEED)
     finally:
-        _POOL.give_back(_Output(path, durable), descriptor)
+        _POOL.release(_Output(path, durable), descriptor)
 
 
 def allocate(path: str, size: int) -> None:

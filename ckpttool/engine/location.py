@@ -15,14 +15,19 @@ from ..tensors.source import Source
 from ..text import natural_order
 from .storage import LocalStorage, Status, Storage
 
-_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
+_IGNORED_NAMES = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 STAGING_SUFFIX = ".ckpttool-partial"
 SEAL_PATTERN = "ckpttool.*sha256"
 
 
-def _is_litter(name: str) -> bool:
-    return name in _LITTER or name.startswith("._") or name.endswith(STAGING_SUFFIX) or fnmatchcase(name, SEAL_PATTERN)
+def _is_ignored(name: str) -> bool:
+    return (
+        name in _IGNORED_NAMES
+        or name.startswith("._")
+        or name.endswith(STAGING_SUFFIX)
+        or fnmatchcase(name, SEAL_PATTERN)
+    )
 
 
 class Location:
@@ -86,7 +91,7 @@ class Location:
         """A folder's entries in numeric order, without seals, unfinished writes and the litter of desktops."""
         if "names" not in self._seen:
             found = self.storage.names(self.path) if self.is_dir() else []
-            kept = [name for name in found if not _is_litter(name)]
+            kept = [name for name in found if not _is_ignored(name)]
             self._seen["names"] = sorted(kept, key=natural_order)
         return list(self._seen["names"])
 
@@ -168,16 +173,16 @@ def read_ahead(files: Sequence[Location], *, tails: bool = False) -> Iterator[Lo
     """The files, to be parsed in turn. Of remote ones the first bytes, and `tails`, are fetched several at a time."""
     if all(file.is_local for file in files):
         return iter(files)
-    from .executors import in_order
+    from .executors import map_ahead
 
-    def fetched(file: Location) -> Location:
+    def prefetch(file: Location) -> Location:
         # The parser will meet the same error, and knows what to call it.
         with suppress(CkptError):
             if file.head() and tails:
                 file.source().read(file.source().size - 1, 1)
         return file
 
-    return in_order(fetched, files)
+    return map_ahead(prefetch, files)
 
 
 def safe_parts(relative: str, inside: object) -> list[str]:

@@ -47,7 +47,7 @@ class OutputFile(NamedTuple):
     def size(self) -> int:
         return size_of(self.segments)
 
-    def placed(self) -> Iterator[tuple[int, Segment]]:
+    def with_offsets(self) -> Iterator[tuple[int, Segment]]:
         """Each segment with its offset."""
         offset = 0
         for segment in self.segments:
@@ -76,10 +76,10 @@ def stream(segments: Iterable[Segment], block_bytes: int = 1 << 20) -> Iterator[
                 yield data
             crcs[id(segment)] = crc
         else:
-            yield literal(segment, crcs)
+            yield render_segment(segment, crcs)
 
 
-def literal(segment: bytes | Crc32Of | Digest, crcs: dict[int, int]) -> bytes:
+def render_segment(segment: bytes | Crc32Of | Digest, crcs: dict[int, int]) -> bytes:
     """The bytes of a segment that is no tensor. `crcs` has the CRC of each tensor segment by its `id`."""
     if isinstance(segment, Crc32Of):
         return crcs[id(segment.tensor)].to_bytes(4, "little")

@@ -10,7 +10,7 @@ from ..tensors.build import sources_of
 from ..tensors.tensor import Tensor
 from .crc import Crc32, Sum
 from .jobs import Action, Block, Job
-from .output import Crc32Of, OutputFile, Segment, literal, size_of
+from .output import Crc32Of, OutputFile, Segment, render_segment, size_of
 from .plan import plan
 from .runner import Resources, Results, collect, require_unchanged, run_tasks
 from .schedule import Piece
@@ -34,11 +34,11 @@ class Part(NamedTuple):
         return any(isinstance(segment, Crc32Of) for _, segment in self.literals)
 
 
-def cut(file: OutputFile, size: int) -> Iterator[Part]:
+def split_into_parts(file: OutputFile, size: int) -> Iterator[Part]:
     """Parts of `size` bytes, or a few more where an element or CRC would be cut; only the last may be smaller."""
     part = Part(0, [], [])
     for segment in file.segments:
-        whole: Segment = segment if isinstance(segment, Tensor | Crc32Of) else literal(segment, {})
+        whole: Segment = segment if isinstance(segment, Tensor | Crc32Of) else render_segment(segment, {})
         unit = whole.dtype.itemsize if isinstance(whole, Tensor) else 1 if isinstance(whole, bytes) else 4
         position, count = 0, size_of([whole]) // unit
         while position < count:
@@ -101,14 +101,14 @@ def write_parts(
     parts = [
         (index, number, part)
         for index, (file, size) in enumerate(zip(work.files, part_sizes, strict=True))
-        for number, part in enumerate(cut(file, size), 1)
+        for number, part in enumerate(split_into_parts(file, size), 1)
     ]
     jobs, first_job = list(work.checks), []
     for _, _, part in parts:
         first_job.append(len(jobs))
         jobs += [Job(Crc32(), [tensor]) for _, tensor, _ in part.tensors]
-    checksums = plan(jobs, resources).footprint.touched(work.checksums) if work.checksums else []
-    summed = frozenset(checksum.source for checksum in checksums)
+    checksums = plan(jobs, resources).footprint.checksums_read(work.checksums) if work.checksums else []
+    checksummed = frozenset(checksum.source for checksum in checksums)
     crcs: dict[int, int] = {}
 
     def task(place: int) -> _PartTask:
@@ -116,8 +116,8 @@ def write_parts(
         pieces = [
             Piece(first_job[place] + n, 0, _Render(at), [tensor]) for n, (at, tensor, _) in enumerate(part.tensors)
         ]
-        literals = [(offset, literal(segment, crcs)) for offset, segment in part.literals]
-        sources = summed & sources_of(tensor for _, tensor, _ in part.tensors)
+        literals = [(offset, render_segment(segment, crcs)) for offset, segment in part.literals]
+        sources = checksummed & sources_of(tensor for _, tensor, _ in part.tensors)
         return _PartTask(part.size, number, literals, resources.task(pieces, sources), senders[index])
 
     late = [place for place, (_, _, part) in enumerate(parts) if in_order or part.needs_crcs]
@@ -127,7 +127,7 @@ def write_parts(
         *(first_job[place] + n for place in late for n in range(len(parts[place][2].tensors))),
     }
     reading = plan([job if number in unsent else None for number, job in enumerate(jobs)], resources, checksums).tasks
-    sending = resources.holding(max(part_sizes, default=0))
+    sending = resources.for_part_size(max(part_sizes, default=0))
     outcomes = run_tasks([*map(task, early), *reading], sending, work.on_loss)
     results = collect(jobs, outcomes, resources, checksums)
 
@@ -141,7 +141,7 @@ def write_parts(
             )
     crcs.update({id(s): 0 for file in work.files for s in file.segments if isinstance(s, Tensor)})
     crcs.update({identity: total.crc32 for (_, identity), total in sums.items()})
-    last = run_tasks(list(map(task, late)), sending.alone() if in_order else sending, work.on_loss)
+    last = run_tasks(list(map(task, late)), sending.single_threaded() if in_order else sending, work.on_loss)
     require_unchanged(jobs)
 
     receipts: list[list[Any]] = [[] for _ in work.files]

@@ -9,16 +9,16 @@ from contextlib import suppress
 
 
 def inherit(new: str, old: str) -> None:
-    """An entry takes after its namesake. One that has none takes after the most private old entry of its kind."""
+    """An entry takes after its counterpart. One that has none takes after the most private old entry of its kind."""
     olds = [path for path in _tree(old) if os.path.exists(path)]
     private = {
-        is_dir: min((path for path in olds if os.path.isdir(path) == is_dir), key=_openness, default=None)
+        is_dir: min((path for path in olds if os.path.isdir(path) == is_dir), key=_count_access_bits, default=None)
         for is_dir in (False, True)
     }
     for path in _tree(new):
-        namesake, is_dir = old + path.removeprefix(new), os.path.isdir(path)
-        if os.path.exists(namesake) and os.path.isdir(namesake) == is_dir:
-            _copy_access(namesake, path)
+        counterpart, is_dir = old + path.removeprefix(new), os.path.isdir(path)
+        if os.path.exists(counterpart) and os.path.isdir(counterpart) == is_dir:
+            _copy_access(counterpart, path)
         elif model := private[is_dir]:
             _copy_access(model, path)
         elif olds:
@@ -32,7 +32,7 @@ def _tree(top: str) -> list[str]:
     return [top, *(os.path.join(at, name) for at, folders, files in os.walk(top) for name in (*folders, *files))]
 
 
-def _openness(path: str) -> int:
+def _count_access_bits(path: str) -> int:
     return (os.stat(path).st_mode & 0o077).bit_count()
 
 

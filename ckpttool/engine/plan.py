@@ -13,7 +13,7 @@ from ..tensors.source import Source
 from ..tensors.tensor import Tensor, View
 from .jobs import Job
 from .resources import Resources
-from .schedule import Measured, Piece, cut, grouped, measure
+from .schedule import MeasuredPiece, Piece, cut, group_pieces, measure
 from .task import Task
 
 _BLOCKS_PER_TASK, _LARGEST_TASK = 32, 64 << 20
@@ -31,11 +31,11 @@ class Footprint:
         self._spans: dict[Source, array[int]] = defaultdict(lambda: array("q"))
         """Each range's start and stop, and the number of its piece, or -1 if the range is not read whole."""
 
-    def add(self, measured: Measured) -> None:
+    def add(self, measured: MeasuredPiece) -> None:
         spans, number = self._spans, len(self.weights)
         for source, start, stop in measured.spans:
             spans[source].extend((start, stop, number))
-        for source, start, stop in measured.skimmed:
+        for source, start, stop in measured.streamed_spans:
             spans[source].extend((start, stop, -1))
         self.sign(measured.piece, measured.views)
         self.weights.append(measured.weight)
@@ -49,7 +49,7 @@ class Footprint:
         numbers = iter(self._spans.get(source, ()))
         return list(zip(numbers, numbers, numbers, strict=True))
 
-    def touched(self, checksums: Iterable[Checksum]) -> list[Checksum]:
+    def checksums_read(self, checksums: Iterable[Checksum]) -> list[Checksum]:
         """The checksums that cover any byte that is read."""
         by_source: dict[Source, list[Checksum]] = defaultdict(list)
         for checksum in checksums:
@@ -64,49 +64,52 @@ class Footprint:
         return found
 
 
-class Grain(NamedTuple):
+class TaskSizes(NamedTuple):
     """The bytes of a task, and of one that transposes."""
 
     plain: int
     transposed: int
 
     @classmethod
-    def of(cls, resources: Resources) -> Grain:
+    def of(cls, resources: Resources) -> TaskSizes:
         return cls(min(resources.block_bytes * _BLOCKS_PER_TASK, _LARGEST_TASK), resources.transposed_bytes)
 
 
 class Schedule(NamedTuple):
     tasks: list[Task]
     footprint: Footprint
-    grain: Grain
+    task_sizes: TaskSizes
 
 
 def plan(
-    jobs: Sequence[Job | None], resources: Resources, checksums: Iterable[Checksum] = (), grain: Grain | None = None
+    jobs: Sequence[Job | None],
+    resources: Resources,
+    checksums: Iterable[Checksum] = (),
+    task_sizes: TaskSizes | None = None,
 ) -> Schedule:
-    """A job that is None only keeps its number. With an earlier run's `grain`, the tasks are that run's."""
-    summed = frozenset(checksum.source for checksum in checksums)
-    grain = grain or Grain.of(resources)
+    """A job that is None only keeps its number. With an earlier run's `task_sizes`, the tasks are that run's."""
+    checksummed = frozenset(checksum.source for checksum in checksums)
+    task_sizes = task_sizes or TaskSizes.of(resources)
     footprint, units = Footprint(), list[tuple[list[Piece], frozenset[Source]]]()
     # Most pieces read the same few sets of files.
     shared: dict[frozenset[Source], frozenset[Source]] = {}
     whole = (Piece(number, 0, *job) for number, job in enumerate(jobs) if job)
-    for measured, pieces in _units(whole, *grain, footprint):
+    for measured, pieces in _measure_pieces(whole, *task_sizes, footprint):
         footprint.add(measured)
-        sources = summed.intersection([view.source for view in measured.views]) if summed else summed
+        sources = checksummed.intersection([view.source for view in measured.views]) if checksummed else checksummed
         units.append((pieces, shared.setdefault(sources, sources)))
     whole_ranges = ([span for span in footprint.ranges(source) if span[2] >= 0] for source in footprint.sources)
     tasks = []
-    for group in grouped(footprint.weights, whole_ranges, grain.plain):
+    for group in group_pieces(footprint.weights, whole_ranges, task_sizes.plain):
         sources = frozenset[Source]().union(*(units[number][1] for number in group))
         pieces = [piece for number in group for piece in units[number][0]]
         tasks.append(resources.task(pieces, shared.setdefault(sources, sources)))
-    return Schedule(tasks, footprint, grain)
+    return Schedule(tasks, footprint, task_sizes)
 
 
-def _units(
+def _measure_pieces(
     whole: Iterable[Piece], limit: int, transposed_limit: int, footprint: Footprint
-) -> Iterator[tuple[Measured, list[Piece]]]:
+) -> Iterator[tuple[MeasuredPiece, list[Piece]]]:
     """What is read, and the pieces that read it. The column shards of one tensor are measured once, as that tensor."""
     shards: dict[Tensor, list[Piece]] = defaultdict(list)
     for piece in whole:

@@ -14,7 +14,7 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 from .. import faults
 from ..errors import CkptError, UsageError
 from ..tensors.source import Source
-from .executors import in_order
+from .executors import map_ahead
 from .storage import Status, Storage
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ def with_retries(url: str, request: Callable[[], Result]) -> Result:
     """Make a request, again after a pause if the failure may pass."""
     pauses = wait_exponential(multiplier=_FIRST_PAUSE, exp_base=3.5)
     retrying = Retrying(
-        stop=stop_after_attempt(_ATTEMPTS), wait=pauses, retry=retry_if_exception(_may_pass), reraise=True
+        stop=stop_after_attempt(_ATTEMPTS), wait=pauses, retry=retry_if_exception(_is_transient), reraise=True
     )
     try:
         return retrying(request)
@@ -72,7 +72,7 @@ def with_retries(url: str, request: Callable[[], Result]) -> Result:
         raise CkptError(message, file=url, remedy="Check the address, credentials and network.") from error
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Object stores' and the hub's clients retry their own errors. A plain web server's, aiohttp, does not."""
     if isinstance(status := getattr(error, "status", None), int):
         return status >= 500 or status in (408, 429)
@@ -101,14 +101,14 @@ class RemoteStorage(Storage):
         self._listings.clear()
 
     def status(self, path: str) -> Status | None:
-        info = self._about(path)
+        info = self._lookup(path)
         if info is None:
             return None
         when = info.get("LastModified") or info.get("mtime") or info.get("created")
         modified = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, int | float) else 0
         return Status(info["type"] == "directory", info.get("size") or 0, modified)
 
-    def _about(self, path: str) -> dict[str, Any] | None:
+    def _lookup(self, path: str) -> dict[str, Any] | None:
         if path not in self._info and (self.protocol in _WEB or self.split(path)[0] not in self._listings):
             self._info[path] = fresh_info(path)
         return self._info.get(path)
@@ -136,7 +136,7 @@ class RemoteStorage(Storage):
         return self._listings[path]
 
     def source(self, path: str) -> Source:
-        info = self._about(path) or {}
+        info = self._lookup(path) or {}
         if info.get("size") is None:
             raise CkptError("the server does not say how large it is", file=path, remedy="Download it first.")
         return RemoteFile(path, info["size"], version(info))
@@ -188,7 +188,7 @@ class RemoteFile(Source):
             buffer[:] = memoryview(data)[offset - first * _PAGE_BYTES :][: len(buffer)]
 
     def read_each(self, ranges: Iterable[Sequence[int]]) -> Iterator[bytes]:
-        return in_order(lambda ends: self.read(ends[0], ends[1] - ends[0]), ranges)
+        return map_ahead(lambda ends: self.read(ends[0], ends[1] - ends[0]), ranges)
 
     def fetch(self, start: int, stop: int) -> bytes:
         protocol = self.name.partition("://")[0]

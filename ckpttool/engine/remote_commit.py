@@ -23,7 +23,7 @@ from .output import OutputFile
 from .parts import write_parts
 from .remote import file_system, fresh_info, version, with_retries
 from .runner import Resources, Results
-from .uploads import S3_PROTOCOLS, Multipart, Stream, etag_of, part_size, unfinished
+from .uploads import S3_PROTOCOLS, Multipart, Stream, etag_of, list_unfinished_uploads, part_size
 from .writer import Work
 
 _READ_ONLY = ("http", "https", "hf")
@@ -62,7 +62,7 @@ class RemoteStaging:
             part_size(f"{self.parent}/{n}", file.size, resources.memory)
             for n, file in zip(names, work.files, strict=True)
         ]
-        earlier = self._earlier_uploads(names) if self.is_s3 else {}
+        earlier = self._resume_uploads(names) if self.is_s3 else {}
 
         def begin(index: int) -> None:
             url = f"{self.base}/{names[index]}"
@@ -79,12 +79,12 @@ class RemoteStaging:
             self._each(self._finish, names)
         return results
 
-    def _earlier_uploads(self, names: Sequence[str]) -> dict[str, str]:
+    def _resume_uploads(self, names: Sequence[str]) -> dict[str, str]:
         """Abort what killed runs left, except the uploads that are to be continued."""
         kept: dict[str, str] = {}
         wanted = {f"{self.base}/{name}" for name in names} if self.resume else set()
         for top in (*dict.fromkeys(f"{self.parent}/{name.partition('/')[0]}" for name in names), self.folder):
-            for url, upload_id in unfinished(top):
+            for url, upload_id in list_unfinished_uploads(top):
                 if url in wanted and url not in kept:
                     kept[url] = upload_id
                 else:
@@ -97,7 +97,7 @@ class RemoteStaging:
 
     def listing(self, files: Sequence[OutputFile]) -> Listing:
         tops = dict.fromkeys(self._relative(file).partition("/")[0] for file in files)
-        return {name: _stamp(info) for top in tops for name, info in self._below(self.parent, top).items()}
+        return {name: _stamp(info) for top in tops for name, info in self._list_files(self.parent, top).items()}
 
     def commit(self, files: Sequence[OutputFile], replaced: Listing) -> None:
         names, now = [self._relative(file) for file in files], self.listing(files)
@@ -105,7 +105,7 @@ class RemoteStaging:
         old = list(now)
         # What a dead commit left is now being replaced as it is.
         for top in "replacing", "old":
-            self._delete(self.folder, list(self._below(self.folder, top)))
+            self._delete(self.folder, list(self._list_files(self.folder, top)))
         if len(names) == 1 and old in ([], names):
             self._last_file = names[0], now.get(names[0])
             self._publish(names[0])
@@ -141,7 +141,7 @@ class RemoteStaging:
         """Undo a commit that stopped halfway. If others have written to DST since, only return those files."""
         if not (tops := ["/".join(safe_parts(top, self.folder)) for top in self._get("replacing")]):
             return []
-        present = {name: info for top in tops for name, info in self._below(self.parent, top).items()}
+        present = {name: info for top in tops for name, info in self._list_files(self.parent, top).items()}
         etags = set(self._get("etags"))
         foreign = [
             name
@@ -152,7 +152,7 @@ class RemoteStaging:
         if not foreign:
             self._last_file = None
             self._delete(self.parent, list(present))
-            old = [name for top in tops for name in self._below(f"{self.folder}/old", top)]
+            old = [name for top in tops for name in self._list_files(f"{self.folder}/old", top)]
             self._each(partial(self._copy, f"{self.folder}/old", self.parent), old)
             self._delete(self.folder, ["replacing"])
         return foreign
@@ -160,7 +160,7 @@ class RemoteStaging:
     def clear(self) -> None:
         """Remove the staging prefix, but for a replaced checkpoint that could not be put back."""
         folder, _, name = (f"{self.folder}/new" if self.recover() else self.folder).rpartition("/")
-        self._delete(folder, list(self._below(folder, name)))
+        self._delete(folder, list(self._list_files(folder, name)))
 
     def _is_copy(self, url: str, name: str, info: dict[str, Any]) -> bool:
         """Whether the file at `url` has the bytes of DST's file `name`."""
@@ -180,7 +180,7 @@ class RemoteStaging:
         url = f"{self.folder}/{name}"
         return with_retries(url, lambda: self.system.cat_file(url)).decode().split("\n") if fresh_info(url) else []
 
-    def _below(self, base: str, top: str) -> dict[str, dict[str, Any]]:
+    def _list_files(self, base: str, top: str) -> dict[str, dict[str, Any]]:
         """The files at or under `top`, relative to `base`."""
         url = f"{base}/{top}"
         info = fresh_info(url)
@@ -208,7 +208,7 @@ def _stamp(info: dict[str, Any]) -> object:
 
 
 @contextmanager
-def staged(destination: str, *, readable: bool, resume: bool, force: bool) -> Iterator[RemoteStaging]:
+def open_staging(destination: str, *, readable: bool, resume: bool, force: bool) -> Iterator[RemoteStaging]:
     """With `readable`, `output` can be opened before the commit. Only `resume` keeps a failed upload."""
     staging = RemoteStaging(destination, readable, resume)
     if (foreign := staging.recover()) and not force:

@@ -38,16 +38,16 @@ class Resources:
         self.memory = DEFAULT_MEMORY if memory is None else parse_size(memory)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._asked, self._largest_block = jobs, _COPIED_BLOCK
-        self.jobs = self._affordable(jobs or min(max(cores, 2), _MOST_THREADS))
+        self.jobs = self._limit_jobs(jobs or min(max(cores, 2), _MOST_THREADS))
         self.progress, self.cluster = progress, cluster
 
-    def _affordable(self, jobs: int) -> int:
+    def _limit_jobs(self, jobs: int) -> int:
         return max(1, min(jobs, self.memory // (SMALLEST_BLOCK * _BLOCKS_PER_THREAD)))
 
     def for_remote(self) -> Resources:
         """Requests wait for the network, not the processor, so there are more threads than cores."""
         remote = self.for_arithmetic()
-        remote.jobs = self._affordable(self._asked or _MOST_THREADS // 2)
+        remote.jobs = self._limit_jobs(self._asked or _MOST_THREADS // 2)
         return remote
 
     def for_arithmetic(self) -> Resources:
@@ -56,13 +56,13 @@ class Resources:
         larger._largest_block = _LARGEST_BLOCK
         return larger
 
-    def holding(self, size: int) -> Resources:
+    def for_part_size(self, size: int) -> Resources:
         """With no more threads than can each hold `size` bytes, and a copy on its way out."""
         fewer = copy(self)
         fewer.jobs = max(1, min(self.jobs, self.memory // max(3 * size, 1)))
         return fewer
 
-    def alone(self) -> Resources:
+    def single_threaded(self) -> Resources:
         """One thread, on this machine."""
         return Resources(1, self.memory, self.progress)
 
@@ -84,5 +84,5 @@ class Resources:
         """A thread's whole share, less what it holds for ordinary blocks."""
         return max(self.block_bytes, self.memory // self.jobs - GROUP_FACTOR * self.block_bytes)
 
-    def task(self, pieces: list[Piece], summed: frozenset[Source]) -> Task:
-        return Task(pieces, self.block_bytes, self.transposed_bytes, summed)
+    def task(self, pieces: list[Piece], checksummed: frozenset[Source]) -> Task:
+        return Task(pieces, self.block_bytes, self.transposed_bytes, checksummed)

@@ -19,7 +19,7 @@ from .local import close_idle_files
 from .plan import plan
 from .resources import Progress as Progress
 from .resources import Resources as Resources
-from .task import Outcome, joined
+from .task import Outcome, merge_partials
 
 
 class Runnable(Protocol):
@@ -36,7 +36,7 @@ class Results(NamedTuple):
     """Stored checksums that the bytes contradict, each with the CRC that was found."""
 
 
-def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
+def resources_for(resources: Resources, jobs: Sequence[Job]) -> Resources:
     """The resources for wherever the jobs' tensors are."""
     tensors = (tensor.uncropped() or tensor for job in jobs for tensor in job.tensors)
     first_views = (view for tensor in tensors for view in islice(tensor.views(), 1))
@@ -45,7 +45,7 @@ def suited(resources: Resources, jobs: Sequence[Job]) -> Resources:
 
 def run(jobs: Sequence[Job], resources: Resources, checksums: Sequence[Checksum] = ()) -> Results:
     """Run the jobs, and verify `checksums` with the same reads."""
-    resources = suited(resources.for_arithmetic(), jobs)
+    resources = resources_for(resources.for_arithmetic(), jobs)
     return collect(jobs, run_tasks(plan(jobs, resources, checksums).tasks, resources), resources, checksums)
 
 
@@ -89,7 +89,7 @@ def collect(
 ) -> Results:
     values: list[Any] = [None] * len(jobs)
     actions = {number: job.action for number, job in enumerate(jobs)}
-    for partial in joined((partial for outcome in outcomes for partial in outcome.partials), actions):
+    for partial in merge_partials((partial for outcome in outcomes for partial in outcome.partials), actions):
         values[partial.job] = partial.result
     corrupt = (
         _verify(checksums, [piece for outcome in outcomes for piece in outcome.read], resources) if checksums else []

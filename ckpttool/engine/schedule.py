@@ -34,19 +34,19 @@ class Piece(NamedTuple):
         return Piece(self.job, self.start + skipped, self.action, [t.narrow(axis, start, stop) for t in self.tensors])
 
 
-class Measured(NamedTuple):
+class MeasuredPiece(NamedTuple):
     piece: Piece
     views: list[View]
     spans: list[Range]
     """The ranges worth reading whole."""
-    skimmed: list[Range]
+    streamed_spans: list[Range]
     """The ranges of the leaves that fetch their own bytes."""
     weight: int
 
 
-def measure(piece: Piece, limit: int) -> tuple[Measured, bool]:
+def measure(piece: Piece, limit: int) -> tuple[MeasuredPiece, bool]:
     """Also says whether a view is transposed."""
-    views, spans, skimmed = list[View](), list[Range](), list[Range]()
+    views, spans, streamed_spans = list[View](), list[Range](), list[Range]()
     read, nbytes, transposed = 0, 0, False
     for tensor in piece.tensors:
         nbytes += tensor.nbytes
@@ -65,18 +65,18 @@ def measure(piece: Piece, limit: int) -> tuple[Measured, bool]:
             if type(view.source) is MemorySource:
                 read += size
             elif extent > size * (2 if scattered else _MAX_SPARSITY):
-                skimmed.append((view.source, view.offset, view.offset + extent))
+                streamed_spans.append((view.source, view.offset, view.offset + extent))
                 read += size
             else:
                 spans.append((view.source, view.offset, view.offset + extent))
                 read += extent if extent > size else size
     weight = max(read, nbytes)
     if weight > limit:
-        spans, skimmed = [], [*spans, *skimmed]
-    return Measured(piece, views, spans, skimmed, weight), transposed
+        spans, streamed_spans = [], [*spans, *streamed_spans]
+    return MeasuredPiece(piece, views, spans, streamed_spans, weight), transposed
 
 
-def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[Measured]:
+def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[MeasuredPiece]:
     """Consecutive parts of a piece, each of which can be read within about `limit` bytes."""
     first = piece.tensors[0]
     if not (count := first.numel):
@@ -103,7 +103,9 @@ def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
     return (part.piece.tensors[0] for part in cut(Piece(0, 0, Crc32(), [tensor]), limit, limit * 16))
 
 
-def grouped(weights: Sequence[int], by_source: Iterable[list[tuple[int, int, int]]], limit: int) -> Iterator[list[int]]:
+def group_pieces(
+    weights: Sequence[int], by_source: Iterable[list[tuple[int, int, int]]], limit: int
+) -> Iterator[list[int]]:
     """The numbers of pieces in groups of about `limit` bytes, in a deterministic order.
 
     `by_source` has each source's ranges, as a start, a stop and a piece. Pieces whose ranges overlap stay together.
@@ -143,7 +145,7 @@ def grouped(weights: Sequence[int], by_source: Iterable[list[tuple[int, int, int
         yield group
 
 
-def merged(spans: Iterable[Range], bridge_gaps: bool = False) -> list[Span]:
+def merge_spans(spans: Iterable[Range], bridge_gaps: bool = False) -> list[Span]:
     """Join ranges that touch or, with `bridge_gaps`, that are cheaper to read through than to read apart."""
     by_source: dict[Source, list[tuple[int, int]]] = defaultdict(list)
     for source, start, stop in spans:
@@ -171,6 +173,6 @@ def batches(pieces: Iterable[Piece], limit: int, transposed_limit: int) -> Itera
     for index, item in enumerate(measured):
         for source, start, stop in item.spans:
             by_source[source].append((start, stop, index))
-    for group in grouped([item.weight for item in measured], by_source.values(), limit):
+    for group in group_pieces([item.weight for item in measured], by_source.values(), limit):
         items = [measured[index] for index in group]
-        yield [item.piece for item in items], merged(span for item in items for span in item.spans)
+        yield [item.piece for item in items], merge_spans(span for item in items for span in item.spans)

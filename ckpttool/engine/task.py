@@ -16,13 +16,13 @@ from ..tensors.shapes import round_up
 from ..tensors.source import Reader, Source, Span
 from .crc import combine, crc32
 from .jobs import Action, Block
-from .schedule import Piece, batches, merged
+from .schedule import Piece, batches, merge_spans
 
 _local = threading.local()
 _ALIGNMENT = 64
 
 
-def _allocated(size: int) -> memoryview:
+def _allocate(size: int) -> memoryview:
     """Page-aligned, and not touched until it is used."""
     memory = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}))
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -50,17 +50,17 @@ class Outcome(NamedTuple):
     """What the storage answered, if the task uploaded something."""
 
 
-class _Prefetched(Reader):
+class _PrefetchReader(Reader):
     def __init__(self) -> None:
         super().__init__()
         self.scratch_used = 0
         self._held: dict[Source, tuple[list[int], list[memoryview]]] = {}
 
     def load(self, spans: list[Span]) -> None:
-        requests = merged(spans, bridge_gaps=True)
+        requests = merge_spans(spans, bridge_gaps=True)
         size = sum(round_up(stop - start, _ALIGNMENT) for _, start, stop in requests)
         if len(getattr(_local, "buffer", b"")) < size:
-            _local.buffer = _allocated(size)
+            _local.buffer = _allocate(size)
         self._held = defaultdict(lambda: ([], []))
         self.crcs.clear()
         position = 0
@@ -77,7 +77,7 @@ class _Prefetched(Reader):
         start, self.scratch_used = self.scratch_used, self.scratch_used + round_up(size, _ALIGNMENT)
         if len(getattr(_local, "scratch", b"")) < self.scratch_used:
             _local.scratch = None
-            _local.scratch = _allocated(self.scratch_used)
+            _local.scratch = _allocate(self.scratch_used)
         view: memoryview = _local.scratch[start : start + size]
         return view
 
@@ -94,7 +94,7 @@ class Task(NamedTuple):
     pieces: list[Piece]
     block_bytes: int
     transposed_bytes: int
-    summed: frozenset[Source]
+    checksummed: frozenset[Source]
     """The sources whose stored checksums are to be checked."""
 
     @property
@@ -102,13 +102,13 @@ class Task(NamedTuple):
         return sum(piece.tensors[0].nbytes for piece in self.pieces)
 
     def run(self) -> Outcome:
-        reader = _Prefetched()
+        reader = _PrefetchReader()
         partials: list[Partial] = []
         read: dict[tuple[Source, int], Checksum] = {}
         for pieces, spans in batches(self.pieces, self.block_bytes, self.transposed_bytes):
             reader.load(spans)
             for source, start, stop in spans:
-                if source in self.summed and (window := reader.window(source, start, stop)):
+                if source in self.checksummed and (window := reader.window(source, start, stop)):
                     crc = reader.crcs[Span(source, start, stop)] = crc32(window)
                     if before := read.pop((source, start), None):
                         start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
@@ -118,10 +118,10 @@ class Task(NamedTuple):
                 result = action.run([Block(tensor, reader) for tensor in tensors], start)
                 partials.append(Partial(job, start, start + tensors[0].numel, result))
         actions = {piece.job: piece.action for piece in self.pieces}
-        return Outcome(joined(partials, actions), reader.losses, list(read.values()))
+        return Outcome(merge_partials(partials, actions), reader.losses, list(read.values()))
 
 
-def joined(partials: Iterable[Partial], actions: dict[int, Action[Any]]) -> list[Partial]:
+def merge_partials(partials: Iterable[Partial], actions: dict[int, Action[Any]]) -> list[Partial]:
     """Merge the results of neighbouring runs of each job."""
     result: list[Partial] = []
     for partial in sorted(partials, key=lambda item: item[:2]):

@@ -38,7 +38,7 @@ def _key(url: str) -> str:
     return str(file_system("s3").split_path(url)[1])
 
 
-def unfinished(url: str) -> list[tuple[str, str]]:
+def list_unfinished_uploads(url: str) -> list[tuple[str, str]]:
     """The address and id of each upload that was begun at or below `url` and never ended."""
     found, markers, key = [], dict[str, str](), _key(url)
     while True:

@@ -13,10 +13,10 @@ from . import local
 from .crc import Crc32, Sum
 from .executors import Threads
 from .jobs import Action, Block, Job
-from .journal import Journal, earlier_grain
-from .output import OutputFile, literal
+from .journal import Journal, read_task_sizes
+from .output import OutputFile, render_segment
 from .plan import plan
-from .runner import Resources, Results, collect, run, run_tasks, suited
+from .runner import Resources, Results, collect, resources_for, run, run_tasks
 from .task import Outcome
 
 
@@ -55,19 +55,19 @@ def write_files(
     writes = [
         Job(Write(path, offset, segment.dtype.itemsize, sync), [segment])
         for path, file in zip(paths, work.files, strict=True)
-        for offset, segment in file.placed()
+        for offset, segment in file.with_offsets()
         if isinstance(segment, Tensor)
     ]
     jobs = [*writes, *work.checks]
-    resources = suited(resources, jobs)
+    resources = resources_for(resources, jobs)
     is_resumed = os.path.exists(journal_path)
-    schedule = plan(jobs, resources, work.checksums, earlier_grain(journal_path) if is_resumed else None)
-    tasks, checksums = schedule.tasks, schedule.footprint.touched(work.checksums)
+    schedule = plan(jobs, resources, work.checksums, read_task_sizes(journal_path) if is_resumed else None)
+    tasks, checksums = schedule.tasks, schedule.footprint.checksums_read(work.checksums)
     journal = Journal(journal_path, work.intent, work.files, schedule) if len(tasks) > 1 or is_resumed else None
     finished = journal.earlier() if journal and is_resumed else {}
     for path, file in zip(paths, work.files, strict=True):
         local.allocate(path, file.size)
-    finished = _still_intact(finished, writes, resources)
+    finished = _verify_finished(finished, writes, resources)
     if journal:
         journal.start(finished)
     outcomes = run_tasks(tasks, resources, work.on_loss, finished, journal.add if journal else None)
@@ -87,7 +87,7 @@ def write_files(
     return Results(results.values[len(writes) :], results.corrupt), reused
 
 
-def _still_intact(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:
+def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:
     """A crash can lose data that the journal calls written, so the staged bytes must show the recorded CRCs."""
     claims, jobs = [], []
     files: dict[str, local.LocalFile] = {}
@@ -106,11 +106,11 @@ def _still_intact(finished: dict[int, Outcome], writes: Sequence[Job], resources
 
 def _write_literals(path: str, file: OutputFile, crcs: dict[int, int]) -> None:
     runs: list[tuple[int, bytearray]] = []
-    for offset, segment in file.placed():
+    for offset, segment in file.with_offsets():
         if isinstance(segment, Tensor):
             continue
         if not runs or runs[-1][0] + len(runs[-1][1]) != offset:
             runs.append((offset, bytearray()))
-        runs[-1][1].extend(literal(segment, crcs))
+        runs[-1][1].extend(render_segment(segment, crcs))
     for offset, data in reversed(runs):
         local.write_at(path, offset, [memoryview(data)])

@@ -36,7 +36,7 @@ def _run_of(save: Save) -> str:
     return _RESTART.sub("", series_of(save))
 
 
-def one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
+def require_one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
     """A script's saves without its copies of the best one. Of several models, none is the latest."""
     ordinary = [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
     newest = {_run_of(save): save.path.name for save in ordinary}

@@ -149,7 +149,7 @@ def convert(
     sources, intent = [each.checkpoint for each in inputs], repr((steps, target_layout, sorted(options.items())))
     plan = Plan(sources, files, [*checks, *copy_checks(selection, dtype)], target_path, intent, given)
     if dry_run:
-        plan.require_apart()
+        plan.require_no_overlap()
         plan.require_replaceable(force)
     else:
         hooks: list[Callable[[Location], None]] = []

@@ -21,11 +21,11 @@ def entries(destination: Location, files: Sequence[OutputFile]) -> list[Location
     return [locate(str(path)) for path in dict.fromkeys([destination, *paths])]
 
 
-def require_apart(destinations: Iterable[Location], sources: Iterable[object]) -> None:
+def require_no_overlap(destinations: Iterable[Location], sources: Iterable[object]) -> None:
     """Sources are never modified, so DST may not be a source, hold one, or lie inside one."""
-    real_sources = {_real(str(source)): source for source in sources}
+    real_sources = {_canonical_path(str(source)): source for source in sources}
     for destination in destinations:
-        target = _real(str(destination))
+        target = _canonical_path(str(destination))
         for real, source in real_sources.items():
             if real.startswith(target) or target.startswith(real):
                 relation = "is" if real == target else "holds" if real.startswith(target) else "lies inside"
@@ -33,7 +33,7 @@ def require_apart(destinations: Iterable[Location], sources: Iterable[object]) -
                 raise RefusedError(message, file=destination, remedy="Write to another place.")
 
 
-def _real(path: str) -> str:
+def _canonical_path(path: str) -> str:
     """One spelling for each place."""
     if not locate(path).is_local:
         from ..engine.remote import canonical
@@ -66,7 +66,7 @@ def _require_unused(folder: Location) -> None:
     """A commit replaces the folder itself, with the entries that reading passes over."""
     remedy = f"Name a new folder, such as {folder / 'out'}."
     with suppress(FileNotFoundError):
-        if folder.is_local and _real(os.getcwd()).startswith(_real(folder.path)):
+        if folder.is_local and _canonical_path(os.getcwd()).startswith(_canonical_path(folder.path)):
             message = "it is or holds the working directory, and replacing it would leave the shell in a deleted folder"
             raise RefusedError(message, file=folder, remedy=remedy)
     hidden = (

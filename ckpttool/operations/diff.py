@@ -10,7 +10,7 @@ from .. import faults
 from ..architectures.recognition import Architecture, recognise
 from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.rearrange import renamed, unwrapped_names
+from ..checkpoint.rearrange import rename_weights, unwrapped_names
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
@@ -172,7 +172,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
             prefixes[index] = prefixes[index] or next(
                 (old.removesuffix(new) for old, new in names.items() if old != new), None
             )
-        a, b = renamed(a, plain[0].__getitem__), renamed(b, plain[1].__getitem__)
+        a, b = rename_weights(a, plain[0].__getitem__), rename_weights(b, plain[1].__getitem__)
     if prefixes[0] != prefixes[1]:
         remarks += [
             f"{label}'s names have the prefix {p}, which was ignored"

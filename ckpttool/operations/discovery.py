@@ -18,7 +18,7 @@ _RANK = re.compile(r"rank|shard|-of-|(?<![a-z])(part|[tpdm]p|gpu|node|worker|pro
 _STATE = re.compile(r"optim(?!ized|al)|(?<![a-z])(opt|sched|scheduler|rng|scaler)(?![a-z])", re.IGNORECASE)
 _COPY = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 _METADATA = ReadRequest({}, {}, metadata_only=True)
-_MOST_LOOKS = 4
+_MAX_SAMPLES = 4
 """How many saves of a series are looked into: each look is a request on an object store."""
 
 _Series = list[tuple[SaveName, Location]]
@@ -83,7 +83,7 @@ class Sample(NamedTuple):
 def _is_run(series: _Series) -> bool:
     """`ckpt_0`, `ckpt_1`, ... may as well be the ranks of one save, and one rank must never pass for the whole."""
     # The newest may be unfinished.
-    looked_at = series[-_MOST_LOOKS:]
+    looked_at = series[-_MAX_SAMPLES:]
     if not any(match(path) > Match.WEAK for _, path in reversed([series[0], *looked_at])):
         return False
     label, numbers = series[0][0].label, [name.step for name, _ in series]
@@ -94,12 +94,12 @@ def _is_run(series: _Series) -> bool:
     samples = [Sample(name.step, checkpoint) for name, path in looked_at if (checkpoint := _read(path))]
     pairs = list(pairwise(samples))
     if label == "name" or (from_zero and label == "other"):
-        return bool(pairs) and all(counts_progress(*pair) for pair in pairs)
+        return bool(pairs) and all(name_tracks_progress(*pair) for pair in pairs)
     if any(a.checkpoint.weights.keys() != b.checkpoint.weights.keys() for a, b in pairs if label != "checkpoint"):
         return False
-    if any(_is_same_moment(a.checkpoint, b.checkpoint) for a, b in pairs):
+    if any(_differ_at_same_step(a.checkpoint, b.checkpoint) for a, b in pairs):
         return False
-    if not from_zero or (label == "checkpoint" and any(_is_whole(checkpoint) for _, checkpoint in samples)):
+    if not from_zero or (label == "checkpoint" and any(_has_model_config(checkpoint) for _, checkpoint in samples)):
         return True
     if len(series) == 1:
         return any(checkpoint.trainer.epoch in (0, 1) or checkpoint.trainer.step == 0 for _, checkpoint in samples)
@@ -115,7 +115,7 @@ def _read(path: Location) -> Checkpoint | None:
     return None
 
 
-def _is_whole(checkpoint: Checkpoint) -> bool:
+def _has_model_config(checkpoint: Checkpoint) -> bool:
     """A model that comes with its config is saved by one rank for all."""
     return "model_type" in checkpoint.config
 
@@ -125,12 +125,12 @@ def progress(checkpoint: Checkpoint) -> tuple[float, int]:
     return checkpoint.trainer.epoch or 0, checkpoint.trainer.step or 0
 
 
-def _is_same_moment(first: Checkpoint, second: Checkpoint) -> bool:
+def _differ_at_same_step(first: Checkpoint, second: Checkpoint) -> bool:
     """Other weights at the same step are another rank's, or another run's."""
     return progress(first) == progress(second) != (0, 0) and not have_equal_weights(first, second)
 
 
-def counts_progress(earlier: Sample, later: Sample) -> bool:
+def name_tracks_progress(earlier: Sample, later: Sample) -> bool:
     """Whether the stored step or epoch grows as the number in the name does, counted from 0 or from 1."""
     return any(
         a < b and any(a * (later.number + shift) == b * (earlier.number + shift) for shift in (-1, 0, 1))

@@ -15,7 +15,7 @@ from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, unkn
 if TYPE_CHECKING:
     from ..engine.output import OutputFile
 
-_OF_ONE_LAYOUT = ("vpp", "grad_accum")
+_LAYOUT_FACTS = ("vpp", "grad_accum")
 """Two checkpoints of one run may differ in these, so when given for both they apply to the one that lacks them."""
 _MODEL_NUMBERS = [
     key
@@ -30,7 +30,7 @@ _MAY_VARY = re.compile(
 _ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
 
 
-class Given(Facts):
+class GivenFacts(Facts):
     """What readers are told: the facts of --assume, over the model's keys from --config."""
 
     def __init__(self, config: Mapping[str, Any], assumed: Mapping[str, Any], shared: Collection[str] = ()) -> None:
@@ -38,22 +38,22 @@ class Given(Facts):
         self.config, self.assumed, self.shared = config, assumed, shared
 
 
-class _Applied(Facts):
+class _AppliedFacts(Facts):
     """The facts of an opened checkpoint, which remember what was given and what the files said without it."""
 
-    given: Given
+    given: GivenFacts
     as_read: Checkpoint
 
 
 def given_facts(
     config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None, shared: Collection[str] = ()
-) -> Given:
+) -> GivenFacts:
     """Checked once, to pass on as `assume`. `shared` are the keys that were given for two checkpoints at once."""
-    if isinstance(assume, Given):
+    if isinstance(assume, GivenFacts):
         return assume
     stored = {} if config is None else config if isinstance(config, Mapping) else _read_config(config)
     values = {key: _config_value(key, value) for key, value in stored.items() if (key, value) not in UNSET}
-    return Given(values, check_facts(assume or {}), shared)
+    return GivenFacts(values, check_facts(assume or {}), shared)
 
 
 def _read_config(config: PathLike) -> dict[str, Any]:
@@ -76,7 +76,7 @@ def _config_value(key: str, value: Any) -> Any:
 
 def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     """Fill in what the checkpoint lacks. A fact that is unknown, or that its files contradict, is an error."""
-    given = facts if isinstance(facts, Given) else given_facts(None, facts)
+    given = facts if isinstance(facts, GivenFacts) else given_facts(None, facts)
     # A reader may have a key of its own, for which it asked with `missing_fact`.
     own = {key for key in given.used if key not in NAMES}
     assumed = {key: value for key, value in given.assumed.items() if key not in own}
@@ -84,17 +84,17 @@ def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     of_run = {key: value for key, value in assumed.items() if key not in of_model}
     if "optimizer" in of_run and "optimizer" in given.used:
         del of_run["optimizer"]
-    applied = _Applied(checkpoint.facts, set(given.used))
+    applied = _AppliedFacts(checkpoint.facts, set(given.used))
     applied.given, applied.as_read = given, replace(checkpoint)
     if of_model or given.config:
         _apply_to_config(checkpoint, given.config, of_model)
     if "optimizer" in of_run:
         of_run["optimizer"] = _optimizer_kind(of_run["optimizer"], checkpoint)
     for key, value in of_run.items():
-        stored = _stored(checkpoint, key)
+        stored = _stored_values(checkpoint, key)
         if FACTS[key].overrides or not stored or any(agree(value, known) for known in stored):
             applied[key] = value
-        elif not (key in _OF_ONE_LAYOUT and key in given.shared):
+        elif not (key in _LAYOUT_FACTS and key in given.shared):
             raise _contradiction(checkpoint, key, value, stored[0], "--assume")
     checkpoint.facts = applied
     if applied:
@@ -103,7 +103,7 @@ def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
 
 def as_read(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint without what --config and --assume added."""
-    return checkpoint.facts.as_read if isinstance(checkpoint.facts, _Applied) else checkpoint
+    return checkpoint.facts.as_read if isinstance(checkpoint.facts, _AppliedFacts) else checkpoint
 
 
 def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
@@ -124,7 +124,7 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
             raise UsageError(message, file=checkpoint.path, remedy="Check --config and --assume.")
     for key in (*assumed, *_MODEL_NUMBERS):
         value, stored = assumed.get(key, _config_entry(checkpoint, key)), _config_entry(as_read, key)
-        if stored is not None and not agree(value, stored) and not _gives_way(as_read, key, value):
+        if stored is not None and not agree(value, stored) and not _can_override(as_read, key, value):
             raise _contradiction(checkpoint, key, value, stored, "--assume" if key in assumed else "--config")
     if config and as_read.config:
         _require_same_computation(as_read, configured)
@@ -154,7 +154,7 @@ def _config_entry(checkpoint: Checkpoint, key: str) -> Any:
     return config[key] if key != "rope_theta" and config.get(key) is not None else dimension(config, key)
 
 
-def _gives_way(checkpoint: Checkpoint, key: str, value: Any) -> bool:
+def _can_override(checkpoint: Checkpoint, key: str, value: Any) -> bool:
     if key == "vocab_size" and not _fits_tensors(checkpoint, key):
         return any(weight.shape[:1] == (value,) for weight in checkpoint.weights.values())
     return key in FACTS and FACTS[key].overrides
@@ -188,7 +188,7 @@ def _optimizer_kind(name: str, checkpoint: Checkpoint) -> str:
     return name.lower()
 
 
-def _stored(checkpoint: Checkpoint, key: str) -> list[Any]:
+def _stored_values(checkpoint: Checkpoint, key: str) -> list[Any]:
     """The values that the files give a fact. Groups may differ in a setting, and a rate has a peak."""
 
     def values() -> Iterator[Any]:
@@ -243,17 +243,17 @@ def require_used(
     Unless a reader or writer looked it up, the proof is that `lay_out` fails or gives other files without it.
     """
     applied = source.facts
-    if not isinstance(applied, _Applied):
+    if not isinstance(applied, _AppliedFacts):
         return
     given, as_read, used = applied.given, applied.as_read, set(applied.used)
     for key, value in given.assumed.items():
-        stored = _stored(as_read, key)
+        stored = _stored_values(as_read, key)
         if any(agree(value, known) for known in stored) or (key, value, stored) == ("vpp", 1, []):
             continue
         # Readers look the accumulation up for the data position, which is part of the state.
         if (key in used and (with_state or key != "grad_accum")) or _fits_tensors(source, key):
             continue
-        other, fewer = replace(as_read), Given(given.config, {k: v for k, v in given.assumed.items() if k != key})
+        other, fewer = replace(as_read), GivenFacts(given.config, {k: v for k, v in given.assumed.items() if k != key})
         fewer.used = given.used
         try:
             apply_facts(other, fewer)

@@ -113,7 +113,7 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def folded(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
+def fold_names(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
     """Tensors that differ only in the numbers in their names, as one row: `layers.{0..31}.norm`, count, example."""
     alike: dict[tuple[Any, ...], list[str]] = {}
     for name in sorted(tensors, key=natural_order):

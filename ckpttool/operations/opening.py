@@ -15,7 +15,7 @@ from ..format import Format, Match, ReadRequest, Save
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
 from ..text import some
-from .chronology import one_series, require_newest
+from .chronology import require_newest, require_one_series
 from .discovery import detect, saves_in
 from .facts import apply_facts, given_facts
 
@@ -87,7 +87,7 @@ def _open_detected(location: Location, request: ReadRequest, forced: Format | No
     if not saves:
         return _read(location, forced or detected, request)
     if not any(adapter.saves(location) for adapter in registry.formats().values()):
-        saves = one_series(saves, location)
+        saves = require_one_series(saves, location)
     return _open_newest(saves, request, forced)
 
 
@@ -145,10 +145,10 @@ def adopt(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> Opened:
     require_sound(checkpoint)
     own = replace(checkpoint)
     apply_facts(own, facts)
-    return Opened(own, registry.formats().get(own.format, _Unstored()), locate(own.path))
+    return Opened(own, registry.formats().get(own.format, _InMemory()), locate(own.path))
 
 
-class _Unstored(Format):
+class _InMemory(Format):
     name = "memory"
 
 

@@ -23,11 +23,11 @@ from ..text import some
 from . import seals
 from .chronology import members
 from .discovery import match
-from .replacing import Contents, why_poorer, why_unrelated
+from .replacing import Contents, what_is_lost, why_unrelated
 from .runs import Entry, Run
 from .save_names import series_of
 
-_QUIET_SECONDS = 3600
+_IDLE_SECONDS = 3600
 """An incomplete save that was touched more recently may still have a writer."""
 _POINTER = r"(?i).*(latest|last|best|current|resume|top[-_]?k).*|checkpoint"
 _SCORE = re.compile(r"([A-Za-z]*)[-_=]?([0-9]+\.[0-9]+)")
@@ -89,7 +89,7 @@ def prune(
     run = Run(path, order=order, **opening)
     before = [_stamps(save) for save in run.saves]
     entries = [run.entry(save) for save in run.saves]
-    judge = _Judge(run, entries, max(keep, 1), Resources(jobs, memory, progress), quick)
+    judge = _Planner(run, entries, max(keep, 1), Resources(jobs, memory, progress), quick)
     reasons = judge.reasons()
     result = Pruning(str(run.folder), list(map(Decision, entries, reasons)))
     if dry_run or not (yes or (confirm and confirm(result))):
@@ -104,7 +104,7 @@ def prune(
     return result._replace(done=True)
 
 
-class _Judge:
+class _Planner:
     """Goes from the newest save down, so that each one meets only the later saves that stay."""
 
     def __init__(self, run: Run, entries: list[Entry], keep: int, resources: Resources, quick: bool) -> None:
@@ -126,7 +126,7 @@ class _Judge:
                 raise
             except (CkptError, OSError) as error:
                 needed = f"it could not be checked: {entry.problem or error}"
-            reason = needed or save.pinned or best.get(number) or _doubt(run, save, entry)
+            reason = needed or save.pinned or best.get(number) or _why_unsafe_to_delete(run, save, entry)
             if reason and contents and not entry.problem and not self._fault(save, quick=True):
                 self.kept.append(contents)
             reasons.insert(0, reason)
@@ -141,7 +141,7 @@ class _Judge:
             # A script may save two networks side by side, and have written only one of the next pair so far.
             partners = (f"it may belong with {other.path.name}" for other in newest if other.step == save.step)
             reasons[number] = reasons[number] or recorded.get(save.path.name) or next(partners, None)
-        _keep_what_is_referred_to(run.folder, run.saves, reasons)
+        _keep_referenced(run.folder, run.saves, reasons)
         return reasons
 
     def _why_needed(self, old: Contents, entry: Entry) -> str | None:
@@ -160,10 +160,10 @@ class _Judge:
         if elsewhere := old.files_elsewhere():
             return f"its tensors are also in {some(elsewhere)}"
         for new in later:
-            if not why_poorer(old, new) and not self._fault(new.save, self.quick):
+            if not what_is_lost(old, new) and not self._fault(new.save, self.quick):
                 self.relied_on.add(new.save.path)
                 return None
-        return why_poorer(old, later[0])
+        return what_is_lost(old, later[0])
 
     def _fault(self, save: Save, quick: bool) -> str | None:
         """A save that cannot be judged replaces nothing."""
@@ -219,19 +219,19 @@ def _best_by_record(run: Run, kept: list[Checkpoint]) -> dict[str, str]:
     }
 
 
-def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
+def _why_unsafe_to_delete(run: Run, save: Save, entry: Entry) -> str | None:
     """Why an old save is not certain to be a mere checkpoint that nobody is writing."""
     if "best" in save.path.name.lower():
         return "its name calls it the best"
     if entry.state == "unknown":
         return f"it could not be opened: {entry.problem}"
-    if entry.state == "broken" and time.time() - entry.modified < _QUIET_SECONDS:
+    if entry.state == "broken" and time.time() - entry.modified < _IDLE_SECONDS:
         return f"it may still be being written: {entry.problem}"
     adapter = run.adapter_of(save)
     if adapter is None:
         return "it is not recognised as a checkpoint"
     for member in members(save):
-        if member.is_local and not _real(member).startswith(_real(run.folder)):
+        if member.is_local and not _canonical_path(member).startswith(_canonical_path(run.folder)):
             return f"{member.name} is a link that leads out of the run folder"
         if member.is_local and os.path.islink(member.path):
             return f"{member.name} is a link"
@@ -244,11 +244,11 @@ def _doubt(run: Run, save: Save, entry: Entry) -> str | None:
     return f"it also holds {some(unexpected)}, which is no part of a checkpoint" if unexpected else None
 
 
-def _real(path: Location) -> str:
+def _canonical_path(path: Location) -> str:
     return (os.path.realpath(path.path).replace(os.sep, "/") if path.is_local else path.path).rstrip("/") + "/"
 
 
-def _keep_what_is_referred_to(folder: Location, saves: list[Save], reasons: list[str | None]) -> None:
+def _keep_referenced(folder: Location, saves: list[Save], reasons: list[str | None]) -> None:
     """By a pointer file, by a link such as `best -> step-10`, or by a kept save that shares or links to its files."""
     owned = {member.path for save in saves for member in members(save)}
     entries = [folder / name for name in sorted(folder.storage.names(folder.path)) if not name.endswith(_TRASH)]
@@ -258,13 +258,13 @@ def _keep_what_is_referred_to(folder: Location, saves: list[Save], reasons: list
             is_too_long = pointer.source().size > _POINTER_BYTES
             text = "" if is_too_long else pointer.source().head(_POINTER_BYTES).decode(encoding, "replace")
             for number, save in enumerate(saves):
-                if not reasons[number] and (is_too_long or _names(text, save)):
+                if not reasons[number] and (is_too_long or _mentions(text, save)):
                     reasons[number] = f"{pointer.name} " + ("is too long to search" if is_too_long else "names it")
     holders = [(other.name, [other]) for other in others]
     holders += [(save.path.name, members(save)) for save, reason in zip(saves, reasons, strict=True) if reason]
-    places = [tuple(map(_real, members(save))) for save in saves]
+    places = [tuple(map(_canonical_path, members(save))) for save in saves]
     for name, held in holders:
-        targets = {place for member in held for path in (member, *_links(member)) for place in _way_to(path)}
+        targets = {place for member in held for path in (member, *_links(member)) for place in _follow_links(path)}
         for number, save in enumerate(saves):
             if reasons[number] is None and any(target.startswith(places[number]) for target in targets):
                 reasons[number] = f"{name} refers to it"
@@ -276,16 +276,16 @@ def _text_encoding(file: Location) -> str | None:
     return "utf-16" if head[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8" if head and b"\0" not in head else None
 
 
-def _names(text: str, save: Save) -> bool:
+def _mentions(text: str, save: Save) -> bool:
     """Whether a pointer's text has the save's name, with or without its extension, or its step as a word."""
     stem = re.sub(r"\.[A-Za-z][A-Za-z0-9.]*$", "", save.path.name)
     by_name = rf"(?<![\w-]){re.escape(stem)}(?![\w-])"
     return bool(re.search(rf"{by_name}|(?<![\w.:/-])0*{save.step}(?![\w.:/-])|:0*{save.step}[,}}]", text))
 
 
-def _way_to(path: Location) -> Iterator[str]:
+def _follow_links(path: Location) -> Iterator[str]:
     """Where a path ends up, and each link that it passes on the way there."""
-    yield _real(path)
+    yield _canonical_path(path)
     hop = path.path
     for _ in range(_MOST_LINKS):
         if not (path.is_local and os.path.islink(hop)):
@@ -314,7 +314,7 @@ def _require_unchanged(
     """A confirmation can take long, and the trainer may be saving or pruning meanwhile."""
     now = Run(run.folder.path)
     referred = [save.pinned for save in now.saves]
-    _keep_what_is_referred_to(now.folder, now.saves, referred)
+    _keep_referenced(now.folder, now.saves, referred)
     pinned = {save.path for save, reason in zip(now.saves, referred, strict=True) if reason}
     for save, stamps, reason in zip(run.saves, before, reasons, strict=True):
         changed = (reason in (None, _NEWEST, _RECENT) or save.path in relied_on) and _stamps(save) != stamps
@@ -334,19 +334,19 @@ def _delete(run: Run, save: Save) -> None:
         return any(file.source().size for file in files), not any(file.path in weights for file in files)
 
     storage = run.folder.storage
-    doomed = sorted((member for member in members(save) if member.exists()), key=urgency)
-    doomed += [seal for seal in seals_of(save.path) if seal.parent == save.path.parent]
+    to_delete = sorted((member for member in members(save) if member.exists()), key=urgency)
+    to_delete += [seal for seal in seals_of(save.path) if seal.parent == save.path.parent]
     if not run.folder.is_local:
-        for file in sorted((file for member in doomed for file in member.files()), key=urgency):
+        for file in sorted((file for member in to_delete for file in member.files()), key=urgency):
             storage.remove(file.path)
-        for member in doomed:
+        for member in to_delete:
             if storage.status(member.path):
                 storage.remove(member.path)
         return
     # A rename is atomic however large the folder is, and nothing looks for checkpoints under the hidden name.
     trash = (run.folder / f".{save.path.name[:50]}{_TRASH}").path
     os.mkdir(trash)
-    for number, member in enumerate(doomed):
+    for number, member in enumerate(to_delete):
         if os.path.lexists(member.path):
             os.rename(member.path, os.path.join(trash, f"{number}-{member.name[:50]}"))
     sync(run.folder.path)

@@ -15,7 +15,7 @@ from ..tensors.inert import walk
 from ..tensors.source import MemorySource
 from ..text import some
 from .chronology import SAME_TIME, members, written_at
-from .discovery import Sample, counts_progress, have_equal_weights, match, progress
+from .discovery import Sample, have_equal_weights, match, name_tracks_progress, progress
 from .opening import open_sound
 from .save_names import parse
 
@@ -96,7 +96,7 @@ def _numbers_are_steps(old: Contents, new: Contents) -> bool:
     name = parse(old.save.path.name)
     if name is None or name.label in ("step", "checkpoint") or name.series.count("*") > 1:
         return True
-    if counts_progress(Sample(old.save.step, old.checkpoint), Sample(new.save.step, new.checkpoint)):
+    if name_tracks_progress(Sample(old.save.step, old.checkpoint), Sample(new.save.step, new.checkpoint)):
         return True
     if name.label != "model":
         return False
@@ -104,7 +104,7 @@ def _numbers_are_steps(old: Contents, new: Contents) -> bool:
     return is_periodic or have_equal_weights(old.checkpoint, new.checkpoint)
 
 
-def why_poorer(old: Contents, new: Contents) -> str | None:
+def what_is_lost(old: Contents, new: Contents) -> str | None:
     """What would be lost with `old`, though `new` continues it."""
     name, theirs = new.save.path.name, new.checkpoint.with_aliases()
     if lost := next((part for part in old.state if part not in new.state), None):

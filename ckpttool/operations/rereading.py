@@ -27,7 +27,7 @@ class Reread:
         for file in self.plan.files:
             path = output.parent / file.path if file.beside else output / file.path if file.path else output
             _forget_cached_pages(path)
-            for offset, segment in file.placed():
+            for offset, segment in file.with_offsets():
                 if isinstance(segment, Tensor):
                     places.append(f"{file.path or output.name} at offset {offset:,}")
                     jobs.append(

@@ -13,7 +13,7 @@ from ..engine.resources import Progress, Resources
 from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
 from ..text import some
-from .chronology import members, one_series, require_newest, written_at
+from .chronology import members, require_newest, require_one_series, written_at
 from .discovery import detect, saves_in
 from .divergence import require_finite
 from .facts import given_facts
@@ -168,7 +168,7 @@ def latest(
     step was written later, `order` must say whether `step` or `time` decides.
     """
     run, resources = Run(path, order=order, **opening), Resources(jobs, memory, progress)
-    saves = run.saves if run.frameworks else one_series(run.saves, run.folder)
+    saves = run.saves if run.frameworks else require_one_series(run.saves, run.folder)
     for number, save in reversed(list(enumerate(saves))):
         fault = run.fault(save, resources, quick=not check)
         if fault is None:

@@ -80,7 +80,9 @@ def _members(opened: Opened) -> list[Location]:
     """The path, what its run folder counts to it, and any other file that its tensors are in."""
     path = opened.path
     siblings = [opened.save] if opened.save else saves_in(path.parent) if re.search("[0-9]", path.name) else []
-    saved = [member for save in siblings if plain(save.path) == plain(path) for member in save.members]
+    saved = [
+        member for save in siblings if normalize_path(save.path) == normalize_path(path) for member in save.members
+    ]
     sources = sources_of(opened.checkpoint.tensors().values())
     read = [Location(name, path.storage) for name in sorted(s.name for s in sources if not isinstance(s, MemorySource))]
     return [path, *saved, *(file for file in read if file.is_file())]
@@ -88,17 +90,17 @@ def _members(opened: Opened) -> list[Location]:
 
 def files_of(members: Iterable[Location]) -> list[Location]:
     """Each file once. Folders do not list their seals."""
-    return list({plain(file): file for member in members for file in member.files()}.values())
+    return list({normalize_path(file): file for member in members for file in member.files()}.values())
 
 
-def plain(path: Location) -> str:
+def normalize_path(path: Location) -> str:
     """One spelling for each path."""
     return os.path.abspath(path.path).replace(os.sep, "/") if path.is_local else path.path.rstrip("/")
 
 
 def _relative(file: Location, folder: Location) -> str:
     """Empty if the file is not below the folder."""
-    whole, start = plain(file), plain(folder).rstrip("/") + "/"
+    whole, start = normalize_path(file), normalize_path(folder).rstrip("/") + "/"
     return whole.removeprefix(start) if whole.startswith(start) else ""
 
 

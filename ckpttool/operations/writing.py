@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint
-from ..engine.commit import Staging, staged
+from ..engine.commit import Staging, open_staging
 from ..engine.jobs import Check, collect_findings
 from ..engine.location import SEAL_PATTERN, Location, locate, seals_of
 from ..engine.output import OutputFile
@@ -22,7 +22,7 @@ from ..tensors.inert import walk
 from ..tensors.source import MemorySource
 from ..tensors.tensor import Tensor
 from ..text import format_size
-from .destination import entries, require_apart, require_replaceable
+from .destination import entries, require_no_overlap, require_replaceable
 from .integrity import checksum_findings
 
 if TYPE_CHECKING:
@@ -41,17 +41,17 @@ class Plan(NamedTuple):
     given: Location | None = None
     """SRC as the user gave it, which may be a whole run."""
 
-    def require_apart(self) -> None:
+    def require_no_overlap(self) -> None:
         targets = entries(self.destination, self.files)
         held: list[object] = [segment for file in self.files for segment in file.segments]
         if existing := [target for target in targets if target.exists()]:
             # A new entry may go into a run folder, but nothing of the source is replaced, whether it is copied or not.
-            require_apart(existing, filter(None, [self.given]))
+            require_no_overlap(existing, filter(None, [self.given]))
             parts = [[source.tensors(), source.files, source.native, source.trainer.rng] for source in self.inputs]
             held += [node for _, node in walk(parts)]
         files = sources_of(tensor for tensor in held if isinstance(tensor, Tensor))
         names = [file.name for file in files if not isinstance(file, MemorySource)]
-        require_apart(targets, filter(None, [*(source.path for source in self.inputs), *names]))
+        require_no_overlap(targets, filter(None, [*(source.path for source in self.inputs), *names]))
 
     def require_replaceable(self, force: bool) -> None:
         if self.destination.is_dir() and any(not file.path for file in self.files):
@@ -93,14 +93,16 @@ def execute(
     """`before_commit` gets the staged output, and may raise to discard it."""
     if len({(file.path, file.beside) for file in plan.files}) != len(plan.files):
         raise CkptError("two output files would have the same name", file=plan.destination)
-    plan.require_apart()
+    plan.require_no_overlap()
     staging: AbstractContextManager[Staging | RemoteStaging]
     if plan.destination.is_local:
-        staging = staged(plan.destination.path, sync=sync, resume=resume)
+        staging = open_staging(plan.destination.path, sync=sync, resume=resume)
     else:
         from ..engine import remote_commit
 
-        staging = remote_commit.staged(plan.destination.path, readable=bool(before_commit), resume=resume, force=force)
+        staging = remote_commit.open_staging(
+            plan.destination.path, readable=bool(before_commit), resume=resume, force=force
+        )
     checksums = [checksum for source in plan.inputs for checksum in source.checksums]
     work = Work(plan.files, [check.job for check in plan.checks], checksums, report.lose, plan.intent)
     stage, replaced = None, None

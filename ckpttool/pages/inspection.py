@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 
-from ..operations.inspect import Inspection, folded
+from ..operations.inspect import Inspection, fold_names
 from ..operations.overview import overview
 from ..tensors.source import MemorySource
 from ..text import format_size
@@ -15,7 +15,7 @@ _BIGGEST = 8
 
 
 def page(result: Inspection) -> str:
-    rows = folded(result.tensors)
+    rows = fold_names(result.tensors)
     biggest = dict(Counter({name: tensor.nbytes * count for name, count, tensor in rows}).most_common(_BIGGEST))
     kinds = Counter({"weights": sum(tensor.nbytes for tensor in result.tensors.values())})
     for key, tensor in result.state.items():
@@ -29,7 +29,7 @@ def page(result: Inspection) -> str:
             section("Where the bytes are", bars(kinds, format_size) + "<br>" + bars(biggest, format_size)),
             section(
                 "Which rank holds which part",
-                _holdings(result),
+                _rank_grid(result),
                 "Numbers are layers. Of equal copies, the first is shown.",
             ),
             section("Norms by layer", _norms(result), *hint),
@@ -38,7 +38,7 @@ def page(result: Inspection) -> str:
     )
 
 
-def _holdings(result: Inspection) -> str:
+def _rank_grid(result: Inspection) -> str:
     root, weights = result.checkpoint.path.rstrip("/") + "/", result.tensors
     layers = sorted({layer for name in weights if (layer := layer_of(name)) is not None})
     cells: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))

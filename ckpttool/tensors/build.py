@@ -44,7 +44,7 @@ Box = tuple[Sequence[int], Tensor]
 """Where a piece starts in the whole tensor, and the piece."""
 
 
-def checked_shape(numbers: object, what: str, file: object = None) -> Shape:
+def check_shape(numbers: object, what: str, file: object = None) -> Shape:
     """Lengths or strides from a file, as a tuple that is safe to compute with."""
     shape: tuple[Any, ...] = tuple(numbers) if isinstance(numbers, Iterable) else (None,)
     for number in shape:
@@ -66,8 +66,8 @@ def stored(
     name: str = "a tensor",
 ) -> Tensor:
     """The tensor at a byte `offset` of a source, checked to lie inside it. `strides` count elements."""
-    lengths = checked_shape(shape, name, source)
-    steps = row_major(lengths) if strides is None else checked_shape(strides, name, source)
+    lengths = check_shape(shape, name, source)
+    steps = row_major(lengths) if strides is None else check_shape(strides, name, source)
     if len(steps) != len(lengths) or type(offset) is not int:
         raise faults.MALFORMED.error(f"{name} has a wrong offset or number of strides", file=source)
     if 0 in lengths:
@@ -112,7 +112,7 @@ def item(tensor: Tensor) -> Any:
     return tensor.reshape().numpy().item()
 
 
-def loaded(tensor: Tensor) -> Tensor:
+def load_into_memory(tensor: Tensor) -> Tensor:
     """A small tensor read into memory, so that it no longer depends on its file."""
     return contiguous(MemorySource(tensor.tobytes()), 0, tensor.dtype, tensor.shape)
 

@@ -61,13 +61,13 @@ class Mapped(Tensor):
         return Mapped(self.operation, [tensor.reshape(*shape) for tensor in self.inputs], self.dtype)
 
 
-def mapped(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
+def map_elements(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -> Tensor:
     if any(tensor.shape != inputs[0].shape for tensor in inputs):
         raise ValueError(f"the shapes of {list(inputs)} differ")
     return Mapped(operation, list(inputs), dtype) if inputs[0].numel else zeros(dtype, inputs[0].shape)
 
 
-def operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]]:
+def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]]:
     """Each computation in the recipes, after a number for its place that is the same in every process."""
     nodes = list(dict.fromkeys(tensors))
     seen = set(nodes)
@@ -83,8 +83,8 @@ def changes_values(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
     """Whether `after` holds more than the elements of `before`, in any arrangement, and zeros."""
     if not (new := set(after).difference(before)):
         return False
-    computed = {id(operation) for _, operation in operations(new)}
-    if computed and not computed <= {id(operation) for _, operation in operations(before)}:
+    computed = {id(operation) for _, operation in walk_operations(new)}
+    if computed and not computed <= {id(operation) for _, operation in walk_operations(before)}:
         return True
     return not sources_of(new) <= sources_of([*before, zeros(dtypes.UINT8, ())])
 
@@ -109,7 +109,7 @@ def cast(tensor: Tensor, dtype: DType, name: str, keep_nonzero: bool = False) ->
         return tensor
     if not (tensor.dtype.is_float and dtype.is_float):
         raise ValueError(f"{name}: only floats can be cast, not {tensor.dtype} to {dtype}")
-    return mapped(_Cast(dtype, name, keep_nonzero), [tensor], dtype)
+    return map_elements(_Cast(dtype, name, keep_nonzero), [tensor], dtype)
 
 
 class _WeightedSum(Operation):
@@ -130,4 +130,4 @@ class _WeightedSum(Operation):
 
 def weighted_sum(tensors: Sequence[Tensor], factors: Sequence[float]) -> Tensor:
     """The sum of float tensors times numbers, in the first tensor's dtype."""
-    return mapped(_WeightedSum(factors), tensors, tensors[0].dtype)
+    return map_elements(_WeightedSum(factors), tensors, tensors[0].dtype)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .shapes import replaced
+from .shapes import with_axis
 from .source import Reader
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _gather_by_outermost_axis(view: View, out: NDArray[Any], reader: Reader) -> 
             view.source.read_runs(offsets, runs[:count])
         else:
             view.source.read_into(view.offset + start * pitch, filled)
-        _copy(view, filled, replaced(view.strides, axis, staged_pitch), out[(*before, slice(start, start + count))])
+        _copy(view, filled, with_axis(view.strides, axis, staged_pitch), out[(*before, slice(start, start + count))])
 
 
 def _copy(view: View, data: bytes | memoryview, strides: tuple[int, ...], out: NDArray[Any]) -> None:

@@ -89,7 +89,7 @@ def walk(tree: object) -> Iterator[tuple[Path, Any]]:
             pending += reversed(below)
 
 
-def rebuilt(tree: Any, replace: Callable[[Any], Any]) -> Any:
+def map_tree(tree: Any, replace: Callable[[Any], Any]) -> Any:
     """A copy in which each node is what `replace` returns for it. Nodes that it returns unchanged are entered.
 
     What was shared stays shared, and cycles stay cycles.

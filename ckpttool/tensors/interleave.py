@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import gcd
 from typing import TYPE_CHECKING, Any
 
-from .shapes import Shape, replaced
+from .shapes import Shape, with_axis
 from .source import Reader
 from .tensor import Tensor, zeros
 
@@ -47,9 +47,9 @@ class Interleaved(Tensor):
 def interleave(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """The inverse of taking `range(k, length, n)` along `axis` for each k below n."""
     length = sum(part.shape[axis] for part in parts)
-    shape = replaced(parts[0].shape, axis, length)
+    shape = with_axis(parts[0].shape, axis, length)
     for number, part in enumerate(parts):
-        expected = replaced(shape, axis, len(range(number, length, len(parts))))
+        expected = with_axis(shape, axis, len(range(number, length, len(parts))))
         if part.shape != expected or part.dtype != parts[0].dtype:
             raise ValueError(f"part {number} of a cyclic distribution is {part}, not of shape {list(expected)}")
     if 0 in shape:

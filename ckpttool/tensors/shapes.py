@@ -8,7 +8,7 @@ from itertools import pairwise
 Shape = tuple[int, ...]
 
 
-def replaced(shape: Shape, axis: int, value: int) -> Shape:
+def with_axis(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], value, *shape[axis + 1 :])
 
 

@@ -26,7 +26,7 @@ class Striped(Tensor):
         self.dtype, self.shape = buffers[0].dtype, shape
 
     def simplified(self) -> Tensor:
-        return self._joined() if len(self._ranks()) <= _FEW_RANKS else self
+        return self._concat() if len(self._ranks()) <= _FEW_RANKS else self
 
     def _ranks(self) -> range:
         return range(self.first // self.width, -(-(self.first + self.numel) // self.width))
@@ -37,7 +37,7 @@ class Striped(Tensor):
             low, high = max(first - rank * width, 0), min(stop - rank * width, width)
             yield self.buffers[rank]._take(0, range(offset + low, offset + high))
 
-    def _joined(self) -> Tensor:
+    def _concat(self) -> Tensor:
         shares = list(self._shares())
         return (shares[0] if len(shares) == 1 else Concat(shares, 0)).reshape(*self.shape)
 
@@ -52,21 +52,21 @@ class Striped(Tensor):
         return self.buffers[self._ranks().start : self._ranks().stop]
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
-        self._joined().fill(out, reader)
+        self._concat().fill(out, reader)
 
     def _take(self, axis: int, indices: range) -> Tensor:
         if axis:
             return Cropped(self, axis, indices)
         if indices.step != 1:
-            return self._take_now(axis, indices)
+            return self._take_eagerly(axis, indices)
         first = self.first + indices.start * prod(self.shape[1:])
         return Striped(self.buffers, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplified()
 
-    def _take_now(self, axis: int, indices: range) -> Tensor:
-        return self._joined()._take_now(axis, indices)
+    def _take_eagerly(self, axis: int, indices: range) -> Tensor:
+        return self._concat()._take_eagerly(axis, indices)
 
     def _permute(self, order: Shape) -> Tensor:
-        return self._joined().permute(*order)
+        return self._concat().permute(*order)
 
     def _reshape(self, shape: Shape) -> Tensor:
         return Striped(self.buffers, self.offset, self.width, self.first, shape)

@@ -15,7 +15,7 @@ from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from .dtypes import DType
-from .shapes import Shape, axis_groups, replaced, reshaped_strides, row_major
+from .shapes import Shape, axis_groups, reshaped_strides, row_major, with_axis
 from .source import MemorySource, Reader, Source, Span
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Tensor(ABC):
         if len(indices) == length:
             return self
         if not indices or 0 in self.shape:
-            return zeros(self.dtype, replaced(self.shape, axis, len(indices)))
+            return zeros(self.dtype, with_axis(self.shape, axis, len(indices)))
         return self._take(axis, indices if len(indices) > 1 else range(indices[0], indices[0] + 1))
 
     def narrow(self, axis: int, start: int, stop: int) -> Tensor:
@@ -87,11 +87,11 @@ class Tensor(ABC):
 
     def pad(self, axis: int, length: int) -> Tensor:
         """Extend `axis` to `length` with zeros."""
-        return concat([self, zeros(self.dtype, replaced(self.shape, axis, length - self.shape[axis]))], axis)
+        return concat([self, zeros(self.dtype, with_axis(self.shape, axis, length - self.shape[axis]))], axis)
 
     def reshape(self, *shape: int) -> Tensor:
         if (known := -prod(shape)) > 0 and -1 in shape:
-            shape = replaced(shape, shape.index(-1), self.numel // known)
+            shape = with_axis(shape, shape.index(-1), self.numel // known)
         if shape == self.shape:
             return self
         if prod(shape) != self.numel or any(length < 0 for length in shape):
@@ -175,7 +175,7 @@ class Tensor(ABC):
     @abstractmethod
     def _take(self, axis: int, indices: range) -> Tensor: ...
 
-    def _take_now(self, axis: int, indices: range) -> Tensor:
+    def _take_eagerly(self, axis: int, indices: range) -> Tensor:
         """`_take`, even where that would answer with a `Cropped`."""
         return self._take(axis, indices)
 
@@ -230,20 +230,24 @@ class View(Tensor):
 
         gather(self, out, reader)
 
-    def _moved(self, offset: int, shape: Shape, strides: Shape) -> View:
+    def _with_geometry(self, offset: int, shape: Shape, strides: Shape) -> View:
         return View(self.source, offset, self.dtype, shape, strides, self.big_endian)
 
     def _take(self, axis: int, indices: range) -> View:
         stride = self.strides[axis]
-        strides = self.strides if indices.step == 1 else replaced(self.strides, axis, stride * indices.step)
-        return self._moved(self.offset + indices.start * stride, replaced(self.shape, axis, len(indices)), strides)
+        strides = self.strides if indices.step == 1 else with_axis(self.strides, axis, stride * indices.step)
+        return self._with_geometry(
+            self.offset + indices.start * stride, with_axis(self.shape, axis, len(indices)), strides
+        )
 
     def _permute(self, order: Shape) -> View:
-        return self._moved(self.offset, tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order))
+        return self._with_geometry(
+            self.offset, tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order)
+        )
 
     def _reshape(self, shape: Shape) -> Tensor:
         strides = reshaped_strides(self.shape, self.strides, shape)
-        return Reshaped(self, shape) if strides is None else self._moved(self.offset, shape, strides)
+        return Reshaped(self, shape) if strides is None else self._with_geometry(self.offset, shape, strides)
 
 
 class Concat(Tensor):
@@ -254,7 +258,7 @@ class Concat(Tensor):
     def __init__(self, parts: list[Tensor], axis: int) -> None:
         self.parts, self.axis = parts, axis
         self.bounds = [0, *accumulate(part.shape[axis] for part in parts)]
-        self.dtype, self.shape = parts[0].dtype, replaced(parts[0].shape, axis, self.bounds[-1])
+        self.dtype, self.shape = parts[0].dtype, with_axis(parts[0].shape, axis, self.bounds[-1])
 
     def spans(self) -> list[Span] | None:
         if prod(self.shape[: self.axis]) != 1:
@@ -278,9 +282,9 @@ class Concat(Tensor):
     def _take(self, axis: int, indices: range) -> Tensor:
         if axis > self.axis and len(self.parts) >= MANY_PARTS:
             return Cropped(self, axis, indices)
-        return self._take_now(axis, indices)
+        return self._take_eagerly(axis, indices)
 
-    def _take_now(self, axis: int, indices: range) -> Tensor:
+    def _take_eagerly(self, axis: int, indices: range) -> Tensor:
         if axis != self.axis:
             return _join([part.take(axis, indices) for part in self.parts], self.axis)
         taken = []
@@ -300,7 +304,7 @@ class Concat(Tensor):
         inner = prod(self.shape[axis] for axis in old[1:])
         if self.axis != old[0] or any(bound * inner % row for bound in self.bounds):
             return Reshaped(self, shape)
-        return _join([p.reshape(*replaced(shape, new[0], p.shape[old[0]] * inner // row)) for p in self.parts], new[0])
+        return _join([p.reshape(*with_axis(shape, new[0], p.shape[old[0]] * inner // row)) for p in self.parts], new[0])
 
 
 class Reshaped(Tensor):
@@ -328,7 +332,7 @@ class Reshaped(Tensor):
 
     def _take(self, axis: int, indices: range) -> Tensor:
         old, new = next(group for group in axis_groups(self.base.shape, self.shape) if axis in group[1])
-        shape = replaced(self.shape, axis, len(indices))
+        shape = with_axis(self.shape, axis, len(indices))
         if len(old) == len(new) == 1:
             return self.base.take(old[0], indices).reshape(*shape)
         if axis != new[0]:
@@ -366,10 +370,10 @@ class Cropped(Tensor):
 
     def __init__(self, base: Tensor, axis: int, indices: range) -> None:
         self.base, self.axis, self.indices = base, axis, indices
-        self.dtype, self.shape = base.dtype, replaced(base.shape, axis, len(indices))
+        self.dtype, self.shape = base.dtype, with_axis(base.shape, axis, len(indices))
 
     def _cut(self) -> Tensor:
-        return self.base._take_now(self.axis, self.indices)
+        return self.base._take_eagerly(self.axis, self.indices)
 
     def views(self) -> Iterator[View]:
         return self._cut().views()
@@ -418,14 +422,14 @@ def _join(parts: list[Tensor], axis: int) -> Tensor:
 
 def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     first = parts[0]
-    others = replaced(first.shape, axis, 0)
+    others = with_axis(first.shape, axis, 0)
     for part in parts:
-        if part.dtype != first.dtype or part.ndim != first.ndim or replaced(part.shape, axis, 0) != others:
+        if part.dtype != first.dtype or part.ndim != first.ndim or with_axis(part.shape, axis, 0) != others:
             raise ValueError(f"cannot join {first} and {part} along axis {axis}")
     if any(0 in part.shape for part in parts):
         filled = [part for part in parts if 0 not in part.shape]
         if not filled:
-            return zeros(first.dtype, replaced(first.shape, axis, sum(part.shape[axis] for part in parts)))
+            return zeros(first.dtype, with_axis(first.shape, axis, sum(part.shape[axis] for part in parts)))
         parts = filled
     return _join(list(parts), axis)
 

@@ -34,7 +34,7 @@ _BFLOAT16_NAN = 0x7FC0
 _thread = threading.local()
 
 
-def temporaries(count: int, *dtypes: Any) -> list[NDArray[Any]]:
+def scratch_arrays(count: int, *dtypes: Any) -> list[NDArray[Any]]:
     """Arrays that serve until this thread's next call. Fresh ones of this size would cost more than the arithmetic."""
     pitch = round_up(count * max(np.dtype(dtype).itemsize for dtype in dtypes), 64)
     if len(getattr(_thread, "memory", ())) < pitch * len(dtypes):
@@ -73,10 +73,10 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
         values = decode(bits, dtype)
         if target.itemsize >= 4:
             out.view(target.numpy())[...] = values
-            return dtype.itemsize > target.itemsize and _overflowed(values, out, target)
+            return dtype.itemsize > target.itemsize and _has_overflow(values, out, target)
         # torch narrows a double in two steps, through float32.
         single = np.asarray(values, np.float32, order="C")
-        if target in _MAY_OVERFLOW and _rounded(single.view(np.uint32), out, target):
+        if target in _MAY_OVERFLOW and _round_to_16_bits(single.view(np.uint32), out, target):
             return False
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
@@ -87,10 +87,10 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             beyond = np.isnan(decode(out, target)) & ~np.isnan(single)
             out[beyond] = np.where(np.signbit(single), 0xFE, 0x7E)[beyond]
             return bool(beyond.any())
-        return _overflowed(values, out, target)
+        return _has_overflow(values, out, target)
 
 
-def _overflowed(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
+def _has_overflow(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
     return not all_finite(out, target) and bool((np.isfinite(values) & ~np.isfinite(decode(out, target))).any())
 
 
@@ -100,7 +100,7 @@ def high_halves(bits: Bits, out: Bits) -> None:
     out[-1] = bits[-1] >> 16
 
 
-def _rounded(bits: Bits, out: Bits, target: DType) -> bool:
+def _round_to_16_bits(bits: Bits, out: Bits, target: DType) -> bool:
     """Narrow float32 with integer arithmetic, several times faster than numpy does. Say whether all values fit."""
     flat, fits = bits.reshape(-1), True
     result = out.reshape(-1) if out.flags.c_contiguous else np.empty(flat.size, np.uint16)
@@ -115,7 +115,7 @@ def _rounded(bits: Bits, out: Bits, target: DType) -> bool:
 
 
 def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
-    low, odd, carry = temporaries(bits.size, np.uint16, np.uint16, np.bool_)
+    low, odd, carry = scratch_arrays(bits.size, np.uint16, np.uint16, np.bool_)
     np.copyto(low, bits, casting="unsafe")
     # An odd result tips a tie over.
     low |= np.bitwise_and(high, 1, out=odd)
@@ -124,7 +124,7 @@ def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
 
 def _round_to_float16(bits: Bits, high: Bits) -> None:
     """For finite results. Adding 2**13 times a value's own power of two rounds its significand into the low bits."""
-    exponent, rounded, narrow = temporaries(bits.size, np.uint32, np.float32, np.uint16)
+    exponent, rounded, narrow = scratch_arrays(bits.size, np.uint32, np.float32, np.uint16)
     power = np.bitwise_and(bits, 0xFF << 23, out=exponent).view(np.float32)
     np.clip(power, _SMALLEST_NORMAL_FLOAT16, np.inf, out=power)
     exponent += 13 << 23
@@ -153,7 +153,7 @@ def rounding_error(weight: Bits, dtype: DType, master: Bits, master_dtype: DType
     if dtype == master_dtype and np.array_equal(weight, master):
         return Excess()
     if (dtype, master_dtype) == (BFLOAT16, FLOAT32):
-        (steps,) = temporaries(master.size, np.uint16)
+        (steps,) = scratch_arrays(master.size, np.uint16)
         high_halves(master, steps)
         if np.subtract(weight, steps, out=steps).max() <= 1:
             return Excess()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from .. import registry
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.rearrange import renamed, unwrapped_names, without, wrapper_entries
+from ..checkpoint.rearrange import drop_weights, rename_weights, unwrapped_names, wrapper_entries
 from ..errors import UsageError
 from ..report import Report
 from ..text import some
@@ -24,7 +24,7 @@ class Unwrap(Transform):
         if entries := wrapper_entries(checkpoint.with_aliases()):
             report.add("dropped", f"{some(entries)}, which belongs to the wrapper and not to the model")
         plain = unwrapped_names(checkpoint.with_aliases())
-        return renamed(without(checkpoint, entries), plain.__getitem__)
+        return rename_weights(drop_weights(checkpoint, entries), plain.__getitem__)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Rename(Transform):
     changes = "names"
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
-        result = renamed(checkpoint, self._new_name)
+        result = rename_weights(checkpoint, self._new_name)
         if list(result.with_aliases()) == list(checkpoint.with_aliases()):
             report.add("note", f"--rename changed nothing; the names are like {some(checkpoint.weights, 2)}")
         return result

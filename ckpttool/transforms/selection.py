@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from ..architectures.quantized import quantized_sets
 from ..checkpoint.checkpoint import Checkpoint, TrainerState
-from ..checkpoint.rearrange import require_names, without
+from ..checkpoint.rearrange import drop_weights, require_names
 from ..errors import RefusedError, UsageError
 from ..report import Report
 from ..text import counted, some
@@ -57,7 +57,7 @@ class Select(Transform):
             report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone.values())}")
         extras = {name: tensor for name, tensor in checkpoint.extras.items() if f"extra/{name}" in kept}
         weights = dict.fromkeys(name for key, name in gone.items() if key.startswith("model/"))
-        return replace(without(checkpoint, weights), extras=extras)
+        return replace(drop_weights(checkpoint, weights), extras=extras)
 
 
 @dataclass(frozen=True)

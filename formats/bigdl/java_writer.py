@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ckpttool.adapter import Operation, Reader, Segment, Tensor, dtypes, from_bytes, limits, mapped
+from ckpttool.adapter import Operation, Reader, Segment, Tensor, dtypes, from_bytes, limits, map_elements
 
 from . import java
 from .files import JAVA_MAGIC
@@ -35,7 +35,7 @@ class _Swapped(Operation):
 
 
 def big_endian(tensor: Tensor) -> Tensor:
-    return mapped(_Swapped(), [tensor], tensor.dtype)
+    return map_elements(_Swapped(), [tensor], tensor.dtype)
 
 
 def table_like(table: JavaObject, values: Mapping[Any, Any]) -> JavaObject:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Tensor, UnsupportedError, View, checked_shape, expect, faults, stored
+from ckpttool.adapter import Tensor, UnsupportedError, View, check_shape, expect, faults, stored
 
 STATISTICS = ("runningMean", "runningVar")
 
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
 def stored_in(array: Tensor, offset: int, sizes: Sequence[int], strides: Sequence[int], name: str) -> Stored | None:
     """The view, checked against its array. None if it has no elements."""
-    shape = checked_shape(sizes, name)
+    shape = check_shape(sizes, name)
     expect(strides, (int,) * len(shape), f"the strides of {name}")
     if 0 in shape:
         return None

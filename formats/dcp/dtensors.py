@@ -15,12 +15,12 @@ from ckpttool.adapter import (
     Location,
     Tensor,
     UnsupportedError,
-    checked_shape,
+    check_shape,
     dtypes,
     expect,
     faults,
     limits,
-    rebuilt,
+    map_tree,
     require_ranks,
     walk,
 )
@@ -108,7 +108,7 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
         if kind.name not in ("DTensor", "ShardedTensor"):
             return node
         _, dtype, size = expect(arguments[:3], (object, Global, tuple), f"a {kind.name}", file)
-        shape = checked_shape(size, "a tensor", file)
+        shape = check_shape(size, "a tensor", file)
         if kind.name == "DTensor":
             fields = _fields(state, {"_spec": object, "_local_tensor": object})
             spec = _fields(fields["_spec"], {"mesh": object, "placements": [Instance], "shard_order?": [Instance]})
@@ -120,14 +120,14 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
             pieces = []
             for shard in (_fields(shard, {"metadata": object, "tensor": object}) for shard in shards):
                 offsets = _fields(shard["metadata"], {"shard_offsets": (int,) * len(shape)})["shard_offsets"]
-                pieces.append(Piece(rank, checked_shape(offsets, "a shard", file), shard["tensor"]))
+                pieces.append(Piece(rank, check_shape(offsets, "a shard", file), shard["tensor"]))
         if dtype.name not in dtypes.BY_NAME:
             raise UnsupportedError(f"the dtype {dtype} is unknown", file=file)
         if not all(isinstance(piece.tensor, Tensor) for piece in pieces):
             raise UnsupportedError(f"a {kind.name} holds no plain tensor", file=file)
         return Sharded(dtypes.BY_NAME[dtype.name], shape, pieces)
 
-    return rebuilt(tree, replace)
+    return map_tree(tree, replace)
 
 
 def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
@@ -135,7 +135,7 @@ def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
 
     def size(part: Any) -> int:
         sizes = (node for _, node in walk(part) if not isinstance(node, tuple))
-        return prod(checked_shape(sizes, "a device mesh", file))
+        return prod(check_shape(sizes, "a device mesh", file))
 
     if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), Tensor):
         return ranks.shape

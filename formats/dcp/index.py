@@ -15,7 +15,7 @@ from ckpttool.adapter import (
     Location,
     Size,
     UnsupportedError,
-    checked_shape,
+    check_shape,
     dtypes,
     expect,
     faults,
@@ -90,12 +90,12 @@ def _path(keys: Any, file: Location) -> Path:
 def _counts(numbers: Any, key: str, file: Location) -> Shape:
     """Chunks repeat a few offsets and sizes, so each is checked and held once."""
     is_plain = isinstance(numbers, tuple) and set(map(type, numbers)) <= {int}
-    return _checked(numbers) if is_plain else checked_shape(numbers, key, file)
+    return _checked(numbers) if is_plain else check_shape(numbers, key, file)
 
 
 @lru_cache(maxsize=1 << 12)
 def _checked(numbers: Shape) -> Shape:
-    return checked_shape(numbers, "a chunk")
+    return check_shape(numbers, "a chunk")
 
 
 def _state(node: object, file: Location) -> Any:
@@ -142,7 +142,7 @@ def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file:
         raise UnsupportedError(f"the dtype {kind} is unknown", file=file, tensor=key)
     chunks = (_state(chunk, file) for chunk in item.state["chunks"])
     blobs = [blob(_counts(chunk.get("offsets"), key, file), _counts(chunk.get("sizes"), key, file)) for chunk in chunks]
-    return Entry(dtypes.BY_NAME[kind.name], checked_shape(item.state["size"], key, file), blobs)
+    return Entry(dtypes.BY_NAME[kind.name], check_shape(item.state["size"], key, file), blobs)
 
 
 def index_bytes(

@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     View,
     faults,
     item,
-    rebuilt,
+    map_tree,
     some,
     tree_json,
     walk,
@@ -100,7 +100,7 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
     if ties:
         stored = checkpoint.weights
         owners = {id(stored[alias]): stored[owner] for alias, owner in ties.items()}
-        checkpoint = interpret(rebuilt(tree, lambda node: owners.get(id(node), node)), folder, request, note=about)
+        checkpoint = interpret(map_tree(tree, lambda node: owners.get(id(node), node)), folder, request, note=about)
         checkpoint.replicas += [
             Replicas(f"model/{owner}", [(owner, stored[owner]), (alias, stored[alias])])
             for alias, owner in checkpoint.ties.items()

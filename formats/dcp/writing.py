@@ -20,8 +20,8 @@ from ckpttool.adapter import (
     dtypes,
     full,
     in_torch_terms,
+    map_tree,
     merge_optimizers,
-    rebuilt,
     require_names,
     some,
     unknown_choice,
@@ -113,7 +113,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
             return dict(node.args[0])
         return unwrapped(node)
 
-    entries, paths = flatten(rebuilt(tree, placed), with_empty=True)
+    entries, paths = flatten(map_tree(tree, placed), with_empty=True)
     entries = {
         key: chunker.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
@@ -162,7 +162,7 @@ def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequ
 
     if not _keeps_wrappers(native, request):
         request = request._replace(unwrap=True)
-    skeleton = {**native, "tree": rebuilt(native["tree"], kept_open)}
+    skeleton = {**native, "tree": map_tree(native["tree"], kept_open)}
     return compose(replace(checkpoint, native={NATIVE: skeleton}), request)
 
 

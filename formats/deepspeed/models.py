@@ -14,7 +14,7 @@ from ckpttool.adapter import (
     Tensor,
     UnsupportedError,
     cast,
-    checked_shape,
+    check_shape,
     expect,
     faults,
     limits,
@@ -58,7 +58,7 @@ def load_dicts(paths: Sequence[Location], checkpoint: Checkpoint, schema: Any) -
 
 
 def shapes_in(tree: Mapping[str, Any], file: object) -> dict[str, Shape]:
-    return {str(name): checked_shape(shape, str(name), file) for name, shape in tree.items()}
+    return {str(name): check_shape(shape, str(name), file) for name, shape in tree.items()}
 
 
 def unsupported(what: str, tag: Location) -> UnsupportedError:

@@ -13,7 +13,7 @@ from ckpttool.adapter import (
     Replicas,
     Tensor,
     faults,
-    renamed,
+    rename_weights,
     unwrapped_names,
 )
 
@@ -86,7 +86,7 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
     if ADAPTER_CONFIG in checkpoint.files:
         plain = {stored: saved_adapter_name(ours) for stored, ours in plain.items()}
     native["wrapped"] = {ours: stored for stored, ours in plain.items()} if list(plain) != list(plain.values()) else {}
-    return renamed(checkpoint, plain.__getitem__) if native["wrapped"] else checkpoint
+    return rename_weights(checkpoint, plain.__getitem__) if native["wrapped"] else checkpoint
 
 
 def _listed_parameters(models: ModelFiles, stage: int) -> Optimizer:

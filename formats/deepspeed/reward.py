@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     Report,
     WriteRequest,
     missing_fact,
-    renamed,
+    rename_weights,
     require_names,
     some,
     sort_groups,
@@ -80,7 +80,9 @@ def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Ch
     else:
         new_head, new = _SCORE, f"{_backbone(checkpoint)[1]}." if prefix else old
         config = _classifier_config(checkpoint, report) if prefix else checkpoint.config
-    result = renamed(_headless(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old))
+    result = rename_weights(
+        _headless(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old)
+    )
 
     def place(name: str) -> int:
         """The value head is a model's first parameter, and the score its last."""

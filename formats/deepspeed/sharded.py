@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     dtypes,
     expect,
     faults,
-    loaded,
+    load_into_memory,
     some,
     walk,
 )
@@ -231,7 +231,9 @@ def _slots(
             what = f"{slot} of the group with {some(buffer.shapes, 1)}"
             values = buffer.join(checked_partitions([entry.get(slot) for entry in entries], paths, lengths, what))
         else:
-            values = dict.fromkeys(state, loaded(first[slot]) if isinstance(first[slot], Tensor) else first[slot])
+            values = dict.fromkeys(
+                state, load_into_memory(first[slot]) if isinstance(first[slot], Tensor) else first[slot]
+            )
         for name, value in values.items():
             state[name][str(slot)] = value
     return state

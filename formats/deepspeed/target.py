@@ -18,14 +18,14 @@ from ckpttool.adapter import (
     UsageError,
     WriteRequest,
     complete_groups,
+    drop_weights,
     dtypes,
     in_torch_terms,
     locate,
-    renamed,
+    rename_weights,
     require_names,
     some,
     sort_groups,
-    without,
 )
 from ckpttool.architectures import LiveNames, order_to_write, parameters
 
@@ -46,13 +46,13 @@ class Target:
     def __init__(self, checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> None:
         self.request, self.universal = request, universal
         self.native: dict[str, Any] = checkpoint.native.get(NATIVE) or {}
-        checkpoint = without(checkpoint, checkpoint.weights.keys() & self.native.get("adapter_only", ()))
+        checkpoint = drop_weights(checkpoint, checkpoint.weights.keys() & self.native.get("adapter_only", ()))
         wrapped = self.native.get("wrapped") or {}
         if wrapped.keys() >= checkpoint.with_aliases().keys() and not request.unwrap:
-            checkpoint = renamed(checkpoint, wrapped.__getitem__)
+            checkpoint = rename_weights(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
-            checkpoint = renamed(checkpoint, _live_adapter_name)
+            checkpoint = rename_weights(checkpoint, _live_adapter_name)
         elif not self.native and checkpoint.native.get(TRAINER, {}).get("version") == 5:
             checkpoint = LiveNames(checkpoint).to_live(checkpoint)
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ckpttool.adapter import Instance, RuleKey, rebuilt, schedules
+from ckpttool.adapter import Instance, RuleKey, map_tree, schedules
 
 from ..codecs.pickles.numpy_values import number
 
@@ -34,7 +34,7 @@ def splits_batches(arguments: object) -> bool:
 
 def for_processes(arguments: Any, count: int, per_device: int, accumulation: int | None) -> Any:
     """A copy that describes the resumed run, since a reader takes the size of the run from it."""
-    copy = rebuilt(arguments, lambda node: node)
+    copy = map_tree(arguments, lambda node: node)
     fields(fields(copy).get("distributed_state")).update(num_processes=count)
     fields(copy).update(per_device_train_batch_size=per_device)
     if accumulation:

@@ -17,7 +17,7 @@ from ckpttool.adapter import (
     UnsupportedError,
     WriteRequest,
     faults,
-    renamed,
+    rename_weights,
     unwrapped_names,
 )
 from ckpttool.architectures import LiveNames
@@ -65,7 +65,7 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
     has_base = any(name.endswith("base_layer.weight") and "embed" not in name and "head" not in name for name in plain)
     if form == "full" and not has_base:
         plain = {name: saved_adapter_name(new) for name, new in plain.items()}
-    return renamed(checkpoint, plain.__getitem__)
+    return rename_weights(checkpoint, plain.__getitem__)
 
 
 def adapter_file(folder: Location) -> Location | None:

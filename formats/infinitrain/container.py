@@ -12,7 +12,7 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     UnsupportedError,
-    checked_shape,
+    check_shape,
     dtypes,
     faults,
     limits,
@@ -69,7 +69,7 @@ def load(source: Source) -> Container:
                 f"the file is cut short: {source.size - cursor.position:,} of this tensor's {size:,} bytes are there"
             )
             raise faults.TRUNCATED.error(message, file=source, tensor=name)
-        records[name] = code, checked_shape(lengths, name, source), cursor.skip(size), size
+        records[name] = code, check_shape(lengths, name, source), cursor.skip(size), size
 
     def misfits(shift: int) -> list[str]:
         return [

@@ -12,9 +12,9 @@ from ckpttool.adapter import (
     RefusedError,
     Report,
     UnsupportedError,
+    drop_weights,
     rearrange,
     some,
-    without,
 )
 from ckpttool.architectures import (
     LLAMA3_ROPE,
@@ -171,7 +171,7 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
             report.lose(f"{framework} would compute another model: it has no place for the biases {some(unexpected)}")
         else:
             report.lose(f"{framework} has no place for {some(unexpected)}", "Leave them out with --exclude.")
-        checkpoint = without(checkpoint, unexpected)
+        checkpoint = drop_weights(checkpoint, unexpected)
     family = architecture.family if (architecture := recognise(checkpoint)) else get_family(model.family)
     for key, value in unsupported_settings(checkpoint.config, family, "llmc").items():
         report.lose(f"{framework} would compute another model: it cannot have {key} {value}")

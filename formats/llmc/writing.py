@@ -19,12 +19,12 @@ from ckpttool.adapter import (
     adam_moments,
     cast,
     counted,
+    drop_weights,
     dtypes,
     has_trained_state,
     round_up,
     some,
     unknown_choice,
-    without,
 )
 from ckpttool.architectures import rope_scaling, tie
 
@@ -47,7 +47,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     model = measured(checkpoint, _NAME)
     if masks := [name for name in model.masks() if name in checkpoint.weights]:
         report.add("dropped", f"buffers that the model computes for itself: {some(masks)}")
-        checkpoint = without(checkpoint, masks)
+        checkpoint = drop_weights(checkpoint, masks)
     checkpoint = _with_storable_state(checkpoint, model, request)
     if not model.is_gpt2:
         if HEAD in checkpoint.ties:

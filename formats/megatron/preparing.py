@@ -15,11 +15,11 @@ from ckpttool.adapter import (
     UnsupportedError,
     UsageError,
     WriteRequest,
+    drop_weights,
     missing_fact,
     round_up,
     some,
     unknown_choice,
-    without,
 )
 from ckpttool.architectures import with_vocabulary
 
@@ -136,7 +136,7 @@ def _dialect(checkpoint: Checkpoint, request: WriteRequest, distributed: bool) -
 def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
     """Refuse anything but a whole GPT model, and let the embedding own its tie."""
     if checkpoint.ties.get(EMBEDDING) == HEAD:
-        checkpoint = without(checkpoint, [HEAD])
+        checkpoint = drop_weights(checkpoint, [HEAD])
         checkpoint.ties = {**checkpoint.ties, HEAD: EMBEDDING}
     weights, ties = checkpoint.weights, checkpoint.ties
     if HEAD not in weights and checkpoint.config.get("tie_word_embeddings") is not False:

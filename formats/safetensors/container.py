@@ -12,7 +12,7 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     UnsupportedError,
-    checked_shape,
+    check_shape,
     dtypes,
     expect,
     faults,
@@ -80,7 +80,7 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
             raise UnsupportedError(f"the dtype {code} cannot be read", file=source, tensor=name)
         if not isinstance(code, str) or code not in _DTYPES:
             raise faults.MALFORMED.error(f"its dtype {code!r} is unknown", file=source, tensor=name)
-        if code == "F4" and checked_shape(shape, name, source):
+        if code == "F4" and check_shape(shape, name, source):
             shape[-1] //= 2
         tensors[name] = stored(source, body + start, _DTYPES[code], shape, name=name)
         if tensors[name].nbytes != stop - start:

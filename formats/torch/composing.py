@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     WriteRequest,
     full,
     in_torch_terms,
-    rebuilt,
+    map_tree,
     some,
     walk,
     wrapper_entries,
@@ -65,7 +65,7 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
         optimizer_tree(_loadable(o, checkpoint, request), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
         for o in checkpoint.optimizers
     ]
-    tree = training_dict(checkpoint, optimizers, rebuilt(checkpoint.trainer.rng, _array_as_list))
+    tree = training_dict(checkpoint, optimizers, map_tree(checkpoint.trainer.rng, _array_as_list))
     return tree if len(tree) > 1 else tree["model"]
 
 
@@ -135,7 +135,7 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
             return {**tree, **style["other"]}
         return (checkpoint.extras if node.kind == "extra" else weights).get(node.key, _GONE)
 
-    tree = _without_gone(rebuilt(native["tree"], fill))
+    tree = _without_gone(map_tree(native["tree"], fill))
     _bring_up_to_date(tree, native.get("progress", {}), checkpoint.trainer)
     if same_model:
         return tree
@@ -196,7 +196,7 @@ def _without_gone(tree: Any) -> Any:
     for node in [node for _, node in walk(tree) if isinstance(node, dict)]:
         for key in [key for key, value in node.items() if value is _GONE]:
             del node[key]
-    return rebuilt(tree, lambda node: None if node is _GONE else node)
+    return map_tree(tree, lambda node: None if node is _GONE else node)
 
 
 def _with_model(

@@ -14,13 +14,13 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     UnsupportedError,
-    checked_shape,
+    check_shape,
     dtypes,
     faults,
     file_of,
     full,
     limits,
-    mapped,
+    map_elements,
     stored,
 )
 
@@ -56,7 +56,7 @@ def _dequantized(storage: Instance, offset: int, size: Any, stride: Any, quantiz
     else:
         steps = [int(axis == quantizer[3]) for axis in range(levels.ndim)]
         terms = [_broadcast(values, levels.shape, steps) for values in quantizer[1:3]]
-    return mapped(_Dequantize(), [levels, *terms], dtypes.FLOAT32)
+    return map_elements(_Dequantize(), [levels, *terms], dtypes.FLOAT32)
 
 
 def _broadcast(values: Tensor, shape: Sequence[int], steps: Sequence[int]) -> Tensor:
@@ -70,7 +70,7 @@ class _Densified(Source):
         self.layout = layout
         *self.indices, self.values, size = data[:3] if layout == "coo" else data[:4]
         self.name = file_of(self.values) or "a sparse tensor"
-        self.shape = checked_shape(size, "a sparse tensor", self.name)
+        self.shape = check_shape(size, "a sparse tensor", self.name)
         if layout != "coo" and self.indices[0].ndim != 1:
             raise UnsupportedError("batched sparse tensors cannot be read", file=self.name)
         self.size = prod(self.shape) * self.values.dtype.itemsize

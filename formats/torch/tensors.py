@@ -16,11 +16,11 @@ from ckpttool.adapter import (
     UnsupportedError,
     View,
     cast,
-    checked_shape,
+    check_shape,
     dtypes,
     faults,
     limits,
-    mapped,
+    map_elements,
     row_major,
     zeros,
 )
@@ -117,7 +117,7 @@ class Rebuilder:
         if kind is not None and kind.name not in dtypes.BY_NAME:
             raise UnsupportedError(f"the dtype {kind} is unknown", file=whole.source)
         dtype = whole.dtype if kind is None else dtypes.BY_NAME[kind.name]
-        shape, (start, *steps) = checked_shape(size, "a tensor"), checked_shape((offset, *stride), "a tensor")
+        shape, (start, *steps) = check_shape(size, "a tensor"), check_shape((offset, *stride), "a tensor")
         if 0 in shape:
             return zeros(dtype, shape)
         flips = (bool(metadata and metadata.get("conj")), bool(metadata and metadata.get("neg")))
@@ -131,7 +131,7 @@ class Rebuilder:
                 )
                 raise faults.MALFORMED.error(message, file=whole.source)
             limits.check_expansion(view.nbytes, view.extent, f"a tensor of shape {list(shape)}", whole.source)
-            self._views[key] = mapped(_FlipSigns(*flips), [view], dtype) if any(flips) else view
+            self._views[key] = map_elements(_FlipSigns(*flips), [view], dtype) if any(flips) else view
         return self._views[key]
 
     def _view_v2(self, storage: Instance, offset: int, size: Any, stride: Any, *rest: Any) -> Tensor:

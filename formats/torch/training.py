@@ -11,7 +11,7 @@ from ckpttool.adapter import (
     ReadRequest,
     Ref,
     Tensor,
-    rebuilt,
+    map_tree,
     some,
     tree_json,
     unwrapped_names,
@@ -82,7 +82,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
             checkpoint.optimizers.append(read_optimizer(node, {n: spellings[prefix][n] for n, prefix in meant.items()}))
             styles.append(_style_of(node, set(meant.values())))
     others = checkpoint.extras if models else checkpoint.weights
-    for where, node in walk(rebuilt(tree, lambda node: holes.get(id(node), node))):
+    for where, node in walk(map_tree(tree, lambda node: holes.get(id(node), node))):
         if isinstance(node, Tensor) and id(node) not in holes and not (models and is_bookkeeping(where, node)):
             name = dotted(where).removesuffix(".args.0") or "tensor"
             name += f"#{len(others)}" * (name in others)
@@ -103,7 +103,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
         checkpoint.details["model key"] = some(keys)
     checkpoint.native[NATIVE] = {
-        "tree": rebuilt(tree, lambda node: holes.get(id(node), node)),
+        "tree": map_tree(tree, lambda node: holes.get(id(node), node)),
         "models": list(prefixes.items()),
         "names": list(checkpoint.weights),
         "ties": dict(checkpoint.ties),

@@ -294,7 +294,7 @@ def test_force_spares_a_file_of_the_source_that_is_not_copied(tmp_path):
 
 def test_long_names_that_start_alike_can_be_written_at_once(tmp_path, source):
     first, second = (tmp_path / f"{'long-name-' * 6}{step}.safetensors" for step in (1000, 2000))
-    with commit.staged(str(first), sync=False, resume=False) as staging:
+    with commit.open_staging(str(first), sync=False, resume=False) as staging:
         run("convert", source, second)
         assert "interrupted write" in run("inspect", staging.folder, status=2).err
 

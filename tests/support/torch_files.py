@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from ckpttool.adapter import Layout, Report, Tensor, WriteRequest, loaded, locate, rebuilt, stream
+from ckpttool.adapter import Layout, Report, Tensor, WriteRequest, load_into_memory, locate, map_tree, stream
 from ckpttool.formats.torch.container import load_file, save
 
 
 def load_tree(path):
-    return rebuilt(load_file(locate(path)).tree, lambda node: loaded(node) if isinstance(node, Tensor) else node)
+    return map_tree(
+        load_file(locate(path)).tree, lambda node: load_into_memory(node) if isinstance(node, Tensor) else node
+    )
 
 
 def save_tree(tree, path):

@@ -24,7 +24,7 @@ _COMMON_SETTINGS = frozenset(
     )
 )
 _SET_BY_SCRIPTS = re.compile(r"(^|_)(lr|wd|weight_decay|name|layer|params?|group|expert|moe|is|config)(_|$)")
-_OF_VARIANTS = frozenset(
+_VARIANT_SETTINGS = frozenset(
     (
         *("trust_clip", "trust_coeff", "trust_ratio", "always_adapt", "grad_averaging", "max_coeff", "min_coeff"),
         *("train_mode", "caution", "clip_lambda", "clip_exp", "initial_accumulator", "rank", "precondition_frequency"),
@@ -144,7 +144,7 @@ def _explains(kind: Kind, slots: Set[str], groups: Sequence[Settings]) -> bool:
         others = [str(key) for key in group if key not in known and not _SET_BY_SCRIPTS.search(str(key))]
         # A group of PyTorch's own classes has these switches, and whatever else it has is the script's.
         is_torchs = group.keys() >= {"foreach", "differentiable"} and "ns_steps" not in group
-        if others and not (is_torchs and _OF_VARIANTS.isdisjoint(others)):
+        if others and not (is_torchs and _VARIANT_SETTINGS.isdisjoint(others)):
             return False
     return slots <= slots_of(kind)
 

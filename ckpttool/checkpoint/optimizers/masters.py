@@ -10,7 +10,7 @@ from ... import faults
 from ...findings import Rule
 from ...report import Report
 from ...tensors import dtypes
-from ...tensors.elementwise import Mapped, Operation, mapped
+from ...tensors.elementwise import Mapped, Operation, map_elements
 from ...tensors.source import Reader
 from ...tensors.tensor import Tensor
 from ...text import counted
@@ -50,7 +50,7 @@ class _AddRemainder(Operation):
 
 def from_remainder(weight: Tensor, remainder: Tensor, name: str) -> Tensor:
     """The float32 master. `remainder` holds 16-bit integers, in any type that is wide enough."""
-    return mapped(_AddRemainder(name), [weight, remainder], dtypes.FLOAT32)
+    return map_elements(_AddRemainder(name), [weight, remainder], dtypes.FLOAT32)
 
 
 class _CheckMaster(Operation):
@@ -79,7 +79,7 @@ def check_master(master: Tensor, weight: Tensor, name: str) -> Tensor:
     for derived, origin in (weight, master), (master, weight):
         if isinstance(derived, Mapped) and derived.inputs[0] is origin:
             return master
-    return mapped(_CheckMaster(name), [master, weight], master.dtype)
+    return map_elements(_CheckMaster(name), [master, weight], master.dtype)
 
 
 def with_whole_masters(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:

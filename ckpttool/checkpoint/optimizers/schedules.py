@@ -9,7 +9,7 @@ from typing import Any
 Schedule = Mapping[str, Any]
 
 
-def _decayed(schedule: Schedule, updates: float, curve: Callable[[float], float]) -> float:
+def _decay(schedule: Schedule, updates: float, curve: Callable[[float], float]) -> float:
     warmup, floor = schedule.get("warmup", 0), schedule.get("floor", 0)
     length = schedule["end"] - warmup
     progress = min((updates - warmup) / length, 1) if length > 0 else 1
@@ -18,9 +18,9 @@ def _decayed(schedule: Schedule, updates: float, curve: Callable[[float], float]
 
 SHAPES: dict[str, Callable[[Schedule, float], float]] = {
     "constant": lambda s, _: s["peak"],
-    "linear": lambda s, n: _decayed(s, n, lambda x: 1 - x),
-    "cosine": lambda s, n: _decayed(s, n, lambda x: (1 + math.cos(math.pi * x)) / 2),
-    "polynomial": lambda s, n: _decayed(s, n, lambda x: (1 - x) ** s["power"]),
+    "linear": lambda s, n: _decay(s, n, lambda x: 1 - x),
+    "cosine": lambda s, n: _decay(s, n, lambda x: (1 + math.cos(math.pi * x)) / 2),
+    "polynomial": lambda s, n: _decay(s, n, lambda x: (1 - x) ** s["power"]),
     "inverse_sqrt": lambda s, n: max(s.get("floor", 0), s["peak"] * math.sqrt(max(s.get("warmup", 0), 1) / max(n, 1))),
     "step": lambda s, n: s["peak"] * s["gamma"] ** (n // s["every"]),
     "inverse_time": lambda s, n: s["peak"] / (1 + n * s["decay"]),

@@ -55,12 +55,12 @@ def differing_settings(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], *, rounded: bool = False
 ) -> Iterator[tuple[str, Any, Any]]:
     for key in {**ours, **theirs}:
-        x, y = (side.get(key, _implied(side, key)) for side in (ours, theirs))
+        x, y = (side.get(key, _implied_default(side, key)) for side in (ours, theirs))
         if not is_same(x, y, rounded=rounded):
             yield key, x, y
 
 
-def _implied(settings: Mapping[str, Any], key: str) -> Any:
+def _implied_default(settings: Mapping[str, Any], key: str) -> Any:
     """What older releases of transformers leave out, and newer ones write."""
     prefix = key[: key.rfind(".") + 1]
     heads, width = (settings.get(prefix + name) for name in ("num_attention_heads", "hidden_size"))

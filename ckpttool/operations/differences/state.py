@@ -26,7 +26,7 @@ _IMPLEMENTATION = (
     *("verbose", "_get_lr_called_within_step", "_is_initial"),
 )
 """Keys of a group or a scheduler that vary with PyTorch's release or the device, and change no update."""
-_STEERS_RESUME = re.compile(
+_AFFECTS_RESUME = re.compile(
     r"(?i)(?<![a-z])(rngs?|random_?states?|scheduler|scaler|sampler|(data_?)?loader(_state)?|hyper_parameters|hparams"
     r"|model_args)(_states?)?(_dict)?(\.|$)|\.(model_)?config\."
 )
@@ -37,9 +37,9 @@ def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
     """A part on one side only is lost if the other side has a place for it. Otherwise it is not compared."""
     ours, theirs = (_fields(side, all_settings=a.format == b.format) for side in (a, b))
     same_ranks = a.layout.mesh() == b.layout.mesh()
-    is_kin = a.format == b.format or bool(a.native.keys() & b.native.keys())
+    same_framework = a.format == b.format or bool(a.native.keys() & b.native.keys())
     if "rng" in ours and "rng" in theirs:
-        _compare_rng(a, b, outcome, same_ranks and is_kin)
+        _compare_rng(a, b, outcome, same_ranks and same_framework)
         del ours["rng"], theirs["rng"]
     differing: dict[str, list[tuple[str, Any, Any]]] = {}
     for key in (key for key in ours if key in theirs):
@@ -54,8 +54,8 @@ def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
     for label, known, other, side in ("A", ours, theirs, b), ("B", theirs, ours, a):
         has_place = {
             "optimizer": not side.optimizers,
-            "scheduler": is_kin and can_store(side, "scheduler"),
-            "rng": is_kin and same_ranks and can_store(side, "rng") and not _has_shared_rng(side),
+            "scheduler": same_framework and can_store(side, "scheduler"),
+            "rng": same_framework and same_ranks and can_store(side, "rng") and not _has_shared_rng(side),
             "loss_scale": a.format == b.format,
             "step": a.format == b.format,
         }
@@ -98,7 +98,7 @@ def _fields(checkpoint: Checkpoint, *, all_settings: bool) -> dict[str, Any]:
     state.pop("loss", None)
     scheduler = state.pop("scheduler", {})
     state |= {
-        f"scheduler.{key}": _one_for_all_groups(value) for key, value in scheduler.items() if key not in _IMPLEMENTATION
+        f"scheduler.{key}": _collapse_groups(value) for key, value in scheduler.items() if key not in _IMPLEMENTATION
     }
     for number, optimizer in enumerate(checkpoint.optimizers):
         label = f"optimizer {number}" if number else "optimizer"
@@ -119,7 +119,7 @@ def _fields(checkpoint: Checkpoint, *, all_settings: bool) -> dict[str, Any]:
     return state
 
 
-def _one_for_all_groups(value: Any) -> Any:
+def _collapse_groups(value: Any) -> Any:
     """A scheduler has an entry for each group, and frameworks split or drop groups."""
     if not isinstance(value, list):
         return value
@@ -137,10 +137,10 @@ def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout:
         ours, theirs = _leaves(a.native[name]), _leaves(b.native[name])
         keys = [key for key in {**ours, **theirs} if not is_same(ours.get(key), theirs.get(key))]
         keys = [key for key in keys if not _BOOKKEEPING.search(key)]
-        parts = dict.fromkeys(key[: found.end()].rstrip(".") for key in keys if (found := _STEERS_RESUME.search(key)))
+        parts = dict.fromkeys(key[: found.end()].rstrip(".") for key in keys if (found := _AFFECTS_RESUME.search(key)))
         for part in parts:
             outcome.add("state", part.removeprefix("tree."), "the states differ")
-        if unknown := [key for key in keys if not _STEERS_RESUME.search(key)]:
+        if unknown := [key for key in keys if not _AFFECTS_RESUME.search(key)]:
             outcome.not_compared.append(f"{name}'s own fields, which differ in {some(unknown)}")
 
 

@@ -16,7 +16,7 @@ from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
 from ..opening import Opened, open_path
 from . import expectations, rules
-from .files import files_with_the_same_fate, seal_findings
+from .files import other_damaged_files, seal_findings
 from .progress import progress_findings
 from .results import Validation, Verdict
 from .skipped import AFTER_DAMAGE, skipped_checks
@@ -66,7 +66,7 @@ def validate(
         quick,
         strict,
         _known_codes([ignore] if isinstance(ignore, str) else list(ignore)),
-        expectations.parsed(expect or {}),
+        expectations.parse_expectations(expect or {}),
     )
     verdicts = []
     for path in map(locate, paths):
@@ -98,7 +98,7 @@ def _verdict(path: Location, request: _Request) -> Verdict:
         opened = open_path(path, request.source_format, None, request.facts, request.options, request.quick)
     except DamagedError as error:
         fatal = Finding.of(error)
-        more = [*files_with_the_same_fate(path, fatal), *seal_findings(path, request.resources, request.quick)]
+        more = [*other_damaged_files(path, fatal), *seal_findings(path, request.resources, request.quick)]
         return Verdict(
             str(path),
             [fatal, *(f for f in more if f.code not in request.ignore)],

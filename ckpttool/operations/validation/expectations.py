@@ -21,12 +21,12 @@ _PRESENT, _ABSENT = ("any", "true", "yes"), ("none", "false", "no")
 _WHAT_CHANGES = {"dp": "the global batch, the data position or the random states"}
 
 
-def parsed(expect: Mapping[str, Any]) -> dict[str, Any]:
+def parse_expectations(expect: Mapping[str, Any]) -> dict[str, Any]:
     """Checked before any checkpoint is opened, so that a typing error is never taken for a verdict."""
-    return {key: _parsed(key, str(value).strip()) for key, value in expect.items()}
+    return {key: _parse_value(key, str(value).strip()) for key, value in expect.items()}
 
 
-def _parsed(key: str, text: str) -> Any:
+def _parse_value(key: str, text: str) -> Any:
     if key not in _KEYS:
         raise unknown_choice("expectation", key, _KEYS)
     if key == "dtype":
@@ -48,7 +48,7 @@ def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) 
         yield from _step(checkpoint, expect["step"])
     if expect.get("format", checkpoint.format) != checkpoint.format:
         remedy = f"Run `ckpttool convert {source} OUT --to {expect['format']}`."
-        yield _failed(checkpoint, f"its format is {checkpoint.format}, not {expect['format']}", remedy)
+        yield _failure(checkpoint, f"its format is {checkpoint.format}, not {expect['format']}", remedy)
     if "dtype" in expect:
         yield from _dtype(checkpoint, expect["dtype"], source)
     if "optimizer" in expect:
@@ -56,7 +56,7 @@ def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) 
     yield from _degrees(opened, {axis: expect[axis] for axis in Layout._fields if axis in expect}, source)
 
 
-def _failed(checkpoint: Checkpoint, message: str, remedy: str) -> Finding:
+def _failure(checkpoint: Checkpoint, message: str, remedy: str) -> Finding:
     return rules.EXPECT_FAILED.finding(message, file=checkpoint.path, remedy=remedy)
 
 
@@ -65,7 +65,7 @@ def _step(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
     if found != step:
         message = f"it records no step, so a resume starts at 0, not {step}"
         remedy = "`ckpttool list` on the run folder shows the steps that were saved."
-        yield _failed(checkpoint, message if found is None else f"it is at step {found}, not {step}", remedy)
+        yield _failure(checkpoint, message if found is None else f"it is at step {found}, not {step}", remedy)
 
 
 def _dtype(checkpoint: Checkpoint, dtype: dtypes.DType, source: str) -> Iterator[Finding]:
@@ -77,7 +77,7 @@ def _dtype(checkpoint: Checkpoint, dtype: dtypes.DType, source: str) -> Iterator
         yield rules.EXPECT_UNKNOWN.finding("it has no weights, and so no dtype", file=checkpoint.path)
     elif (found := elements.most_common(1)[0][0]) != dtype:
         message = f"the weights are {found}, not {dtype}; a loader casts them silently, or aborts"
-        yield _failed(checkpoint, message, f"Run `ckpttool convert {source} OUT --dtype {dtype}`.")
+        yield _failure(checkpoint, message, f"Run `ckpttool convert {source} OUT --dtype {dtype}`.")
 
 
 def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Finding]:
@@ -85,15 +85,15 @@ def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Findi
     drop = f"`ckpttool convert {source} OUT --weights-only` leaves its state behind."
     if kind in _ABSENT:
         if kinds:
-            yield _failed(checkpoint, "it has an optimizer, but none was expected", drop)
+            yield _failure(checkpoint, "it has an optimizer, but none was expected", drop)
     elif not kinds:
         remedy = "Use a checkpoint that was saved with its optimizer."
-        yield _failed(checkpoint, "it has no optimizer, so a resume starts a new one or aborts", remedy)
+        yield _failure(checkpoint, "it has no optimizer, so a resume starts a new one or aborts", remedy)
     elif kind not in (*_PRESENT, *kinds):
         if None in kinds:
             yield rules.EXPECT_UNKNOWN.finding(f"the files do not say if the optimizer is {kind}", file=checkpoint.path)
         else:
-            yield _failed(checkpoint, f"the optimizer is {some(kinds)}, not {kind}", drop)
+            yield _failure(checkpoint, f"the optimizer is {some(kinds)}, not {kind}", drop)
 
 
 def _degrees(opened: Opened, degrees: dict[str, int], source: str) -> Iterator[Finding]:

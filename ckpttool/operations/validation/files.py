@@ -14,7 +14,7 @@ from .. import seals
 from . import rules
 
 
-def files_with_the_same_fate(path: Location, first: Finding) -> Iterator[Finding]:
+def other_damaged_files(path: Location, first: Finding) -> Iterator[Finding]:
     """Reading stops at the first bad file, but a failed clone or download usually leaves many."""
     suffix = PurePosixPath(first.file or "").suffix
     for file in path.files() if suffix and first.file != str(path) else ():
@@ -42,7 +42,7 @@ def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator
             if found != digests[file]:
                 message = f"its SHA-256 is {found[:12]}..., but {seal.name} has {digests[file][:12]}..."
                 yield rules.SEAL_BROKEN.finding(message, file=file)
-        sealed = {seals.plain(file) for file in digests}
+        sealed = {seals.normalize_path(file) for file in digests}
         for file in seals.files_of([path]):
-            if seals.plain(file) not in sealed:
+            if seals.normalize_path(file) not in sealed:
                 yield rules.UNSEALED_FILE.finding(f"{seal.name} does not list it", file=file)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...engine.jobs import Action, Block
 from ...tensors.dtypes import DType
-from ...tensors.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, Excess, decode, rounding_error, temporaries
+from ...tensors.values import BLOCK_ELEMENTS, FIRST_NON_FINITE, Excess, decode, rounding_error, scratch_arrays
 
 Bits = NDArray[Any]
 Run = tuple[int, int]
@@ -79,7 +79,7 @@ class Count(Action[Counts]):
             [Tally(*map(int.__add__, a, b)) for a, b in zip(first.tallies, second.tallies, strict=True)],
             list(map(Excess.plus, first.beyond_bound, second.beyond_bound)),
             list(map(Excess.plus, first.from_master, second.from_master)),
-            _joined(first.holes, second.holes),
+            _merge_runs(first.holes, second.holes),
         )
 
 
@@ -105,7 +105,7 @@ def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess
     excess = None
     for start in range(0, bits[0].size, BLOCK_ELEMENTS):
         mean, square = (decode(bits[at][start : start + BLOCK_ELEMENTS], dtypes[at]) for at in bound[:2])
-        (over,) = temporaries(mean.size, np.result_type(mean, square))
+        (over,) = scratch_arrays(mean.size, np.result_type(mean, square))
         np.multiply(mean, 1 / bound.factor, out=over)
         over *= over
         over -= square
@@ -128,10 +128,10 @@ def _holes(bits: Bits, start: int) -> list[Run] | None:
         return None
     runs = np.flatnonzero(changes).reshape(-1, 2)
     runs = runs[(runs[:, 1] - runs[:, 0] >= shortest) | (runs[:, 0] == 0) | (runs[:, 1] == bits.size)]
-    return _joined([], [(start + low, start + high) for low, high in runs.tolist()])
+    return _merge_runs([], [(start + low, start + high) for low, high in runs.tolist()])
 
 
-def _joined(first: list[Run] | None, second: list[Run] | None) -> list[Run] | None:
+def _merge_runs(first: list[Run] | None, second: list[Run] | None) -> list[Run] | None:
     if first is None or second is None or len(first) + len(second) > 64 * MOST_HOLES:
         return None
     if first and second and first[-1][1] == second[0][0]:

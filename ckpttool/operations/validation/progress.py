@@ -24,10 +24,10 @@ def progress_findings(opened: Opened) -> Iterator[Finding]:
     if (step := checkpoint.trainer.step) is not None:
         # A container holds whatever a script calls its step; a framework's format gives it one meaning.
         if opened.adapter.is_container:
-            yield from _steps_of_a_script(checkpoint, step, opened.path.name)
+            yield from _script_step_findings(checkpoint, step, opened.path.name)
         else:
             yield from _step_in_name(opened, step)
-            yield from _steps_of_a_framework(checkpoint, step)
+            yield from _framework_step_findings(checkpoint, step)
         yield from _data_position(checkpoint, step)
     yield from _schedule(checkpoint)
     yield from _random_states(checkpoint)
@@ -62,7 +62,7 @@ def _step_in_name(opened: Opened, step: int) -> Iterator[Finding]:
             )
 
 
-def _steps_of_a_framework(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
+def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
     scheduled = _scheduler_steps(checkpoint)
     # Accelerate advances a scheduler once for each process.
     fitting = (None, step, step * (checkpoint.layout.dp or 1))
@@ -81,7 +81,7 @@ def _steps_of_a_framework(checkpoint: Checkpoint, step: int) -> Iterator[Finding
         yield rule.finding(f"the trainer is at step {step:,}, but the optimizer at {count:,}", file=checkpoint.path)
 
 
-def _steps_of_a_script(checkpoint: Checkpoint, step: int, name: str) -> Iterator[Finding]:
+def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Iterator[Finding]:
     def doubt(what: str, count: int) -> Finding:
         return rules.STEP_DOUBTFUL.finding(f"it is at step {step:,}, but {what} {count:,}", file=checkpoint.path)
 

@@ -16,8 +16,8 @@ _TITLES = {"reading": "Files and layout, in any format", "validation": "Values, 
 
 def page() -> str:
     lines = [_INTRODUCTION]
-    for home, rules in catalogue().items():
-        lines += [f"## {_TITLES.get(home, f'`{home}`')}", "", "| Code | Severity | Meaning |", "|---|---|---|"]
+    for section, rules in catalogue().items():
+        lines += [f"## {_TITLES.get(section, f'`{section}`')}", "", "| Code | Severity | Meaning |", "|---|---|---|"]
         for rule in rules:
             cells = (f"`{rule.code}`", rule.severity, rule.summary)
             lines.append("| " + " | ".join(cell.replace("|", "\\|").replace("<", "&lt;") for cell in cells) + " |")

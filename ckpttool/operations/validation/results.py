@@ -13,7 +13,7 @@ _SEVERITIES = ("error", "warning", "note")
 _FOLD_ABOVE = 3
 
 
-class Folded(NamedTuple):
+class FindingGroup(NamedTuple):
     """A finding, and the others of its rule if they are too many to show."""
 
     finding: Finding
@@ -52,7 +52,7 @@ class Verdict(NamedTuple):
     def checked(self) -> bool:
         return all(finding.code != rules.NOT_CHECKED.code for finding in self.findings)
 
-    def folded(self) -> list[Folded]:
+    def folded(self) -> list[FindingGroup]:
         """Errors first."""
         by_rule: dict[tuple[str, str], list[Finding]] = {}
         for finding in sorted(self.findings, key=lambda finding: _SEVERITIES.index(finding.severity)):
@@ -60,7 +60,9 @@ class Verdict(NamedTuple):
         return [
             folded
             for found in by_rule.values()
-            for folded in ([Folded(found[0], found[1:])] if len(found) > _FOLD_ABOVE else map(Folded, found))
+            for folded in (
+                [FindingGroup(found[0], found[1:])] if len(found) > _FOLD_ABOVE else map(FindingGroup, found)
+            )
         ]
 
 

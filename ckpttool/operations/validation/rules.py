@@ -144,13 +144,13 @@ NOT_CHECKED = Rule("not-checked", "error", "One of several paths could not be va
 
 
 def catalogue() -> dict[str, list[Rule]]:
-    """Every rule, by its home: `reading`, `validation`, or the first installed format that reports it."""
-    homes = {
+    """Every rule, by section: `reading`, `validation`, or the first installed format that reports it."""
+    sections = {
         "reading": [rule for rule in vars(faults).values() if isinstance(rule, Rule)],
         "validation": [rule for rule in globals().values() if isinstance(rule, Rule)],
     }
     for name, adapter in registry.formats().items():
-        listed = {rule for rules in homes.values() for rule in rules}
+        listed = {rule for rules in sections.values() for rule in rules}
         if own := [rule for rule in dict.fromkeys(adapter.rules()) if rule not in listed]:
-            homes[name] = own
-    return homes
+            sections[name] = own
+    return sections

@@ -21,13 +21,13 @@ _PER_ELEMENT = _STANDARD - {"step", "mu_product", "master_remainder"}
 def slot_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     weights = checkpoint.with_aliases()
     for optimizer in checkpoint.optimizers:
-        yield from _missing(checkpoint, optimizer)
-        yield from _misshapen(optimizer, weights)
-        yield from _transposed(checkpoint, optimizer)
-        yield from _orphans(checkpoint, optimizer, weights)
+        yield from _missing_slots(checkpoint, optimizer)
+        yield from _wrong_shapes(optimizer, weights)
+        yield from _transposed_slots(checkpoint, optimizer)
+        yield from _orphaned_state(checkpoint, optimizer, weights)
 
 
-def _orphans(checkpoint: Checkpoint, optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
+def _orphaned_state(checkpoint: Checkpoint, optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
     def finding(names: list[str], why: str) -> Finding:
         message = f"the optimizer has state for {some(names)}, but {why}"
         return rules.ORPHANED_STATE.finding(message, file=checkpoint.path, tensor=f"optim/{names[0]}")
@@ -40,7 +40,7 @@ def _orphans(checkpoint: Checkpoint, optimizer: Optimizer, weights: dict[str, Te
     elif weights:
         # Without names, entries may be fused or cut weights, but not both more numerous and larger in all.
         held = [*checkpoint.weights.values(), *checkpoint.extras.values()]
-        entries = [tensor for _, tensor in _unnamed(optimizer).values()]
+        entries = [tensor for _, tensor in _unnamed_entries(optimizer).values()]
         if len(entries) > len(held) and sum(t.numel for t in entries) > sum(t.numel for t in held):
             message = f"the optimizer has state for {len(entries):,} parameters, but there are {len(held):,} weights"
             yield rules.ORPHANED_STATE.finding(message, file=checkpoint.path)
@@ -55,7 +55,7 @@ def _history(optimizer: Optimizer, settings: dict[str, Any]) -> tuple[str, ...]:
     return KINDS[optimizer.kind].slots if optimizer.kind in KINDS else MOMENTS if is_adam else ()
 
 
-def _missing(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
+def _missing_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
     settings = optimizer.settings_of()
     names = dict.fromkeys([*settings, *optimizer.state])
     fresh = []
@@ -88,7 +88,7 @@ def _per_element(entry: dict[str, Any]) -> dict[str, Tensor]:
     return {slot: v for slot, v in entry.items() if slot in _PER_ELEMENT and isinstance(v, Tensor) and v.ndim}
 
 
-def _misshapen(optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
+def _wrong_shapes(optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
     for name, entry in optimizer.state.items():
         slots = _per_element(entry)
         what, model = ("the weight", weights[name]) if name in weights else next(iter(slots.items()), ("", None))
@@ -98,7 +98,7 @@ def _misshapen(optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Fin
                 yield rules.SLOT_SHAPE.finding(message, file=file_of(tensor), tensor=f"optim/{name}/{slot}")
 
 
-def _unnamed(optimizer: Optimizer) -> dict[str, tuple[str, Tensor]]:
+def _unnamed_entries(optimizer: Optimizer) -> dict[str, tuple[str, Tensor]]:
     """One slot of each entry that has no name."""
     return {
         name: next(iter(slots.items()))
@@ -107,9 +107,9 @@ def _unnamed(optimizer: Optimizer) -> dict[str, tuple[str, Tensor]]:
     }
 
 
-def _transposed(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
+def _transposed_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
     """Without names, shapes can still be counted: one too many of a shape, and one too few of its transpose."""
-    unnamed = _unnamed(optimizer)
+    unnamed = _unnamed_entries(optimizer)
     surplus = Counter(tensor.shape for _, tensor in unnamed.values())
     surplus.subtract(tensor.shape for tensor in (*checkpoint.weights.values(), *checkpoint.extras.values()))
     for name, (slot, tensor) in unnamed.items():

@@ -115,14 +115,16 @@ def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
         message = f"layer {first} has no tensors; of the layers up to {max(layers)}, {absent:,} are missing"
         yield rules.TENSOR_MISSING.finding(message, file=checkpoint.path, tensor=f"model/{stem}{first}.*")
     if known:
-        for name in _needed(checkpoint, known, stem, layers):
+        for name in _required_names(checkpoint, known, stem, layers):
             if name not in names:
                 message = f"a {known.family.model_type} model needs it, but it is missing"
                 yield rules.TENSOR_MISSING.finding(message, file=checkpoint.path, tensor=f"model/{name}")
         yield from _uneven_layers(checkpoint, stem, layers)
 
 
-def _needed(checkpoint: Checkpoint, architecture: Architecture, stem: str, layers: dict[int, list[str]]) -> list[str]:
+def _required_names(
+    checkpoint: Checkpoint, architecture: Architecture, stem: str, layers: dict[int, list[str]]
+) -> list[str]:
     """What the family always has, and what most of this model's layers have.
 
     A framework's naming also serves variants with other norms or with experts in some layers only, so there only the

@@ -76,7 +76,7 @@ class ValueScan:
         for parameter, counts in scanned:
             yield from _impossible_values(parameter, counts)
             yield from _broken_bounds(parameter, counts)
-            yield from _stray_masters(parameter, counts)
+            yield from _mismatched_masters(parameter, counts)
             yield from _holes(parameter, counts)
         yield from self._zero_weights(scanned)
         for optimizer in self._checkpoint.optimizers:
@@ -241,7 +241,7 @@ def _broken_bounds(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
             )
 
 
-def _stray_masters(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
+def _mismatched_masters(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
     weight = parameter.members[0].tensor
     for place, excess in zip(parameter.action.masters, counts.from_master, strict=True):
         if excess.elements:

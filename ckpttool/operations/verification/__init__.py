@@ -14,7 +14,7 @@ from ...transforms.selection import Select
 from ..convert import convert
 from ..facts import given_facts
 from ..opening import open_sound
-from .request import Request, Setup, numbers, require_extra
+from .request import Request, Setup, parse_numbers, require_extra
 from .results import Step, Verification
 
 __all__ = ["Setup", "Step", "Verification", "verify"]
@@ -73,8 +73,8 @@ def verify(
         start=start,
         seed=seed,
         replicas=replicas,
-        rates=numbers(lr, "--lr"),
-        expected=numbers(expect_loss, "--expect-loss"),
+        rates=parse_numbers(lr, "--lr"),
+        expected=parse_numbers(expect_loss, "--expect-loss"),
         tolerance=tolerance,
         weights_only=weights_only,
         dropout=dropout,

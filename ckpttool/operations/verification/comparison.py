@@ -13,21 +13,21 @@ from ...tensors.inert import Instance
 from ...tensors.tensor import Tensor
 from .parameters import norm
 from .results import ResumeFailedError, Step
-from .rules import Rule
+from .rules import UpdateRule
 
 WEIGHT = "weight"
 _RATE_TOLERANCE = 1e-4
 """Some frameworks store a rate as a float32, or with six digits."""
 _SETTING_TOLERANCE = 1e-5
-_QUIET_TENSOR = 0.1
+_NOISE_FLOOR = 0.1
 """A slot is measured against at least this part of the whole model's, since some gradients are only rounding noise."""
 
 
-class Outcome(NamedTuple):
+class RunRecord(NamedTuple):
     """What is kept of a run."""
 
     view: Checkpoint
-    rules: list[Rule]
+    rules: list[UpdateRule]
     steps: list[Step]
     values: dict[str, dict[str, Any]]
     """By slot, and then by parameter. The slot `weight` has master weights where there are any."""
@@ -61,7 +61,7 @@ def tolerance_of(first: Checkpoint, second: Checkpoint, loss: float | None) -> T
     return Tolerance((1e-4 if narrow else 2e-6) if loss is None else loss, 1e-6, 1e-2 if narrow else 1e-3)
 
 
-def require_same(first: Outcome, second: Outcome, tolerance: Tolerance, what: str, *, same_start: bool) -> None:
+def require_same(first: RunRecord, second: RunRecord, tolerance: Tolerance, what: str, *, same_start: bool) -> None:
     """Name the first step that parts, and a tensor. With `same_start`, look for the cause in the stored state."""
     end = first.steps[-1].step
     step, symptom = next(_step_differences(first, second, tolerance), (end, None))
@@ -82,7 +82,7 @@ def _differ(a: float, b: float, tolerance: float, floor: float = 0.0) -> bool:
     return not math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance * floor)
 
 
-def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[int, str]]:
+def _step_differences(first: RunRecord, second: RunRecord, tolerance: Tolerance) -> Iterator[tuple[int, str]]:
     skipped = len(first.steps) - len(second.steps)
     for number, b in enumerate(second.steps):
         a, updates = first.steps[skipped + number], first.updates[skipped + number]
@@ -100,7 +100,7 @@ def _step_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> 
                 yield a.step, f"the update of {name} has the norm {ours:.4g} against {theirs:.4g}"
 
 
-def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str, str]]:
+def _state_differences(first: RunRecord, second: RunRecord, tolerance: Tolerance) -> Iterator[tuple[str, str]]:
     moved = {name: sum(updates[name] for updates in first.updates) for name in first.updates[0]}
     for slot, values in first.values.items():
         others = second.values.get(slot, {})
@@ -124,7 +124,7 @@ def _state_differences(first: Outcome, second: Outcome, tolerance: Tolerance) ->
                 own = tolerance.rounding if name in scales else max(tolerance.rounding, tolerance.state / 10)
                 allowed = own * sizes[name] + 2 * tolerance.state * max(scales.get(name, 0.0), floor)
             else:
-                allowed = tolerance.state * max(sizes[name], _QUIET_TENSOR * floor)
+                allowed = tolerance.state * max(sizes[name], _NOISE_FLOOR * floor)
             if not gap <= allowed:
                 yield name, f"{label} differs by {gap / (sizes[name] or gap):.2g} of its norm"
     for name, count in first.counts.items():
@@ -142,7 +142,7 @@ def _gap(a: object, b: object, allowed: float) -> str | None:
     return None if relative <= allowed else f"differs by {relative:.2g} of its norm"
 
 
-def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -> Iterator[tuple[str | None, str]]:
+def _stored_differences(first: RunRecord, second: RunRecord, tolerance: Tolerance) -> Iterator[tuple[str | None, str]]:
     for name in filter(first.view.weights.__contains__, first.values[WEIGHT]):
         if found := _gap(first.view.weights[name], second.view.weights.get(name), tolerance.rounding):
             yield name, f"{name} {found}"
@@ -158,22 +158,22 @@ def _stored_differences(first: Outcome, second: Outcome, tolerance: Tolerance) -
             yield None, f"the optimizer's step count is {ours.step} against {theirs.step}"
 
 
-def _setting_differences(first: Outcome, second: Outcome) -> Iterator[tuple[str | None, str]]:
+def _setting_differences(first: RunRecord, second: RunRecord) -> Iterator[tuple[str | None, str]]:
     """A few steps need not show another decay, eps, clipping or end of the schedule, but a long run does."""
     for name in sorted(first.settings.keys() ^ second.settings.keys()):
         yield name, f"only one of them trains {name}"
     for name, settings in first.settings.items():
-        for key, values in _unequal(settings, second.settings.get(name, {})):
+        for key, values in _differing_keys(settings, second.settings.get(name, {})):
             yield name, f"{key} of {name} is {values}"
     for a, b in zip(first.rules, second.rules, strict=False):
         ours, theirs = a.optimizer.rule, b.optimizer.rule
         if _differ(ours["max_grad_norm"], theirs["max_grad_norm"], _RATE_TOLERANCE):
             yield None, f"max_grad_norm is {ours['max_grad_norm']} against {theirs['max_grad_norm']}"
-        for key, values in _unequal(ours.get("schedule", {}), theirs.get("schedule", {})):
+        for key, values in _differing_keys(ours.get("schedule", {}), theirs.get("schedule", {})):
             yield None, f"the schedule's {key} is {values}"
 
 
-def _unequal(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _differing_keys(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """The keys that both have, and whose values differ by more than their storage explains."""
     for key, value in ours.items():
         if found := _first_difference(value, theirs.get(key)):
@@ -189,7 +189,7 @@ def _first_difference(a: object, b: object) -> str | None:
         counts = [sorted(key for key in each if isinstance(key, int)) for each in (a, b)]
         if counts[0] != counts[1]:
             return f"{counts[0]} against {counts[1]}"
-        return next((f"{found} in {key}" for key, found in _unequal(a, b)), None)
+        return next((f"{found} in {key}" for key, found in _differing_keys(a, b)), None)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return next(filter(None, map(_first_difference, a, b)), None)
     if isinstance(a, float) and isinstance(b, int | float):
@@ -199,7 +199,7 @@ def _first_difference(a: object, b: object) -> str | None:
     return f"{a} against {b}" if differs else None
 
 
-def require_same_beside_model(first: Checkpoint, second: Checkpoint, what: str) -> None:
+def require_same_extras(first: Checkpoint, second: Checkpoint, what: str) -> None:
     """The steps here neither average weights nor scale the loss, so what a real run stores for that is compared."""
     for name in {**first.extras, **second.extras}:
         pair = first.extras.get(name), second.extras.get(name)
@@ -215,7 +215,7 @@ def require_same_beside_model(first: Checkpoint, second: Checkpoint, what: str) 
         raise ResumeFailedError(f"{what} store different loss scales: {ours or 'none'} against {theirs or 'none'}")
 
 
-def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None:
+def require_same_position(first: Checkpoint, second: Checkpoint, what: str) -> None:
     """Both runs get the same batches, and perhaps the same rates, which hides what their own counters would do."""
     a, b = first.trainer, second.trainer
     epochs = [(trainer.scheduler or {}).get("last_epoch") for trainer in (a, b)]
@@ -232,7 +232,7 @@ def require_same_place(first: Checkpoint, second: Checkpoint, what: str) -> None
         raise ResumeFailedError(f"{what} store different learning rates: {rates}")
     if first.format != second.format:
         return
-    for key, values in _unequal(a.scheduler or {}, b.scheduler or {}):
+    for key, values in _differing_keys(a.scheduler or {}, b.scheduler or {}):
         raise ResumeFailedError(f"{what} would part in a longer run: the scheduler's {key} is {values}")
     if bool(a.scheduler) != bool(b.scheduler):
         lacking = second if a.scheduler else first

@@ -19,7 +19,7 @@ from ...tensors.source import Source
 from ...tensors.tensor import Tensor, concat
 from ..opening import open_sound
 from .request import require_extra
-from .task import Arrays, foreign_code
+from .task import Arrays, wrap_errors
 
 _NPY_HEADER = 1 << 16
 _TEXT_BYTES = 1 << 20
@@ -33,9 +33,9 @@ class DataFile:
         self.path = locate(path)
         if not self.path.is_file():
             raise UsageError("there is no such data file", file=self.path)
-        arrays = _arrays(self.path)
+        arrays = _read_arrays(self.path)
         self.is_text = arrays is None
-        self.arrays = {"input_ids": _tokenized(self.path, files, tokenizer)} if arrays is None else arrays
+        self.arrays = {"input_ids": _tokenize(self.path, files, tokenizer)} if arrays is None else arrays
         shapes = [array.shape for array in self.arrays.values()]
         if len({shape[:1] for shape in shapes}) != 1 or not all(shape and 0 not in shape for shape in shapes):
             raise UsageError("its arrays must all have the same number of rows, and some", file=self.path)
@@ -66,12 +66,12 @@ class DataFile:
         return {name: value.long() if value.dtype in unsigned else value for name, value in taken.items()}
 
 
-def _arrays(path: Location) -> dict[str, Tensor] | None:
+def _read_arrays(path: Location) -> dict[str, Tensor] | None:
     """None for text."""
     source = path.open()
     head = source.head(1024)
     if head.startswith(b"\x93NUMPY"):
-        return {"input_ids": _npy(source)}
+        return {"input_ids": _read_npy(source)}
     for adapter in registry.formats().values():
         if (tokens := adapter.read_tokens(path)) is not None:
             return {"input_ids": tokens}
@@ -83,7 +83,7 @@ def _arrays(path: Location) -> dict[str, Tensor] | None:
         raise UsageError("it is not a framework's token file, .npy, safetensors or text", file=path) from error
 
 
-def _npy(source: Source) -> Tensor:
+def _read_npy(source: Source) -> Tensor:
     header = io.BytesIO(source.head(_NPY_HEADER))
     try:
         first = np.lib.format.read_magic(header) == (1, 0)
@@ -98,7 +98,7 @@ def _npy(source: Source) -> Tensor:
     return array.transposed() if fortran_order else array
 
 
-def _tokenized(path: Location, files: Mapping[str, Tensor], tokenizer: PathLike | None) -> Tensor:
+def _tokenize(path: Location, files: Mapping[str, Tensor], tokenizer: PathLike | None) -> Tensor:
     if tokenizer is not None:
         folder = locate(tokenizer)
         wanted = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json", "config.json")
@@ -111,10 +111,10 @@ def _tokenized(path: Location, files: Mapping[str, Tensor], tokenizer: PathLike 
     require_extra("transformers")
     from transformers import AutoTokenizer
 
-    from .transformers_model import quiet
+    from .transformers_model import silence_warnings
 
     text = path.source().head(_TEXT_BYTES).decode(errors="ignore")
-    with tempfile.TemporaryDirectory() as copy, quiet(), foreign_code("the tokenizer"):
+    with tempfile.TemporaryDirectory() as copy, silence_warnings(), wrap_errors("the tokenizer"):
         for name, content in files.items():
             Path(copy, PurePosixPath(name).name).write_bytes(content.tobytes())
         encode = AutoTokenizer.from_pretrained(copy, trust_remote_code=False, local_files_only=True)

@@ -11,9 +11,9 @@ from torch.nn import functional
 from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UnsupportedError, UsageError, missing_fact
 from ...report import Report
-from .task import OWN_MODEL, Arrays, Batch, Task, foreign_code
+from .task import SUPPLY_MODEL, Arrays, Batch, Task, wrap_errors
 
-_OWN_LAYERS: dict[str, Callable[..., Any]] = {
+_CUSTOM_LAYERS: dict[str, Callable[..., Any]] = {
     "Reshape": lambda x, shape: x.reshape(len(x), *shape),
     "Select": lambda x, dim, index: x.select(dim, index),
 }
@@ -29,12 +29,12 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
         self._steps: list[Any] = []
         for layer in layers:
             kind, arguments = layer["type"], layer.get("args", {})
-            if kind in _OWN_LAYERS:
-                self._steps.append(lambda x, kind=kind, arguments=arguments: _OWN_LAYERS[kind](x, **arguments))
+            if kind in _CUSTOM_LAYERS:
+                self._steps.append(lambda x, kind=kind, arguments=arguments: _CUSTOM_LAYERS[kind](x, **arguments))
                 continue
             build = getattr(torch.nn, kind, None)
             if not (isinstance(build, type) and issubclass(build, torch.nn.Module)):
-                raise UnsupportedError(f"PyTorch has no layer like {kind}", remedy=OWN_MODEL)
+                raise UnsupportedError(f"PyTorch has no layer like {kind}", remedy=SUPPLY_MODEL)
             module = build(**arguments)
             for name in layer.get("frozen", ()):
                 module.get_parameter(name).requires_grad_(False)
@@ -53,7 +53,7 @@ class LayerTask(Task):
     def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
         self.config, self.facts, self.report = checkpoint.config, checkpoint.facts, report
         self.layers = self.config["layers"]
-        with foreign_code("building the stored layers"):
+        with wrap_errors("building the stored layers"):
             self.model = _Chain(self.layers)
         self.description = f"{len(self.layers)} stored layers"
         self.has_dropout = any(layer["type"].startswith("Dropout") for layer in self.layers)

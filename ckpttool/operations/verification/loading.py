@@ -13,11 +13,11 @@ from ...text import some
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError
-from .task import OWN_MODEL, Task
+from .task import SUPPLY_MODEL, Task
 from .tracing import Trace
 
 
-class Terms(NamedTuple):
+class RunSettings(NamedTuple):
     """What all runs of one verification share."""
 
     request: Request
@@ -28,7 +28,7 @@ class Terms(NamedTuple):
     """The real tokens among the rows."""
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     source: Checkpoint
     view: Checkpoint
     """The same state, under the names of the live model."""
@@ -38,7 +38,7 @@ class Loaded(NamedTuple):
     """By parameter, the index of each optimizer entry that was stored without a name."""
 
 
-def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
+def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> LoadedModel:
     request, source = terms.request, with_whole_masters(source, source.weights)
     chosen = naming.apply_request(source, request, report)
     task: Task | None = None
@@ -65,7 +65,7 @@ def loaded(source: Checkpoint, terms: Terms, report: Report) -> Loaded:
         )
 
     indices = {name: index for index, name in names.items()}
-    return Loaded(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)
+    return LoadedModel(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)
 
 
 def _has_names_of(task: Task, checkpoint: Checkpoint) -> bool:
@@ -74,7 +74,7 @@ def _has_names_of(task: Task, checkpoint: Checkpoint) -> bool:
     return all(name in tensors and tensors[name].shape == weight.shape for name, weight in checkpoint.weights.items())
 
 
-def _stored_task(checkpoint: Checkpoint, terms: Terms, report: Report) -> Task:
+def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> Task:
     config = checkpoint.config
     if isinstance(config.get("layers"), list) and config["layers"] and "model_type" not in config:
         from .layer_task import LayerTask
@@ -84,7 +84,7 @@ def _stored_task(checkpoint: Checkpoint, terms: Terms, report: Report) -> Task:
         raise UnsupportedError(
             "it holds LoRA adapters, which transformers alone cannot build",
             file=checkpoint.path,
-            remedy=OWN_MODEL,
+            remedy=SUPPLY_MODEL,
         )
     if "model_type" not in config and not recognise(checkpoint):
         why = config.get("layers_unknown") or f"names like {some(checkpoint.weights, 2)} are of no known architecture"

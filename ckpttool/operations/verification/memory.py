@@ -35,7 +35,7 @@ def estimate(checkpoint: Checkpoint, rows: int, seq_len: int, *, compares: bool,
 
 
 def require_memory(needed: int, limit: int | str | None, ranks: Ranks) -> None:
-    free = _free(ranks) if limit is None else parse_size(limit)
+    free = _free_memory(ranks) if limit is None else parse_size(limit)
     if free is not None and needed > free:
         raise RefusedError(
             f"the resume needs about {format_size(needed)} of memory, and {format_size(free)} is "
@@ -44,22 +44,24 @@ def require_memory(needed: int, limit: int | str | None, ranks: Ranks) -> None:
         )
 
 
-def _free(ranks: Ranks) -> int | None:
+def _free_memory(ranks: Ranks) -> int | None:
     if ranks.device.type == "cuda":
         return int(torch.cuda.mem_get_info(ranks.device)[0])
     if ranks.device.type != "cpu":
         return None
     figures = []
-    if (available := _figure(Path("/proc/meminfo"), "MemAvailable:")) is not None:
+    if (available := _read_number(Path("/proc/meminfo"), "MemAvailable:")) is not None:
         figures.append(available * 1024)
     elif hasattr(os, "sysconf"):
         figures.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    if (limit := _figure(_CGROUP / "memory.max") or _figure(_CGROUP / "memory/memory.limit_in_bytes")) is not None:
-        figures.append(limit - (_figure(_CGROUP / "memory.stat", "anon") or 0))
+    if (
+        limit := _read_number(_CGROUP / "memory.max") or _read_number(_CGROUP / "memory/memory.limit_in_bytes")
+    ) is not None:
+        figures.append(limit - (_read_number(_CGROUP / "memory.stat", "anon") or 0))
     return min(figures) // ranks.on_this_machine if figures else None
 
 
-def _figure(path: Path, label: str | None = None) -> int | None:
+def _read_number(path: Path, label: str | None = None) -> int | None:
     """The number in a file of the kernel, or the one after `label`."""
     try:
         words = path.read_text().split()

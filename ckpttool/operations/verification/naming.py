@@ -11,7 +11,7 @@ from ...architectures.families import HF
 from ...architectures.recognition import dimensions, recognise
 from ...architectures.translation import tie, translate, with_vocabulary
 from ...checkpoint.checkpoint import Checkpoint, Group
-from ...checkpoint.rearrange import Move, rearrange, without
+from ...checkpoint.rearrange import Move, drop_weights, rearrange
 from ...errors import RefusedError, UnsupportedError
 from ...faults import TRAINED_PADDING
 from ...report import Report
@@ -68,7 +68,7 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
         if kind == "lost":
             raise ResumeFailedError(f"in a {found.family.model_type} model, {message}; {_EXCLUDE}")
         report.add(kind, message)
-    own = without(own, list(filter(found.family.is_derived, own.with_aliases())))
+    own = drop_weights(own, list(filter(found.family.is_derived, own.with_aliases())))
     if rows is None or rows >= trained:
         return own
     cut = with_vocabulary(own, rows, Report())

@@ -12,41 +12,41 @@ from ...checkpoint.facts import Facts
 from ...report import Report
 from .naming import softmax_rows
 
-_OF_ONE_LAYOUT = ("padded_vocab_size", "vpp")
+_LAYOUT_FACTS = ("padded_vocab_size", "vpp")
 _SHOWN_BY_TENSORS = ("tie_word_embeddings", "vocab_size")
-_OF_THE_SCRIPT = ("max_grad_norm", "schedule")
+_SCRIPT_SETTINGS = ("max_grad_norm", "schedule")
 
 
-def with_facts_of(lender: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
+def with_facts_of(reference: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Fill in what a checkpoint does not say about the model and the run."""
-    checkpoint = replace(checkpoint, facts=Facts({**lender.facts.without(*_OF_ONE_LAYOUT), **checkpoint.facts}))
+    checkpoint = replace(checkpoint, facts=Facts({**reference.facts.without(*_LAYOUT_FACTS), **checkpoint.facts}))
     own = checkpoint.config
     if "architectures" in own and "model_type" in own:
-        # A config.json is whole: where it is silent, its loader takes a default, whatever the lender says.
+        # A config.json is whole: where it is silent, its loader takes a default, whatever the reference says.
         return checkpoint
     withheld = _SHOWN_BY_TENSORS if recognise(checkpoint) else ()
-    # Where it has a value under another spelling, the lender's spelling gets that value.
-    lent = {
+    # Where it has a value under another spelling, the reference's spelling gets that value.
+    inherited = {
         key: value if dimension(own, key) is None else dimension(own, key)
-        for key, value in lender.config.items()
+        for key, value in reference.config.items()
         if key not in withheld
     }
     if "rope_theta" in own:
-        lent.pop("rope_parameters", None)
-    return replace(checkpoint, config={**lent, **own})
+        inherited.pop("rope_parameters", None)
+    return replace(checkpoint, config={**inherited, **own})
 
 
-def paired(first: Checkpoint, second: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint]:
+def align_checkpoints(first: Checkpoint, second: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint]:
     first, second = with_facts_of(second, first), with_facts_of(first, second)
     one_framework = first.format == second.format or (first.native and first.native.keys() == second.native.keys())
     if not one_framework:
         optimizers = list(second.optimizers)
         for number, (ours, theirs) in enumerate(zip(first.optimizers, second.optimizers, strict=False)):
-            if script := [k for k in _OF_THE_SCRIPT if k in ours.rule and theirs.rule.get(k) != ours.rule[k]]:
+            if script := [k for k in _SCRIPT_SETTINGS if k in ours.rule and theirs.rule.get(k) != ours.rule[k]]:
                 report.add("assumed", f"the other framework's script is given the same {' and '.join(script)}")
                 optimizers[number] = replace(theirs, rule={**theirs.rule, **{key: ours.rule[key] for key in script}})
         second = replace(second, optimizers=optimizers)
-    ends = [_ends(first), _ends(second)]
+    ends = [_embedding_and_head(first), _embedding_and_head(second)]
     if [len(names) for names in ends] in ([1, 2], [2, 1]):
         report.add("note", "only one ties its head to its embedding, so the other's two copies are trained as one")
         first, second = (tie(c, n[1], n[0]) if len(n) == 2 else c for c, n in zip((first, second), ends, strict=True))
@@ -76,7 +76,7 @@ def _is_padded(checkpoint: Checkpoint) -> bool:
     return found is not None and found.naming in found.family.spec.namings
 
 
-def _ends(checkpoint: Checkpoint) -> list[str]:
+def _embedding_and_head(checkpoint: Checkpoint) -> list[str]:
     """The embedding and, unless it is tied, the head."""
     found = recognise(checkpoint)
     return [name for name in found.vocabulary_names(checkpoint) if name.endswith("weight")] if found else []

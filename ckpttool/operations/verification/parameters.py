@@ -26,7 +26,7 @@ class Update(NamedTuple):
     """The largest move of an element, over the largest that a sound state can cause. 0 where no bound is known."""
 
 
-class Trained:
+class TrainedParameter:
     """Arithmetic is in float32 or float64, and every value is rounded to its stored type after each update."""
 
     def __init__(
@@ -82,10 +82,10 @@ class Trained:
             self.target.grad = self.parameter.grad
             self.optimizer.step()
             self.target.grad = self.parameter.grad = None
-            largest = _largest(before)
+            largest = _max_abs(before)
             change = before.sub_(self.target)
             self._round()
-            return Update(norm(change), _largest(change) / self._largest_sound_move(rate, largest))
+            return Update(norm(change), _max_abs(change) / self._max_update(rate, largest))
 
     def values(self) -> dict[str, Any]:
         """The slots, in the source's terms."""
@@ -94,7 +94,7 @@ class Trained:
             slots["momentum_buffer"] = slots["momentum_buffer"] * self.scale
         return slots if self.master is None else {**slots, "master": self.master}
 
-    def quiet_settings(self) -> dict[str, Any]:
+    def long_run_settings(self) -> dict[str, Any]:
         """Those that can be wrong without changing the first updates much, in terms that all frameworks share."""
         decay = self.settings["weight_decay"]
         decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
@@ -113,7 +113,7 @@ class Trained:
             if torch.is_tensor(value) and self.types.get(slot, value.dtype) != value.dtype:
                 value.copy_(value.to(self.types[slot]))
 
-    def _largest_sound_move(self, rate: float, weight: float) -> float:
+    def _max_update(self, rate: float, weight: float) -> float:
         """Cauchy-Schwarz on Adam's two running sums bounds an element's move, whatever the gradients were."""
         first, second = self.settings.get("betas", (0, 0))
         if self.kind not in ADAMS or first**2 >= second:
@@ -132,7 +132,7 @@ def norm(tensor: Any) -> float:
     return float(torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1).cpu().double()))
 
 
-def _largest(tensor: Any) -> float:
+def _max_abs(tensor: Any) -> float:
     return max(abs(float(value)) for value in torch.aminmax(tensor)) if tensor.numel() else 0.0
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from ...errors import CkptError, UsageError
-from .task import foreign_code
+from .task import wrap_errors
 
-_PATIENCE = timedelta(minutes=10)
+_TIMEOUT = timedelta(minutes=10)
 
 
 class Ranks(NamedTuple):
@@ -23,23 +23,23 @@ class Ranks(NamedTuple):
     size: int = 1
     on_this_machine: int = 1
 
-    def gathered(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank. It also waits for them all."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with self.talking():
+        with self.communication():
             dist.all_gather_object(values, value)
         return values
 
     def share(self, tensors: list[Any]) -> None:
         """Give every rank the values of rank 0."""
         for tensor in tensors if self.size > 1 else ():
-            with self.talking():
+            with self.communication():
                 dist.broadcast(tensor, 0)
 
     @contextmanager
-    def talking(self) -> Iterator[None]:
+    def communication(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -50,7 +50,7 @@ class Ranks(NamedTuple):
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[Ranks]:
+def join_process_group(device_name: str) -> Iterator[Ranks]:
     """Use the caller's process group, or join the one that the environment describes, or work alone."""
     device = _device(device_name)
     own = not (dist.is_available() and dist.is_initialized())
@@ -62,8 +62,8 @@ def joined(device_name: str) -> Iterator[Ranks]:
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
     if own:
-        with foreign_code("joining the process group"):
-            dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type), timeout=_PATIENCE)
+        with wrap_errors("joining the process group"):
+            dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type), timeout=_TIMEOUT)
     size = dist.get_world_size()
     yield Ranks(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
     if own:

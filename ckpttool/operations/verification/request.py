@@ -74,7 +74,7 @@ class Request:
         return self.save_after or (self.steps + 1) // 2
 
 
-def numbers(given: float | Iterable[float] | str | None, flag: str) -> list[float]:
+def parse_numbers(given: float | Iterable[float] | str | None, flag: str) -> list[float]:
     if given is None:
         return []
     parts = given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]

@@ -17,15 +17,15 @@ from ...text import some
 from .request import Request
 
 _DEFAULT_RATE = 1e-5
-_UNDERSTOOD = (
+_SUPPORTED_KEYS = (
     *("eps_before_correction", "momentum_scale", "max_grad_norm", "schedule", "loss_factor"),
     *("decay_assumed", "assumed_betas", "decays_only_matrices", "extra_steps", "saves_no_history", "master_slot"),
 )
 """The keys of `Optimizer.rule` that are applied, and those that do not change an update."""
-_START_ANEW = "Pass --weights-only to verify the weights with a new optimizer."
+_WEIGHTS_ONLY = "Pass --weights-only to verify the weights with a new optimizer."
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     optimizer: Optimizer
     """With its kind, its step and every setting that an update needs."""
     rates: list[list[float]]
@@ -45,14 +45,14 @@ class Rule(NamedTuple):
         return "; ".join(filter(None, parts))
 
 
-def rules_of(
+def update_rules(
     checkpoint: Checkpoint, trainable: Sequence[str], request: Request, report: Report, reference: Checkpoint | None
-) -> list[Rule]:
+) -> list[UpdateRule]:
     """`reference` is a checkpoint of the same run, which supplies the settings that this one does not store."""
-    lent = reference.optimizers if reference else []
+    inherited = reference.optimizers if reference else []
     rules = []
     for number, optimizer in enumerate(checkpoint.optimizers or [Optimizer()]):
-        other = lent[number] if number < len(lent) else Optimizer()
+        other = inherited[number] if number < len(inherited) else Optimizer()
         if not optimizer.state:
             report.add("assumed", "no optimizer history is stored, so it starts empty")
         elif optimizer.kind != "sgd" and (new := [n for n in optimizer.settings_of() if n not in optimizer.state]):
@@ -67,7 +67,7 @@ def rules_of(
 
 def _complete_rule(
     optimizer: Optimizer, other: Optimizer, source: Checkpoint, request: Request, report: Report
-) -> Rule:
+) -> UpdateRule:
     kind = _kind(optimizer, other, source.facts, report)
     optimizer = fill_settings(replace(optimizer, kind=kind), source.facts.without("optimizer"))
     rule = {key: value for key, value in other.rule.items() if key in ("max_grad_norm", "schedule")} | optimizer.rule
@@ -78,7 +78,7 @@ def _complete_rule(
         report.add("assumed", f"weight decay is decoupled ({kind}); --assume optimizer=adam adds it to the gradient")
     if rule.get("assumed_betas"):
         report.add("assumed", "the betas are the framework's usual ones; --assume adam_beta2=VALUE changes one")
-    if ignored := [key for key, value in rule.items() if value and key not in _UNDERSTOOD]:
+    if ignored := [key for key, value in rule.items() if value and key not in _SUPPORTED_KEYS]:
         report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
         rule.pop("schedule", None)
@@ -88,7 +88,7 @@ def _complete_rule(
         fallback = next((borrowed[name] for name in group.params if name in borrowed), {})
         settings = {**_numbers(fallback), **_numbers(group.settings)}
         if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
-            raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_START_ANEW)
+            raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_WEIGHTS_ONLY)
         for key, value in {**KINDS[kind].numbers, "weight_decay": 0.0}.items():
             if key not in settings:
                 settings[key] = value
@@ -114,7 +114,7 @@ def _complete_rule(
     ):
         rule["schedule"] = own
     completed = replace(optimizer, kind=kind, groups=groups, step=step, rule=rule)
-    return Rule(completed, _rates(completed, source.trainer.step or 0, request, report))
+    return UpdateRule(completed, _rates(completed, source.trainer.step or 0, request, report))
 
 
 def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], report: Report) -> str:
@@ -131,10 +131,12 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
     if kind is None or kind not in KINDS:
         settings = [key for group in optimizer.groups[:1] for key in group.settings]
         what = kind or f"an unknown optimizer, with the slots {some(slots, 6)} and the settings {some(settings, 12)}"
-        remedy = _START_ANEW if kind else f"{_START_ANEW} If it is one of those, say so with --assume optimizer=KIND."
+        remedy = (
+            _WEIGHTS_ONLY if kind else f"{_WEIGHTS_ONLY} If it is one of those, say so with --assume optimizer=KIND."
+        )
         raise UnsupportedError(f"verify trains with {', '.join(KINDS)}, and not with {what}", remedy=remedy)
     if foreign := sorted(optimizer.slot_names() - slots_of(KINDS[kind])):
-        raise UnsupportedError(f"the optimizer stores {some(foreign)}, which {kind} does not use", remedy=_START_ANEW)
+        raise UnsupportedError(f"the optimizer stores {some(foreign)}, which {kind} does not use", remedy=_WEIGHTS_ONLY)
     return kind
 
 

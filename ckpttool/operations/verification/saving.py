@@ -10,17 +10,17 @@ from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer, TrainerState
 from ...tensors.build import full
 from ...tensors.elementwise import cast
 from ...tensors.tensor import Tensor
-from .parameters import Trained
-from .rules import Rule
-from .tracing import borrowed
+from .parameters import TrainedParameter
+from .rules import UpdateRule
+from .tracing import view_of_torch
 from .trainee import RNG_KEY, Trainee
 
 
 def snapshot(trainee: Trainee, rows: int, loss: float | None) -> Checkpoint:
     """It borrows the live tensors, so write it before the next step."""
     source = trainee.loaded.source
-    trained = trainee.loaded.trace.carried_back(trainee.tensors, source.weights)
-    weights = {name: _like(old, trained.get(name, old), name) for name, old in source.weights.items()}
+    trained = trainee.loaded.trace.to_stored_names(trainee.tensors, source.weights)
+    weights = {name: _cast_like(old, trained.get(name, old), name) for name, old in source.weights.items()}
     stored = source.optimizers if trainee.loaded.view.optimizers else []
     optimizers = [
         _optimizer(trainee, rule, groups, stored[number] if stored else None)
@@ -32,7 +32,7 @@ def snapshot(trainee: Trainee, rows: int, loss: float | None) -> Checkpoint:
     )
 
 
-def _like(old: object, new: Tensor, name: str) -> Tensor:
+def _cast_like(old: object, new: Tensor, name: str) -> Tensor:
     return cast(new, old.dtype, name) if isinstance(old, Tensor) and old.dtype.is_float else new
 
 
@@ -40,7 +40,9 @@ def _counter(old: object, count: int) -> Any:
     return full(old.dtype, old.shape, count) if isinstance(old, Tensor) else count
 
 
-def _optimizer(trainee: Trainee, rule: Rule, groups: list[list[Trained]], old: Optimizer | None) -> Optimizer:
+def _optimizer(
+    trainee: Trainee, rule: UpdateRule, groups: list[list[TrainedParameter]], old: Optimizer | None
+) -> Optimizer:
     trace, indices, used = trainee.loaded.trace, trainee.loaded.indices, rule.optimizer
     old = old or Optimizer()
 
@@ -60,11 +62,11 @@ def _optimizer(trainee: Trainee, rule: Rule, groups: list[list[Trained]], old: O
             n: value for n, value in live.items() if n not in indices and value.shape == trainee.tensors[n].shape
         }
         before = {name: slots[slot] for name, slots in old.state.items() if isinstance(slots.get(slot), Tensor)}
-        carried = trace.carried_back(following, before)
+        carried = trace.to_stored_names(following, before)
         for name, value in live.items():
             for entry in entries(name):
-                new = carried[entry] if name in following else borrowed(value)
-                state.setdefault(entry, {})[slot] = _like(before.get(entry), new, entry)
+                new = carried[entry] if name in following else view_of_torch(value)
+                state.setdefault(entry, {})[slot] = _cast_like(before.get(entry), new, entry)
     for each in parameters:
         for entry in entries(each.name):
             if "step" in state.get(entry, ()):
@@ -85,7 +87,7 @@ def _optimizer(trainee: Trainee, rule: Rule, groups: list[list[Trained]], old: O
 def _trainer_state(trainee: Trainee, rows: int, loss: float | None) -> TrainerState:
     old, taken = trainee.loaded.source.trainer, trainee.taken
     rates = trainee.rules[0].rates[taken]
-    rng = [{**tree, RNG_KEY: borrowed(state)} for tree, state in zip(old.rng, trainee.generators, strict=False)]
+    rng = [{**tree, RNG_KEY: view_of_torch(state)} for tree, state in zip(old.rng, trainee.generators, strict=False)]
     return replace(
         old,
         step=trainee.first_step + taken,
@@ -93,12 +95,12 @@ def _trainer_state(trainee: Trainee, rows: int, loss: float | None) -> TrainerSt
         batches=None if old.batches is None else old.batches + taken,
         learning_rate=rates[0],
         loss=old.loss if loss is None else loss,
-        scheduler=old.scheduler and _advanced(old.scheduler, taken, rates),
+        scheduler=old.scheduler and _advance_scheduler(old.scheduler, taken, rates),
         rng=rng or old.rng,
     )
 
 
-def _advanced(scheduler: Mapping[str, Any], taken: int, rates: list[float]) -> dict[str, Any]:
+def _advance_scheduler(scheduler: Mapping[str, Any], taken: int, rates: list[float]) -> dict[str, Any]:
     counters = ("last_epoch", "_step_count")
     advanced = {key: scheduler[key] + taken for key in counters if isinstance(scheduler.get(key), int)}
     return {**scheduler, **advanced, **({"_last_lr": rates} if "_last_lr" in scheduler else {})}

@@ -18,17 +18,17 @@ from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
 from ...report import Report
 from ...text import counted
-from ..destination import require_apart, require_replaceable
+from ..destination import require_no_overlap, require_replaceable
 from ..opening import reopen
 from . import comparison, memory, pairing, verdicts
-from .comparison import WEIGHT, Outcome
+from .comparison import WEIGHT, RunRecord
 from .feed import Feed
-from .loading import Terms, loaded
+from .loading import RunSettings, load_model
 from .naming import BATCH_COUNTER
-from .ranks import Ranks, joined
+from .ranks import Ranks, join_process_group
 from .request import Request
 from .results import ResumeFailedError, Step, Verification
-from .rules import Rule, rules_of
+from .rules import UpdateRule, update_rules
 from .saving import snapshot
 from .trainee import Trainee, stored_generators
 
@@ -41,14 +41,19 @@ def run_session(checkpoints: Sequence[Checkpoint], request: Request, remarks: Se
     for remark in (*remarks, *(str(f._replace(remedy=None)) for each in checkpoints for f in each.findings)):
         report.add("note", remark)
     result = Verification(first.path, first.format, first.trainer.step, report=report.entries)
-    with joined(request.device) as ranks, torch.random.fork_rng([]), torch.enable_grad(), ExitStack() as cleanup:
+    with (
+        join_process_group(request.device) as ranks,
+        torch.random.fork_rng([]),
+        torch.enable_grad(),
+        ExitStack() as cleanup,
+    ):
         result.rank, result.world_size = ranks.rank, ranks.size
         try:
             result.reason = _Session(checkpoints, request, ranks, result, report, cleanup).run()
             result.ok = True
         except ResumeFailedError as failure:
             result.reason, result.failed_step, result.failed_tensor = failure.reason, failure.step, failure.tensor
-        ranks.gathered(None)
+        ranks.all_gather(None)
     return result
 
 
@@ -67,20 +72,20 @@ class _Session:
         if len(checkpoints) > 1:
             result.against = checkpoints[1].path
             rows = pairing.common_rows(checkpoints[0], checkpoints[1], report) if request.model is None else None
-            self.first, self.other = pairing.paired(checkpoints[0], checkpoints[1], report)
+            self.first, self.other = pairing.align_checkpoints(checkpoints[0], checkpoints[1], report)
             models = [each for each in checkpoints if not each.optimizers and each.trainer.step is None]
             if len(models) == 1 and not request.weights_only:
                 report.add("note", f"{models[0].path} holds only weights, so both start a new optimizer")
                 request = replace(request, weights_only=True)
         self.request, self.feed = request, Feed(self.first, request, report)
-        self.terms = Terms(request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints))
+        self.terms = RunSettings(request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints))
         self.parts = request.replicas or ranks.size
         self.is_narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
         self.dropout = False
         self.saved: Location | None = None
         self.saved_state = Checkpoint()
         if request.save is not None:
-            require_apart([locate(request.save)], [each.path for each in checkpoints])
+            require_no_overlap([locate(request.save)], [each.path for each in checkpoints])
             require_replaceable(locate(request.save), request.force)
         compares, at_once = request.reload or self.other is not None, -(-self.feed.rows // self.parts)
         result.memory_estimate = max(
@@ -106,17 +111,19 @@ class _Session:
             proofs.append(f"a save at step {result.saved_step} continues the same")
         return "; ".join(proofs)
 
-    def _restored(self, checkpoint: Checkpoint, terms: Terms, report: Report, lender: Checkpoint | None) -> Trainee:
-        ready = loaded(checkpoint, terms, report)
+    def _restore(
+        self, checkpoint: Checkpoint, terms: RunSettings, report: Report, reference: Checkpoint | None
+    ) -> Trainee:
+        ready = load_model(checkpoint, terms, report)
         verdicts.require_consistent(ready.view, report)
         parameters = ready.task.model.named_parameters()
         trainable = [name for name, value in parameters if value.requires_grad and ready.trace.origins(name)]
-        return Trainee(ready, rules_of(ready.view, trainable, terms.request, report, lender), self.ranks, report)
+        return Trainee(ready, update_rules(ready.view, trainable, terms.request, report, reference), self.ranks, report)
 
-    def _resume_first(self) -> Outcome:
+    def _resume_first(self) -> RunRecord:
         request, result, feed = self.request, self.result, self.feed
         began = time.perf_counter()
-        trainee = self._restored(self.first, self.terms, self.report, self._lender())
+        trainee = self._restore(self.first, self.terms, self.report, self._reference_checkpoint())
         result.load_seconds = time.perf_counter() - began
         count = sum(trainee.tensors[each.name].numel() for each in trainee.parameters)
         result.model = f"{trainee.task.description}, {count:,} trained values"
@@ -131,7 +138,7 @@ class _Session:
         def after_step() -> None:
             if trainee.taken == 1 and feed.data:
                 verdicts.require_near_recorded(result.steps[0], self.first, self.report)
-            verdicts.require_calm_start(result.steps, trainee)
+            verdicts.require_stable_first_update(result.steps, trainee)
             if trainee.taken == request.save_step and (request.reload or request.save is not None):
                 self._save(trainee)
 
@@ -141,7 +148,7 @@ class _Session:
         verdicts.require_finite_evaluation(result)
         return outcome
 
-    def _lender(self) -> Checkpoint | None:
+    def _reference_checkpoint(self) -> Checkpoint | None:
         """The other checkpoint, if it must supply part of the first one's update rule."""
         lacks_settings = not self.first.optimizers or any(
             not {"max_grad_norm", "schedule"} <= optimizer.rule.keys()
@@ -151,7 +158,7 @@ class _Session:
         if self.other is not None and lacks_settings:
             # One that does not fit the model fails in its own turn, under its own name.
             with suppress(ResumeFailedError):
-                return loaded(self.other, self.terms, Report()).view
+                return load_model(self.other, self.terms, Report()).view
         return None
 
     def _choose_dropout(self, trainee: Trainee) -> None:
@@ -168,7 +175,7 @@ class _Session:
 
     def _train(
         self, trainee: Trainee, batches: Sequence[Any], steps: list[Step], after_step: Callable[[], None] = lambda: None
-    ) -> Outcome:
+    ) -> RunRecord:
         trainee.generators = stored_generators(trainee.loaded.source) if self.dropout else []
         updates = []
         for batch in batches:
@@ -186,13 +193,13 @@ class _Session:
             for slot, value in each.values().items():
                 values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value
         counts = {each.name: each.step for each in trainee.parameters if each.kind != "sgd"}
-        settings = {each.name: each.quiet_settings() for each in trainee.parameters}
-        return Outcome(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates, settings)
+        settings = {each.name: each.long_run_settings() for each in trainee.parameters}
+        return RunRecord(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates, settings)
 
-    def _compare_with(self, other: Checkpoint, outcome: Outcome) -> None:
+    def _compare_with(self, other: Checkpoint, outcome: RunRecord) -> None:
         report = Report()
         try:
-            trainee = self._restored(other, self.terms, report, _as_lender(outcome))
+            trainee = self._restore(other, self.terms, report, _as_reference(outcome))
             trainee.first_step = self.feed.first_step
             theirs = self._train(trainee, self.feed.batches, self.result.against_steps)
         except ResumeFailedError as failure:
@@ -205,8 +212,8 @@ class _Session:
         tolerance = comparison.tolerance_of(outcome.view, theirs.view, self.request.tolerance)
         comparison.require_same(outcome, theirs, tolerance, "the two checkpoints", same_start=True)
         if not self.request.weights_only:
-            comparison.require_same_place(self.first, other, "the two checkpoints")
-            comparison.require_same_beside_model(outcome.view, theirs.view, "the two checkpoints")
+            comparison.require_same_position(self.first, other, "the two checkpoints")
+            comparison.require_same_extras(outcome.view, theirs.view, "the two checkpoints")
 
     def _save(self, trainee: Trainee) -> None:
         feed, machine = self.feed, socket.gethostname()
@@ -214,9 +221,9 @@ class _Session:
         self.result.saved_step = state.trainer.step
         self.saved_state = replace(state, weights={}, optimizers=[])
         # Machines may share no disk, so the first rank of each writes a copy for the others there.
-        writer = self.ranks.gathered(machine).index(machine)
+        writer = self.ranks.all_gather(machine).index(machine)
         path = self._write(state) if self.ranks.rank == writer else None
-        path = self.ranks.gathered(path)[writer]
+        path = self.ranks.all_gather(path)[writer]
         self.saved = locate(path) if path and self.request.reload else None
 
     def _write(self, state: Checkpoint) -> str | None:
@@ -253,15 +260,15 @@ class _Session:
         convert(state, scratch / _FLAT_FILE, with_state=True, sync=False)
         return str(scratch / _FLAT_FILE)
 
-    def _reload(self, path: Location, outcome: Outcome) -> None:
+    def _reload(self, path: Location, outcome: RunRecord) -> None:
         done, what = self.request.save_step, "the uninterrupted run and the reloaded save"
         saved = pairing.with_facts_of(self.first, reopen(path, None, self.first, self.first.layout.vpp))
         if self.other is not None:
-            saved = pairing.paired(self.first, saved, Report())[1]
+            saved = pairing.align_checkpoints(self.first, saved, Report())[1]
         # The schedule's shape, and settings that the source did not store, belong to the script that resumes.
         request = replace(self.request, weights_only=False, rates=())
-        trainee = self._restored(saved, self.terms._replace(request=request), Report(), _as_lender(outcome))
-        trainee.rules = [_continued(rule, outcome.rules, done) for rule in trainee.rules]
+        trainee = self._restore(saved, self.terms._replace(request=request), Report(), _as_reference(outcome))
+        trainee.rules = [_continue_rule(rule, outcome.rules, done) for rule in trainee.rules]
         trainee.first_step = self.feed.first_step + done
         again = self._train(trainee, self.feed.batches[done:], self.result.reloaded_steps)
         # A format may add master weights, with which updates are no longer rounded; it may not lose them.
@@ -274,18 +281,18 @@ class _Session:
         # A format may derive the position from the step, which holds only for the run's own batch size.
         samples = expected.samples if expected.batch_size == self.feed.rows else None
         place = replace(self.saved_state, trainer=replace(expected, samples=samples), format="")
-        comparison.require_same_place(place, saved, what)
+        comparison.require_same_position(place, saved, what)
 
 
-def _continued(reloaded: Rule, rules: Sequence[Rule], done: int) -> Rule:
+def _continue_rule(reloaded: UpdateRule, rules: Sequence[UpdateRule], done: int) -> UpdateRule:
     """The uninterrupted run's rule and later rates for a reloaded optimizer, whose format may have regrouped it."""
-    homes = {n: (rule, i) for rule in rules for i, group in enumerate(rule.optimizer.groups) for n in group.params}
+    group_of = {n: (rule, i) for rule in rules for i, group in enumerate(rule.optimizer.groups) for n in group.params}
     places = [
-        next((homes[n] for n in group.params if n in homes), (rules[0], 0)) for group in reloaded.optimizer.groups
+        next((group_of[n] for n in group.params if n in group_of), (rules[0], 0)) for group in reloaded.optimizer.groups
     ]
     rates = [[rule.rates[step][i] for rule, i in places] for step in range(done, len(rules[0].rates))]
-    return Rule(replace(reloaded.optimizer, rule=places[0][0].optimizer.rule), rates)
+    return UpdateRule(replace(reloaded.optimizer, rule=places[0][0].optimizer.rule), rates)
 
 
-def _as_lender(outcome: Outcome) -> Checkpoint:
+def _as_reference(outcome: RunRecord) -> Checkpoint:
     return replace(outcome.view, optimizers=[rule.optimizer for rule in outcome.rules])

@@ -19,7 +19,7 @@ Batch = Any
 """A tensor, or a tuple or dict of them, with rows along the first axis."""
 Arrays = dict[str, Any]
 """Rows of a data file, as torch tensors by name."""
-OWN_MODEL = "Supply the model with --model package.module:factory."
+SUPPLY_MODEL = "Supply the model with --model package.module:factory."
 DROPOUT = torch.nn.modules.dropout._DropoutNd
 
 
@@ -73,22 +73,22 @@ class Task(ABC):
         return Shapes(shapes, ties)
 
 
-def mapped(batch: Batch, change: Callable[[Any], Any]) -> Batch:
+def map_batch(batch: Batch, change: Callable[[Any], Any]) -> Batch:
     if isinstance(batch, Mapping):
-        return {key: mapped(value, change) for key, value in batch.items()}
+        return {key: map_batch(value, change) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
-        return tuple(mapped(value, change) for value in batch)
+        return tuple(map_batch(value, change) for value in batch)
     return change(batch) if torch.is_tensor(batch) and batch.ndim else batch
 
 
 def rows_of(batch: Batch) -> int:
     lengths: list[int] = []
-    mapped(batch, lambda tensor: lengths.append(len(tensor)))
+    map_batch(batch, lambda tensor: lengths.append(len(tensor)))
     return min(lengths, default=0)
 
 
 @contextmanager
-def foreign_code(doing: str, remedy: str | None = None) -> Iterator[None]:
+def wrap_errors(doing: str, remedy: str | None = None) -> Iterator[None]:
     """An exception in the model's code, or the user's, is reported as theirs."""
     try:
         yield

@@ -33,7 +33,7 @@ class _Positions(Source):
         np.frombuffer(buffer, np.float64)[:] = np.arange(start, start + len(buffer) // _POSITION.itemsize)
 
 
-class _Borrowed(Source):
+class _TorchMemory(Source):
     """The memory of a torch tensor, without a copy."""
 
     def __init__(self, data: Any) -> None:
@@ -43,12 +43,12 @@ class _Borrowed(Source):
         buffer[:] = self.data[offset : offset + len(buffer)]
 
 
-def borrowed(value: Any) -> Tensor:
+def view_of_torch(value: Any) -> Tensor:
     """A torch tensor as one of ours. It changes when the torch tensor does."""
     import torch
 
     data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return stored(_Borrowed(data), 0, dtypes.parse(str(value.dtype)), tuple(value.shape))
+    return stored(_TorchMemory(data), 0, dtypes.parse(str(value.dtype)), tuple(value.shape))
 
 
 class Trace:
@@ -71,7 +71,7 @@ class Trace:
         """The stored weights that a tensor of the model is made from. One that a translation made up has none."""
         return list(dict.fromkeys(origin for probe in self.places.get(name, ()) for origin in _origins(probe)))
 
-    def carried_back(self, values: Mapping[str, Any], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def to_stored_names(self, values: Mapping[str, Any], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The model's torch tensors as tensors by stored names. What the model lacks, such as padding, is `old`."""
         import torch
 
@@ -81,7 +81,7 @@ class Trace:
             for probe in self.places.get(name, ()):
                 shapes = {origin: self.source.weights[origin].shape for origin in _origins(probe)}
                 if isinstance(probe, View) and probe.is_contiguous and probe.nbytes == probe.source.size:
-                    result |= {origin: borrowed(value).reshape(*shape) for origin, shape in shapes.items()}
+                    result |= {origin: view_of_torch(value).reshape(*shape) for origin, shape in shapes.items()}
                 elif shapes:
                     if flat is None:
                         # Pages that are never written take no memory.
@@ -91,7 +91,7 @@ class Trace:
                         window = flat.narrow(0, self.firsts[origin], self.source.weights[origin].numel)
                         if origin in old:
                             window.copy_(old[origin].torch().reshape(-1))
-                        result[origin] = borrowed(window).reshape(*shapes[origin])
+                        result[origin] = view_of_torch(window).reshape(*shapes[origin])
                     flat[probe.torch().long()] = value.detach().to("cpu", flat.dtype)
         return result
 

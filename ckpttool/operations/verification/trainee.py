@@ -16,12 +16,12 @@ from ...report import Report
 from ...tensors import dtypes
 from ...tensors.tensor import Tensor
 from ...text import counted, some
-from .loading import Loaded
-from .parameters import Trained, Update, norm
+from .loading import LoadedModel
+from .parameters import TrainedParameter, Update, norm
 from .ranks import Ranks
 from .results import ResumeFailedError, Step
-from .rules import Rule
-from .task import Batch, Task, foreign_code, mapped, rows_of
+from .rules import UpdateRule
+from .task import Batch, Task, map_batch, rows_of, wrap_errors
 
 RNG_KEY = "cpu"
 """Where a rank's tree in `TrainerState.rng` has the state of torch's generator."""
@@ -40,7 +40,7 @@ class _Objective(torch.nn.Module):  # type: ignore[misc]
 
 
 class Trainee:
-    def __init__(self, loaded: Loaded, rules: Sequence[Rule], ranks: Ranks, report: Report) -> None:
+    def __init__(self, loaded: LoadedModel, rules: Sequence[UpdateRule], ranks: Ranks, report: Report) -> None:
         self.loaded, self.task, self.rules, self.ranks = loaded, loaded.task, rules, ranks
         weights = loaded.view.weights
         self.dtype = arithmetic_type(loaded.view)
@@ -49,8 +49,8 @@ class Trainee:
         with torch.no_grad():
             for name, tensor in self.tensors.items():
                 tensor.copy_(weights[name].torch())
-        with foreign_code("restoring the optimizer"):
-            self.trained = [self._restored(rule) for rule in rules]
+        with wrap_errors("restoring the optimizer"):
+            self.trained = [self._restore(rule) for rule in rules]
         self.parameters = [each for groups in self.trained for group in groups for each in group]
         names = {each.name for each in self.parameters}
         frozen = [name for name, tensor in self.tensors.items() if tensor.requires_grad and name not in names]
@@ -62,7 +62,7 @@ class Trainee:
             report.add("assumed", f"{counted(len(frozen), 'parameter')} in no optimizer stay frozen: {some(frozen)}")
         self.objective = _Objective(self.task)
         if ranks.size > 1:
-            with ranks.talking():
+            with ranks.communication():
                 self.objective = torch.nn.parallel.DistributedDataParallel(self.objective, find_unused_parameters=True)
         self.first_step, self.taken = loaded.source.trainer.step or 0, 0
         self.generators: list[Any] = []
@@ -70,14 +70,16 @@ class Trainee:
         self.updates: dict[str, Update] = {}
         """Of the last step."""
 
-    def _restored(self, rule: Rule) -> list[list[Trained]]:
+    def _restore(self, rule: UpdateRule) -> list[list[TrainedParameter]]:
         optimizer, view = rule.optimizer, self.loaded.view
         known = self.task.tensors()
-        if strays := [name for name in {**optimizer.settings_of(), **optimizer.state} if name not in known]:
-            raise ResumeFailedError(f"the optimizer holds {some(strays)}, which the model lacks", tensor=strays[0])
+        if unexpected := [name for name in {**optimizer.settings_of(), **optimizer.state} if name not in known]:
+            raise ResumeFailedError(
+                f"the optimizer holds {some(unexpected)}, which the model lacks", tensor=unexpected[0]
+            )
         return [
             [
-                Trained(name, self.tensors[name], view.weights[name], optimizer, group.settings)
+                TrainedParameter(name, self.tensors[name], view.weights[name], optimizer, group.settings)
                 for name in group.params
                 if name in self.tensors and self.tensors[name].requires_grad
             ]
@@ -86,13 +88,13 @@ class Trainee:
 
     def step(self, batch: Batch, parts: int) -> Step:
         began, rows = time.perf_counter(), rows_of(batch)
-        with foreign_code("the model", "Check that the data suits it."), self.ranks.talking():
-            loss = self._backward(self._on_device(batch), min(self._saved_parts() or parts, rows))
+        with wrap_errors("the model", "Check that the data suits it."), self.ranks.communication():
+            loss = self._backward(self._on_device(batch), min(self._saved_micro_batches() or parts, rows))
         squares = 0.0
-        with foreign_code("the optimizer"):
+        with wrap_errors("the optimizer"):
             for rule, groups in zip(self.rules, self.trained, strict=True):
                 squares += self._update(rule, groups) ** 2
-        self._settle_buffers()
+        self._sync_buffers()
         self.taken += 1
         moved = math.hypot(*(update.norm for update in self.updates.values()))
         size = math.hypot(*(norm(each.target) for each in self.parameters))
@@ -102,27 +104,27 @@ class Trainee:
     def evaluate(self, batches: Sequence[Batch]) -> float:
         self.task.model.eval()
         weights = [self.task.weight(batch) for batch in batches]
-        with torch.no_grad(), foreign_code("the model", "Check that --eval-data suits it."):
+        with torch.no_grad(), wrap_errors("the model", "Check that --eval-data suits it."):
             losses = [float(self.task.loss(self._on_device(batch))) for batch in batches]
         return sum(loss * weight for loss, weight in zip(losses, weights, strict=True) if weight) / (sum(weights) or 1)
 
     def buffers(self) -> dict[str, Any]:
         return {name: value for name, value in self.tensors.items() if not isinstance(value, torch.nn.Parameter)}
 
-    def _saved_parts(self) -> int:
+    def _saved_micro_batches(self) -> int:
         """The micro-batches of the saved run, whose ranks took them in turn. Only dropout makes them matter."""
         return len(self.generators) * int(self.loaded.source.facts.get("grad_accum", 1))
 
     def _on_device(self, batch: Batch) -> Batch:
         device = self.ranks.device
-        return mapped(batch, lambda tensor: tensor.to(device, self.dtype if tensor.is_floating_point() else None))
+        return map_batch(batch, lambda tensor: tensor.to(device, self.dtype if tensor.is_floating_point() else None))
 
     def _backward(self, batch: Batch, count: int) -> float:
         """Leave the gradient of the whole batch's mean loss on every rank, and return that loss."""
         self.task.set_training(dropout=bool(self.generators))
         ranks, rows = self.ranks, rows_of(batch)
         bounds = [-(-rows * number // count) for number in range(count + 1)]
-        parts = [mapped(batch, lambda tensor, at=slice(*pair): tensor[at]) for pair in pairwise(bounds)]  # type: ignore[misc]
+        parts = [map_batch(batch, lambda tensor, at=slice(*pair): tensor[at]) for pair in pairwise(bounds)]  # type: ignore[misc]
         weights = [self.task.weight(part) for part in parts]
         useful = [number for number, weight in enumerate(weights) if weight]
         if not useful:
@@ -149,13 +151,13 @@ class Trainee:
         # As under DDP, running statistics are those of the first replica.
         for buffer, first in zip(buffers, first_buffers, strict=True):
             buffer.copy_(first)
-        for their_losses, their_generators in ranks.gathered((losses, advanced)):
+        for their_losses, their_generators in ranks.all_gather((losses, advanced)):
             losses |= their_losses
             for stream, generator in their_generators.items():
                 self.generators[stream] = generator
         return sum(losses[number] for number in useful)
 
-    def _update(self, rule: Rule, groups: list[list[Trained]]) -> float:
+    def _update(self, rule: UpdateRule, groups: list[list[TrainedParameter]]) -> float:
         gradients = [each.parameter.grad for group in groups for each in group if each.parameter.grad is not None]
         total, limit = math.hypot(*map(norm, gradients)), rule.optimizer.rule["max_grad_norm"]
         if limit and total + _CLIP_EPS > limit:
@@ -165,7 +167,7 @@ class Trainee:
             self.updates |= {each.name: each.update(rate) for each in group}
         return total
 
-    def _settle_buffers(self) -> None:
+    def _sync_buffers(self) -> None:
         buffers = self.buffers()
         self.ranks.share(list(buffers.values()))
         for name, buffer in buffers.items():

@@ -15,7 +15,7 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError
 from ...tensors.tensor import Tensor, concat
-from .task import OWN_MODEL, foreign_code
+from .task import SUPPLY_MODEL, wrap_errors
 
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 # These can name code or weights to fetch.
@@ -23,14 +23,14 @@ _FETCHING = re.compile(r"_.*|auto_map|(attn|experts)_implementation|use_pretrain
 _OLD_NORM_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-def built(stored: Mapping[str, Any]) -> Any:
+def build_model(stored: Mapping[str, Any]) -> Any:
     """The model, in float32 and with its parameters not initialised."""
     kind, classes = stored.get("model_type"), list(stored.get("architectures") or ())
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         what = f"transformers {transformers.__version__} has no model of the type {kind}"
-        raise UnsupportedError(f"{what}, and remote code is never run", remedy=OWN_MODEL)
-    values = {key: value for key, value in _local(stored).items() if key not in ("torch_dtype", "dtype")}
-    with quiet(), foreign_code(f"building a {kind} model", "Check --config and --assume."):
+        raise UnsupportedError(f"{what}, and remote code is never run", remedy=SUPPLY_MODEL)
+    values = {key: value for key, value in _without_remote_keys(stored).items() if key not in ("torch_dtype", "dtype")}
+    with silence_warnings(), wrap_errors(f"building a {kind} model", "Check --config and --assume."):
         config = transformers.CONFIG_MAPPING[kind].from_dict(values)
         for key, _ in dropouts(config):
             if key not in stored:
@@ -38,7 +38,7 @@ def built(stored: Mapping[str, Any]) -> Any:
         config.use_cache = False
         build = getattr(transformers, classes[0], None) if classes else transformers.MODEL_MAPPING[type(config)]
         if not (isinstance(build, type) and issubclass(build, transformers.PreTrainedModel)):
-            raise UnsupportedError(f"transformers has no class {classes[0]}", remedy=OWN_MODEL)
+            raise UnsupportedError(f"transformers has no class {classes[0]}", remedy=SUPPLY_MODEL)
         with _without_initialising():
             model = build(config)
         model.tie_weights()
@@ -49,16 +49,16 @@ def dropouts(config: Any) -> list[tuple[str, float]]:
     return [(key, p) for key, p in vars(config).items() if _DROPOUT.search(key) and isinstance(p, float) and p > 0]
 
 
-def _local(config: Mapping[str, Any]) -> dict[str, Any]:
+def _without_remote_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: _local(value) if isinstance(value, dict) else value
+        key: _without_remote_keys(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not _FETCHING.fullmatch(str(key))
     }
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def silence_warnings() -> Iterator[None]:
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
@@ -78,32 +78,34 @@ def _without_initialising() -> Any:
 def live_moves(model: Any, checkpoint: Checkpoint) -> list[Move]:
     """transformers saves some models under other names than they run with, and their fused experts one by one."""
     live, stored = model.state_dict(keep_vars=True), checkpoint.with_aliases()
-    spelled = {_plain(name, model): name for name in stored}
+    spelled = {_normalize_name(name, model): name for name in stored}
     moves = []
     for name, tensor in live.items():
         if name in stored:
             continue
-        if _plain(name, model) in spelled:
-            moves.append(Move([spelled[_plain(name, model)]], [name]))
+        if _normalize_name(name, model) in spelled:
+            moves.append(Move([spelled[_normalize_name(name, model)]], [name]))
             continue
         pieces = sorted(_saved_as(model, name, tensor.shape).items(), key=lambda item: int(item[1].min()))
-        sources = [spelled.get(_plain(piece, model), "") for piece, _ in pieces]
+        sources = [spelled.get(_normalize_name(piece, model), "") for piece, _ in pieces]
         if not (pieces and all(sources)):
             continue
         # A piece whose shape is wrong stays where it is, and the strict load names it.
         if any(stored[source].shape != piece.shape for source, (_, piece) in zip(sources, pieces, strict=True)):
             continue
-        orders = [sorted(range(piece.ndim), key=partial(_pitch, piece), reverse=True) for _, piece in pieces]
+        orders = [sorted(range(piece.ndim), key=partial(_stride, piece), reverse=True) for _, piece in pieces]
         joined = torch.cat([piece.permute(order).flatten() for (_, piece), order in zip(pieces, orders, strict=True)])
         if not torch.equal(joined, torch.arange(tensor.numel())):
-            raise UnsupportedError("it is saved in an arrangement that is not known", tensor=name, remedy=OWN_MODEL)
+            raise UnsupportedError("it is saved in an arrangement that is not known", tensor=name, remedy=SUPPLY_MODEL)
         only_renamed = len(pieces) == 1 and orders[0] == sorted(orders[0]) and pieces[0][1].shape == tensor.shape
-        moves.append(Move(sources, [name], None if only_renamed else partial(_joined, orders, tuple(tensor.shape))))
-    computed = [spelled.get(_plain(name, model)) for name, _ in model.named_buffers() if name not in live]
+        moves.append(
+            Move(sources, [name], None if only_renamed else partial(_fuse_pieces, orders, tuple(tensor.shape)))
+        )
+    computed = [spelled.get(_normalize_name(name, model)) for name, _ in model.named_buffers() if name not in live]
     return [*moves, *(Move([name], []) for name in computed if name)]
 
 
-def _plain(name: str, model: Any) -> str:
+def _normalize_name(name: str, model: Any) -> str:
     for old, new in _OLD_NORM_NAMES.items():
         name = name.replace(old, new)
     return name.removeprefix(f"{model.base_model_prefix}.")
@@ -115,14 +117,14 @@ def _saved_as(model: Any, name: str, shape: Any) -> dict[str, Any]:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
         return {}
-    with foreign_code(f"finding the saved form of {name}", OWN_MODEL):
+    with wrap_errors(f"finding the saved form of {name}", SUPPLY_MODEL):
         return dict(revert_weight_conversion(model, {name: torch.arange(shape.numel()).reshape(shape)}))
 
 
-def _pitch(positions: Any, axis: int) -> int:
+def _stride(positions: Any, axis: int) -> int:
     return int(positions.select(axis, -1).min() - positions.min()) // max(positions.shape[axis] - 1, 1)
 
 
-def _joined(orders: list[list[int]], shape: tuple[int, ...], pieces: list[Tensor]) -> list[Tensor]:
+def _fuse_pieces(orders: list[list[int]], shape: tuple[int, ...], pieces: list[Tensor]) -> list[Tensor]:
     flat = [piece.permute(*order).flatten() for piece, order in zip(pieces, orders, strict=True)]
     return [concat(flat, 0).reshape(*shape)]

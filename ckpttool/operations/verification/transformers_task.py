@@ -13,8 +13,8 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError, UsageError
 from ...report import Report
-from .task import OWN_MODEL, Arrays, Batch, Task, rows_of
-from .transformers_model import built, dropouts, live_moves, quiet
+from .task import SUPPLY_MODEL, Arrays, Batch, Task, rows_of
+from .transformers_model import build_model, dropouts, live_moves, silence_warnings
 
 _IGNORED = -100
 _MASK_EVERY = 7
@@ -32,7 +32,7 @@ _OBJECTIVES = {
 class TransformersTask(Task):
     def __init__(self, checkpoint: Checkpoint, seq_len: int, vocabulary: int | None, report: Report) -> None:
         """`vocabulary` is the count of real tokens, where the model has padding rows too."""
-        self.model, self.report = built(complete_config(checkpoint, Report())), report
+        self.model, self.report = build_model(complete_config(checkpoint, Report())), report
         self.config, name = self.model.config, type(self.model).__name__
         self.description = f"{name} from transformers"
         self.has_dropout = bool(dropouts(self.config))
@@ -68,7 +68,7 @@ class TransformersTask(Task):
             sides = (side, side) if isinstance(side, int) else side
             inputs = torch.randn((rows, getattr(self.config, "num_channels", 3), *sides), generator=generator)
         else:
-            remedy = f"Pass --data with a safetensors file of its arguments. Or: {OWN_MODEL}"
+            remedy = f"Pass --data with a safetensors file of its arguments. Or: {SUPPLY_MODEL}"
             raise UnsupportedError(f"{self.input} cannot be made up for {self.description}", remedy=remedy)
         arrays = {self.input: inputs}
         if self.objective in ("row class", "token class"):
@@ -85,7 +85,7 @@ class TransformersTask(Task):
         arrays = {key: value if value.is_floating_point() else value.long() for key, value in arrays.items()}
         if not self.seq_len:
             return arrays
-        tokens = self._checked(arrays["input_ids"])
+        tokens = self._check_tokens(arrays["input_ids"])
         length = min(self.seq_len, tokens.shape[1])
         if self.positions and length > self.positions:
             raise UsageError(f"rows of {length} tokens do not fit the model's {self.positions} positions")
@@ -105,7 +105,7 @@ class TransformersTask(Task):
             batch.setdefault("decoder_input_ids", batch["input_ids"])
         return {key: value.contiguous() for key, value in batch.items()}
 
-    def _checked(self, tokens: Any) -> Any:
+    def _check_tokens(self, tokens: Any) -> Any:
         if tokens.ndim != 2 or tokens.is_floating_point():
             raise UsageError(f"the data must be rows of whole numbers, not {tokens.dtype} {list(tokens.shape)}")
         if not 0 <= tokens.min() <= tokens.max() < self.rows:
@@ -121,7 +121,7 @@ class TransformersTask(Task):
         return rows_of(batch) if labels is None or labels.is_floating_point() else int((labels != _IGNORED).sum())
 
     def loss(self, batch: Batch) -> Any:
-        with quiet():
+        with silence_warnings():
             if self.objective == "next token":
                 output = self.model(**{key: value for key, value in batch.items() if key != "labels"})
                 loss = functional.cross_entropy(output.logits.flatten(0, 1), batch["labels"].flatten())

@@ -15,14 +15,14 @@ import torch
 from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UsageError
 from .request import Setup
-from .task import DROPOUT, Arrays, Batch, Task, foreign_code
+from .task import DROPOUT, Arrays, Batch, Task, wrap_errors
 
 
 class UserTask(Task):
     def __init__(self, factory: str | Callable[..., Any], checkpoint: Checkpoint) -> None:
         self.description = factory if isinstance(factory, str) else getattr(factory, "__name__", "a factory")
-        function = _imported(factory) if isinstance(factory, str) else factory
-        with foreign_code(f"the factory {self.description}"):
+        function = _import_factory(factory) if isinstance(factory, str) else factory
+        with wrap_errors(f"the factory {self.description}"):
             made = function(checkpoint) if _takes_checkpoint(function) else function()
         if not (isinstance(made, tuple) and len(made) in (3, 4, 5) and isinstance(made[0], torch.nn.Module)):
             raise UsageError(
@@ -35,7 +35,7 @@ class UserTask(Task):
 
     def synthetic(self, step: int, rows: int, generator: Any) -> Batch:
         torch.manual_seed(generator.initial_seed())
-        with foreign_code(f"the batches of {self.description}"):
+        with wrap_errors(f"the batches of {self.description}"):
             return self.setup.batches(step, rows)
 
     def batch(self, arrays: Arrays) -> Batch:
@@ -59,13 +59,13 @@ def _takes_checkpoint(function: Callable[..., Any]) -> bool:
     return first.default is first.empty or first.name == "checkpoint"
 
 
-def _imported(spec: str) -> Callable[..., Any]:
+def _import_factory(spec: str) -> Callable[..., Any]:
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise UsageError(f"--model takes package.module:factory or file.py:factory, not {spec!r}")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    with foreign_code(f"importing {where}", "Check --model."):
+    with wrap_errors(f"importing {where}", "Check --model."):
         members = runpy.run_path(where) if where.endswith(".py") else vars(import_module(where))
     if not callable(members.get(name)):
         raise UsageError(f"{where} has no function {name}", remedy="Check --model.")

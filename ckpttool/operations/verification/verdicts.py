@@ -73,7 +73,7 @@ def _first_stored_fault(view: Checkpoint) -> tuple[str, str | None]:
     return "", None
 
 
-def require_calm_start(steps: Sequence[Step], trainee: Trainee) -> None:
+def require_stable_first_update(steps: Sequence[Step], trainee: Trainee) -> None:
     """Call this after each step. The first update shows in its own size, or in the second loss."""
     first, tensor, why = steps[0], None, None
     if len(steps) == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ckpttool.adapter import Instance, MemorySource, Tensor, checked_shape, dtypes, item, stored
+from ckpttool.adapter import Instance, MemorySource, Tensor, check_shape, dtypes, item, stored
 
 _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 
@@ -31,7 +31,7 @@ def numpy_tensor(node: object) -> Tensor | None:
     if dtype is None:
         return None
     source = MemorySource(data.encode() if isinstance(data, str) else bytes(data))
-    lengths = checked_shape(shape, "an array")
+    lengths = check_shape(shape, "an array")
     tensor = stored(source, 0, dtype, lengths[::-1] if column_major else lengths, big_endian=kind.state[1] == ">")
     return tensor.transposed() if column_major else tensor
 

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, rebuilt, some, walk
+from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, some, walk
 
 _DANGEROUS_MODULES = frozenset(
     [
@@ -177,4 +177,4 @@ def fit_to_write(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -
         report.lose(message, "If you trust the source, --keep-calls keeps them.")
     else:
         report.add("dropped", f"{message}; --keep-calls keeps them")
-    return rebuilt(tree, lambda node: None if isinstance(node, Instance) and not is_safe(node) else node)
+    return map_tree(tree, lambda node: None if isinstance(node, Instance) and not is_safe(node) else node)

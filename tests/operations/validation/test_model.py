@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from support.faulty import SHAPES, UP, Container, codes, findings, sound, weights_only
 
-from ckpttool.adapter import Checkpoint, dtypes, renamed, without
+from ckpttool.adapter import Checkpoint, drop_weights, dtypes, rename_weights
 from ckpttool.tensors.tensor import zeros
 
 
@@ -42,11 +42,13 @@ def test_layers_of_different_shapes(checkpoint):
 
 @pytest.mark.parametrize("name", [UP, "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"])
 def test_a_missing_tensor(checkpoint, name):
-    assert [(f.code, f.tensor) for f in findings(without(checkpoint, [name]))] == [("tensor-missing", f"model/{name}")]
+    assert [(f.code, f.tensor) for f in findings(drop_weights(checkpoint, [name]))] == [
+        ("tensor-missing", f"model/{name}")
+    ]
 
 
 def test_a_missing_layer_shows_without_a_config(checkpoint):
-    gapped = without(checkpoint, [name for name in SHAPES if ".layers.1." in name])
+    gapped = drop_weights(checkpoint, [name for name in SHAPES if ".layers.1." in name])
     assert [(f.code, f.tensor) for f in findings(replace(gapped, config={}))] == [
         ("tensor-missing", "model/model.layers.1.*")
     ]
@@ -54,16 +56,19 @@ def test_a_missing_layer_shows_without_a_config(checkpoint):
 
 def test_other_models_with_a_familys_names_need_not_have_its_tensors(checkpoint):
     checkpoint.config["model_type"] = "olmo2"
-    assert findings(without(checkpoint, [name for name in SHAPES if "input_layernorm" in name])) == []
+    assert findings(drop_weights(checkpoint, [name for name in SHAPES if "input_layernorm" in name])) == []
 
 
 def test_a_headless_model_needs_no_head(checkpoint):
     checkpoint.config["architectures"] = ["LlamaModel"]
-    assert findings(renamed(without(checkpoint, ["lm_head.weight"]), lambda name: name.removeprefix("model."))) == []
+    assert (
+        findings(rename_weights(drop_weights(checkpoint, ["lm_head.weight"]), lambda name: name.removeprefix("model.")))
+        == []
+    )
 
 
 def test_a_wrapper_prefix_is_wrong_only_for_a_framework(checkpoint):
-    wrapped = renamed(checkpoint, lambda name: f"module.{name}")
+    wrapped = rename_weights(checkpoint, lambda name: f"module.{name}")
     assert codes(wrapped) == {"wrapper-prefix"}
     assert codes(wrapped, Container) == set()
 

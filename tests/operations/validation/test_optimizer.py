@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.faulty import GATE, RANDOM, SHAPES, UP, altered, bfloat16, codes, findings, moments, sound
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, dtypes, from_numpy, full, without
+from ckpttool.adapter import Checkpoint, Group, Optimizer, drop_weights, dtypes, from_numpy, full
 from ckpttool.tensors.tensor import zeros
 
 
@@ -155,7 +155,7 @@ def test_transposed_slots(checkpoint, optimizer, named):
 
 
 def test_state_for_a_weight_that_is_not_there(checkpoint, optimizer):
-    assert codes(replace(checkpoint, weights=without(checkpoint, [UP]).weights, config={})) == {"orphaned-state"}
+    assert codes(replace(checkpoint, weights=drop_weights(checkpoint, [UP]).weights, config={})) == {"orphaned-state"}
     optimizer.groups[0].params.remove(UP)
     assert codes(checkpoint) == {"orphaned-state"}
 
@@ -164,4 +164,4 @@ def test_more_unnamed_entries_than_weights(checkpoint, optimizer):
     state = {f"#{number}": slots for number, slots in enumerate(optimizer.state.values())}
     unnamed = Checkpoint(checkpoint.weights, optimizers=[Optimizer(state=state)])
     assert codes(unnamed) == set()
-    assert codes(without(unnamed, [UP])) == {"orphaned-state"}
+    assert codes(drop_weights(unnamed, [UP])) == {"orphaned-state"}

@@ -9,7 +9,7 @@ import ckpttool
 from ckpttool import limits
 from ckpttool.errors import DamagedError
 from ckpttool.tensors import dtypes
-from ckpttool.tensors.build import assemble, checked_shape
+from ckpttool.tensors.build import assemble, check_shape
 from ckpttool.tensors.sharding import require_ranks
 from ckpttool.tensors.tensor import zeros
 
@@ -61,8 +61,8 @@ def test_shards_tile_their_tensor(rows, code):
 
 
 def test_a_limit_itself_is_allowed():
-    assert code_of(checked_shape, [1] * limits.DIMENSIONS, "the shape") is None
-    assert code_of(checked_shape, [1] * (limits.DIMENSIONS + 1), "the shape") == "over-limit"
+    assert code_of(check_shape, [1] * limits.DIMENSIONS, "the shape") is None
+    assert code_of(check_shape, [1] * (limits.DIMENSIONS + 1), "the shape") == "over-limit"
 
 
 @pytest.mark.parametrize(("stored", "largest"), [(4, limits.FREE_EXPANSION_BYTES), (1 << 20, limits.EXPANSION << 20)])

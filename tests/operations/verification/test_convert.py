@@ -6,7 +6,7 @@ from support import models, run
 from support.resuming import perceptron, trained_perceptron
 
 import ckpttool
-from ckpttool.adapter import renamed
+from ckpttool.adapter import rename_weights
 
 
 def verified(conversion):
@@ -43,7 +43,9 @@ def test_a_source_that_only_the_new_names_make_a_model_of(tmp_path):
     scorer = models.saved(tmp_path / "scorer", num_hidden_layers=1)
     checkpoint = ckpttool.open(scorer)
     checkpoint.weights["lm_head.weight"] = checkpoint["lm_head.weight"][:1]
-    reward = renamed(checkpoint, lambda name: name.replace("model.", "rwtransformer.").replace("lm_head", "v_head"))
+    reward = rename_weights(
+        checkpoint, lambda name: name.replace("model.", "rwtransformer.").replace("lm_head", "v_head")
+    )
     assert verified(ckpttool.convert(reward, tmp_path / "out", to="hf", names="sequence-classification", verify=True))
 
 
