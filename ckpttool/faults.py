@@ -94,7 +94,7 @@ SOURCE_CHANGED = Rule(
 
 @contextmanager
 def attribute_errors(file: object) -> Iterator[None]:
-    """Name `file` in damage that names none. Any exception that was not raised on purpose is a bug, never damage."""
+    """Add `file` to a `DamagedError` that has none, and turn unexpected exceptions into `InternalError`."""
     try:
         yield
     except DamagedError as error:

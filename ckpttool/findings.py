@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     summary: str
     remedy: str | None = None
     whole: bool = False
-    """The save is whole all the same, and a conversion mends it, so it never counts as broken."""
+    """The checkpoint is complete and a conversion repairs this, so `latest` and `prune` do not call it broken."""
 
     def finding(
         self, message: str, *, file: object = None, tensor: str | None = None, remedy: str | None = None

@@ -28,7 +28,7 @@ class Match(IntEnum):
 
     NO = 0
     WEAK = 10
-    """Plausible, for want of anything better."""
+    """Plausible, and used only if nothing else matches."""
     CONTAINER = 20
     """A general container of tensors."""
     MODEL = 30
@@ -64,7 +64,7 @@ class WriteRequest(NamedTuple):
     name: str
     """The last part of DST."""
     layout: Layout
-    """The degrees asked for, over those of the source that the target keeps. Treat None as 1."""
+    """The degrees asked for, and the source's for other axes that the target has. Treat None as 1."""
     with_state: bool
     """Without it, training state has already been taken out of the checkpoint."""
     report: Report
@@ -73,7 +73,7 @@ class WriteRequest(NamedTuple):
     resharding: bool = False
     """`reshard` keeps the source's form, where `convert` writes the format's plain one."""
     unwrap: bool = False
-    """A wrapper prefix that the source's reader took off the names is not put back."""
+    """Do not restore a wrapper prefix, such as `module.`, that the source's reader removed."""
     saved_with_config: Callable[[], Iterable[Checkpoint]] = tuple
     """Models whose weights were saved together with their config, and so show which tensors that config has."""
 

@@ -1,4 +1,4 @@
-"""The account of a write: what was dropped, cast, padded, assumed or made up."""
+"""The report of a write: what was dropped, cast, padded, assumed or made up."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ class Optimizer:
         return kinds.recognise(self.slot_names(), [group.settings for group in self.groups])
 
     def presumed_kind(self) -> str | None:
-        """The kind; or where too little is stored to tell, `adamw` or `sgd` if nothing that is stored denies it."""
+        """The kind. If too little is stored to tell, `adamw` or `sgd` where the stored state is consistent with it."""
         return self.kind or kinds.presume(self.slot_names(), [group.settings for group in self.groups])
 
     def slot_names(self) -> set[str]:

@@ -110,7 +110,7 @@ BETAS = ("adam_beta1", "adam_beta2")
 
 
 def is_about_model(key: str) -> bool:
-    """Any key that the table lacks can only be one of a config.json."""
+    """Whether the key belongs in a config.json. Any key that `FACTS` lacks does."""
     return key not in NAMES or FACTS[NAMES[key]].about == "model"
 
 
@@ -159,7 +159,7 @@ class Facts(dict[str, Any]):
 
     @classmethod
     def from_file(cls, stored: Mapping[str, Any]) -> Facts:
-        """Without any that has an impossible value, which leaves it unknown."""
+        """Facts stored in a file. One with an invalid value is skipped, and so stays unknown."""
         facts = cls()
         for key, value in dict(stored).items():
             with suppress(UsageError):

@@ -62,7 +62,7 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
     }
     _refuse_collisions([*weights, *ties])
 
-    def moved_optimizer(optimizer: Optimizer) -> Optimizer:
+    def move_state(optimizer: Optimizer) -> Optimizer:
         settings = optimizer.settings_of()
         state = _apply_moves(
             optimizer.state, by_source, lambda move: _move_slots(move, optimizer, settings, checkpoint.weights)
@@ -83,7 +83,7 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
         checkpoint,
         weights=weights,
         ties=ties,
-        optimizers=[moved_optimizer(optimizer) for optimizer in checkpoint.optimizers],
+        optimizers=[move_state(optimizer) for optimizer in checkpoint.optimizers],
         packed={new: form for name, form in checkpoint.packed.items() for new in new_names([name])},
         replicas=[
             *(copies._replace(key=key) for copies in checkpoint.replicas for key in new_keys(copies.key)),
@@ -95,14 +95,16 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
 def _fused_steps(checkpoint: Checkpoint, by_source: Mapping[str, Move]) -> Iterator[Replicas]:
     """Weights that become one share the first one's step, though an expert that got no tokens may be behind."""
     for name, (sources, targets, _) in by_source.items():
-        for optimizer in checkpoint.optimizers if len(sources) > 1 and name == sources[0] and targets else ():
+        if len(sources) < 2 or name != sources[0] or not targets:
+            continue
+        for optimizer in checkpoint.optimizers:
             steps: list[tuple[str, Any]] = [(n, optimizer.state.get(n, {}).get("step")) for n in sources]
             if all(isinstance(step, Tensor) for _, step in steps) and len({(s.dtype, s.shape) for _, s in steps}) == 1:
                 yield Replicas(f"optim/{targets[0]}/step", steps, faults.STEPS_MERGED)
 
 
 def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:
-    """A tie survives fusing or splitting only if both of its ends are fused or split in the same way."""
+    """Refuse to fuse or split the two names of a tied weight in different ways."""
     same_sources = [ties.get(name) for name in alias.sources] == list(owner.sources)
     if alias.targets and owner.targets and not (same_sources and len(alias.targets) == len(owner.targets)):
         message = f"{some(alias.sources)} and {some(owner.sources)} are tied, but would not be arranged alike"

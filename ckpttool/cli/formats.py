@@ -23,14 +23,8 @@ def formats_command(as_json: bool) -> None:
     if as_json:
         show_json({"schema_version": 1, "formats": formats})
         return
-    rows = (
-        [
-            f["name"],
-            ", ".join(verb for verb in ("read", "write") if f[verb]),
-            f["state"],
-            " ".join(f["reshard"]),
-            f["summary"],
-        ]
-        for f in formats
-    )
+    rows = []
+    for f in formats:
+        can = ", ".join(verb for verb in ("read", "write") if f[verb])
+        rows.append([f["name"], can, f["state"], " ".join(f["reshard"]), f["summary"]])
     show_table(rows, ["format", "can", "training state", "reshards", "what it is"])

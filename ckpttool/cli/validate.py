@@ -80,7 +80,7 @@ def validate_command(
 
 
 def _require_no_other_file(report: Path) -> None:
-    """Only an earlier report is replaced, so that `--junit *.pt` cannot cost a checkpoint."""
+    """Overwrite only an earlier report, so that `--junit *.pt` cannot destroy a checkpoint."""
     if report.is_file():
         with report.open("rb") as file:
             start = file.read(64).removeprefix(b"\xef\xbb\xbf").strip()

@@ -30,7 +30,7 @@ def _work(payload: bytes, version: str) -> Any:
             "a worker cannot see it", file=error.filename, remedy="All workers must share the storage."
         ) from None
     finally:
-        # Closing hands this machine's writes to the file system, and no descriptor may outlive its staged file.
+        # Closing flushes this worker's writes to the shared file system, and leaves no staged file open.
         local.close_idle_files(flush=True)
 
 

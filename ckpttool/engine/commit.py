@@ -70,7 +70,7 @@ class Staging:
             self.clear()
             os.mkdir(self.new)
         self.has_started = True
-        # What replaces a private checkpoint is private while it is being written too.
+        # If the old checkpoint is private, keep the staged output private too.
         with suppress(OSError):
             if not os.stat(os.path.join(self.parent, self.name)).st_mode & stat.S_IROTH:
                 os.chmod(self.new, stat.S_IMODE(os.stat(self.new).st_mode) & ~0o077)
@@ -88,20 +88,21 @@ class Staging:
             raise RefusedError(message, file=self.parent, remedy="Free some space, or write to another disk.")
 
     def commit(self, files: Sequence[OutputFile], replaced: Listing) -> None:
-        """Move the output into place. Of several entries, the one with the last file arrives last and leaves first."""
+        """Move the output into place. The entry with the completion marker is removed first and added last."""
         names, target = self._names(files), os.path.join(self.parent, self.name)
         if self.sync:
             for folder, _, _ in os.walk(self.new):
                 local.sync(folder)
         require_unchanged(replaced, self.listing(files), self.parent)
         existing = [name for name in names if os.path.lexists(os.path.join(self.parent, name))]
-        for name in names if existing else ():
-            old = os.path.join(self.parent, name if name in existing else existing[0])
-            permissions.inherit(os.path.join(self.new, name), old)
+        if existing:
+            for name in names:
+                old = os.path.join(self.parent, name if name in existing else existing[0])
+                permissions.inherit(os.path.join(self.new, name), old)
         with suppress(FileNotFoundError):
             os.remove(self.journal)
         self._last_entry = names[-1], os.lstat(os.path.join(self.new, names[-1]))
-        # What was moved out is listed once more, since something may have arrived at the last moment.
+        # List the old output again after moving it, since a file may have been added at the last moment.
         if len(names) == 1 and _swap_in(self.output.path, target):
             try:
                 require_unchanged(replaced, _list_entries(self.new, names), self.parent)
@@ -121,7 +122,7 @@ class Staging:
             local.sync(self.parent)
 
     def is_committed(self) -> bool:
-        """Asked of the disk, because a signal can come between any two statements."""
+        """Check the disk instead of a flag, because a signal can come between any two statements."""
         if self._last_entry:
             with suppress(FileNotFoundError):
                 return os.path.samestat(self._last_entry[1], os.lstat(os.path.join(self.parent, self._last_entry[0])))
@@ -184,7 +185,7 @@ def open_staging(destination: str, *, sync: bool, resume: bool) -> Iterator[Stag
         staging.recover()
         yield staging
     except BaseException as error:
-        # Nobody asked for a full disk to stay full.
+        # On a full disk, free the space instead of keeping the partial output.
         is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
         is_long = time.monotonic() - started > _WORTH_RESUMING_SECONDS
         worth_keeping = resume or not staging.has_started or (is_long and not is_disk_full)
@@ -196,7 +197,7 @@ def open_staging(destination: str, *, sync: bool, resume: bool) -> Iterator[Stag
             if not keep:
                 staging.clear()
         except KeyboardInterrupt:
-            # Removing the replaced checkpoint can take long, and hidden remains would never be noticed.
+            # Finish removing the replaced checkpoint, or it would stay unnoticed in a hidden folder.
             staging.clear()
             raise
         finally:

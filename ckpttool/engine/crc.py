@@ -21,7 +21,7 @@ class Sum(NamedTuple):
 
     @classmethod
     def of(cls, block: Block, buffers: Iterable[memoryview]) -> Sum:
-        """Of a block, whose bytes are `buffers`."""
+        """The checksum of `block`, whose bytes are `buffers`."""
         if (known := block.known_crc()) is not None:
             return cls(known, block.tensor.nbytes)
         crc = length = 0

@@ -21,7 +21,7 @@ class Executor(Protocol):
 
 
 def map_ahead(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`, for requests that wait for a network: the next few are made while one result is used."""
+    """Like `map`, in order, but with the next few calls already running in threads. For network requests."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         futures = (pool.submit(function, item) for item in items)
         ahead = deque(islice(futures, REQUESTS_AT_ONCE))

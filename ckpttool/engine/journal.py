@@ -26,7 +26,7 @@ _TASK_SIZES = struct.Struct("<QQ")
 
 
 class _ResultsOnly(pickle.Unpickler):
-    """The journal lies where others may write, so it can name nothing but the engine's own records."""
+    """Others may be able to write the journal, so it can unpickle only ckpttool's own named tuples."""
 
     def find_class(self, module: str, name: str) -> Any:
         found = getattr(sys.modules.get(module), name, None) if module.partition(".")[0] == "ckpttool" else None
@@ -36,7 +36,7 @@ class _ResultsOnly(pickle.Unpickler):
 
 
 def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -> bytes:
-    """Of the options, the output's structure, where each piece comes from and how, and the sources' sizes and times."""
+    """A hash of the options, the output's structure, each piece's origin, and the sources' sizes and times."""
     tasks, footprint, _ = schedule
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
@@ -52,7 +52,7 @@ def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -
 
 
 def read_task_sizes(path: str) -> TaskSizes | None:
-    """How the interrupted run cut its tasks, so that this one may have other threads and memory."""
+    """The interrupted run's task sizes. Reusing them lets a resume have other --jobs and --memory."""
     with open(path, "rb") as file:
         start = file.read(_TASK_SIZES.size)
     task_sizes = TaskSizes(*_TASK_SIZES.unpack(start)) if len(start) == _TASK_SIZES.size else None
@@ -60,7 +60,7 @@ def read_task_sizes(path: str) -> TaskSizes | None:
 
 
 class Journal:
-    """The task_sizes and a fingerprint, then a length and a pickled outcome for each finished task."""
+    """A file with the task sizes and a fingerprint, then a length and a pickled outcome for each finished task."""
 
     def __init__(self, path: str, intent: str, files: Sequence[OutputFile], schedule: Schedule) -> None:
         self.path, self._numbers = path, schedule.footprint.sources

@@ -72,7 +72,7 @@ class _DescriptorPool:
 
 _POOL = _DescriptorPool()
 _SHORT_READS = threading.Lock()
-"""Two threads that both make short reads spend their time handing each other the interpreter's lock."""
+"""Short reads run on one thread at a time, since several would only contend for the GIL."""
 
 
 def close_idle_files(flush: bool = False) -> None:
@@ -88,7 +88,7 @@ class LocalFile(Source):
     def __init__(self, path: str) -> None:
         self.name, self.path = path, os.path.abspath(path)
         self.size, self.modified = _stamp(os.stat(path))
-        # Not the path: a file that is opened again may be a new one with the same times.
+        # The pool's key is not the path, because the file may have been replaced by one with the same times.
         self._key = os.urandom(12)
 
     def __eq__(self, other: object) -> bool:

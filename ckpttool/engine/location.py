@@ -88,7 +88,7 @@ class Location:
         return (status := self.status()) is not None and not status.is_dir
 
     def names(self) -> list[str]:
-        """A folder's entries in numeric order, without seals, unfinished writes and the litter of desktops."""
+        """A folder's entries in numeric order, without seals, unfinished writes and files such as .DS_Store."""
         if "names" not in self._seen:
             found = self.storage.names(self.path) if self.is_dir() else []
             kept = [name for name in found if not _is_ignored(name)]
@@ -107,8 +107,9 @@ class Location:
         """This file, or every file below this folder."""
         if self.is_file():
             yield self
-        for name in self.names() if depth else ():
-            yield from (self / name).files(depth - 1)
+        if depth:
+            for name in self.names():
+                yield from (self / name).files(depth - 1)
 
     def total_size(self) -> int:
         return sum(status.size for file in self.files() if (status := file.status()))
@@ -170,13 +171,13 @@ class Location:
 
 
 def read_ahead(files: Sequence[Location], *, tails: bool = False) -> Iterator[Location]:
-    """The files, to be parsed in turn. Of remote ones the first bytes, and `tails`, are fetched several at a time."""
+    """Yield the files in order, prefetching the start of remote ones and, with `tails`, their end."""
     if all(file.is_local for file in files):
         return iter(files)
     from .executors import map_ahead
 
     def prefetch(file: Location) -> Location:
-        # The parser will meet the same error, and knows what to call it.
+        # The parser will hit the same error, and can report it better.
         with suppress(CkptError):
             if file.head() and tails:
                 file.source().read(file.source().size - 1, 1)

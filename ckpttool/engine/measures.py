@@ -69,7 +69,7 @@ class Compare(Action[list[Gap]]):
 
 
 class Statistics(NamedTuple):
-    """Of the finite elements; complex numbers count by their magnitude."""
+    """Statistics of the finite elements. Complex numbers count by their magnitude."""
 
     finite: int = 0
     non_finite: int = 0

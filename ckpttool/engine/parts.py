@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..tensors.build import sources_of
 from ..tensors.tensor import Tensor
 from .crc import Crc32, Sum
-from .jobs import Action, Block, Job
+from .jobs import Block, Job
 from .output import Crc32Of, OutputFile, Segment, render_segment, size_of
 from .plan import plan
 from .runner import Resources, Results, collect, require_unchanged, run_tasks
@@ -58,7 +58,7 @@ def _elements(tensor: Tensor, start: int, stop: int) -> Tensor:
     return tensor if stop - start == tensor.numel else tensor.flatten().narrow(0, start, stop)
 
 
-class _Render(Action[Sum]):
+class _Render(Crc32):
     def __init__(self, offset: int) -> None:
         self.offset = offset
 
@@ -68,9 +68,6 @@ class _Render(Action[Sum]):
             _rendering.part[position : position + len(buffer)] = buffer
             position += len(buffer)
         return Sum.of(blocks[0], buffers)
-
-    def merge(self, first: Sum, second: Sum) -> Sum:
-        return first.then(second)
 
 
 class _PartTask(NamedTuple):

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 
 def inherit(new: str, old: str) -> None:
-    """An entry takes after its counterpart. One that has none takes after the most private old entry of its kind."""
+    """Copy each entry's access from the old entry of that name, or else from the most private old file or folder."""
     olds = [path for path in _tree(old) if os.path.exists(path)]
     private = {
         is_dir: min((path for path in olds if os.path.isdir(path) == is_dir), key=_count_access_bits, default=None)

@@ -20,16 +20,16 @@ _BLOCKS_PER_TASK, _LARGEST_TASK = 32, 64 << 20
 
 
 class Footprint:
-    """What a series of pieces reads, kept as bare numbers."""
+    """The byte ranges that the pieces of a plan read, stored compactly as integers."""
 
     def __init__(self) -> None:
         self.sources: dict[Source, int] = {}
         """Numbered in the order of their first use."""
         self.signature = 0
-        """Changes with the place of any element, and is the same in every process."""
+        """A hash of where each element is read from. It is the same in every process."""
         self.weights: list[int] = []
         self._spans: dict[Source, array[int]] = defaultdict(lambda: array("q"))
-        """Each range's start and stop, and the number of its piece, or -1 if the range is not read whole."""
+        """Flat triples: start, stop, and the piece's number, or -1 if the range is not read in one request."""
 
     def add(self, measured: MeasuredPiece) -> None:
         spans, number = self._spans, len(self.weights)
@@ -65,7 +65,7 @@ class Footprint:
 
 
 class TaskSizes(NamedTuple):
-    """The bytes of a task, and of one that transposes."""
+    """The bytes that an ordinary task handles, and those that a transposing task does."""
 
     plain: int
     transposed: int
@@ -87,7 +87,7 @@ def plan(
     checksums: Iterable[Checksum] = (),
     task_sizes: TaskSizes | None = None,
 ) -> Schedule:
-    """A job that is None only keeps its number. With an earlier run's `task_sizes`, the tasks are that run's."""
+    """Jobs that are None are skipped. An earlier run's `task_sizes` reproduce that run's tasks."""
     checksummed = frozenset(checksum.source for checksum in checksums)
     task_sizes = task_sizes or TaskSizes.of(resources)
     footprint, units = Footprint(), list[tuple[list[Piece], frozenset[Source]]]()
@@ -110,7 +110,7 @@ def plan(
 def _measure_pieces(
     whole: Iterable[Piece], limit: int, transposed_limit: int, footprint: Footprint
 ) -> Iterator[tuple[MeasuredPiece, list[Piece]]]:
-    """What is read, and the pieces that read it. The column shards of one tensor are measured once, as that tensor."""
+    """Each read, with the pieces that use it. The column shards of one tensor share one read of that tensor."""
     shards: dict[Tensor, list[Piece]] = defaultdict(list)
     for piece in whole:
         if len(piece.tensors) == 1 and (base := piece.tensors[0].uncropped()):

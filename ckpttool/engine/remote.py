@@ -26,15 +26,8 @@ _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirecto
 _PAGE_BYTES = 64 << 10
 _CACHED_PAGES = 256
 _VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "blob_id",
-    "generation",
-    "md5Hash",
-    "LastModified",
-    "Last-Modified",
-    "mtime",
-    "created",
+    *("ETag", "etag", "blob_id", "generation", "md5Hash"),
+    *("LastModified", "Last-Modified", "mtime", "created"),
 )
 
 
@@ -58,7 +51,7 @@ def canonical(url: str) -> str:
 
 
 def with_retries(url: str, request: Callable[[], Result]) -> Result:
-    """Make a request, again after a pause if the failure may pass."""
+    """Make a request, and retry with backoff if the failure is transient."""
     pauses = wait_exponential(multiplier=_FIRST_PAUSE, exp_base=3.5)
     retrying = Retrying(
         stop=stop_after_attempt(_ATTEMPTS), wait=pauses, retry=retry_if_exception(_is_transient), reraise=True
@@ -73,7 +66,7 @@ def with_retries(url: str, request: Callable[[], Result]) -> Result:
 
 
 def _is_transient(error: BaseException) -> bool:
-    """Object stores' and the hub's clients retry their own errors. A plain web server's, aiohttp, does not."""
+    """Only aiohttp, the client for plain web servers, needs this: the other clients retry by themselves."""
     if isinstance(status := getattr(error, "status", None), int):
         return status >= 500 or status in (408, 429)
     connection_error = getattr(sys.modules.get("aiohttp"), "ClientError", OSError)
@@ -81,7 +74,7 @@ def _is_transient(error: BaseException) -> bool:
 
 
 def version(info: dict[str, Any]) -> dict[str, str]:
-    """The marks that change with a file's content, the most telling first."""
+    """The metadata that changes with a file's content, such as its ETag, the most reliable first."""
     marks = {key: info[key] for key in _VERSION_KEYS if info.get(key)}
     return {
         key: str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"') for key, mark in marks.items()
@@ -116,8 +109,9 @@ class RemoteStorage(Storage):
     def names(self, path: str) -> list[str]:
         if path not in self._listings:
             system = file_system(self.protocol)
+            url = f"{path}/" if self.protocol in _WEB else path
             try:
-                entries = with_retries(path, lambda: system.ls(path + "/" * (self.protocol in _WEB), detail=True))
+                entries = with_retries(path, lambda: system.ls(url, detail=True))
             except FileNotFoundError:
                 entries = []
             own = system._strip_protocol(path).rstrip("/")
@@ -217,7 +211,7 @@ class RemoteFile(Source):
 
     def require_unchanged(self) -> None:
         info = fresh_info(self.name)
-        # A listing and a direct request do not always give the same marks.
+        # A listing and a direct request do not always return the same metadata keys.
         now = version(info or {})
         same = next((mark == now[key] for key, mark in self.version.items() if key in now), True)
         if info is None or info.get("size") != self.size or not same:

@@ -103,7 +103,7 @@ class RemoteStaging:
         names, now = [self._relative(file) for file in files], self.listing(files)
         require_unchanged(replaced, now, self.parent)
         old = list(now)
-        # What a dead commit left is now being replaced as it is.
+        # Drop the backup of an earlier, interrupted commit. DST is replaced in the state that it has now.
         for top in "replacing", "old":
             self._delete(self.folder, list(self._list_files(self.folder, top)))
         if len(names) == 1 and old in ([], names):
@@ -131,7 +131,7 @@ class RemoteStaging:
         self._published.add(name)
 
     def is_committed(self) -> bool:
-        """Asked of the storage, because a request that was interrupted may still have been carried out."""
+        """Check the storage, because an interrupted request may still have been carried out."""
         if self._last_file is None or fresh_info(f"{self.folder}/replacing"):
             return False
         info = fresh_info(f"{self.parent}/{self._last_file[0]}")
@@ -158,7 +158,7 @@ class RemoteStaging:
         return foreign
 
     def clear(self) -> None:
-        """Remove the staging prefix, but for a replaced checkpoint that could not be put back."""
+        """Remove the staging prefix, except for the backup of a checkpoint that could not be restored."""
         folder, _, name = (f"{self.folder}/new" if self.recover() else self.folder).rpartition("/")
         self._delete(folder, list(self._list_files(folder, name)))
 

@@ -51,13 +51,13 @@ class Resources:
         return remote
 
     def for_arithmetic(self) -> Resources:
-        """A copy is quickest in blocks that stay in the cache, and arithmetic in blocks that take fewer calls."""
+        """Use larger blocks. Copying is fastest in cache-sized ones, but arithmetic gains from fewer calls."""
         larger = copy(self)
         larger._largest_block = _LARGEST_BLOCK
         return larger
 
     def for_part_size(self, size: int) -> Resources:
-        """With no more threads than can each hold `size` bytes, and a copy on its way out."""
+        """Limit the threads so that each can hold an upload part of `size` bytes, and the copies made to send it."""
         fewer = copy(self)
         fewer.jobs = max(1, min(self.jobs, self.memory // max(3 * size, 1)))
         return fewer
@@ -81,7 +81,7 @@ class Resources:
 
     @property
     def transposed_bytes(self) -> int:
-        """A thread's whole share, less what it holds for ordinary blocks."""
+        """The memory for transposing: a thread's share, minus what it needs for ordinary blocks."""
         return max(self.block_bytes, self.memory // self.jobs - GROUP_FACTOR * self.block_bytes)
 
     def task(self, pieces: list[Piece], checksummed: frozenset[Source]) -> Task:

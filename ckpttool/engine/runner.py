@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from operator import methodcaller
+from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
 from ..checkpoint.checkpoint import Checksum
@@ -37,7 +37,7 @@ class Results(NamedTuple):
 
 
 def resources_for(resources: Resources, jobs: Sequence[Job]) -> Resources:
-    """The resources for wherever the jobs' tensors are."""
+    """`resources`, adjusted for remote storage if any of the jobs' tensors is there."""
     tensors = (tensor.uncropped() or tensor for job in jobs for tensor in job.tensors)
     first_views = (view for tensor in tensors for view in islice(tensor.views(), 1))
     return resources.for_remote() if any(view.source.is_remote for view in first_views) else resources
@@ -109,7 +109,7 @@ def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Reso
     chains: list[list[Sum | int]] = []
     for source, first, end, _ in checksums:
         ranges, links, position = known[source], list[Sum | int](), first
-        inside = ranges[bisect_left(ranges, position, key=_start) : bisect_left(ranges, end, key=_start)]
+        inside = ranges[bisect_left(ranges, position, key=itemgetter(0)) : bisect_left(ranges, end, key=itemgetter(0))]
         for start, stop, crc in [*inside, (end, end, 0)]:
             if position <= start and stop <= end:
                 if position < start:
@@ -127,7 +127,3 @@ def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Reso
         if total.crc32 != checksum.crc32:
             corrupt.append((checksum, total.crc32))
     return corrupt
-
-
-def _start(item: tuple[int, int, int]) -> int:
-    return item[0]

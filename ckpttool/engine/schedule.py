@@ -38,14 +38,14 @@ class MeasuredPiece(NamedTuple):
     piece: Piece
     views: list[View]
     spans: list[Range]
-    """The ranges worth reading whole."""
+    """The ranges that are prefetched into the buffer."""
     streamed_spans: list[Range]
-    """The ranges of the leaves that fetch their own bytes."""
+    """The ranges too sparse or large to prefetch. Their views read only the bytes they need."""
     weight: int
 
 
 def measure(piece: Piece, limit: int) -> tuple[MeasuredPiece, bool]:
-    """Also says whether a view is transposed."""
+    """Find the ranges that a piece reads, and whether any of its views is transposed."""
     views, spans, streamed_spans = list[View](), list[Range](), list[Range]()
     read, nbytes, transposed = 0, 0, False
     for tensor in piece.tensors:
@@ -58,7 +58,7 @@ def measure(piece: Piece, limit: int) -> tuple[MeasuredPiece, bool]:
                     extent += (length - 1) * stride
                     size *= length
                     outermost = outermost or stride
-                    # Such a view's range does not shrink with its rows.
+                    # An inner stride above the outer one means a transpose: even one row spans the whole range.
                     scattered = scattered or stride > outermost
             views.append(view)
             transposed = transposed or (scattered and extent > min(size * 2, limit))
@@ -83,7 +83,7 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[MeasuredPie
         return
     axis, length = next(((axis, length) for axis, length in enumerate(first.shape) if length > 1), (0, 1))
 
-    # What must be cut anyway is judged by its first rows, so that its leaves are visited only once.
+    # Estimate a piece that is certainly too large from its first rows, to avoid visiting its leaves twice.
     is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > max(limit, transposed_limit)
     sampled = length // _SAMPLE_SHARE if is_sampled else length
     measured, transposed = measure(piece.narrow(axis, 0, sampled) if is_sampled else piece, limit)

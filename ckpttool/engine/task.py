@@ -23,10 +23,10 @@ _ALIGNMENT = 64
 
 
 def _allocate(size: int) -> memoryview:
-    """Page-aligned, and not touched until it is used."""
+    """A page-aligned buffer that takes no memory until it is used."""
     memory = mmap.mmap(-1, size, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}))
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        # A transpose touches a new small page with every row.
+        # Without huge pages, a transpose touches a new page with every row.
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memoryview(memory)
@@ -73,7 +73,7 @@ class _PrefetchReader(Reader):
             position += round_up(stop - start, _ALIGNMENT)
 
     def scratch(self, size: int) -> memoryview:
-        """From one buffer for each thread, because the first touch of fresh memory is slow."""
+        """Reuse one buffer per thread, because the first touch of new memory is slow."""
         start, self.scratch_used = self.scratch_used, self.scratch_used + round_up(size, _ALIGNMENT)
         if len(getattr(_local, "scratch", b"")) < self.scratch_used:
             _local.scratch = None

@@ -106,7 +106,7 @@ class Stream:
         return "", 0
 
     def finish(self, receipts: list[tuple[str, int]]) -> None:
-        """It ended with its last part."""
+        """Nothing to do: the file was closed after its last part."""
 
     def abort(self) -> None:
         if self.file is not None and not self.file.closed:

@@ -12,7 +12,7 @@ from ..tensors.tensor import Tensor
 from . import local
 from .crc import Crc32, Sum
 from .executors import Threads
-from .jobs import Action, Block, Job
+from .jobs import Block, Job
 from .journal import Journal, read_task_sizes
 from .output import OutputFile, render_segment
 from .plan import plan
@@ -31,7 +31,7 @@ class Work(NamedTuple):
     """The user's options, which a resumed run must share."""
 
 
-class Write(Action[Sum]):
+class Write(Crc32):
     def __init__(self, path: str, offset: int, itemsize: int, durable: bool) -> None:
         self.path, self.offset, self.itemsize, self.durable = path, offset, itemsize, durable
 
@@ -40,9 +40,6 @@ class Write(Action[Sum]):
         total = Sum.of(blocks[0], buffers)
         local.write_at(self.path, self.offset + start * self.itemsize, buffers, self.durable)
         return total
-
-    def merge(self, first: Sum, second: Sum) -> Sum:
-        return first.then(second)
 
 
 def write_files(
@@ -88,7 +85,7 @@ def write_files(
 
 
 def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:
-    """A crash can lose data that the journal calls written, so the staged bytes must show the recorded CRCs."""
+    """Keep the finished tasks whose staged bytes have the recorded CRCs. A crash can lose unsynced data."""
     claims, jobs = [], []
     files: dict[str, local.LocalFile] = {}
     for index, outcome in finished.items():
@@ -96,9 +93,8 @@ def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resour
             if part.job < len(writes) and isinstance(write := writes[part.job].action, Write):
                 start, stop = (write.offset + element * write.itemsize for element in (part.start, part.stop))
                 claims.append((index, part.result))
-                jobs.append(
-                    Job(Crc32(), [bytes_of(files.setdefault(write.path, local.LocalFile(write.path)), start, stop)])
-                )
+                file = files.setdefault(write.path, local.LocalFile(write.path))
+                jobs.append(Job(Crc32(), [bytes_of(file, start, stop)]))
     found = run(jobs, resources).values if jobs else []
     broken = {index for (index, expected), total in zip(claims, found, strict=True) if total != expected}
     return {index: outcome for index, outcome in finished.items() if index not in broken}

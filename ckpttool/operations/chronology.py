@@ -1,4 +1,4 @@
-"""The order in which a run's saves were written, and whether the highest step is also the newest."""
+"""The order in which a run's checkpoints were written, and whether the highest step is also the newest."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..text import some
 from .save_names import series_of
 
 SAME_TIME = 1.0
-"""Seconds. A small run that was just copied has its times in any order, and object stores round to a second."""
+"""Times this many seconds apart count as equal. Copying reorders times, and object stores round them."""
 _RESTART = re.compile(r"20[0-9]{2}(?:[-_T.:]?[0-9]{2}){2,5}|-v[0-9]+(?=\.)")
 """What a script adds to tell a restart's names from the earlier ones: the date, or a version."""
 
@@ -37,7 +37,7 @@ def _run_of(save: Save) -> str:
 
 
 def require_one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
-    """A script's saves without its copies of the best one. Of several models, none is the latest."""
+    """The saves without copies of the best one. Refuse a folder with several series, which has no one latest."""
     ordinary = [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
     newest = {_run_of(save): save.path.name for save in ordinary}
     if len(newest) > 1:
@@ -56,11 +56,12 @@ def require_newest(chosen: Save, earlier: Sequence[Save]) -> None:
     gap = written_at(last) - written_at(chosen)
     if gap <= SAME_TIME:
         # Rolling back may be no more than editing the framework's pointer file.
-        for save in earlier if not chosen.pinned else ():
-            if save.step < chosen.step and (save.pinned or "").endswith("names it"):
-                warnings.warn(
-                    f"{chosen.path} is used, but the run resumes from {save.path.name}: {save.pinned}", stacklevel=2
-                )
+        if not chosen.pinned:
+            for save in earlier:
+                if save.step < chosen.step and (save.pinned or "").endswith("names it"):
+                    warnings.warn(
+                        f"{chosen.path} is used, but the run resumes from {save.path.name}: {save.pinned}", stacklevel=2
+                    )
         return
     raise RefusedError(
         f"{last.path.name} was written {_duration(gap)} after {chosen.path.name}, so the run was restarted, "

@@ -1,4 +1,4 @@
-"""What a --config that lies in a model folder brings besides its keys."""
+"""The model folder around a --config file, which can also supply tensor names and tokenizer files."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .opening import open_sound
 
 
 def config_file(config: object) -> Location | None:
-    """None unless it is a folder's own config.json."""
+    """The path of --config if it is a model folder's config.json, and otherwise None."""
     if not isinstance(config, str | os.PathLike | Location):
         return None
     path = locate(config)

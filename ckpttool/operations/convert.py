@@ -1,4 +1,4 @@
-"""Converting and resharding, which are one act: describe where each byte is and where it should go, then copy."""
+"""`convert` and `reshard`: open the source, apply the transforms, lay out the target's files, and copy."""
 
 from __future__ import annotations
 
@@ -189,7 +189,7 @@ def reshard(
 
 
 def _other_inputs(source: Checkpoint, transforms: Sequence[Transform], files: Sequence[OutputFile]) -> Iterator[Opened]:
-    """What the transforms read, and whatever else the output has tensors of, each with the replicas that matter."""
+    """The other checkpoints that the transforms or the output read, each with the replicas that are used."""
     read = sources_of(segment for file in files for segment in file.segments if isinstance(segment, Tensor))
     opened = (file.checkpoint for file in sorted(read, key=str) if file.checkpoint)
     mixed_in = (other for other in opened if other.checksums is not source.checksums)

@@ -16,7 +16,7 @@ from .discovery import detect, saves_in
 
 
 def entries(destination: Location, files: Sequence[OutputFile]) -> list[Location]:
-    """What the write puts in place, as it is now: DST, and any files beside it."""
+    """The paths that the write creates or replaces: DST, and any files beside it. Their status is not cached."""
     paths = [destination.parent / file.path if file.beside else destination for file in files]
     return [locate(str(path)) for path in dict.fromkeys([destination, *paths])]
 
@@ -34,7 +34,7 @@ def require_no_overlap(destinations: Iterable[Location], sources: Iterable[objec
 
 
 def _canonical_path(path: str) -> str:
-    """One spelling for each place."""
+    """The path with links resolved and a trailing slash, for prefix comparisons."""
     if not locate(path).is_local:
         from ..engine.remote import canonical
 
@@ -63,7 +63,7 @@ def require_replaceable(destination: Location, force: bool, written: Collection[
 
 
 def _require_unused(folder: Location) -> None:
-    """A commit replaces the folder itself, with the entries that reading passes over."""
+    """Refuse the working directory, and a folder with hidden content, since a commit replaces the whole folder."""
     remedy = f"Name a new folder, such as {folder / 'out'}."
     with suppress(FileNotFoundError):
         if folder.is_local and _canonical_path(os.getcwd()).startswith(_canonical_path(folder.path)):

@@ -37,7 +37,7 @@ class Comparison(NamedTuple):
     """Structure first, then values from the worst down, then configs, files and trainer state."""
     remarks: list[str]
     not_compared: list[str]
-    """What one side has no place for, or holds in terms that the other's cannot be set against."""
+    """What one side's format cannot store, or stores in a way that cannot be compared."""
 
     def __bool__(self) -> bool:
         return self.identical
@@ -129,7 +129,7 @@ def compare(
 def _drifted_replicas(
     a: Checkpoint, b: Checkpoint, keys: Collection[str], measure: Compare, resources: Resources
 ) -> list[Difference]:
-    """A checkpoint shows only the first copy of a tensor. Where both sides store the same copies, the others count."""
+    """Compare the copies on other ranks, if both sides have the same layout. `weights` has only the first copy."""
     if (a.format, a.layout) != (b.format, b.layout):
         return []
     ours, theirs = _later_copies(a), _later_copies(b)
@@ -149,7 +149,7 @@ def _drifted_replicas(
 
 
 def _later_copies(checkpoint: Checkpoint) -> dict[tuple[str, str], list[Tensor]]:
-    """By flat key and label, of the tensors whose copies must be equal. A rank may hold several parts of one."""
+    """The replicas after the first, by flat key and label. A rank may hold several parts of one tensor."""
     copies: dict[tuple[str, str], list[Tensor]] = {}
     for replicas in checkpoint.replicas:
         if replicas.rule.code == faults.REPLICAS_DIFFER.code:
@@ -204,7 +204,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
 
 
 def _in_family_names(side: Checkpoint, found: Architecture, known: Mapping[str, Any], report: Report) -> Checkpoint:
-    """Every stored weight stays: one that the family has no name for, and a head that the config calls a copy."""
+    """Translate to Hugging Face names, keeping unexpected weights and a head that the config calls tied."""
     config = {**known, **side.config}
     if found.naming == "hf":
         config["tie_word_embeddings"] = False
@@ -213,7 +213,7 @@ def _in_family_names(side: Checkpoint, found: Architecture, known: Mapping[str, 
 
 
 def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
-    """By flat key. An alias counts only where the other side has that name for another tensor, and steps are state."""
+    """The tensors to compare, by flat key. No step counters, and aliases only where the sides tie differently."""
     aliases = {
         f"model/{alias}": side.weights[owner]
         for alias, owner in side.ties.items()

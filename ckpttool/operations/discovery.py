@@ -19,7 +19,7 @@ _STATE = re.compile(r"optim(?!ized|al)|(?<![a-z])(opt|sched|scheduler|rng|scaler
 _COPY = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 _METADATA = ReadRequest({}, {}, metadata_only=True)
 _MAX_SAMPLES = 4
-"""How many saves of a series are looked into: each look is a request on an object store."""
+"""How many saves of a series are opened to classify it. Each costs a request on an object store."""
 
 _Series = list[tuple[SaveName, Location]]
 
@@ -67,21 +67,21 @@ def _script_saves(folder: Location, request: ReadRequest) -> list[Save]:
     runs = [found for found in runs if not _COPY.search(found[0][1].name)] or runs
     paths = {path for found in runs for _, path in found}
     companions: dict[tuple[int, int], list[Location]] = {}
-    for name, path in named if len(runs) == 1 else ():
-        if path not in paths and (_STATE.search(path.name) or _COPY.search(path.name)):
+    for name, path in named:
+        if len(runs) == 1 and path not in paths and (_STATE.search(path.name) or _COPY.search(path.name)):
             companions.setdefault((name.epoch, name.step), []).append(path)
     return [Save(name.step, path, companions.get((name.epoch, name.step), ())) for name, path in named if path in paths]
 
 
 class Sample(NamedTuple):
-    """A save that was looked into, with the number in its name."""
+    """An opened save, with the number in its name."""
 
     number: int
     checkpoint: Checkpoint
 
 
 def _is_run(series: _Series) -> bool:
-    """`ckpt_0`, `ckpt_1`, ... may as well be the ranks of one save, and one rank must never pass for the whole."""
+    """Whether numbered entries are steps. `ckpt_0`, `ckpt_1`, ... may also be the ranks of a single save."""
     # The newest may be unfinished.
     looked_at = series[-_MAX_SAMPLES:]
     if not any(match(path) > Match.WEAK for _, path in reversed([series[0], *looked_at])):
@@ -139,7 +139,6 @@ def name_tracks_progress(earlier: Sample, later: Sample) -> bool:
 
 
 def have_equal_weights(first: Checkpoint, second: Checkpoint) -> bool:
-    """It stops at the first tensor that differs."""
     from ..engine.jobs import Job
     from ..engine.measures import Compare
     from ..engine.runner import Resources, run

@@ -47,7 +47,7 @@ def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
 
 
 def copy_checks(checkpoint: Checkpoint, dtype: str | None) -> list[Check]:
-    """A cast makes a model for use, so it must be finite. A plain copy is looked at only if its log gives a reason."""
+    """NaN checks for a write: always with a cast, and for a plain copy only if the logged loss diverged."""
     if not dtype:
         return _finite_checks(checkpoint.weights) if logs_divergence(checkpoint) else []
     # A wider type is made from the masters, so those are what the copy reads.
@@ -57,7 +57,7 @@ def copy_checks(checkpoint: Checkpoint, dtype: str | None) -> list[Check]:
 
 
 def _finite_checks(weights: dict[str, Tensor]) -> list[Check]:
-    """For NaN and Inf in the weights. Masks and the like may be infinite, as in `validate`."""
+    """Checks for NaN and Inf in the weights. Masks and the like may be infinite, as in `validate`."""
     from .validation.numbers import Count
     from .validation.rules import NON_FINITE
     from .validation.values import ValueScan

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.facts import COUNT, FACTS, NAMES, UNSET, Facts, agree, check_facts, is_about_model
 from ..engine.location import PathLike, locate
-from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, unknown_choice
+from ..errors import CkptError, DamagedError, UnknownFactError, UsageError, suggestion, unknown_choice
 
 if TYPE_CHECKING:
     from ..engine.output import OutputFile
@@ -31,7 +31,7 @@ _ONLY_FILLS = "A fact only fills in what the files lack, and never changes a sto
 
 
 class GivenFacts(Facts):
-    """What readers are told: the facts of --assume, over the model's keys from --config."""
+    """The facts passed to readers: those of --assume, and then the model's keys from --config."""
 
     def __init__(self, config: Mapping[str, Any], assumed: Mapping[str, Any], shared: Collection[str] = ()) -> None:
         super().__init__({**{key: value for key, value in config.items() if is_about_model(key)}, **assumed})
@@ -48,7 +48,7 @@ class _AppliedFacts(Facts):
 def given_facts(
     config: PathLike | Mapping[str, Any] | None, assume: Mapping[str, Any] | None, shared: Collection[str] = ()
 ) -> GivenFacts:
-    """Checked once, to pass on as `assume`. `shared` are the keys that were given for two checkpoints at once."""
+    """Check --config and --assume once, to pass on as `assume`. `shared` keys were given for two checkpoints."""
     if isinstance(assume, GivenFacts):
         return assume
     stored = {} if config is None else config if isinstance(config, Mapping) else _read_config(config)
@@ -134,7 +134,7 @@ def _require_same_computation(checkpoint: Checkpoint, merged: Mapping[str, Any])
     from .differences.configs import differing_settings, settings_of
 
     stored = checkpoint.config
-    # A framework's format records only some keys, so only there does a key that is absent say nothing.
+    # Only a complete config.json means something by an absent key. Frameworks record just some keys.
     is_whole = "architectures" in stored
     for key, old, new in differing_settings(settings_of(stored), settings_of(merged), rounded=True):
         if _MAY_VARY.search(key) or key in _MODEL_NUMBERS:
@@ -163,8 +163,6 @@ def _can_override(checkpoint: Checkpoint, key: str, value: Any) -> bool:
 def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None:
     if key in NAMES or key in checkpoint.config:
         return
-    from difflib import get_close_matches
-
     from ..architectures.catalogue import config_keys
     from ..architectures.recognition import recognise
 
@@ -172,10 +170,9 @@ def _require_known(key: str, checkpoint: Checkpoint, model_type: object) -> None
         model_type = found.family.model_type
     known = {*NAMES, "betas", *checkpoint.config, *config_keys(model_type)}
     if key not in known:
-        guess = "".join(f"Did you mean {name}? " for name in get_close_matches(key, sorted(known), n=1))
         raise UnknownFactError(
             f"--assume {key} is neither a fact that ckpttool knows nor a key of this model's config",
-            remedy=f"{guess}--config FILE gives any other key of a config.json.",
+            remedy=f"{suggestion(key, known)} --config FILE gives any other key of a config.json.".lstrip(),
         )
 
 
@@ -268,7 +265,7 @@ def require_used(
 
 
 def _fits_tensors(checkpoint: Checkpoint, key: str) -> bool:
-    """Whether it is one of those by which a known model's tensors were checked, arranged or named."""
+    """Whether this fact was used to check, arrange or name the tensors of a known architecture."""
     from ..architectures.config import COUNTS
     from ..architectures.recognition import recognise
 

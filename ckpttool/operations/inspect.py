@@ -124,13 +124,8 @@ def fold_names(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
             _numbers(sorted(set(column), key=natural_order))
             for column in zip(*map(_NUMBER.findall, names), strict=True)
         ]
-        rows.append(
-            (
-                "".join(text + numbers for text, numbers in zip(texts, [*ranges, ""], strict=True)),
-                len(names),
-                tensors[names[0]],
-            )
-        )
+        pattern = "".join(text + numbers for text, numbers in zip(texts, [*ranges, ""], strict=True))
+        rows.append((pattern, len(names), tensors[names[0]]))
     return rows
 
 

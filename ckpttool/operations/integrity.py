@@ -1,4 +1,4 @@
-"""The checks of stored redundancy, which run both during a copy and in `validate`."""
+"""Checks of replicas and stored checksums, which run both during a copy and in `validate`."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ def _open_newest(saves: list[Save], request: ReadRequest, forced: Format | None)
         try:
             opened = open_save(save, request, forced)
             require_sound(opened.checkpoint)
-            # With nothing else to choose, it is for the command to say what NaN means.
+            # A lone save is opened even with NaN weights, and the command decides what to do about them.
             if len(saves) > 1:
                 require_finite(opened.checkpoint, Resources())
         except DamagedError as error:

@@ -105,7 +105,7 @@ def prune(
 
 
 class _Planner:
-    """Goes from the newest save down, so that each one meets only the later saves that stay."""
+    """Decides from the newest save to the oldest, comparing each with the later saves that are kept."""
 
     def __init__(self, run: Run, entries: list[Entry], keep: int, resources: Resources, quick: bool) -> None:
         self.run, self.entries, self.keep, self.resources, self.quick = run, entries, keep, resources, quick
@@ -148,14 +148,14 @@ class _Planner:
         series = [new for new in self.kept if series_of(new.save) == series_of(old.save)]
         objections = [why_unrelated(old, new, self.run.order) for new in series]
         later = [new for new, objection in zip(series, objections, strict=True) if not objection]
-        # Only the first that passes has its values read, so broken saves never take the place of good ones.
+        # Skip broken saves until one is valid, so that they do not count towards --keep.
         later = list(dropwhile(lambda new: self._fault(new.save, self.quick), later))
         steps = {new.save.step for new in later}
         if len(steps) < self.keep or old.save.step in steps:
             if fault := entry.problem or self._fault(old.save, self.quick or bool(later)):
                 return f"it is too new to delete, though not valid: {fault}"
             return _RECENT if later else next(filter(None, objections), _NEWEST)
-        # It may be damaged, but this raises if it cannot be judged.
+        # Damage is no reason to keep it. This call is here to raise if it cannot be validated at all.
         self.run.fault(old.save, self.resources, quick=True)
         if elsewhere := old.files_elsewhere():
             return f"its tensors are also in {some(elsewhere)}"
@@ -166,7 +166,7 @@ class _Planner:
         return what_is_lost(old, later[0])
 
     def _fault(self, save: Save, quick: bool) -> str | None:
-        """A save that cannot be judged replaces nothing."""
+        """The save's first validation error, cached. Failing to validate it counts as an error."""
         if (save.path, quick) not in self._faults:
             try:
                 fault = self._faults.get((save.path, False)) or self.run.fault(save, self.resources, quick)
@@ -220,7 +220,7 @@ def _best_by_record(run: Run, kept: list[Checkpoint]) -> dict[str, str]:
 
 
 def _why_unsafe_to_delete(run: Run, save: Save, entry: Entry) -> str | None:
-    """Why an old save is not certain to be a mere checkpoint that nobody is writing."""
+    """A reason to keep an old save: it may be in use, a link, or more than a checkpoint."""
     if "best" in save.path.name.lower():
         return "its name calls it the best"
     if entry.state == "unknown":
@@ -239,7 +239,7 @@ def _why_unsafe_to_delete(run: Run, save: Save, entry: Entry) -> str | None:
             return f"it may still be being written: it holds {some(busy)}"
     # What is left of a broken save may be detected as a simpler format than the one that wrote it.
     unexpected = min((owner.unexpected_files(save.path) for owner in (adapter, *run.frameworks)), key=len)
-    # What a script saves with each model is its own affair, and the save that replaces this one has those files too.
+    # Allow a script's own state files. The save that replaces this one is known to have them too.
     unexpected = [name for name in unexpected if run.frameworks or not _SCRIPT_STATE.fullmatch(name)]
     return f"it also holds {some(unexpected)}, which is no part of a checkpoint" if unexpected else None
 
@@ -249,7 +249,7 @@ def _canonical_path(path: Location) -> str:
 
 
 def _keep_referenced(folder: Location, saves: list[Save], reasons: list[str | None]) -> None:
-    """By a pointer file, by a link such as `best -> step-10`, or by a kept save that shares or links to its files."""
+    """Keep saves that a pointer file, a link such as `best -> step-10`, or a kept save refers to."""
     owned = {member.path for save in saves for member in members(save)}
     entries = [folder / name for name in sorted(folder.storage.names(folder.path)) if not name.endswith(_TRASH)]
     others = [entry for entry in entries if entry.path not in owned]
@@ -303,7 +303,7 @@ def _links(path: Location) -> Iterator[Location]:
 
 
 def _stamps(save: Save) -> dict[str, Status | None]:
-    """Asked of the storage anew, not of what the locations remember."""
+    """The current size and time of each file, bypassing what `Location` has cached."""
     fresh = [locate(member.path) for member in members(save)]
     return {file.path: file.status() for file in seals.files_of(fresh)}
 
@@ -323,7 +323,7 @@ def _require_unchanged(
 
 
 def _delete(run: Run, save: Save) -> None:
-    """No moment leaves a part that passes for the whole: a completion marker goes first, then the weights."""
+    """Remove the completion marker first and then the weights, so that a half-deleted save never looks complete."""
     weights: set[str | None] = set()
     with suppress(CkptError):
         weights = set(map(file_of, run.open(save).checkpoint.weights.values()))

@@ -31,7 +31,7 @@ class Contents(NamedTuple):
     state: dict[str, None]
     """What it holds besides weights, in words, the most important first."""
     is_script: bool
-    """No framework's naming says what the number in its name means."""
+    """It was saved by a custom script, so the number in its name may not be a step."""
 
     @classmethod
     def of(cls, save: Save, checkpoint: Checkpoint, is_script: bool) -> Contents:
@@ -58,7 +58,7 @@ def _state(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _files(save: Save, is_script: bool) -> Iterator[str]:
-    """Without their numbers, since the step and the count of ranks and shards may change."""
+    """The save's file names without their numbers, since the step and the count of shards may change."""
     for member in members(save):
         # A script's optimizer_100.pt is not read with its model_100.pt, so nothing else has shown it to be whole.
         if is_script and member != save.path and match(member):
@@ -76,7 +76,7 @@ def _without_numbers(text: str) -> str:
 
 
 def why_unrelated(old: Contents, new: Contents, order: str | None) -> str | None:
-    """Why `new`, of the same series, is not shown to be a later save of the same run."""
+    """Why `new` may not be a later save of the same run as `old`, or None if it is one."""
     name = new.save.path.name
     ours, theirs = ({key: t.shape for key, t in each.checkpoint.with_aliases().items()} for each in (old, new))
     if odd := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
@@ -105,7 +105,7 @@ def _numbers_are_steps(old: Contents, new: Contents) -> bool:
 
 
 def what_is_lost(old: Contents, new: Contents) -> str | None:
-    """What would be lost with `old`, though `new` continues it."""
+    """What `old` holds that the later save `new` lacks, or None."""
     name, theirs = new.save.path.name, new.checkpoint.with_aliases()
     if lost := next((part for part in old.state if part not in new.state), None):
         return f"{name} has no {lost}"

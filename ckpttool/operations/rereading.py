@@ -30,9 +30,8 @@ class Reread:
             for offset, segment in file.with_offsets():
                 if isinstance(segment, Tensor):
                     places.append(f"{file.path or output.name} at offset {offset:,}")
-                    jobs.append(
-                        Job(Compare(exact=True), [segment, stored(path.source(), offset, segment.dtype, segment.shape)])
-                    )
+                    written = stored(path.source(), offset, segment.dtype, segment.shape)
+                    jobs.append(Job(Compare(exact=True), [segment, written]))
         try:
             layout = {"vpp": self.request.layout.vpp} if self.request.layout.vpp else {}
             reread = open_sound(output, self.target.name, assume=layout).checkpoint if self.target.can_read else None
@@ -51,7 +50,7 @@ class Reread:
 
 
 def _forget_cached_pages(path: Location) -> None:
-    """Make the check read the disk, where the file has been synced."""
+    """Drop the file from the page cache, so that the check reads the disk if the file was synced."""
     if path.is_local and hasattr(os, "posix_fadvise"):
         with open(path.path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

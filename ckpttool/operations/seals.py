@@ -77,7 +77,7 @@ def seal(
 
 
 def _members(opened: Opened) -> list[Location]:
-    """The path, what its run folder counts to it, and any other file that its tensors are in."""
+    """The checkpoint's path, the other members of its save, and any other file that its tensors are in."""
     path = opened.path
     siblings = [opened.save] if opened.save else saves_in(path.parent) if re.search("[0-9]", path.name) else []
     saved = [

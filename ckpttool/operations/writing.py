@@ -65,7 +65,8 @@ class Plan(NamedTuple):
                 raise finding.error()
         findings = collect_findings(self.checks, results.values)
         if diverged := [finding for finding in findings if finding.code == "non-finite"]:
-            first, more = diverged[0], f", and {len(diverged) - 1:,} more weights are not finite" * (len(diverged) > 1)
+            first = diverged[0]
+            more = f", and {len(diverged) - 1:,} more weights are not finite" if len(diverged) > 1 else ""
             report.lose(f"{first.tensor}: {first.message}{more}", "Use an earlier checkpoint.")
         for finding in (finding for finding in findings if finding not in diverged):
             if finding.code in (faults.REPLICAS_DIFFER.code, faults.REPLICAS_DRIFTED.code):
@@ -108,7 +109,7 @@ def execute(
     stage, replaced = None, None
     try:
         with staging as stage:
-            # Only now, because entering may have put back a checkpoint that a killed run was replacing.
+            # List DST only now, because opening the staging may have restored it after a killed run.
             replaced = stage.listing(plan.files)
             plan.require_replaceable(force)
             plan.check_results(stage.write(work, resources), report)
@@ -133,6 +134,7 @@ def execute(
 
 
 def _remove_seals(destination: Location, report: Report) -> None:
-    for seal in () if fnmatchcase(destination.name, SEAL_PATTERN) else seals_of(locate(destination.path)):
-        seal.storage.remove(seal.path)
-        report.add("dropped", "the seal of the replaced checkpoint")
+    if not fnmatchcase(destination.name, SEAL_PATTERN):
+        for seal in seals_of(locate(destination.path)):
+            seal.storage.remove(seal.path)
+            report.add("dropped", "the seal of the replaced checkpoint")

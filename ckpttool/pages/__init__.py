@@ -14,7 +14,7 @@ HEAD = (
 
 
 def write_page(path: str, page: str) -> None:
-    """Only an earlier page of ours is replaced, so that a slip of the hand cannot cost another file."""
+    """Overwrite only a page that ckpttool wrote, so that a mistyped path cannot destroy another file."""
     target = Path(path)
     if target.is_file():
         with target.open("rb") as file:

@@ -38,11 +38,8 @@ def document(title: str, sections: Iterable[str], verdict: tuple[bool, str] | No
 
 def section(heading: str, body: str, *notes: str, wide: bool = False) -> str:
     paragraphs = "".join(f"<p>{text(note)}</p>" for note in notes)
-    return (
-        f'<section class="{"wide" * wide}"><h2>{text(heading)}</h2>{body}{paragraphs}</section>'
-        if body or notes
-        else ""
-    )
+    content = f"<h2>{text(heading)}</h2>{body}{paragraphs}"
+    return f'<section class="{"wide" if wide else ""}">{content}</section>' if body or notes else ""
 
 
 def facts(pairs: Iterable[tuple[str, object]]) -> str:
@@ -52,7 +49,7 @@ def facts(pairs: Iterable[tuple[str, object]]) -> str:
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     head = "".join(f"<th>{text(header)}" for header in headers)
     body = "".join("<tr>" + "".join(f"<td>{text(cell)}" for cell in row) for row in rows[:_MOST_ROWS])
-    more = f"<p>and {len(rows) - _MOST_ROWS:,} more; --json lists them all</p>" * (len(rows) > _MOST_ROWS)
+    more = f"<p>and {len(rows) - _MOST_ROWS:,} more; --json lists them all</p>" if len(rows) > _MOST_ROWS else ""
     return f'<table class="rows"><thead><tr>{head}<tbody>{body}</table>{more}' if rows else ""
 
 
@@ -79,7 +76,7 @@ def grid(cells: Mapping[str, Mapping[str, float]], columns: Sequence[str], label
 
     names = sorted(cells, key=natural_order)
     rows = "".join(f"<tr><th>{text(name)}" + "".join(cell(name, c) for c in columns) for name in names[:_MOST_ROWS])
-    more = f"<p>and {len(names) - _MOST_ROWS:,} more files</p>" * (len(names) > _MOST_ROWS)
+    more = f"<p>and {len(names) - _MOST_ROWS:,} more files</p>" if len(names) > _MOST_ROWS else ""
     return f'<table class="grid"><thead><tr><th>{"".join(f"<th>{text(c)}" for c in columns)}<tbody>{rows}</table>{more}'
 
 
@@ -96,9 +93,8 @@ def chart(series: Mapping[str, Sequence[Point]], x_label: str) -> str:
     def at(x: float, y: float) -> Point:
         across = (x - left) / (right - left) if right > left else 0.5
         up = (y - low) / (high - low)
-        return round(_LEFT + across * (_WIDTH - _LEFT - _MARGIN), 1), round(
-            _HEIGHT - _BOTTOM - up * (_HEIGHT - _BOTTOM - _MARGIN), 1
-        )
+        width, height = _WIDTH - _LEFT - _MARGIN, _HEIGHT - _BOTTOM - _MARGIN
+        return round(_LEFT + across * width, 1), round(_HEIGHT - _BOTTOM - up * height, 1)
 
     parts = [f'<text x="{(_WIDTH + _LEFT) / 2}" y="{_HEIGHT - 2}" text-anchor="middle">{text(x_label)}</text>']
     for value in (low + (high - low) * quarter / 4 for quarter in range(5)):
@@ -111,9 +107,8 @@ def chart(series: Mapping[str, Sequence[Point]], x_label: str) -> str:
     for number, (name, points) in enumerate(lines.items()):
         colour, placed = f"var(--c{number % 6})", [at(*point) for point in points]
         # Dashes keep a line visible where it lies on top of another.
-        stroke = (
-            f"stroke:{colour};stroke-width:2;fill:none;stroke-dasharray:{'none' if not number else f'{4 + number} 5'}"
-        )
+        dashes = f"{4 + number} 5" if number else "none"
+        stroke = f"stroke:{colour};stroke-width:2;fill:none;stroke-dasharray:{dashes}"
         parts.append(f'<polyline points="{" ".join(f"{x},{y}" for x, y in placed)}" style="{stroke}"/>')
         parts += [f'<circle cx="{x}" cy="{y}" r="{2 if number else 3}" style="fill:{colour}"/>' for x, y in placed]
         keys.append(f'<span class="key"><i style="background:{colour}"></i>{text(name)}</span>')

@@ -42,7 +42,7 @@ def _rank_grid(result: Inspection) -> str:
     root, weights = result.checkpoint.path.rstrip("/") + "/", result.tensors
     layers = sorted({layer for name in weights if (layer := layer_of(name)) is not None})
     cells: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    columns = dict.fromkeys(["input"] * bool(layers) + list(map(str, layers)))
+    columns = dict.fromkeys(["input", *map(str, layers)] if layers else [])
     for name, tensor in weights.items():
         layer = layer_of(name)
         is_input = layers and any(word in name for word in ("embed", "wte", "wpe"))

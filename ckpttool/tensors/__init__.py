@@ -1,1 +1,1 @@
-"""Lazy tensors, the inert trees that hold them, and the arithmetic of layouts. Nothing here opens a file."""
+"""Lazy tensors, safe stand-ins for pickled objects, and shard arithmetic. Nothing here opens a file."""

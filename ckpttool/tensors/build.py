@@ -1,4 +1,4 @@
-"""Ways to make a tensor: from a file's bytes, from values, and from the boxes that ranks hold."""
+"""Ways to make a tensor: from a file's bytes, from values, and from the shards that ranks hold."""
 
 from __future__ import annotations
 
@@ -19,26 +19,11 @@ from .tensor import Tensor, View, concat, contiguous, zeros
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_STRUCT_CODES = dict(
-    zip(
-        (
-            "float64",
-            "float32",
-            "float16",
-            "int64",
-            "int32",
-            "int16",
-            "int8",
-            "uint64",
-            "uint32",
-            "uint16",
-            "uint8",
-            "bool",
-        ),
-        "dfeqihbQIHB?",
-        strict=True,
-    )
-)
+_STRUCT_CODES = {
+    "float64": "d", "float32": "f", "float16": "e", "bool": "?",
+    "int64": "q", "int32": "i", "int16": "h", "int8": "b",
+    "uint64": "Q", "uint32": "I", "uint16": "H", "uint8": "B",
+}  # fmt: skip
 
 Box = tuple[Sequence[int], Tensor]
 """Where a piece starts in the whole tensor, and the piece."""
@@ -154,7 +139,7 @@ def file_of(tensor: Tensor) -> str | None:
 
 
 def sources_of(tensors: Iterable[Tensor]) -> set[Source]:
-    """The sources of all operands: a quick superset of those that are read."""
+    """Every source that the tensors refer to. It is quick, but may include some that a slice never reads."""
     found, level = set[Source](), set(tensors)
     while level:
         found.update(node.source for node in level if type(node) is View and node.numel)

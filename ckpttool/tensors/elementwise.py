@@ -44,7 +44,7 @@ class Mapped(Tensor):
         if self.numel <= _ELEMENTS_AT_ONCE:
             self.operation.apply(self.inputs, out, reader)
             return
-        # An operation holds its inputs and temporaries, so it goes by halves, in the order of the stored bytes.
+        # Halve the tensor to bound the operation's memory, along the axis that is outermost in the file.
         leaf = next(self.views())
         strides = leaf.strides if leaf.ndim == self.ndim else (0,) * self.ndim
         axis = max((axis for axis, length in enumerate(self.shape) if length > 1), key=strides.__getitem__)
@@ -68,7 +68,7 @@ def map_elements(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -
 
 
 def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]]:
-    """Each computation in the recipes, after a number for its place that is the same in every process."""
+    """Each elementwise operation under `tensors`, with a node number that is the same in every process."""
     nodes = list(dict.fromkeys(tensors))
     seen = set(nodes)
     for place, node in enumerate(nodes):
@@ -80,7 +80,7 @@ def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]
 
 
 def changes_values(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
-    """Whether `after` holds more than the elements of `before`, in any arrangement, and zeros."""
+    """Whether `after` has values that are neither zeros nor rearranged elements of `before`."""
     if not (new := set(after).difference(before)):
         return False
     computed = {id(operation) for _, operation in walk_operations(new)}

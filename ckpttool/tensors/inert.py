@@ -24,7 +24,7 @@ class Global(NamedTuple):
 
 
 class Ref(NamedTuple):
-    """A hole in a format's native tree, to be filled from the checkpoint when that format is written again."""
+    """A placeholder in `Checkpoint.native`, filled from the checkpoint when that format is written again."""
 
     kind: str
     key: Any = None

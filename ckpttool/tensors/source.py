@@ -60,7 +60,7 @@ class Source(ABC):
         return self.max_gap > Source.max_gap
 
     def identity(self) -> object:
-        """Plain data that is the same in a later process exactly if the bytes are."""
+        """Plain data that identifies these bytes across processes, for --resume."""
         return [
             value.identity() if isinstance(value, Source) else value
             for value in vars(self).values()

@@ -1,4 +1,4 @@
-"""A tensor of which every rank has an equal share, described in a size that does not grow with the ranks."""
+"""A tensor split evenly over the flat buffers of all ranks, as in ZeRO-3, without an object for each rank."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FEW_RANKS = 8
 
 
 class Striped(Tensor):
-    """The elements from `first` on. Its pieces are made only while they are used."""
+    """The elements from flat index `first` on. The slice of each rank is created only when it is needed."""
 
     __slots__ = ("buffers", "first", "offset", "width")
 
@@ -73,7 +73,7 @@ class Striped(Tensor):
 
 
 def striped(buffers: Sequence[Tensor], offset: int, width: int, shape: Shape) -> Tensor:
-    """The tensor whose elements are `width` from each flat buffer in turn, each time from `offset` on."""
+    """Take `width` elements at `offset` from each flat buffer, concatenate them, and cut the result to `shape`."""
     if prod(shape) > width * len(buffers) or not 0 <= offset <= min(buffer.shape[0] for buffer in buffers) - width:
         raise ValueError(f"{len(buffers)} shares of {width} elements at {offset} cannot fill the shape {list(shape)}")
     return Striped(buffers, offset, width, 0, shape).simplified() if prod(shape) else zeros(buffers[0].dtype, shape)

@@ -1,7 +1,7 @@
-"""A tensor is a dtype, a shape and a lazy recipe for its bytes.
+"""A lazy tensor: a dtype, a shape and an expression that says where its bytes are.
 
 Slicing, reshaping and permuting are pushed down to the leaves, so a region of any tensor names only the bytes it needs.
-The recipes here turn into one another, which is why they share a module.
+The subclasses create one another, which is why they share a module.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _ZEROS = MemorySource(bytes(16))
 MANY_PARTS = 32
-"""From so many parts on, work that would touch each of them waits until a block is read."""
+"""A concatenation of this many parts is not sliced by column until a block of it is read."""
 
 
 class Tensor(ABC):
@@ -165,7 +165,7 @@ class Tensor(ABC):
             yield from operand.views()
 
     def uncropped(self) -> Tensor | None:
-        """A tensor whose rows hold all that this one's rows read, if other column shards are likely to share it."""
+        """The full-width tensor that this is a column shard of, so that all shards can share one read of its rows."""
         return None
 
     @abstractmethod
@@ -176,7 +176,7 @@ class Tensor(ABC):
     def _take(self, axis: int, indices: range) -> Tensor: ...
 
     def _take_eagerly(self, axis: int, indices: range) -> Tensor:
-        """`_take`, even where that would answer with a `Cropped`."""
+        """`_take`, but slicing the parts now instead of returning a `Cropped`."""
         return self._take(axis, indices)
 
     @abstractmethod
@@ -308,7 +308,7 @@ class Concat(Tensor):
 
 
 class Reshaped(Tensor):
-    """Another tensor's elements in a shape that its own recipe cannot express, such as shards that end mid-row."""
+    """A reshape that cannot be pushed down to the leaves, as when shards end in the middle of a row."""
 
     __slots__ = ("base",)
 
@@ -354,7 +354,7 @@ class Reshaped(Tensor):
         return permuted.reshape(*(self.shape[axis] for axis in order))
 
     def _slabs(self, old: list[int], new: list[int]) -> list[Tensor]:
-        """Cut along a group's first axis into simpler tensors: at the base's seams if it has any, else row by row."""
+        """Cut along the first of the axes `new`: where the base's parts meet if it has parts, or else row by row."""
         length = self.shape[new[0]]
         cuts: Iterable[int] = range(length + 1)
         if isinstance(self.base, Concat) and self.base.axis == old[0]:
@@ -364,7 +364,7 @@ class Reshaped(Tensor):
 
 
 class Cropped(Tensor):
-    """Some columns of a tensor whose rows are in many parts. Cutting each part for each shard would fill the memory."""
+    """A deferred column slice of a tensor in many parts. Slicing each part for each shard would fill the memory."""
 
     __slots__ = ("axis", "base", "indices")
 

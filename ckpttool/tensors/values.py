@@ -14,7 +14,7 @@ from .shapes import round_up
 Bits = NDArray[Any]
 
 BLOCK_ELEMENTS = 1 << 19
-"""Smaller blocks are no quicker, and threads would spend their time handing each other the interpreter's lock."""
+"""Smaller blocks are no faster, and make threads contend for the GIL."""
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 """The largest relative distance between neighbouring values."""
@@ -29,13 +29,13 @@ FIRST_NON_FINITE = {
     "float8_e5m2": 0x7C,
 }
 _MAY_OVERFLOW = {BFLOAT16: 0x7F7F, FLOAT16: 0x477F}
-"""By the high half of a float32."""
+"""A float32 whose magnitude has these high 16 bits, or more, may overflow the type."""
 _BFLOAT16_NAN = 0x7FC0
 _thread = threading.local()
 
 
 def scratch_arrays(count: int, *dtypes: Any) -> list[NDArray[Any]]:
-    """Arrays that serve until this thread's next call. Fresh ones of this size would cost more than the arithmetic."""
+    """Reused arrays, valid until this thread's next call. Allocating new ones costs more than the arithmetic."""
     pitch = round_up(count * max(np.dtype(dtype).itemsize for dtype in dtypes), 64)
     if len(getattr(_thread, "memory", ())) < pitch * len(dtypes):
         _thread.memory = np.empty(pitch * len(dtypes), np.uint8)
@@ -95,7 +95,7 @@ def _has_overflow(values: NDArray[Any], out: NDArray[Any], target: DType) -> boo
 
 
 def high_halves(bits: Bits, out: Bits) -> None:
-    """Of flat 32-bit numbers. Narrowing a view that starts two bytes later spares a shift."""
+    """Put the high 16 bits of each 32-bit number in `out`. A view offset by two bytes saves a shift."""
     np.copyto(out[:-1], bits.view(np.uint8)[2:-2].view(np.uint32), casting="unsafe")
     out[-1] = bits[-1] >> 16
 
@@ -117,7 +117,7 @@ def _round_to_16_bits(bits: Bits, out: Bits, target: DType) -> bool:
 def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
     low, odd, carry = scratch_arrays(bits.size, np.uint16, np.uint16, np.bool_)
     np.copyto(low, bits, casting="unsafe")
-    # An odd result tips a tie over.
+    # Ties round to even.
     low |= np.bitwise_and(high, 1, out=odd)
     high += np.greater(low, 0x8000, out=carry)
 
@@ -139,7 +139,7 @@ def _round_to_float16(bits: Bits, high: Bits) -> None:
 
 
 class Excess(NamedTuple):
-    """How many elements are beyond a limit, and the worst one's measure."""
+    """How many elements exceed a limit, and the worst value among them."""
 
     elements: int = 0
     worst: float = 0.0
@@ -149,7 +149,7 @@ class Excess(NamedTuple):
 
 
 def rounding_error(weight: Bits, dtype: DType, master: Bits, master_dtype: DType) -> Excess:
-    """Either neighbour of the master passes, since some trainers round stochastically."""
+    """The elements of `weight` that are not `master` rounded up or down. Some trainers round stochastically."""
     if dtype == master_dtype and np.array_equal(weight, master):
         return Excess()
     if (dtype, master_dtype) == (BFLOAT16, FLOAT32):

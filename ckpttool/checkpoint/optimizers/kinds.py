@@ -37,7 +37,7 @@ class Kind(NamedTuple):
     signature: str
     """The settings that all of its groups have."""
     slots: tuple[str, ...]
-    """Those that every update leaves behind."""
+    """The slots that exist after any update."""
     optional_slots: str = ""
     torch_class: str = ""
     numbers: Settings = {}  # noqa: RUF012
@@ -131,7 +131,7 @@ def presume(slots: Set[str], groups: Sequence[Settings]) -> str | None:
     own, settings = slots - COMMON_SLOTS, {key for group in groups for key in group}
     if not own:
         return None if settings else "adamw"
-    # Groups with these are whole, so `recognise` has had its say. Muon's may be SGD's without the switches.
+    # Groups with these keys are complete, and `recognise` rejected them. Muon's can look like SGD's.
     if not settings.isdisjoint(("momentum", "foreach")):
         return None
     name = "adamw" if own >= {*MOMENTS} else "sgd"

@@ -83,7 +83,7 @@ def check_master(master: Tensor, weight: Tensor, name: str) -> Tensor:
 
 
 def with_whole_masters(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
-    """A remainder means something only beside its bfloat16 weight, and to the optimizer that wrote it."""
+    """Turn the `master_remainder` of these weights into a full master, which other optimizers can use."""
     masters = checkpoint.masters()
 
     def whole(name: str, slots: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def with_whole_masters(checkpoint: Checkpoint, names: Collection[str]) -> Checkp
 
 
 def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """PyTorch's mixed precision keeps one copy, in float32, from which a 16-bit model loads the same rounded values."""
+    """Replace the weights by their masters, since PyTorch's mixed precision keeps only the float32 copy."""
     # An optimizer that keeps masters in its own state dict needs them there.
     wrapped = [optimizer for optimizer in checkpoint.optimizers if "master_slot" not in optimizer.rule]
     if not (taken := replace(checkpoint, optimizers=wrapped).masters()):

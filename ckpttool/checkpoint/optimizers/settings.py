@@ -38,7 +38,7 @@ def stored_facts(optimizer: Optimizer) -> Iterator[tuple[str, Any]]:
     yield "learning_rate", (optimizer.rule.get("schedule") or {}).get("peak")
     yield from ((key, optimizer.rule.get(key)) for key in RULE_FACTS)
     yield "optimizer", optimizer.kind
-    # The two differ only in their weight decay, which the files may not tell apart.
+    # Adam and AdamW differ only in how they apply weight decay, which the files may not show.
     has_decay = any(group.settings.get("weight_decay") for group in optimizer.groups)
     if optimizer.kind in ADAMS and (optimizer.rule.get("decay_assumed") or not has_decay):
         yield from (("optimizer", kind) for kind in ADAMS)

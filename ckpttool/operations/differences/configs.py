@@ -28,7 +28,7 @@ _CHOSEN_BY_FRAMEWORK = (*_SHOWN_BY_WEIGHTS, "model_type", "architectures", "voca
 
 
 def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_only: bool, any_dtype: bool) -> None:
-    """A key on one side counts between two whole configs. A framework's format records only some keys."""
+    """A key that only one side has is a difference only between complete configs: frameworks record just some."""
     if a.config == b.config:
         return
     ours, theirs = (settings_of(portable_config(side.config, Report(allow_loss=True))) for side in (a, b))

@@ -34,7 +34,7 @@ _BOOKKEEPING = re.compile(r"^progress\.|log_history|total_flos|(_dir|_path|run_n
 
 
 def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
-    """A part on one side only is lost if the other side has a place for it. Otherwise it is not compared."""
+    """State that only one side has is a difference if the other format could store it. If not, it is skipped."""
     ours, theirs = (_fields(side, all_settings=a.format == b.format) for side in (a, b))
     same_ranks = a.layout.mesh() == b.layout.mesh()
     same_framework = a.format == b.format or bool(a.native.keys() & b.native.keys())
@@ -105,7 +105,7 @@ def _fields(checkpoint: Checkpoint, *, all_settings: bool) -> dict[str, Any]:
         state[label] = True
         state |= {f"{label} {key}": value for key in ("kind", "step") if (value := getattr(optimizer, key)) is not None}
         if optimizer.kind == "adam" and all(group.settings.get("weight_decay") == 0 for group in optimizer.groups):
-            # The two differ only in how they decay.
+            # Without weight decay, Adam and AdamW are the same.
             state[f"{label} kind"] = "adamw"
         for name, settings in optimizer.settings_of().items():
             keys = (key for key in settings if key in _SHARED_SETTINGS or (all_settings and key not in _IMPLEMENTATION))
@@ -128,7 +128,7 @@ def _collapse_groups(value: Any) -> Any:
 
 
 def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout: bool) -> None:
-    """What only one format has a place for counts where its name shows that a resume reads it."""
+    """Compare format-specific fields. They count as differences only where the name shows that a resume uses them."""
     for name in {**a.native, **b.native}:
         if not (same_layout and name in a.native and name in b.native):
             if any(format_of(side).state != "never" and name in side.native for side in (a, b)):
@@ -145,7 +145,7 @@ def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout:
 
 
 def _leaves(tree: Any) -> dict[str, Any]:
-    """By dotted path, without what the checkpoint's own fields hold."""
+    """The tree's leaves by dotted path, without the `Ref` placeholders."""
     return {
         ".".join(map(str, path)): _comparable(node)
         for path, node in walk(tree)

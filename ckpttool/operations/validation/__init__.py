@@ -93,7 +93,7 @@ def _known_codes(codes: list[str]) -> list[str]:
 
 
 def _verdict(path: Location, request: _Request) -> Verdict:
-    """What stops the checks cannot be ignored, since a pass would then mean nothing."""
+    """Validate one path. --ignore does not apply to damage that stops the checks, or a pass would mean nothing."""
     try:
         opened = open_path(path, request.source_format, None, request.facts, request.options, request.quick)
     except DamagedError as error:

@@ -22,7 +22,7 @@ _WHAT_CHANGES = {"dp": "the global batch, the data position or the random states
 
 
 def parse_expectations(expect: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked before any checkpoint is opened, so that a typing error is never taken for a verdict."""
+    """Parse --expect before opening anything, so that a typo is a usage error and not a failed validation."""
     return {key: _parse_value(key, str(value).strip()) for key, value in expect.items()}
 
 
@@ -72,7 +72,7 @@ def _dtype(checkpoint: Checkpoint, dtype: dtypes.DType, source: str) -> Iterator
     """The dtype of most elements counts, since norms and buffers often stay wider."""
     elements: Counter[dtypes.DType] = Counter()
     for tensor in checkpoint.weights.values():
-        elements[tensor.dtype] += tensor.numel * (tensor.dtype.is_float or not dtype.is_float)
+        elements[tensor.dtype] += tensor.numel if tensor.dtype.is_float or not dtype.is_float else 0
     if not elements:
         yield rules.EXPECT_UNKNOWN.finding("it has no weights, and so no dtype", file=checkpoint.path)
     elif (found := elements.most_common(1)[0][0]) != dtype:
@@ -99,7 +99,7 @@ def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Findi
 def _degrees(opened: Opened, degrees: dict[str, int], source: str) -> Iterator[Finding]:
     checkpoint, adapter = opened.checkpoint, opened.adapter
     saved = checkpoint.layout.known()
-    # Where nothing records a split of the model there is none, but replicas and ZeRO may leave no trace.
+    # An unrecorded model-parallel degree is 1. An unrecorded dp or ZeRO stage is unknown.
     unsplit = dict.fromkeys(("tp", "pp", "vpp", "ep"), 1)
     other = {axis: degree for axis, degree in degrees.items() if degree != {**unsplit, **saved}.get(axis)}
     flags = " ".join(f"--{axis} {degree}" for axis, degree in other.items() if axis in adapter.axes)

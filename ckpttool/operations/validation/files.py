@@ -17,7 +17,9 @@ from . import rules
 def other_damaged_files(path: Location, first: Finding) -> Iterator[Finding]:
     """Reading stops at the first bad file, but a failed clone or download usually leaves many."""
     suffix = PurePosixPath(first.file or "").suffix
-    for file in path.files() if suffix and first.file != str(path) else ():
+    if not suffix or first.file == str(path):
+        return
+    for file in path.files():
         if file.name.endswith(suffix) and str(file) != first.file:
             try:
                 file.open()

@@ -64,7 +64,7 @@ class Count(Action[Counts]):
             beyond = [_beyond_bound(bits, dtypes, bound) for bound in self.bounds]
             tallies = {place: _tally(bits[place], dtypes[place], is_squares=True) for place in self.squares}
             for (mean, square, _, _), excess in zip(self.bounds, beyond, strict=True):
-                # What a finite second moment bounds is finite too.
+                # A first moment within the bound of a finite second moment is finite, so it needs no scan.
                 if excess is None and tallies[square] == Tally() and bits[mean][0]:
                     tallies[mean] = Tally()
             return Counts(

@@ -76,7 +76,7 @@ def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Find
         updates = {count, count - optimizer.rule.get("extra_steps", 0)}
         if step in updates or _may_be_skipped(checkpoint, min(updates), step):
             continue
-        # An optimizer that was reset during the run is behind for good, but then a scheduler would have been too.
+        # A reset optimizer lags behind the trainer, but its scheduler would have been reset too.
         rule = faults.STEP_MISMATCH if count > step or scheduled is not None else rules.STEP_DOUBTFUL
         yield rule.finding(f"the trainer is at step {step:,}, but the optimizer at {count:,}", file=checkpoint.path)
 

@@ -82,7 +82,7 @@ def _missing_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Fin
 
 
 def _per_element(entry: dict[str, Any]) -> dict[str, Tensor]:
-    """Optimizers that factor, project or quantize their state show it by slots of their own."""
+    """The slots that must have the weight's shape. None if an unknown slot hints at factored or quantized state."""
     if not _STANDARD.issuperset(entry):
         return {}
     return {slot: v for slot, v in entry.items() if slot in _PER_ELEMENT and isinstance(v, Tensor) and v.ndim}
@@ -108,7 +108,7 @@ def _unnamed_entries(optimizer: Optimizer) -> dict[str, tuple[str, Tensor]]:
 
 
 def _transposed_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Finding]:
-    """Without names, shapes can still be counted: one too many of a shape, and one too few of its transpose."""
+    """Find transposed slots among unnamed entries: one too many of a shape, and one too few of its transpose."""
     unnamed = _unnamed_entries(optimizer)
     surplus = Counter(tensor.shape for _, tensor in unnamed.values())
     surplus.subtract(tensor.shape for tensor in (*checkpoint.weights.values(), *checkpoint.extras.values()))

@@ -28,11 +28,11 @@ _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
 def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Finding]:
     if not checkpoint.weights and not checkpoint.tensors():
         yield rules.NO_TENSORS.finding("it holds no weights and no optimizer state", file=checkpoint.path)
-    # Another container may be any of a script's small files.
+    # Only an adapter must have weights. Other container files may be a script's small state files.
     is_adapter = "adapter" in PurePath(checkpoint.path).name
     if not checkpoint.weights and checkpoint.format and (is_adapter or not adapter.is_container):
         yield rules.EMPTY_WEIGHT.finding("its weight file holds no tensors", file=checkpoint.path)
-    # Any config would contradict placeholders or wrapped names, which would only hide the cause.
+    # Report empty or prefixed weights alone, since the config mismatches that follow would hide the cause.
     causes = [*_placeholders(checkpoint), *(() if adapter.is_container else _wrapped_names(checkpoint))]
     found = causes or [*_against_config(checkpoint), *_against_family(checkpoint)]
     yield from found or _against_catalogue(checkpoint, adapter)
@@ -127,8 +127,8 @@ def _required_names(
 ) -> list[str]:
     """What the family always has, and what most of this model's layers have.
 
-    A framework's naming also serves variants with other norms or with experts in some layers only, so there only the
-    second counts, and only within modules that the layer has.
+    Other namings than Hugging Face's also cover variants with other norms, or with experts in some layers only. For
+    those, only what most layers have is required, and only within modules that the layer has.
     """
     usual = [end for end, n in Counter(end for ends in layers.values() for end in ends).items() if 2 * n >= len(layers)]
     if architecture.naming != HF:

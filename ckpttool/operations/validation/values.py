@@ -107,7 +107,7 @@ class ValueScan:
         return _Parameter(name, members, count, limits, *_in_storage_order([member.tensor for member in members]))
 
     def _updates(self, optimizer: Optimizer) -> int | None:
-        """At most how many updates the moments have seen. Counts that other rules doubt must not tighten the bound."""
+        """An upper bound on the updates made. It takes the larger step count, since either may be wrong."""
         return max(optimizer.step, self._checkpoint.trainer.step or 0) + 1 if optimizer.step else None
 
     @cached_property
@@ -222,7 +222,7 @@ def _impossible_values(parameter: _Parameter, counts: Counts) -> Iterator[Findin
 
 
 def _may_be_infinite(parameter: _Parameter, tally: Tally) -> bool:
-    """A buffer may: an additive mask, known by its name or its values, or a minimum or maximum of nothing so far."""
+    """Whether it is a buffer that may hold Inf: an additive mask, or a running minimum or maximum with no data."""
     if any(member.optimizer for member in parameter.members):
         return False
     only_mask_values = tally.zeros + tally.negative_infinity == parameter.tensors[0].numel

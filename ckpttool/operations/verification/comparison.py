@@ -20,11 +20,11 @@ _RATE_TOLERANCE = 1e-4
 """Some frameworks store a rate as a float32, or with six digits."""
 _SETTING_TOLERANCE = 1e-5
 _NOISE_FLOOR = 0.1
-"""A slot is measured against at least this part of the whole model's, since some gradients are only rounding noise."""
+"""A slot's scale is at least this fraction of the model's, since some gradients are only rounding noise."""
 
 
 class RunRecord(NamedTuple):
-    """What is kept of a run."""
+    """What a finished run keeps for the comparison."""
 
     view: Checkpoint
     rules: list[UpdateRule]
@@ -39,13 +39,13 @@ class RunRecord(NamedTuple):
 
 
 class Tolerance(NamedTuple):
-    """All are relative."""
+    """Relative tolerances."""
 
     loss: float
     rounding: float
-    """Of a stored value."""
+    """For a stored value."""
     state: float
-    """Of a gradient, a slot or an update."""
+    """For a gradient, an optimizer slot or an update."""
 
 
 def tolerance_of(first: Checkpoint, second: Checkpoint, loss: float | None) -> Tolerance:
@@ -62,7 +62,7 @@ def tolerance_of(first: Checkpoint, second: Checkpoint, loss: float | None) -> T
 
 
 def require_same(first: RunRecord, second: RunRecord, tolerance: Tolerance, what: str, *, same_start: bool) -> None:
-    """Name the first step that parts, and a tensor. With `same_start`, look for the cause in the stored state."""
+    """Fail at the first step that differs. With `same_start`, look for the cause in the stored state."""
     end = first.steps[-1].step
     step, symptom = next(_step_differences(first, second, tolerance), (end, None))
     tensor, afterwards = next(_state_differences(first, second, tolerance), (None, None))
@@ -181,7 +181,7 @@ def _differing_keys(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Itera
 
 
 def _first_difference(a: object, b: object) -> str | None:
-    """Among numbers and words, at any depth. Lists have an entry for each group, and a target may split a group."""
+    """The first differing number or string, at any depth. List lengths are ignored: a target may split a group."""
     if isinstance(a, Instance) and isinstance(b, Instance):
         return _first_difference(a.args, b.args)
     if isinstance(a, Mapping) and isinstance(b, Mapping):
@@ -200,7 +200,7 @@ def _first_difference(a: object, b: object) -> str | None:
 
 
 def require_same_extras(first: Checkpoint, second: Checkpoint, what: str) -> None:
-    """The steps here neither average weights nor scale the loss, so what a real run stores for that is compared."""
+    """Compare extras, such as EMA weights, and loss scales directly, since the steps here do not use them."""
     for name in {**first.extras, **second.extras}:
         pair = first.extras.get(name), second.extras.get(name)
         floats = {tensor.dtype.name for tensor in pair if tensor is not None and tensor.dtype.is_float}
@@ -216,7 +216,7 @@ def require_same_extras(first: Checkpoint, second: Checkpoint, what: str) -> Non
 
 
 def require_same_position(first: Checkpoint, second: Checkpoint, what: str) -> None:
-    """Both runs get the same batches, and perhaps the same rates, which hides what their own counters would do."""
+    """Compare steps, data positions and schedulers directly, since both runs were given the same batches."""
     a, b = first.trainer, second.trainer
     epochs = [(trainer.scheduler or {}).get("last_epoch") for trainer in (a, b)]
     for name, ours, theirs in (

@@ -16,7 +16,7 @@ from .request import Request
 from .task import Batch, Task, rows_of
 
 _ROWS, _MOST_ROWS, _TOKENS, _MOST_TOKENS = 4, 64, 64, 4096
-"""Defaults that keep a resume short on a CPU, and the most of the run's own batch that is used unasked."""
+"""Default and largest rows and tokens of a batch, unless the user chooses. They keep a resume short on a CPU."""
 _EVAL_BATCHES = 8
 
 

@@ -47,7 +47,7 @@ class ResumeCheck:
         self.request.report.add("note", f"verified: {result.reason}")
 
     def _compare(self, written: Checkpoint) -> Verification:
-        """The source keeps its own names if it can be resumed under them, so new ones that change the model fail."""
+        """Resume the source under its own names if possible, so that a renaming that changes the model fails."""
         from .session import run_session
 
         request = Request(model=self.model, weights_only=not self.request.with_state, reload=False)

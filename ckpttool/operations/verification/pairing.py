@@ -1,4 +1,4 @@
-"""Putting two checkpoints of one run on equal terms, where their formats cannot say the same things."""
+"""Making two checkpoints of one run comparable, where one format records things that the other cannot."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ def with_facts_of(reference: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = replace(checkpoint, facts=Facts({**reference.facts.without(*_LAYOUT_FACTS), **checkpoint.facts}))
     own = checkpoint.config
     if "architectures" in own and "model_type" in own:
-        # A config.json is whole: where it is silent, its loader takes a default, whatever the reference says.
+        # A config.json is complete: its loader takes defaults for absent keys, so none is inherited.
         return checkpoint
     withheld = _SHOWN_BY_TENSORS if recognise(checkpoint) else ()
-    # Where it has a value under another spelling, the reference's spelling gets that value.
+    # If the checkpoint has a value under a synonym, the reference's key gets that value.
     inherited = {
         key: value if dimension(own, key) is None else dimension(own, key)
         for key, value in reference.config.items()

@@ -23,7 +23,7 @@ _MARGIN = 2
 class Update(NamedTuple):
     norm: float
     excess: float
-    """The largest move of an element, over the largest that a sound state can cause. 0 where no bound is known."""
+    """The largest change of an element, divided by the most that valid moments allow. 0 if there is no bound."""
 
 
 class TrainedParameter:
@@ -43,7 +43,7 @@ class TrainedParameter:
         state = {slot: value.torch().to(parameter) for slot, value in tensors.items()}
         self.master = state.pop("master", None)
         self.target = parameter if self.master is None else self.master
-        # Among parameters with a history, one with none has never had a gradient.
+        # If other parameters have moments and this one has none, it has never had a gradient.
         is_new = not state and any(entry.keys() - {"master"} for entry in optimizer.state.values())
         step = slots.get("step", 0 if is_new else optimizer.step or 0)
         self.step = int(item(step) if isinstance(step, Tensor) else step)
@@ -88,14 +88,14 @@ class TrainedParameter:
             return Update(norm(change), _max_abs(change) / self._max_update(rate, largest))
 
     def values(self) -> dict[str, Any]:
-        """The slots, in the source's terms."""
+        """The optimizer slots, scaled as the source stores them."""
         slots = {slot: value for slot, value in self.state.items() if torch.is_tensor(value) and slot != "step"}
         if self.scale != 1 and "momentum_buffer" in slots:
             slots["momentum_buffer"] = slots["momentum_buffer"] * self.scale
         return slots if self.master is None else {**slots, "master": self.master}
 
     def long_run_settings(self) -> dict[str, Any]:
-        """Those that can be wrong without changing the first updates much, in terms that all frameworks share."""
+        """The settings whose effect a few steps may not show, under names that all frameworks share."""
         decay = self.settings["weight_decay"]
         decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
         skipped = ("decoupled_weight_decay", "betas", "eps", *(() if self.settings.get("momentum") else ["dampening"]))
@@ -127,7 +127,7 @@ class TrainedParameter:
 
 
 def norm(tensor: Any) -> float:
-    """By rows first, since one long float32 sum loses digits."""
+    """The L2 norm, summed by rows first, since one long float32 sum loses digits."""
     rows = tensor.detach().flatten(1) if tensor.ndim > 1 else tensor.detach().reshape(1, -1)
     return float(torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1).cpu().double()))
 

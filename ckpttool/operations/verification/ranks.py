@@ -34,9 +34,10 @@ class Ranks(NamedTuple):
 
     def share(self, tensors: list[Any]) -> None:
         """Give every rank the values of rank 0."""
-        for tensor in tensors if self.size > 1 else ():
-            with self.communication():
-                dist.broadcast(tensor, 0)
+        if self.size > 1:
+            for tensor in tensors:
+                with self.communication():
+                    dist.broadcast(tensor, 0)
 
     @contextmanager
     def communication(self) -> Iterator[None]:

@@ -105,7 +105,7 @@ def _complete_rule(
         if has_history:
             report.add("assumed", f"the optimizer has taken {step} steps")
     own = schedules.of_scheduler(source.trainer.scheduler or {}, step, request.steps)
-    # A rate that it does not explain was set by something else, such as a second scheduler.
+    # Use the scheduler only if it gives the stored rate. Otherwise something else, such as another one, set it.
     if (
         own
         and "schedule" not in optimizer.rule

@@ -17,7 +17,7 @@ from .trainee import RNG_KEY, Trainee
 
 
 def snapshot(trainee: Trainee, rows: int, loss: float | None) -> Checkpoint:
-    """It borrows the live tensors, so write it before the next step."""
+    """The result shares memory with the live tensors, so write it before the next step."""
     source = trainee.loaded.source
     trained = trainee.loaded.trace.to_stored_names(trainee.tensors, source.weights)
     weights = {name: _cast_like(old, trained.get(name, old), name) for name, old in source.weights.items()}

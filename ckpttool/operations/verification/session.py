@@ -156,7 +156,7 @@ class _Session:
             for optimizer in self.first.optimizers
         )
         if self.other is not None and lacks_settings:
-            # One that does not fit the model fails in its own turn, under its own name.
+            # If it does not fit the model, that is reported later, when it is resumed itself.
             with suppress(ResumeFailedError):
                 return load_model(self.other, self.terms, Report()).view
         return None
@@ -234,7 +234,7 @@ class _Session:
         kept = locate(request.save) if request.save is not None and self.ranks.rank == 0 else None
 
         def write(path: Location, **arguments: Any) -> None:
-            # By name, since a Location remembers that nothing was there.
+            # Pass a string, since this Location has cached that the path does not exist.
             done = convert(state, str(path), to=target.name, force=request.force, sync=path is kept, **arguments)
             if path is kept:
                 self.result.saved = str(kept)

@@ -89,7 +89,7 @@ def rows_of(batch: Batch) -> int:
 
 @contextmanager
 def wrap_errors(doing: str, remedy: str | None = None) -> Iterator[None]:
-    """An exception in the model's code, or the user's, is reported as theirs."""
+    """Report an exception in the model's or the user's code as such, and not as a bug in ckpttool."""
     try:
         yield
     except (CkptError, ResumeFailedError):

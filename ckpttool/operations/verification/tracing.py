@@ -1,7 +1,7 @@
-"""The way back from the model's tensors to the checkpoint's, for any chain of renaming, splitting and transposing.
+"""Mapping the model's tensors back to the checkpoint's, through any renaming, splitting and transposing.
 
-The chain is run once more on a checkpoint whose elements are their own positions. What it then holds at a place
-says where that place came from, so no translation needs an inverse.
+The translation is run again on a checkpoint whose elements are their own indices. Each element of the result then
+says where it came from, so no translation needs an inverse.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class Trace:
         return list(dict.fromkeys(origin for probe in self.places.get(name, ()) for origin in _origins(probe)))
 
     def to_stored_names(self, values: Mapping[str, Any], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The model's torch tensors as tensors by stored names. What the model lacks, such as padding, is `old`."""
+        """The model's tensors in the stored names and shapes. What the model lacks, such as padding, is `old`'s."""
         import torch
 
         result: dict[str, Tensor] = {}

@@ -68,7 +68,7 @@ class Trainee:
         self.generators: list[Any] = []
         """One state for each rank of the saved run. With any, dropout is on."""
         self.updates: dict[str, Update] = {}
-        """Of the last step."""
+        """The updates of the last step, by parameter."""
 
     def _restore(self, rule: UpdateRule) -> list[list[TrainedParameter]]:
         optimizer, view = rule.optimizer, self.loaded.view
