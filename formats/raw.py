@@ -54,7 +54,7 @@ _OTHER_SPELLINGS = {
 
 def _is_manifest(path: Location) -> bool:
     text = path.head().replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    # One that starts with a comment is claimed too, so that the error is about its JSON.
+    # Accept a leading comment too, so that the user gets a JSON error and not "unknown format".
     return text.startswith((b"{", b"/", b"#", b"`")) and b'"tensors"' in text
 
 
@@ -153,9 +153,8 @@ def _fields(entry: object, known: tuple[str, ...] = ()) -> dict[str, Any]:
     if not isinstance(entry, dict):
         raise UsageError(f"expected an object, found {entry!r:.40}")
     fields = {_OTHER_SPELLINGS.get(key, str(key)): _whole(value) for key, value in entry.items()}
-    for key in fields if known else ():
-        if key not in known:
-            raise unknown_choice("key", key, known)
+    if known and (unknown := [key for key in fields if key not in known]):
+        raise unknown_choice("key", unknown[0], known)
     return fields
 
 

@@ -44,7 +44,7 @@ def _crcs(data: bytes | memoryview, chunk: int) -> bytes:
 
 @cache
 def _shift_table(count: int) -> NDArray[Any]:
-    """What each byte of a CRC adds to the CRC of the same data with `count` more bytes after it."""
+    """A lookup table that advances a CRC, byte by byte, over `count` more bytes of data."""
     padding = bytes(count)
     of_nothing = crc32(padding)
     table = np.zeros((4, 256), np.uint32)
@@ -54,7 +54,7 @@ def _shift_table(count: int) -> NDArray[Any]:
 
 
 def _combined(crcs: bytes, chunk: int) -> int:
-    """The CRC of consecutive whole chunks from theirs. One call for each chunk would take longer than the copy."""
+    """Combine the CRCs of consecutive whole chunks into one. A crc32 call per chunk would be slower than the copy."""
     values = np.zeros(1 << (len(crcs) // 4 - 1).bit_length(), "<u4")
     values[len(values) - len(crcs) // 4 :] = np.frombuffer(crcs, ">u4")
     while len(values) > 1:
@@ -113,7 +113,7 @@ def sidecar_checks(file: Source, sidecar: Source) -> list[Check]:
 
 
 def require_intact(file: Source, sidecar: Source) -> None:
-    """Check a template now, since fresh checksums would hide its damage for good."""
+    """Verify a template before it is copied: new checksums would hide its damage."""
     chunk = _chunk_size(file, sidecar)
     step, whole = _BLOCK_BYTES // chunk * chunk, file.size // chunk * chunk
     for start, stop in pairwise(dict.fromkeys([*range(0, whole, step), whole, file.size])):

@@ -28,7 +28,7 @@ def encoding_of(file: Location) -> Literal["java", "protobuf", "weights"] | None
 
 
 def _names_a_class(head: bytes) -> bool:
-    """Whether going down through first sub-modules (field 2), past names (1, 5, 6), leads to a BigDL class (7)."""
+    """Whether the first leaf module has a BigDL class. Field 2 is a sub-module, and field 7 the class name."""
     position = 0
     while length := _LENGTH.match(head, position + 1):
         tag = head[position]
@@ -57,7 +57,7 @@ def unexpected_files(folder: Location) -> list[str]:
 
 
 def saved_models(folder: Location) -> list[Location]:
-    """The protobuf models of a folder, damaged ones included. Their names are free, but a look costs a request."""
+    """The protobuf models in a folder, damaged ones too. Only likely names are opened, to save requests."""
     names = folder.names()
     visible = [name for name in names if not name.startswith(".")]
     if any(re.fullmatch(NUMBERED, name) for name in visible):

@@ -25,7 +25,7 @@ _MAX_DEPTH = 200_000
 _END = object()
 
 _Parse = Generator[None, Any, Any]
-"""It yields to ask for the next item, which keeps nesting off Python's stack."""
+"""A parser yields to ask for the next item, so deep nesting does not overflow Python's stack."""
 
 
 @dataclass(eq=False, repr=False)
@@ -58,14 +58,14 @@ class Objects(list[Any]):
 
 
 class _Fields(dict[str, Any]):
-    """A stream describes its own classes, so a field that every release of one has may still be absent."""
+    """An object's fields. A missing one is reported as damage, not as a KeyError."""
 
     def __missing__(self, key: str) -> Any:
         raise faults.MALFORMED.error(f"a Java object in it lacks the field {key}")
 
 
 class JavaObject:
-    """`fields` has plain names, a subclass's over its base's. `written` is what `writeObject` methods added."""
+    """`fields` is keyed by `plain_name`, and subclasses override. `written` is what `writeObject` methods added."""
 
     __slots__ = ("fields", "kind", "written")
 
@@ -143,12 +143,12 @@ class _Stream:
                 raise cursor.fault("a reference names no earlier object", 4)
             return self.handles[index]
         if tag in (STRING, LONG_STRING):
-            return self._known(self._text(">H" if tag == STRING else ">q"))
+            return self._register(self._text(">H" if tag == STRING else ">q"))
         if tag in (BLOCK, LONG_BLOCK):
             return self._bytes(cursor.integer(">B" if tag == BLOCK else ">i"))
         raise cursor.fault(f"the byte 0x{tag:02x} is no tag of a Java stream", 1)
 
-    def _known(self, value: Any) -> Any:
+    def _register(self, value: Any) -> Any:
         self.handles.append(value)
         return value
 
@@ -183,7 +183,7 @@ class _Stream:
         return items
 
     def _descriptor(self) -> _Parse:
-        kind = self._known(JavaClass(self._text(), self.cursor.integer(">q")))
+        kind = self._register(JavaClass(self._text(), self.cursor.integer(">q")))
         require_plain(kind.name)
         kind.flags, count = self.cursor.numbers(">BH")
         for _ in range(count):
@@ -203,7 +203,7 @@ class _Stream:
         return kind
 
     def _object(self) -> _Parse:
-        found = self._known(JavaObject(self._as_class((yield))))
+        found = self._register(JavaObject(self._as_class((yield))))
         if found.kind.flags & EXTERNALIZABLE:
             found.written = yield from self._until_end()
             return found
@@ -222,20 +222,20 @@ class _Stream:
         letter, count = kind.name[1:2], self.cursor.integer(">i")
         if letter in _FLOATS:
             start = self.cursor.skip(count * _FLOATS[letter].itemsize, "an array")
-            return self._known(stored(self.cursor.source, start, _FLOATS[letter], [count], big_endian=True))
+            return self._register(stored(self.cursor.source, start, _FLOATS[letter], [count], big_endian=True))
         if letter in LAYOUTS:
-            return self._known(Numbers(letter, self._bytes(count * struct.calcsize(LAYOUTS[letter]))))
+            return self._register(Numbers(letter, self._bytes(count * struct.calcsize(LAYOUTS[letter]))))
         self.cursor.source.require(self.cursor.position, count, f"an array at offset {self.cursor.position:,}")
-        items = self._known(Objects())
+        items = self._register(Objects())
         items.kind = kind
         for _ in range(count):
             items.append(self._as_value((yield)))
         return items
 
     def _class_value(self) -> _Parse:
-        return self._known(self._as_class((yield)))
+        return self._register(self._as_class((yield)))
 
     def _enum(self) -> _Parse:
-        constant = self._known(JavaObject(self._as_class((yield))))
+        constant = self._register(JavaObject(self._as_class((yield))))
         constant.fields["value"] = self._as_value((yield))
         return constant

@@ -39,7 +39,7 @@ def big_endian(tensor: Tensor) -> Tensor:
 
 
 def table_like(table: JavaObject, values: Mapping[Any, Any]) -> JavaObject:
-    """A table of the same build of BigDL, with other entries. Each integer gets a box of its own."""
+    """A table with the classes of `table` and new entries. Each integer is boxed separately."""
     items = JavaObject(table.fields["state"].kind)
     items.written = [from_bytes(struct.pack(">iii?", _LOAD_FACTOR, len(values), _HASH_SEED, False))]
     for key, value in values.items():
@@ -91,7 +91,7 @@ class _Writer:
             self.array(value, depth)
 
     def reference(self, value: Any, depth: int) -> None:
-        """A value where an object belongs, so that a class stands for its `java.lang.Class`."""
+        """Write a field's value. Here a class is written as a `java.lang.Class` object, not as a descriptor."""
         if isinstance(value, JavaClass):
             self.put("B", java.CLASS)
             self.item(value, depth)

@@ -55,7 +55,7 @@ class Module:
     given_name: str | None
     postfix: str
     settings: dict[str, Any] = field(default_factory=dict)
-    """Numbers, text and lists of sizes by field name. An object that is no module stands as its class name."""
+    """Numbers, text and lists of sizes by field name. Any other object is given by its class name."""
     tensors: dict[str, Stored] = field(default_factory=dict)
     children: list[Module] = field(default_factory=list)
     name: str = ""

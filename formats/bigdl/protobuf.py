@@ -158,12 +158,13 @@ class _Modules:
         if tensor.numbers.get(10):
             raise UnsupportedError("it is quantized", tensor=name, remedy="Save the original model instead.")
         sizes = tensor.integers(2)
-        for storage in tensor.messages(8) if sizes or tensor.numbers.get(7) else ():
-            array = self.arrays.get(storage.numbers.get(9, 0)) or _array(storage)
-            if array is None:
-                raise faults.MALFORMED.error(f"no array has its storage id {storage.numbers.get(9)}", tensor=name)
-            return stored_in(array, tensor.numbers.get(4, 0) - 1, sizes, tensor.integers(3), name)
-        return None
+        storages = tensor.messages(8) if sizes or tensor.numbers.get(7) else []
+        if not storages:
+            return None
+        array = self.arrays.get(storages[0].numbers.get(9, 0)) or _array(storages[0])
+        if array is None:
+            raise faults.MALFORMED.error(f"no array has its storage id {storages[0].numbers.get(9)}", tensor=name)
+        return stored_in(array, tensor.numbers.get(4, 0) - 1, sizes, tensor.integers(3), name)
 
     def module(self, message: Message, depth: int) -> Module:
         limits.check(depth, _MAX_DEPTH, "the depth of nesting")
@@ -183,18 +184,18 @@ class _Modules:
             module.children += children
             if (setting := children[0].kind if children else _setting(value)) is not None:
                 module.settings[name] = setting
-        self._own_tensors(module, message, attributes)
+        self._add_tensors(module, message, attributes)
         return module
 
-    def _own_tensors(self, module: Module, message: Message, attributes: Mapping[str, Message]) -> None:
+    def _add_tensors(self, module: Module, message: Message, attributes: Mapping[str, Message]) -> None:
         name = module.given_name or module.kind + module.postfix
         below = {found.place for other in module.walk() for found in other.tensors.values()}
         listed = [self.tensor(tensor, name) for tensor in _parameters(message)]
         roles = _ROLES.get(module.kind, ("weight", "bias"))
         for number, found in enumerate(found for found in listed if found and found.place not in below):
             module.tensors[roles[number] if number < len(roles) else f"parameter{number}"] = found
-        for role in STATISTICS:
-            for tensor in attributes[role].messages(10) if role in attributes else ():
+        for role in (role for role in STATISTICS if role in attributes):
+            for tensor in attributes[role].messages(10):
                 if statistic := self.tensor(tensor, f"{name}.{role}"):
                     module.tensors[role] = statistic
 

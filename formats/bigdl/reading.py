@@ -18,7 +18,7 @@ from .snapshot import Snapshot, members, parse
 @dataclass(eq=False, repr=False)
 class Checked(Checkpoint):
     checks: list[Check] = field(default_factory=list)
-    """Of the sidecars and the MD5."""
+    """They verify the .crc files and the MD5."""
 
 
 def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool) -> Checkpoint:
@@ -53,7 +53,7 @@ def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool)
 
 
 def _require_tiling(snapshot: Snapshot) -> None:
-    """A trainer keeps all parameters end to end in one array, so a gap is a parameter that was not found."""
+    """BigDL trains with all parameters in one flat array, so a gap means that a parameter was not found."""
     arrays: dict[int, dict[Any, tuple[str, Stored]]] = defaultdict(dict)
     for name, found in snapshot.root.parameters().items():
         arrays[found.array.offset].setdefault(found.place, (name, found))
@@ -76,6 +76,6 @@ def _hollowed(snapshot: Snapshot) -> list[list[Any]]:
     for name, method in snapshot.methods.items():
         holes[name] = [found.tensor for found in training.history(method).values()]
     return [
-        [name, original.hollowed((view.offset, view.offset + view.extent) for view in holes[name])]
+        [name, original.without_ranges((view.offset, view.offset + view.extent) for view in holes[name])]
         for name, original in snapshot.files.items()
     ]

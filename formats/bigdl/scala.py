@@ -46,7 +46,7 @@ def entries(table: JavaObject) -> dict[Any, Any]:
 
 
 def _items(value: Any) -> list[Any]:
-    """The members of an array or `ArrayBuffer`; anything else is its own only member."""
+    """The items of an array or `ArrayBuffer`. Any other value becomes a list of one."""
     if isinstance(value, JavaObject) and isinstance(value.fields.get("array"), list):
         return list(value.fields["array"][: value.fields.get("size0")])
     return value if isinstance(value, list) else [value]
@@ -110,7 +110,7 @@ def read_model(root: JavaObject) -> tuple[Module, list[View]]:
 
 
 def _children(found: JavaObject) -> list[JavaObject]:
-    """A container's members, one that it runs twice included, and then the modules that other fields hold."""
+    """A container's members, with repeats, followed by the modules in its other fields."""
     if found.simple_name == "SpatialSeparableConvolution":
         return []  # Its two inner convolutions hold only working copies of its weights.
     members = list(filter(is_module, _items(found.fields.get("modules"))))

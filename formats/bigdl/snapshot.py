@@ -42,7 +42,7 @@ class Snapshot:
 
 
 def members(path: Location, weight_file: str | None = None) -> list[Location]:
-    """The model that `path` is, holds or belongs to, and then its other files."""
+    """The model file that `path` refers to, followed by the other files of the same save."""
     if path.is_dir():
         path = _model_in(path)
     path.open()
@@ -79,9 +79,9 @@ def _weight_file(model: Location, ids: set[int], chosen: str | None) -> Location
     if chosen:
         return folder / chosen
     others = [folder / name for name in folder.names() if name != model.name and not name.startswith(".")]
-    namesakes = [file for file in others if file.is_file() and file.name.rpartition(".")[0] == stem]
-    # Storage ids stay the same through a run, so each save of one model fits the weight files of all the others.
-    for candidates in (namesakes, others):
+    same_stem = [file for file in others if file.is_file() and file.name.rpartition(".")[0] == stem]
+    # Storage ids do not change during a run, so other saves' weight files match too. Prefer the same stem.
+    for candidates in (same_stem, others):
         weights = [file for file in candidates if files.encoding_of(file) == "weights"]
         fitting = [file for file in weights if ids <= protobuf.weight_arrays(file.open()).keys()]
         if len(fitting) > 1:
@@ -89,7 +89,7 @@ def _weight_file(model: Location, ids: set[int], chosen: str | None) -> Location
             raise UsageError(message, file=model, remedy="Choose one with --bigdl-weights.")
         if fitting:
             return fitting[0]
-        for file in candidates if candidates is namesakes else ():
+        for file in candidates if candidates is same_stem else ():
             file.open()
     message = "its values are in a weight file, and none beside it has its storage ids"
     raise faults.FILE_MISSING.error(message, file=model, remedy="Put the weight file saved with it in the same folder.")

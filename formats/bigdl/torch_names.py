@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     lstms: dict[int, str]
     """The names of the recurrent containers that are one `torch.nn.LSTM`."""
     foreign: list[str]
-    """The modules that have no counterpart, and whose tensors stay as they are."""
+    """The modules with no PyTorch equivalent, whose tensors are left unchanged."""
 
 
 def joined(prefix: str, name: object) -> str:
@@ -98,7 +98,7 @@ def _arranged(link: Link, module: dict[str, Any], role: str) -> Link:
 
 
 def _plain_lstm(tree: Tree, container: dict[str, Any], holders: list[int]) -> dict[str, Any] | None:
-    """Dropout or batch norm gives the cell other tensors, and other activations another meaning."""
+    """The container's LSTM cell, if it has no dropout or batch norm and uses the default activations."""
     cell = next((tree[child] for child in container["children"] if tree[child]["kind"] == "LSTM"), None)
     if cell is None or [list(tree[index]["shapes"]) for index in holders] != [["weight", "bias"], ["weight"]]:
         return None

@@ -35,7 +35,7 @@ _KINDS = {
     "Ftrl": Kind("ftrl", {"accum": "accum", "linear": "linear"}, {}),
 }
 SCRATCH = ("denom", "rms", "paramStd", "delta", "deltaParameters", "decayParameters")
-"""Tensors of a state table that every update computes afresh."""
+"""Temporary tensors of a state table, which every update recomputes."""
 
 
 def kind_of(method: JavaObject) -> Kind:
@@ -86,7 +86,7 @@ def trainer_state(snapshot: Snapshot) -> TrainerState:
 
 def _tables_of_counters(snapshot: Snapshot) -> Iterator[tuple[str, JavaObject]]:
     for name, method in snapshot.methods.items():
-        # LocalOptimizer puts an Option there, which describes the iteration just done.
+        # LocalOptimizer stores an Option instead, with the iteration just finished. That one is skipped.
         if getattr(scala.entries(method.fields["state"]).get("neval"), "simple_name", None) == "Integer":
             yield name, method.fields["state"]
     if snapshot.state:
@@ -156,7 +156,7 @@ def _settings(method: JavaObject) -> dict[str, Any]:
 
 
 def _apply_schedule(checkpoint: Checkpoint, optimizer: Optimizer, method: JavaObject, updates: int | None) -> None:
-    """Make `lr` the rate of the next update where a formula gives it, and otherwise that of the last."""
+    """Set `lr` to the next update's rate if the schedule is known, and otherwise to the last update's."""
     settings, schedule = optimizer.groups[0].settings, method.fields.get("learningRateSchedule")
     origin = {"peak": settings.get("lr"), "position": updates or 0}
     if any(scala.is_tensor(method.fields.get(key)) for key in ("learningRates", "weightDecays")):

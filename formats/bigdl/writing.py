@@ -1,4 +1,4 @@
-"""New weights in a template. BigDL's classes differ from build to build, so its files are patched, not invented."""
+"""Writing weights into a template. BigDL's classes differ between builds, so a file cannot be made from scratch."""
 
 from __future__ import annotations
 
@@ -67,8 +67,8 @@ def _template_files(path: Location) -> dict[str, Original]:
     for file in locations:
         if sidecar := sidecar_beside(file):
             checksums.require_intact(file.open(), sidecar.source())
-        for finding in checksums.md5_findings(file.open()) if encoding_of(file) == "weights" else ():
-            raise finding.error()
+        if encoding_of(file) == "weights" and (findings := checksums.md5_findings(file.open())):
+            raise findings[0].error()
     return {file.name: original_of(file.open()) for file in locations}
 
 
@@ -78,13 +78,17 @@ def _own_files(checkpoint: Checkpoint) -> dict[str, Original]:
             "a BigDL file describes every layer of its model, and this checkpoint does not",
             remedy="Pass --template with a model.N or a saved model of the same architecture.",
         )
-    return {name: refilled(hollow, name) for name, hollow in checkpoint.native["bigdl"]["files"]}
+    return {name: refilled(skeleton, name) for name, skeleton in checkpoint.native["bigdl"]["files"]}
 
 
 def _in_template_names(checkpoint: Checkpoint, template: Snapshot, report: Report) -> Checkpoint:
     links = torch_names.plan(template.root.as_tree()).links
     names = checkpoint.with_aliases()
-    if checkpoint.naming == "bigdl" and "bigdl" in checkpoint.native and any(link.own not in names for link in links):
+    if (
+        checkpoint.naming == "bigdl"
+        and "bigdl" in checkpoint.native
+        and any(link.framework not in names for link in links)
+    ):
         checkpoint = torch_names.translate_to_torch(checkpoint, Report())
         report.add("assumed", "layers without a name correspond to the template's by their position")
     return from_torch_form(checkpoint, links, report, template.root.ties())
@@ -172,7 +176,7 @@ def _counters(new: TrainerState, old: TrainerState, report: Report) -> tuple[int
 def _with_history(
     checkpoint: Checkpoint, template: Snapshot, file_name: str, kept: set[str], report: Report
 ) -> dict[Any, Any]:
-    """A state table without the template's history, and with the source's where the template has a place for it."""
+    """The template's state table, with its history replaced by the source's where that fits, or else removed."""
     method = template.methods[file_name]
     kind, owned = training.kind_of(method), training.flat_order(template.root, file_name)
     slots = {

@@ -1,4 +1,4 @@
-"""The position of a loader that reads fixed micro-batches in order and stores neither their size nor their number."""
+"""The position of a data loader that counts micro-batches, but stores neither their size nor the accumulation."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ DATA_POSITION = Rule(
 
 
 def micro_batches(consumed: int, step: int, dp: int, facts: Mapping[str, Any]) -> int | None:
-    """How many micro-batches of all ranks make an update, if it is given or `consumed` of them in `step` show it."""
+    """Micro-batches per update over all ranks: from `grad_accum`, or else `consumed / step` if that is exact."""
     if accumulation := facts.get("grad_accum"):
         return int(accumulation) * dp
     return consumed // step if consumed and step and consumed % (step * dp) == 0 else None
@@ -38,7 +38,7 @@ def position_findings(batches: Fraction | None, step: int, file: object) -> list
 
 
 def with_step(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """A source that records no step has the optimizer's count, from which its data position then follows."""
+    """If the trainer records no step, take the optimizer's. The data position is derived from it."""
     step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
     if checkpoint.trainer.step is not None or step is None:
         return checkpoint
@@ -80,7 +80,7 @@ class Batching(NamedTuple):
         return cls.of(per_update, dp, checkpoint.trainer)
 
     def advice(self, flag: str, trainer: TrainerState) -> str:
-        """What the resumed run must be started with, since a wrong value raises no error."""
+        """The micro-batch size to resume with. The framework accepts a wrong one silently."""
         count = self.accumulation * self.dp
         size = trainer.batch_size // count if trainer.batch_size else f"the global batch over {count}"
         change = f" (the source's divided by {self.shrink})" if self.shrink > 1 else ""

@@ -60,7 +60,7 @@ _FACTS_IN_CONFIG = (
     *("vpp", "grid_height", "mixed_dtypes", "input_shape", "base_model_prefix"),
     *("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "sgd_momentum"),
 )
-"""A description with no `facts` has these among the keys of its `config`."""
+"""Older files have no `facts` field, and keep these keys in `config`."""
 
 
 def flatten(checkpoint: Checkpoint, with_state: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -181,12 +181,12 @@ def require_version(description: Mapping[str, Any], file: object, newest: int = 
 
 def _from_keys(tensors: Mapping[str, Tensor]) -> Checkpoint:
     checkpoint = Checkpoint()
-    homes = {"model": checkpoint.weights, "extra": checkpoint.extras, "files": checkpoint.files}
+    sections = {"model": checkpoint.weights, "extra": checkpoint.extras, "files": checkpoint.files}
     states: dict[int, dict[str, dict[str, Any]]] = {}
     for key, tensor in tensors.items():
         kind, _, name = key.partition("/")
-        if kind in homes:
-            homes[kind][name] = tensor
+        if kind in sections:
+            sections[kind][name] = tensor
         elif slot := _SLOT_KEY.fullmatch(key):
             states.setdefault(int(slot[1] or 0), {}).setdefault(slot[2], {})[slot[3]] = tensor
     checkpoint.optimizers = [
@@ -203,7 +203,7 @@ def _in_index_order(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def note_of(checkpoint: Checkpoint) -> bytes | None:
-    """What a container with no place for it keeps on the side: the config, facts, naming and update rules."""
+    """JSON with the config, facts, naming and update rules, for containers that have no place for them."""
     # The momentum's scale is left out because writing converts the momentum.
     rules = [
         {

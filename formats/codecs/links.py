@@ -1,4 +1,4 @@
-"""Tensors that another framework names and arranges in its own way, to PyTorch's form and back."""
+"""Mapping another framework's tensor names and axis orders to PyTorch's, and back."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ BATCH_COUNTER = "num_batches_tracked"
 
 
 class Link(NamedTuple):
-    """PyTorch's tensor is the framework's own, reshaped to `split`, permuted by `order` and passed through `swap`."""
+    """PyTorch's tensor is the framework's, reshaped to `split`, permuted by `order` and passed through `swap`."""
 
-    own: str
+    framework: str
     torch: str
     shape: tuple[int, ...]
     split: tuple[int, ...] | None = None
@@ -52,12 +52,12 @@ class Link(NamedTuple):
         tensor = tensor.permute(*map(self.order.index, range(len(self.order)))) if self.order else tensor
         return [tensor.reshape(*self.shape)]
 
-    def from_own(self, tensors: list[Tensor]) -> list[Tensor]:
+    def from_framework(self, tensors: list[Tensor]) -> list[Tensor]:
         return [tensors[0].reshape(*self.shape)]
 
     def is_torch(self, name: str, checkpoint: Checkpoint) -> bool:
-        """The name tells, or else the shape, or else, as for a square matrix, the checkpoint's naming."""
-        if self.own != self.torch or self.shape != self.torch_shape:
+        """Whether the tensor is in PyTorch's form. Name and shape decide, or the checkpoint's naming if both match."""
+        if self.framework != self.torch or self.shape != self.torch_shape:
             return name == self.torch and checkpoint[name].shape == self.torch_shape
         return checkpoint.naming is None
 
@@ -75,14 +75,14 @@ def layer_description(checkpoint: Checkpoint, format_name: str, key: str) -> Any
 def to_torch_form(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Checkpoint:
     """The checkpoint in PyTorch's form. Weights and groups take the order of `links`, as optimizers go by position."""
     names = checkpoint.with_aliases()
-    links = [link for link in links if link.own in names]
-    result = rearrange(checkpoint, [Move([link.own], [link.torch], link.to_torch) for link in links])
+    links = [link for link in links if link.framework in names]
+    result = rearrange(checkpoint, [Move([link.framework], [link.torch], link.to_torch) for link in links])
     weights = {}
     for link in links:
         if link.torch in result.weights:
             weights[link.torch] = result.weights[link.torch]
         if link.addend:
-            weights[link.addend] = zeros(names[link.own].dtype, link.torch_shape)
+            weights[link.addend] = zeros(names[link.framework].dtype, link.torch_shape)
             report.add("made up", f"{link.addend}, as zeros; keep it frozen and out of the optimizer to train alike")
     weights |= result.weights
     optimizers = [sort_groups(optimizer, weights) for optimizer in result.optimizers]
@@ -92,57 +92,69 @@ def to_torch_form(checkpoint: Checkpoint, links: Sequence[Link], report: Report)
 def from_torch_form(
     checkpoint: Checkpoint, links: Sequence[Link], report: Report, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
-    """Exactly the tensors that a template's `links` ask for, under their own names, from a checkpoint in either form.
+    """The tensors that a template needs, under the template's names, from a checkpoint in either form.
 
     `ties` are the template's, of which only the owners are returned.
     """
     available, ties = checkpoint.with_aliases(), ties or {}
-    found = {link.own: name for link in links if (name := _source_of(link, available))}
+    found = {link.framework: name for link in links if (name := _source_of(link, available))}
     wanted: dict[str, Link] = {}
     for link in links:
-        if link.own in found and link.own not in ties and (other := wanted.setdefault(found[link.own], link)) != link:
-            message = f"by its name it stands for both {other.own} and {link.own} of the template"
-            raise RefusedError(message, tensor=found[link.own], remedy="Give the template's own names with --rename.")
-    missing = [" or ".join(dict.fromkeys(link[:2])) for link in links if link.own not in found and link.own not in ties]
-    owner_of = {own: checkpoint.ties.get(name, name) for own, name in found.items()}
+        if (
+            link.framework in found
+            and link.framework not in ties
+            and (other := wanted.setdefault(found[link.framework], link)) != link
+        ):
+            message = f"by its name it stands for both {other.framework} and {link.framework} of the template"
+            raise RefusedError(
+                message, tensor=found[link.framework], remedy="Give the template's own names with --rename."
+            )
+    missing = [
+        " or ".join(dict.fromkeys(link[:2]))
+        for link in links
+        if link.framework not in found and link.framework not in ties
+    ]
+    owner_of = {key: checkpoint.ties.get(name, name) for key, name in found.items()}
     addends = {
-        link.torch: link.addend for link in links if found.get(link.own) == link.torch and link.addend in available
+        link.torch: link.addend
+        for link in links
+        if found.get(link.framework) == link.torch and link.addend in available
     }
     used = {*owner_of.values(), *addends.values()}
-    spare = [name for name in checkpoint.weights if name not in used]
-    if counters := [name for name in spare if name.endswith(BATCH_COUNTER)]:
+    unexpected = [name for name in checkpoint.weights if name not in used]
+    if counters := [name for name in unexpected if name.endswith(BATCH_COUNTER)]:
         report.add("dropped", f"{some(counters)}, which only PyTorch's batch norm keeps")
-    _require_filled(missing, [name for name in spare if not name.endswith(BATCH_COUNTER)], report)
+    _require_filled(missing, [name for name in unexpected if not name.endswith(BATCH_COUNTER)], report)
     for alias, owner in ties.items():
         if owner_of.get(alias, owner_of[owner]) != owner_of[owner]:
             report.lose(f"{alias} is {owner} in the template, so the source's own {found[alias]} cannot be kept")
-    if len({owner_of[link.own] for link in wanted.values()}) < len(wanted):
+    if len({owner_of[link.framework] for link in wanted.values()}) < len(wanted):
         report.add("note", "the source ties weights that the template keeps apart, so they will train apart")
     result = _untie(checkpoint)
     for name, addend in addends.items():
         result.weights[name] = weighted_sum([available[name], available[str(addend)]], [1, 1])
         report.add("note", f"{addend} is added to {name}, since the template has one bias there")
     moves = [
-        Move([name], [link.own], link.from_torch if link.is_torch(name, checkpoint) else link.from_own)
+        Move([name], [link.framework], link.from_torch if link.is_torch(name, checkpoint) else link.from_framework)
         for name, link in wanted.items()
     ]
     return rearrange(result, [*moves, *(Move([name], []) for name in available if name not in wanted)])
 
 
-def _require_filled(missing: list[str], spare: list[str], report: Report) -> None:
-    """A template's own values never stand in for the source's, and the source's are not dropped unasked."""
+def _require_filled(missing: list[str], unexpected: list[str], report: Report) -> None:
+    """Refuse missing keys, so that no template value survives, and report unexpected keys as a loss."""
     if missing:
-        others = f" The source has {some(spare)}, for which the template has no place." if spare else ""
+        others = f" The source has {some(unexpected)}, for which the template has no place." if unexpected else ""
         raise RefusedError(
             f"the source lacks {some(missing)}, which the template needs",
             remedy=f"Use a template of the same model, or match the names with --names torch or --rename.{others}",
         )
-    if spare:
-        report.lose(f"the template has no place for {some(spare)}", "Leave them out with --exclude.")
+    if unexpected:
+        report.lose(f"the template has no place for {some(unexpected)}", "Leave them out with --exclude.")
 
 
 def _untie(checkpoint: Checkpoint) -> Checkpoint:
-    """Each alias as a weight of its own, with its owner's optimizer state."""
+    """Turn each alias into a separate weight, with a copy of its owner's optimizer state."""
     optimizers = []
     for optimizer in checkpoint.optimizers:
         state = {alias: optimizer.state[owner] for alias, owner in checkpoint.ties.items() if owner in optimizer.state}
@@ -156,10 +168,14 @@ def _untie(checkpoint: Checkpoint) -> Checkpoint:
 
 def _source_of(link: Link, available: Mapping[str, Tensor]) -> str | None:
     forms = [
-        (name, shape) for name, shape in ((link.own, link.shape), (link.torch, link.torch_shape)) if name in available
+        (name, shape)
+        for name, shape in ((link.framework, link.shape), (link.torch, link.torch_shape))
+        if name in available
     ]
     for name, shape in forms:
-        if available[name].shape == shape or (name == link.own != link.torch and _is_flat_form(available[name], shape)):
+        if available[name].shape == shape or (
+            name == link.framework != link.torch and _is_flat_form(available[name], shape)
+        ):
             return name
     if forms:
         name, shape = forms[-1]

@@ -1,4 +1,4 @@
-"""What lies beside the weights in a Hugging Face model folder, which other formats' folders hold too."""
+"""The config and other files beside the weights in a Hugging Face model folder. Other formats have them too."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ _MOST_FILES = 1000
 
 
 def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: bool = False) -> None:
-    """Set the config, and carry all that is neither weights nor training state: a model may need any of it.
+    """Read the config, and keep every file that is neither weights nor training state: the model may need it.
 
-    With `only_known`, for a folder that also holds another format's files, just a model's usual ones are carried.
+    `only_known` keeps just the usual model files, for a folder that also holds another format's.
     """
 
     def is_among(name: str, patterns: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Rewriting a file whose structure cannot be invented: all of its bytes are copied, except for some ranges."""
+"""Rewriting a template file: its bytes are copied, with some ranges replaced."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Original(NamedTuple):
             position = stop
         return [*segments, self.data.narrow(0, position, self.source.size)]
 
-    def hollowed(self, ranges: Iterable[tuple[int, int]]) -> dict[str, Any]:
+    def without_ranges(self, ranges: Iterable[tuple[int, int]]) -> dict[str, Any]:
         """The file without some ranges, as a tree for `Checkpoint.native`."""
         parts, holes, position = [], [], 0
         for start, stop in sorted(ranges):
@@ -70,10 +70,10 @@ def original_of(source: Source) -> Original:
     return Original(source, bytes_of(source))
 
 
-def refilled(hollow: Mapping[str, Any], name: str) -> Original:
-    """The file that `hollowed` described, with zeros in its holes."""
-    kept, parts, position, used = hollow["bytes"], [], 0, 0
-    for start, stop in hollow["holes"]:
+def refilled(skeleton: Mapping[str, Any], name: str) -> Original:
+    """The inverse of `Original.without_ranges`, with zeros in the removed ranges."""
+    kept, parts, position, used = skeleton["bytes"], [], 0, 0
+    for start, stop in skeleton["holes"]:
         parts += [kept.narrow(0, used, used + start - position), zeros(dtypes.UINT8, [stop - start])]
         used, position = used + start - position, stop
     data = concat([*parts, kept.narrow(0, used, kept.numel)])
@@ -86,7 +86,7 @@ def not_a_template(path: Location, wanted: str) -> UsageError:
 
 
 def with_masters(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """A template has room for one copy of each weight, which should be the precise one."""
+    """Replace weights by their master copies, since a template holds only one copy of each."""
     masters = {name: m for name, m in checkpoint.masters().items() if m.dtype != checkpoint.weights[name].dtype}
     if masters:
         report.add("note", "the weights are taken from their master copies")

@@ -1,4 +1,4 @@
-"""What formats with a file per rank share: the options that cut a model, and the mark of one rank's file."""
+"""Shared by formats with a file per rank: the sharding options, and the metadata that marks a rank's file."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ def is_hdf5_file(path: Location) -> bool:
 
 
 def _add_link(checkpoint: Checkpoint, alias: str, owner: str, file: Location) -> None:
-    """A second path of a weight is a tie. In the flat form, both lose their prefix."""
+    """Record a link to a weight as a tie, without the flat form's `model/` prefix."""
     prefix = "" if owner in checkpoint.weights else "model/"
     if alias.startswith(prefix) and owner.removeprefix(prefix) in checkpoint.weights:
         checkpoint.ties[alias.removeprefix(prefix)] = owner.removeprefix(prefix)

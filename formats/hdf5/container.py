@@ -41,7 +41,7 @@ class Contents(NamedTuple):
     attributes: dict[str, dict[str, Any]]
     """Of every group and dataset by path; the root's is "". Values are text, lists of text, or tensors."""
     links: dict[str, str]
-    """Further paths of a dataset, each to its first."""
+    """Alias path to the path of the dataset."""
     findings: list[Finding]
 
 
@@ -80,7 +80,9 @@ def load(source: Source, start: int = 0, stop: int | None = None) -> Contents:
                     raise faults.MALFORMED.error("two datasets have this name", file=source, tensor=name)
                 else:
                     contents.tensors[name] = _tensor(node, dtype, name, source, start, stop)
-            for key in reversed(list(node)) if isinstance(node, h5py.Group) else ():
+            if not isinstance(node, h5py.Group):
+                continue
+            for key in reversed(list(node)):
                 link, below = node.get(key, getlink=True), f"{path}/{key}".lstrip("/")
                 if isinstance(link, h5py.HardLink):
                     pending.append((below, node[key]))
@@ -153,9 +155,8 @@ def _tensor(dataset: Any, dtype: DType, name: str, source: Source, start: int, s
 
 @lru_cache(maxsize=2)
 def _open_dataset(decoded: _Decoded) -> Any:
-    return h5py.File(Window(decoded.file, decoded.start, decoded.stop), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)[
-        decoded.path
-    ]
+    file = h5py.File(Window(decoded.file, decoded.start, decoded.stop), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
+    return file[decoded.path]
 
 
 class _Decoded(Source):

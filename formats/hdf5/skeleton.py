@@ -66,7 +66,7 @@ def save(tensors: Mapping[str, Tensor], attributes: Mapping[str, Mapping[str, An
                 offsets[dataset.id.get_offset()] = tensor
         for path, values in attributes.items():
             for key, value in values.items() if not path or path in file else ():
-                # What a dataset already has says how to read it.
+                # Do not overwrite the dtype and name attributes set above.
                 if key not in (held := file[path or "/"].attrs):
                     held[key] = value.numpy() if isinstance(value, Tensor) else value
     segments: list[Segment] = []

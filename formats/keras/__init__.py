@@ -27,7 +27,7 @@ OTHER_UPDATE = Rule("keras-update-rule", "note", "Keras's optimizer does somethi
 
 
 def _has_keras_groups(path: Location) -> bool:
-    """A file that h5py cannot open is left to the hdf5 format, which says why."""
+    """False if h5py cannot open the file. The hdf5 format then reports the damage."""
     import h5py
 
     from ..codecs.flat import METADATA_KEY

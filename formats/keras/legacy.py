@@ -21,7 +21,7 @@ def is_legacy(contents: Contents) -> bool:
 
 
 def _listed(attributes: Mapping[str, Any], key: str) -> list[str]:
-    """A long list is stored in numbered parts, and an empty one as no numbers."""
+    """A list attribute. Keras splits a long list into numbered attributes, and stores an empty one as floats."""
     keys = [key] if key in attributes else takewhile(attributes.__contains__, (f"{key}{n}" for n in count()))
     return [name for part in keys if isinstance(attributes[part], list) for name in attributes[part]]
 
@@ -85,7 +85,7 @@ def _plain(name: str) -> str:
 
 
 def _slot_of(name: str, owners: Mapping[str, str | None], slots: Mapping[str, str]) -> tuple[str | None, str]:
-    """After the optimizer's own name comes the weight's and then the slot's or, in Keras 2.11 on, the reverse."""
+    """The weight and slot of a variable named `<optimizer>_<weight>_<slot>`. Keras 2.11 on puts the slot first."""
     for match in re.finditer("_", name):
         rest = name[match.end() :]
         for theirs in sorted(slots, key=len, reverse=True):

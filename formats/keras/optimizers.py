@@ -38,7 +38,7 @@ _ANY_SLOTS = {"average": "ema", "gradient_accumulator": "accumulated_gradient"}
 
 
 class _Block(NamedTuple):
-    """Slots that alternate over all parameters, and the setting without which they are absent."""
+    """Slots that are stored interleaved, parameter by parameter. They exist only if the setting `switch` is on."""
 
     slots: Sequence[str]
     switch: str | None = None
@@ -91,8 +91,8 @@ class Described(NamedTuple):
     def slot_names(self) -> dict[str, str]:
         return _SLOTS.get(self.name, {}) | _ANY_SLOTS
 
-    def readings(self, variables: Sequence[Tensor]) -> list[Reading]:
-        """Each way to divide variables that have only numbers among parameters."""
+    def groupings(self, variables: Sequence[Tensor]) -> list[Reading]:
+        """Every way to group the optimizer's numbered variables by parameter."""
         shared: dict[str, Tensor] = {}
         if self.name == "nadam" and variables:
             *variables, shared["mu_product"] = variables
@@ -103,10 +103,10 @@ class Described(NamedTuple):
         ]
 
     def entries(self, variables: Sequence[Tensor], most: int) -> list[dict[str, Tensor]] | None:
-        """Each parameter's slots. None if no single reading fits."""
+        """Each parameter's slots, or None unless exactly one grouping fits."""
         if not variables:
             return []
-        fits = [fit for fit in self.readings(variables) if self.config is not None or len(fit.entries) <= most]
+        fits = [fit for fit in self.groupings(variables) if self.config is not None or len(fit.entries) <= most]
         simplest = [fit.entries for fit in fits if fit.switches == min(other.switches for other in fits)]
         return simplest[0] if len(simplest) == 1 or (simplest and self.config is not None) else None
 
@@ -159,7 +159,7 @@ def add_optimizer(
     kind = name if described.is_known and "value" not in slots else None
     rule: dict[RuleKey, Any] = {}
     if kind in ("adam", "adamw"):
-        # Keras decays weights apart from the gradient, in every optimizer.
+        # Keras's weight decay is decoupled in every optimizer.
         kind = "adamw" if settings.get("weight_decay") else kind
         settings["decoupled_weight_decay"], rule["eps_before_correction"] = kind == "adamw", True
     elif kind == "sgd":

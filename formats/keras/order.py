@@ -21,12 +21,12 @@ _SUBLAYER_ORDERS = (
 _STATES = 200_000
 
 Fits = dict[int, set[tuple[str, ...]]]
-"""By the number of entries used up, at most two ways to name them."""
+"""For each count of entries consumed, up to two name sequences: enough to detect an ambiguity."""
 
 
 class Layer(NamedTuple):
     variables: list[str]
-    """Its own, without those that are never trained."""
+    """The layer's direct variables, without those that are never trained."""
     chains: list[list[Layer]]
     """Its sublayers. Each chain is in order, but how the chains interleave is unknown."""
     frozen: bool = False
@@ -91,7 +91,7 @@ class _TooManyOrdersError(Exception):
 def only_order(
     model: Layer, weights: Mapping[str, Tensor], wanted: Sequence[tuple[int, ...]], frozen: Collection[str]
 ) -> tuple[tuple[str, ...] | None, str]:
-    """The names of entries with these shapes, if they are certain, and how or why not."""
+    """The variable names for entries of the `wanted` shapes, or None if ambiguous; and the reason."""
     budget = iter(range(_STATES))
 
     def keep(fits: Fits, end: int, ways: set[tuple[str, ...]]) -> None:

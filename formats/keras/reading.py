@@ -111,7 +111,7 @@ def _read_numbered(contents: Contents, config: Any, checkpoint: Checkpoint, file
 
     for group, variables in optimizers.items():
         if f"{group}inner_optimizer/" in optimizers:
-            # It has the count, the rate, the steps since the last overflow and the scale; then the inner one's again.
+            # A LossScaleOptimizer's variables: step, learning rate, steps since the last overflow, loss scale.
             checkpoint.trainer.loss_scale = item(variables[3]) if len(variables) > 3 else None
             continue
         is_compiled = group in ("optimizer/", "optimizer/inner_optimizer/")
@@ -129,18 +129,18 @@ def _is_count(tensor: Tensor) -> bool:
 def _missing_variables(
     described: Described, slots: Sequence[Tensor], weights: Mapping[str, Tensor], model: Layer, file: object
 ) -> Iterator[Finding]:
-    """The last variable of a group leaves no gap in the numbers, but the slots then fit the weights in no way."""
-    readings = described.readings(slots)
-    if not readings:
+    """Detect a missing last variable. It leaves no gap in the numbering, but the slots no longer match."""
+    groupings = described.groupings(slots)
+    if not groupings:
         message = f"the optimizer's {len(slots)} slots are not what {described.name} makes for any list of parameters"
         finding = VARIABLE_MISSING.finding(message, file=file)
         # Without a config, it may be a subclass that has kept its parent's name.
         yield finding if described.config is not None else finding._replace(severity="warning")
         return
     trained = set(model.names())
-    held = Counter(t.shape for name, t in weights.items() if name in trained or "batch_normalization" not in name)
-    wanted = (Counter(next(iter(entry.values())).shape for entry in reading.entries) for reading in readings)
-    absent = min((shapes - held for shapes in wanted), key=Counter.total)
+    available = Counter(t.shape for name, t in weights.items() if name in trained or "batch_normalization" not in name)
+    wanted = (Counter(next(iter(entry.values())).shape for entry in grouping.entries) for grouping in groupings)
+    absent = min((shapes - available for shapes in wanted), key=Counter.total)
     # LoRA's factors have slots too, but are merged into their kernel when it is saved.
     if vectors := [list(shape) for shape in absent if len(shape) == 1]:
         message = f"the optimizer has slots for more variables of shape {some(vectors)} than the file holds"

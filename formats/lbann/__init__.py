@@ -27,7 +27,7 @@ GRID_HEIGHT = Option("grid_height", "The rows of LBANN's process grid, as its --
 class Lbann(Format):
     name = "lbann"
     summary = "an LBANN shared checkpoint, or the files of its save_model, dump_weights and load_model callbacks"
-    # Both kinds share one native tree and one kind of RNG state, so the writer reports what is foreign itself.
+    # No "native" here: the shared and distributed formats use one tree, and the writer reports what it drops.
     keeps = ("optimizer", "rng")
     native_keys = ("lbann",)
     takes_template = True
@@ -71,7 +71,7 @@ class Lbann(Format):
         ranks = checkpoint.layout.dp
         if axis != "dp" or ranks in (None, degree):
             return "fine"
-        # Fewer ranks go on with the old sample stride; more find no RNG files.
+        # With fewer ranks LBANN keeps the old sample stride. With more, it aborts on missing RNG files.
         return "changes" if degree < (ranks or 0) and not self.distributed else "aborts"
 
 

@@ -70,7 +70,7 @@ def _binary(source: Source) -> Tensor:
 
 
 def _require_one_type(matrices: Mapping[str, Tensor], facts: Mapping[str, Any]) -> None:
-    """A file that lost exactly half its values would pass for a narrower type."""
+    """A file truncated to exactly half its values would be misread as a narrower dtype."""
     filled = {name: matrix for name, matrix in matrices.items() if matrix.numel}
     widest = max((matrix.dtype.itemsize for matrix in filled.values()), default=0)
     for name, matrix in filled.items():
@@ -98,7 +98,7 @@ def _saved(found: list[tuple[re.Match[str], Location]]) -> dict[str, Tensor]:
 def _distributed(
     found: list[tuple[re.Match[str], Location]], folder: Location, facts: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """Only the blocks are stored. A vector has one for each row of the grid, and a matrix one for each rank."""
+    """Join each weight's blocks. A vector has a block for each row of the grid, and a matrix one for each rank."""
     by_rank: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for match, file in found:
         by_rank[match[1]][int(match[2])] = _binary(file.open())
@@ -120,7 +120,7 @@ def _distributed(
         if not grids or (name in vectors and len(counts) > 1 and len(listed) > 1):
             message = f"its {len(listed)} blocks do not fit the grid of the other weights; some are missing"
             raise faults.RANK_MISSING.error(message, file=folder, tensor=name)
-        matrices[name] = grids[0].joined(_MODEL_PARALLEL, listed)
+        matrices[name] = grids[0].join(_MODEL_PARALLEL, listed)
     return matrices
 
 
@@ -134,12 +134,12 @@ def _fits(blocks: list[Tensor], grid: Grid) -> bool:
 def _chosen(grids: list[Grid], vector_blocks: set[int], facts: Mapping[str, Any]) -> list[Grid]:
     if HEIGHT_FACT in facts:
         return [grid for grid in grids if str(grid.height) == str(facts[HEIGHT_FACT])]
-    shown = [grid for grid in grids if grid.height in vector_blocks]
-    # Sharded weights have a block on every rank, as those of a grid of one column do, but are cut by columns.
-    doubtful = len(grids) > 1 and all(grid.width == 1 and grid != default_grid(grid.ranks) for grid in shown)
-    if doubtful:
+    matching = [grid for grid in grids if grid.height in vector_blocks]
+    # Sharded weights look like a one-column grid, with a block on every rank, but are split by columns.
+    ambiguous = len(grids) > 1 and all(grid.width == 1 and grid != default_grid(grid.ranks) for grid in matching)
+    if ambiguous:
         raise missing_fact(HEIGHT_FACT, f"to choose between the grids {some(grids)}")
-    return shown or [grid for grid in grids if vector_blocks <= {grid.ranks}]
+    return matching or [grid for grid in grids if vector_blocks <= {grid.ranks}]
 
 
 class _TextValues(Source):

@@ -22,7 +22,7 @@ _TREE_DEPTH = 8
 
 
 class Moment(NamedTuple):
-    """What names one checkpoint of a trainer."""
+    """The parts of a checkpoint's folder name, which identify it within a trainer."""
 
     algorithm: str
     distributed: bool
@@ -85,7 +85,7 @@ def step_at(path: Location) -> Step | None:
         model = path.parent
     else:
         return None
-    # Any folder comes by here, and its parent may not be ours to list.
+    # Detection runs on any folder, and we may lack permission to list its parent.
     may_be_inside = MODEL_FILE in model.names() or re.fullmatch(_STEP, model.parent.name)
     if may_be_inside and model.name != RNG_FOLDER and (step := _as_step(model.parent)):
         return step._replace(model=model)
@@ -94,7 +94,7 @@ def step_at(path: Location) -> Step | None:
 
 
 def _likely(names: list[str]) -> list[str]:
-    """Every command looks here, and on an object store each look is a request, so only likely folder names count."""
+    """The names that may be LBANN's folders. Detection always runs, and each listing is a request on S3."""
     plain = [name for name in names if "." not in name]
     return plain if len(plain) <= _FEW_FOLDERS else [name for name in plain if re.fullmatch(DEFAULT_TRAINER, name)]
 
@@ -108,7 +108,7 @@ def _is_trainer(folder: Location) -> bool:
 
 
 def _trainers_below(folder: Location) -> list[Location]:
-    """A per_rank_dir repeats the whole checkpoint_dir path, so a chain of lone folders is followed."""
+    """Search down through single subfolders, since a per_rank_dir repeats the whole checkpoint_dir path."""
     for _ in range(_TREE_DEPTH):
         inner = _subfolders(folder)
         if (found := list(filter(_is_trainer, inner))) or len(inner) != 1 or len(folder.names()) != 1:
@@ -118,7 +118,7 @@ def _trainers_below(folder: Location) -> list[Location]:
 
 
 def _holds_only_folders(folder: Location) -> bool:
-    """Apart from a job's logs."""
+    """Log files are ignored."""
     names = [name for name in folder.names() if not name.endswith((".log", ".out", ".err", ".txt"))]
     return not any("." in name for name in names) and all((folder / name).is_dir() for name in _likely(names))
 
@@ -134,7 +134,7 @@ def saved_models(folder: Location) -> list[Location]:
 
 
 class Trainer(NamedTuple):
-    """A trainer's folder, and its twin under per_rank_dir if that lies inside checkpoint_dir."""
+    """A trainer's folder, followed by its counterpart under per_rank_dir if that lies inside checkpoint_dir."""
 
     folders: list[Location]
 
@@ -166,9 +166,11 @@ class Trainer(NamedTuple):
             save = Save(moment.step, ranks[min(ranks)], list(ranks.values()), pinned, problem, moment.algorithm)
             ordered.append(((moment.step, moment.epoch, moment in named, not moment.distributed), save))
         for moment, file in named.items():
-            # A shared pointer with no folder is how LBANN is steered to a distributed checkpoint.
-            steers = not moment.distributed and any(m.distributed and m.time >= moment.time for m in moments)
-            if moment not in moments and not steers:
+            # LBANN picks a distributed checkpoint only if a shared pointer exists, so that may have no folder.
+            selects_distributed = not moment.distributed and any(
+                m.distributed and m.time >= moment.time for m in moments
+            )
+            if moment not in moments and not selects_distributed:
                 problem = f"{file.name} names it, but the folder is missing"
                 save = Save(moment.step, file.parent / moment.folder_name(), problem=problem)
                 ordered.append(((moment.step, moment.epoch, False, False), save))
@@ -186,7 +188,7 @@ def trainers(folder: Location) -> list[Trainer]:
 
 
 def trainer_of(step_folder: Location) -> Trainer:
-    """The trainer of a step or rank folder, with its other tree if an ancestor is the checkpoint_dir."""
+    """The trainer of a step or rank folder, with both of its folders if an ancestor is the checkpoint_dir."""
     folder = step_folder.parent
     root, best = folder.parent, Trainer([folder])
     name = root.name

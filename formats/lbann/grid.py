@@ -42,13 +42,12 @@ class Grid(NamedTuple):
         """The ranks that hold each block, by its first row and column."""
         found: dict[tuple[int, int], list[int]] = {}
         for rank in range(self.ranks):
-            found.setdefault((self.cycle(distribution[0], rank)[0], self.cycle(distribution[1], rank)[0]), []).append(
-                rank
-            )
+            first_row, first_column = (self.cycle(code, rank)[0] for code in distribution)
+            found.setdefault((first_row, first_column), []).append(rank)
         return found
 
-    def joined(self, distribution: Distribution, blocks: Sequence[Tensor]) -> Tensor:
-        """The whole matrix from each rank's block, taking the lowest rank's of equal copies."""
+    def join(self, distribution: Distribution, blocks: Sequence[Tensor]) -> Tensor:
+        """Join the ranks' blocks into the whole matrix. A replicated block is taken from its lowest rank."""
         holders = self.holders(distribution)
         rows, columns = (range(self.cycle(code, 0)[1]) for code in distribution)
         return interleave([interleave([blocks[holders[row, column][0]] for row in rows]) for column in columns], 1)

@@ -1,6 +1,6 @@
 """What the layer records tell of the weights: their natural shapes, and their names and axes in PyTorch.
 
-`model.bin` stores only a height and a width. Wherever a record leaves any doubt, the plain matrix stays.
+`model.bin` stores only a height and a width. A weight stays a plain matrix unless its layer record is understood.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def plain_shape(height: int, width: int) -> tuple[int, ...]:
 
 
 def links_of(model: ModelFile, source: Source) -> list[Link]:
-    """One for each weights record, in the order of the layers. Where nothing is known it links a name to itself."""
+    """A mapping for each weights record, in layer order. Weights of unknown layers keep their name and shape."""
     data = source.read(model.layer_bytes.start, len(model.layer_bytes))
     layers = _layers(data, model, in_place_flag=True) or _layers(data, model, in_place_flag=False)
     links: dict[str, Link] = {}
@@ -84,13 +84,13 @@ def _header(cursor: Cursor, in_place_flag: bool) -> tuple[str, list[list[int]]] 
         flags = max(frozen, in_place, cursor.take(1)[0])
     except DamagedError:
         return None
-    # A hint that is new here would be a whole record nested in this one.
+    # A hint with the NEW bit would be a whole layer record nested in this one, which is not supported.
     valid = min(parents, children) >= -1 and flags <= 1 and max(hint_type, hint) < NEW and name
     return (name, outputs) if valid and outputs is not None else None
 
 
 def _layers(data: bytes, model: ModelFile, in_place_flag: bool) -> list[Layer]:
-    """Find each record by its new object id after its type, and demand exactly one such place for each."""
+    """Find each layer record by its type and object id. Returns [] unless each is found in exactly one place."""
     cursor = Cursor(MemorySource(data))
     kinds: dict[int, str] = {}
     definitions: dict[int, tuple[int, int]] = {}
@@ -118,7 +118,7 @@ def _layers(data: bytes, model: ModelFile, in_place_flag: bool) -> list[Layer]:
 
 
 def _roles(layer: Layer, inputs: list[int], owned: list[Weights]) -> Iterator[_Role]:
-    """What the layer's weights are, in the order of its list. Its tail must be used up exactly."""
+    """The name and shape of each of the layer's weights, in order. Yields nothing if its tail does not parse."""
     matrix, element = owned[0].values.shape, owned[0].values.dtype.itemsize
     outputs, tail = tuple(layer.outputs[0]), layer.tail
     if layer.kind == "fully_connected_layer" and len(tail) - 1 in (2, 4, 8):

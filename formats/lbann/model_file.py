@@ -104,7 +104,7 @@ def text(cursor: Cursor) -> str:
 
 
 def parse(source: Source, dialect: dict[str, bool] | None = None) -> ModelFile:
-    """Try every dialect, or those that extend `dialect`. All that reach the end of the file must agree."""
+    """Parse as each version of LBANN that matches `dialect`. All parses that succeed must give the same weights."""
     cursor = Cursor(source)
     name, layers = text(cursor), cursor.integer("<Q")
     layer_bytes, first_type = _layer_region(cursor, layers)
@@ -151,7 +151,7 @@ class _Parser:
         self.weights_types: list[int] = []
 
     def has(self, feature: str) -> bool:
-        """Where versions differ, take the newest way now and leave the other for a later attempt."""
+        """Whether the file has a version-dependent feature. Try True first, and queue False for a later attempt."""
         if feature not in self.dialect:
             self.pending.append({**self.dialect, feature: False})
             self.dialect[feature] = True
@@ -169,7 +169,7 @@ class _Parser:
             raise self.cursor.fault(f"a list would have {count:,} items", 8)
         return count
 
-    def listed(self, item: Callable[[], Item]) -> list[Item]:
+    def list_of(self, item: Callable[[], Item]) -> list[Item]:
         return [item() for _ in range(self.count())]
 
     def type_name(self) -> str | None:
@@ -181,14 +181,14 @@ class _Parser:
             raise self.cursor.fault(f"the type number {number:#x} is out of sequence", 4)
         return self.types[number - self.first_type] if number else None
 
-    def typed(self, name: str | None, pattern: str, what: str) -> re.Match[str]:
+    def match_type(self, name: str | None, pattern: str, what: str) -> re.Match[str]:
         match = re.fullmatch(pattern, name or "")
         if match is None:
             raise self.cursor.fault(f"{what} was expected, not {name!r}")
         return match
 
-    def owned(self, name: str | None, pattern: str, what: str) -> re.Match[str]:
-        match = self.typed(name, pattern, what)
+    def match_pointer(self, name: str | None, pattern: str, what: str) -> re.Match[str]:
+        match = self.match_type(name, pattern, what)
         if not self.flag():
             raise self.cursor.fault(f"{what} is marked as absent", 1)
         return match
@@ -200,7 +200,7 @@ class _Parser:
         return dtype
 
     def matrix(self, dtype: DType) -> Matrix:
-        match = self.owned(self.type_name(), r"DistMatrix\(([\w:]+),(\w+),(\w+),[CG]PU\)", "a matrix")
+        match = self.match_pointer(self.type_name(), r"DistMatrix\(([\w:]+),(\w+),(\w+),[CG]PU\)", "a matrix")
         if {match[2], match[3]} & {"CIRC", "MD"}:
             raise UnsupportedError(f"weights distributed as {match[0]} cannot be read", file=self.cursor.source)
         layout = "<qq" if self.has("64-bit sizes") else "<ii"
@@ -220,7 +220,7 @@ class _Parser:
         return Field(self.flag() if code == "?" else self.cursor.numbers("<" + code)[0], offset, "<" + code)
 
     def weights(self) -> Weights:
-        match = self.typed(self.type_name(), r"data_type_weights\(([\w:]+)\)", "a weights record")
+        match = self.match_type(self.type_name(), r"data_type_weights\(([\w:]+)\)", "a weights record")
         self.weights_types.append(self.first_type + self.types.index(match[0]))
         if self.cursor.integer("<I") != NEW + self.layers + len(self.weights_types):
             raise self.cursor.fault("the id of a weights record is out of sequence", 4)
@@ -229,11 +229,11 @@ class _Parser:
         values, type_name = self.matrix(dtype), self.type_name()
         if type_name is None:
             return Weights(name, frozen, sharded, values, None, {}, {})
-        kind = self.owned(type_name, rf"({'|'.join(_OPTIMIZERS)})\({re.escape(match[1])}\)", "an optimizer")[1]
+        kind = self.match_pointer(type_name, rf"({'|'.join(_OPTIMIZERS)})\({re.escape(match[1])}\)", "an optimizer")[1]
         code, wide_rate = ELEMENT_CODES[dtype], dtype == dtypes.FLOAT64 or self.has("double lr")
         settings = {"lr": self.field("d" if wide_rate else code)}
         for key in _OPTIMIZERS[kind][0]:
-            # A narrow lr with weight decay never existed, and would be as long as a wide one without.
+            # No release has a float32 lr with weight decay, which would be as long as a float64 lr without.
             if key != "weight_decay" or (wide_rate and self.has("weight decay")):
                 settings[key] = self.field("?" if key == "nesterov" else code)
         slots = {slot: self.matrix(dtype) for slot in _OPTIMIZERS[kind][1]}
@@ -265,13 +265,13 @@ class _Parser:
         self.cursor.skip(self.count() * struct.calcsize("<idi"), "statistics")
 
     def term(self) -> None:
-        self.owned(self.type_name(), "layer_term|l2_weight_regularization", "a term of the objective")
+        self.match_pointer(self.type_name(), "layer_term|l2_weight_regularization", "a term of the objective")
         self.cursor.skip(8)
-        self.listed(self.layer)
-        self.listed(self.weights_index)
+        self.list_of(self.layer)
+        self.list_of(self.weights_index)
 
     def metric(self) -> None:
-        kind = self.owned(self.type_name(), "|".join(_METRIC_STRINGS), "a metric")[0]
+        kind = self.match_pointer(self.type_name(), "|".join(_METRIC_STRINGS), "a metric")[0]
         self.statistics()
         for _ in range(_METRIC_STRINGS[kind]):
             text(self.cursor)
@@ -279,18 +279,18 @@ class _Parser:
             self.layer()
 
     def model(self, name: str, layer_bytes: range) -> ModelFile:
-        weights = self.listed(self.weights)
+        weights = self.list_of(self.weights)
         if len({record.name for record in weights}) != len(weights):
             raise self.cursor.fault("two of the weights before it have the same name")
         if not self.flag():
             raise self.cursor.fault("the model has no objective function", 1)
         self.statistics()
-        self.listed(self.term)
-        self.listed(self.metric)
+        self.list_of(self.term)
+        self.list_of(self.metric)
         layout = next((layout for layout in _MODEL_FIELDS[:-1] if self.has(layout)), _MODEL_FIELDS[-1])
         fields = self.cursor.numbers(layout)
         edges = [
-            Edges(self.listed(self.layer), self.listed(self.layer), self.listed(self.weights_index))
+            Edges(self.list_of(self.layer), self.list_of(self.layer), self.list_of(self.weights_index))
             for _ in range(self.layers)
         ]
         if self.cursor.position != self.cursor.source.size:

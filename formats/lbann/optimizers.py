@@ -1,4 +1,4 @@
-"""LBANN gives each weights object an optimizer of its own. Here those of one type are one optimizer, with groups."""
+"""LBANN has an optimizer for each weight. Those of one type are read as one optimizer with groups."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def settings_of(record: Weights) -> dict[str, Any]:
 
 
 def updates_of(record: Weights, step: int | None) -> int | None:
-    """Adam has no counter, only powers of its betas. `step` stands where they agree with it or cannot tell."""
+    """Adam's step, derived from its power of beta2. Returns `step` if that agrees, or if the power cannot tell."""
     if "beta2_power" not in record.settings or record.values.dtype == dtypes.FLOAT16:
         return step
     beta, power = record.settings["beta2"].value, record.settings["beta2_power"].value
@@ -101,14 +101,14 @@ class Entries:
         return self.owners[record.name].state.get(record.name, {}) if record.name in self.owners else {}
 
     def slots(self, record: Weights) -> list[Tensor]:
-        """All of the record's slots from the source, or none. The template's own belong to other weights."""
+        """All of the record's slots from the source, or none. The template's values are never used."""
         weight, state, owner = self.checkpoint[record.name], self.state(record), self.owners.get(record.name)
         present = [
             slot
             for slot, value in state.items()
             if not isinstance(value, int | float | None) and slot not in COMMON_SLOTS
         ]
-        # Slots that come with no kind and no settings are taken for the template's own.
+        # Slots with no known kind or settings are assumed to be of the template's optimizer.
         is_described = owner and (owner.kind or self.settings.get(record.name))
         kind = self.kinds.get(owner)
         if record.optimizer and is_described and kind not in (record.optimizer, record.optimizer + "w"):
@@ -118,9 +118,9 @@ class Entries:
                 tensor=record.name,
                 remedy="Use a template with the same optimizer, or pass --weights-only.",
             )
-        if spare := [slot for slot in present if slot not in record.slots or not follows(state[slot], weight)]:
-            self.report.lose(f"the template has no place for the optimizer's {some(spare)} of {record.name}")
-        slots = {slot: state[slot] for slot in record.slots if slot in present and slot not in spare}
+        if unexpected := [slot for slot in present if slot not in record.slots or not follows(state[slot], weight)]:
+            self.report.lose(f"the template has no place for the optimizer's {some(unexpected)} of {record.name}")
+        slots = {slot: state[slot] for slot in record.slots if slot in present and slot not in unexpected}
         if owner and "momentum_buffer" in slots and (scale := owner.rule.get("momentum_scale", 1)) != 1:
             if not scale:
                 self.report.lose("the momentum was scaled by a learning rate that is zero or unknown")
@@ -135,8 +135,8 @@ class Entries:
         old = {key: field.value for key, field in record.settings.items()}
         new = {**old, **self._settings(record)} if old else {}
         if "beta1_power" in old:
-            count, own_count = 0 if restarted else self._updates(record), updates_of(record, template_step)
-            if count != own_count or any(new[beta] != old[beta] for beta in ("beta1", "beta2")):
+            count, template_count = 0 if restarted else self._updates(record), updates_of(record, template_step)
+            if count != template_count or any(new[beta] != old[beta] for beta in ("beta1", "beta2")):
                 new |= {power: new[power.removesuffix("_power")] ** count for power in _POWERS}
         return [
             Patch(offset, offset + struct.calcsize(layout), [struct.pack(layout, new[key])])

@@ -53,7 +53,7 @@ def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool
     add_optimizers(checkpoint, files[0][1].weights, slots)
     source, first = files[0]
     holes = [(matrix.values_start, matrix.stop) for record in first.weights for matrix in record.matrices]
-    checkpoint.native["lbann"] |= {"model": original_of(source).hollowed(holes), "step": checkpoint.trainer.step}
+    checkpoint.native["lbann"] |= {"model": original_of(source).without_ranges(holes), "step": checkpoint.trainer.step}
     _note_what_lbann_cannot_load(checkpoint, files)
     if step.folder and step.moment:
         resuming.describe(checkpoint, folders.trainer_of(step.folder), step.moment)
@@ -112,7 +112,7 @@ def _add_weights(checkpoint: Checkpoint, files: Files, facts: Mapping[str, Any],
     }
     grids = inferred(sizes, len(files), facts if step.distributed else {}, step.folder or source)
     links = links_of(first, source)
-    shapes = {link.own: link.shape for link in links}
+    shapes = {link.framework: link.shape for link in links}
     slots = {}
     for index, record in enumerate(first.weights):
         copies = [(source, model.weights[index]) for source, model in files]
@@ -141,7 +141,7 @@ def _joined(checkpoint: Checkpoint, grid: Grid, replicas: Replicas, matrices: li
             # Compared as they are stored, which needs no transpose.
             copies = [(f"rank {rank}", blocks[rank].transposed()) for rank in ranks]
             checkpoint.replicas.append(replicas._replace(copies=copies))
-    return grid.joined(distribution, blocks)
+    return grid.join(distribution, blocks)
 
 
 def _small_files(folder: Location) -> dict[str, Location]:

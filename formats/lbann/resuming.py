@@ -1,4 +1,4 @@
-"""Which checkpoint LBANN itself picks. It is often not the newest, and it says nothing when it picks none."""
+"""Which checkpoint LBANN would resume from. It is often not the newest, and LBANN starts afresh silently."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ def verdict(trainer: Trainer, algorithm: str, per_rank_dir: bool) -> Verdict:
     shared, distributed = (pointers.get((algorithm, kind), (None, None))[0] for kind in (False, True))
     if shared is None or (per_rank_dir and distributed is None):
         return Verdict(f"starts from scratch: it finds no {'distributed' if shared else 'shared'} pointer")
-    rival = distributed if per_rank_dir and distributed else Moment(algorithm, True, shared.hook, 0, 0)
+    candidate = distributed if per_rank_dir and distributed else Moment(algorithm, True, shared.hook, 0, 0)
     # The distributed checkpoint wins a tie, but is looked for under the hook of the shared pointer.
-    chosen = shared if shared.time > rival.time else rival._replace(hook=shared.hook)
+    chosen = shared if shared.time > candidate.time else candidate._replace(hook=shared.hook)
     name, ranks = chosen.folder_name("*"), trainer.moments().get(chosen)
     if not ranks:
         return Verdict(f"starts from scratch: it looks for {name}, which is not there")

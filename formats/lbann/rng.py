@@ -33,7 +33,7 @@ def read(folders: Mapping[int, Location], distributed: bool) -> list[State]:
 
 
 def gaps(states: Sequence[State], ranks: int, distributed: bool) -> list[str]:
-    """The files that LBANN would look for in vain, as far as the other ranks' files show."""
+    """The missing RNG files that LBANN would try to open, judging by those of the other ranks."""
     wanted = dict.fromkeys([*_OF_ALL_RANKS, *(name for state in states for name in state)])
     if len(wanted) == len(_OF_ALL_RANKS):
         wanted["rng_generator_{}_0"] = None
@@ -55,13 +55,13 @@ def is_ours(states: Sequence[Any]) -> bool:
 
 
 def files(states: Sequence[State], rank: int, distributed: bool, report: Report) -> dict[str, Segment]:
-    """A rank's files. Those it lacks are rank 0's where ranks draw alike, and seeded afresh where they do not."""
-    own = states[rank] if rank < len(states) else {}
+    """A rank's RNG files. A missing one is copied from rank 0 if ranks share that generator, or else reseeded."""
+    saved = states[rank] if rank < len(states) else {}
     found: dict[str, Segment] = {}
-    for name, state in {**states[0], **own}.items():
+    for name, state in {**states[0], **saved}.items():
         if name in _OF_ALL_RANKS and rank and not distributed:
             continue
-        if name in own or name in _OF_ALL_RANKS or "ltfb" in name:
+        if name in saved or name in _OF_ALL_RANKS or "ltfb" in name:
             found[name.format(rank)] = state
         else:
             found[name.format(rank)] = _reseeded(state.tobytes(), rank)
@@ -69,9 +69,9 @@ def files(states: Sequence[State], rank: int, distributed: bool, report: Report)
     return found
 
 
-def _reseeded(model: bytes, rank: int) -> bytes:
-    """A state of the same generator: mt19937's words and position, or the one number of minstd_rand."""
-    draw, words = random.Random(model + b" %d" % rank), len(model.split())
+def _reseeded(example: bytes, rank: int) -> bytes:
+    """A new state in the form of `example`: mt19937's words and position, or minstd_rand's one number."""
+    draw, words = random.Random(example + b" %d" % rank), len(example.split())
     if words < _TWISTER_WORDS:
         return b"%d" % draw.randrange(1, (1 << 31) - 1)
     state = [draw.getrandbits(32) for _ in range(_TWISTER_WORDS)] + [_TWISTER_WORDS] * (words - _TWISTER_WORDS)

@@ -11,7 +11,7 @@ from ..codecs.links import Link, layer_description, to_torch_form
 
 
 def as_tree(links: Iterable[Link]) -> list[list[Any]]:
-    return [[link.own, link.torch, link.shape, link.split, link.order] for link in links]
+    return [[link.framework, link.torch, link.shape, link.split, link.order] for link in links]
 
 
 def from_tree(tree: Iterable[Sequence[Any]]) -> list[Link]:
@@ -20,8 +20,8 @@ def from_tree(tree: Iterable[Sequence[Any]]) -> list[Link]:
 
 def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     links = from_tree(layer_description(checkpoint, "lbann", "links"))
-    if unknown := [link.own for link in links if link.own == link.torch]:
+    if unknown := [link.framework for link in links if link.framework == link.torch]:
         report.add("note", f"{some(unknown)} belong to no layer that is known in PyTorch, and stay as they are")
     if frozen := checkpoint.native["lbann"]["frozen"]:
-        report.add("note", f"{some(link.torch for link in links if link.own in frozen)} were frozen")
+        report.add("note", f"{some(link.torch for link in links if link.framework in frozen)} were frozen")
     return to_torch_form(checkpoint, links, report)

@@ -1,4 +1,4 @@
-"""Writing for LBANN. Layer records cannot be invented, so a checkpoint is a template with other matrices in it."""
+"""Writing for LBANN. Layer records cannot be made from scratch, so the matrices are patched into a template."""
 
 from __future__ import annotations
 

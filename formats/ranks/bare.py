@@ -87,16 +87,16 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
 
 
 def _generators(ranks: list[Checkpoint]) -> list[Any]:
-    """One tree for each rank. A script may save its rank's own state, under any name, or gather those of all ranks."""
+    """The RNG state of each rank. A script may save only its own, under any key, or gather those of all ranks."""
 
-    def own(rank: Checkpoint) -> Any:
+    def saved_state(rank: Checkpoint) -> Any:
         if stored := rank.trainer.rng:
             return stored[0] if len(stored) == 1 else stored
         tree = rank.native.get(TORCH, {}).get("tree")
         entries = tree.items() if isinstance(tree, dict) else ()
         return {key: value for key, value in entries if RNG_KEY.search(str(key).lower())}
 
-    states = [own(rank) for rank in ranks]
+    states = [saved_state(rank) for rank in ranks]
     gathered = ranks[0].trainer.rng
     if len(gathered) == len(ranks) and all(_plain(state) == _plain(gathered) for state in states):
         return gathered
@@ -141,16 +141,16 @@ def _params_json(folder: Location) -> dict[str, Any]:
 def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRules, layer_offset: int) -> None:
     first = next(iter(stage.values()))
     for label, rank in stage.items():
-        if odd := rank.weights.keys() ^ first.weights.keys():
-            raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {some(sorted(odd))}", file=label)
+        if unmatched := rank.weights.keys() ^ first.weights.keys():
+            raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {some(sorted(unmatched))}", file=label)
 
     def global_name(name: str) -> str:
         match = rules.layer_in(name)
         return rules.renumbered(name, int(match[1]) + layer_offset) if match else name
 
-    def add(home: dict[str, Any], name: str, key: str, tensor: Tensor) -> None:
-        copies = [("an earlier stage", home[name])] if name in home else []
-        home[name] = joined(key, [*copies, ("a later stage", tensor)], None, whole)
+    def add(target: dict[str, Any], name: str, key: str, tensor: Tensor) -> None:
+        copies = [("an earlier stage", target[name])] if name in target else []
+        target[name] = joined(key, [*copies, ("a later stage", tensor)], None, whole)
 
     sizes = dimensions(whole)
     for local, weight in first.weights.items():
@@ -182,7 +182,7 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
 
 
 def _add_groups(optimizer: Optimizer, groups: list[Group]) -> None:
-    """A stage's group joins the earlier stages' group of the same number, unless its settings are its own."""
+    """Merge each group of a stage into the earlier group with the same index, if their settings are equal."""
     earlier, present = list(optimizer.groups), set(optimizer.params)
     for number, (params, settings) in enumerate(groups):
         names = [name for name in params if name not in present]
@@ -199,7 +199,7 @@ def _plain(tree: Any) -> Any:
 
 
 def _require_consistent(whole: Checkpoint, folder: Location, rules: SplitRules) -> None:
-    """Nothing records the rank count, but a known model shows a missing last rank or a wrong axis in its shapes."""
+    """Check a known model's shapes. They reveal a missing last rank or a wrong axis, which nothing else does."""
     if recognise(whole) is None:
         return
     norms = {

@@ -1,4 +1,4 @@
-"""A pickle machine that builds trees. A file can make the standard one allocate without bound."""
+"""An unpickler that builds plain trees. The standard one can be made to allocate unbounded memory."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class EndedEarlyError(Exception):
 
 
 def _checked_key(key: Any) -> Any:
-    """Hashing a tuple recurses through it, without limit and without noticing what is shared."""
+    """Limit the size of a tuple key. Hashing recurses through it, which takes exponential time if parts repeat."""
     if isinstance(key, tuple):
         pending, count = [key], 0
         while pending:

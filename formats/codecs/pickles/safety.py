@@ -8,89 +8,18 @@ from typing import Any
 
 from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, some, walk
 
-_DANGEROUS_MODULES = frozenset(
-    [
-        "os",
-        "posix",
-        "nt",
-        "subprocess",
-        "_posixsubprocess",
-        "popen2",
-        "pty",
-        "shutil",
-        "socket",
-        "_socket",
-        "socketserver",
-        "ssl",
-        "sys",
-        "runpy",
-        "importlib",
-        "imp",
-        "pkgutil",
-        "zipimport",
-        "pickle",
-        "_pickle",
-        "marshal",
-        "shelve",
-        "ctypes",
-        "_ctypes",
-        "code",
-        "codeop",
-        "pdb",
-        "bdb",
-        "cProfile",
-        "profile",
-        "timeit",
-        "trace",
-        "pydoc",
-        "webbrowser",
-        "urllib",
-        "urllib3",
-        "http",
-        "xmlrpc",
-        "requests",
-        "aiohttp",
-        "httpx",
-        "ftplib",
-        "smtplib",
-        "telnetlib",
-        "asyncio",
-        "pip",
-        "venv",
-        "ensurepip",
-        "tempfile",
-    ]
+_DANGEROUS_MODULES = re.compile(
+    r"""os|posix|nt|subprocess|_posixsubprocess|popen2|pty|shutil|tempfile|sys|_?ctypes
+    |runpy|importlib|imp|pkgutil|zipimport|_?pickle|marshal|shelve|pip|venv|ensurepip
+    |code|codeop|pdb|bdb|cProfile|profile|timeit|trace|pydoc|webbrowser|__builtins__
+    |_?socket|socketserver|ssl|urllib3?|http|xmlrpc|requests|aiohttp|httpx|ftplib|smtplib|telnetlib|asyncio""",
+    re.VERBOSE,
 )
-_DANGEROUS_NAMES = frozenset(
-    {
-        *(
-            f"builtins.{name}"
-            for name in [
-                "eval",
-                "exec",
-                "execfile",
-                "compile",
-                "open",
-                "file",
-                "__import__",
-                "breakpoint",
-                "input",
-                "apply",
-            ]
-        ),
-        *(f"builtins.{name}" for name in ["globals", "locals", "vars", "exit", "quit"]),
-        *(
-            "io.open",
-            "_io.open",
-            "_io.FileIO",
-            "io.FileIO",
-            "codecs.open",
-            "operator.methodcaller",
-            "_operator.methodcaller",
-        ),
-        *("numpy.load", "numpy.testing._private.utils.runstring", "torch.load", "torch.serialization.load"),
-        *("torch.hub.load", "torch.hub.download_url_to_file", "torch.utils.collect_env.run"),
-    }
+_DANGEROUS_NAMES = re.compile(
+    r"""builtins\.(eval|exec|execfile|compile|open|file|__import__|breakpoint|input|apply|globals|locals|vars|exit|quit)
+    |_?io\.(open|FileIO)|codecs\.open|_?operator\.methodcaller|numpy\.(load|testing\._private\.utils\.runstring)
+    |torch\.(load|serialization\.load|hub\.load|hub\.download_url_to_file|utils\.collect_env\.run)""",
+    re.VERBOSE,
 )
 _SAFE_CALLS = re.compile(
     r"""builtins\.(set|frozenset|list|tuple|dict|int|float|complex|bool|str|bytes|bytearray|slice|range|object)
@@ -124,7 +53,7 @@ FROM_TYPE = Global("torch._tensor", "_rebuild_from_type_v2")
 def require_harmless(name: Global) -> Global:
     # A dotted name reaches anything that the module imports, as in `torch.serialization` and `os.system`.
     reached = [name.module.partition(".")[0], *name.name.split(".")[:-1]]
-    if str(name) in _DANGEROUS_NAMES or _DANGEROUS_MODULES.intersection(reached) or "__builtins__" in reached:
+    if _DANGEROUS_NAMES.fullmatch(str(name)) or any(map(_DANGEROUS_MODULES.fullmatch, reached)):
         raise faults.UNSAFE_PICKLE.error(f"its pickle is unsafe: loading it would call {name}")
     return name
 

@@ -63,7 +63,7 @@ class _Pickler:
             self._memo[key] = (pickle.BINGET if short else pickle.LONG_BINGET) + number
             self.out += (pickle.BINPUT if short else pickle.LONG_BINPUT) + number
 
-    def _marked(self, values: Any, opcode: bytes, depth: int) -> None:
+    def _save_marked(self, values: Any, opcode: bytes, depth: int) -> None:
         self.out += pickle.MARK
         for value in values:
             self.save(value, depth)
@@ -76,7 +76,7 @@ class _Pickler:
         elif isinstance(node, Global):
             self._global(require_harmless(node), depth)
         elif type(node) is tuple:
-            self._marked(node, pickle.TUPLE, depth)
+            self._save_marked(node, pickle.TUPLE, depth)
         elif isinstance(node, list):
             self.out += pickle.EMPTY_LIST
             self._fill(key, depth, items=node)
@@ -93,7 +93,7 @@ class _Pickler:
             self._call(node.maker, node.args, pickle.NEWOBJ if node.how == "new" else pickle.REDUCE, depth)
             self._fill(key, depth, node.items, node.entries, node.state)
         else:
-            self.save(self._stand_in(node), depth)
+            self.save(self._as_instance(node), depth)
         self._remember(key)
 
     def _global(self, name: Global, depth: int) -> None:
@@ -107,20 +107,20 @@ class _Pickler:
 
     def _call(self, maker: Any, args: tuple[Any, ...], opcode: bytes, depth: int) -> None:
         self.save(maker, depth)
-        self._marked(args, pickle.TUPLE, depth)
+        self._save_marked(args, pickle.TUPLE, depth)
         self.out += opcode
 
     def _fill(self, key: object, depth: int, items: Any = (), entries: Any = None, state: Any = None) -> None:
         self._remember(key)
         if items:
-            self._marked(items, pickle.APPENDS, depth)
+            self._save_marked(items, pickle.APPENDS, depth)
         if entries:
-            self._marked([part for pair in entries.items() for part in pair], pickle.SETITEMS, depth)
+            self._save_marked([part for pair in entries.items() for part in pair], pickle.SETITEMS, depth)
         if state is not None:
             self.save(state, depth)
             self.out += pickle.BUILD
 
-    def _stand_in(self, node: Any) -> Any:
+    def _as_instance(self, node: Any) -> Any:
         if isinstance(node, Tensor) and self._tensor:
             return self._tensor(node)
         if isinstance(node, Size):
