@@ -12,7 +12,7 @@ from harness import Case, Peer, ckpttool, measure
 
 from ckpttool.adapter import MemorySource, Tensor, View, concat, dtypes, stream
 from ckpttool.formats.bigdl import java
-from ckpttool.formats.bigdl.java_writer import serialized
+from ckpttool.formats.bigdl.java_writer import serialize
 from ckpttool.formats.lbann import model_file
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -72,7 +72,7 @@ def _bigdl(folder: Path, size: float) -> Path:
         linears[0].fields[roles[0]].fields["_storage"].fields["values"] = _noise(offset)
     folder.mkdir()
     with (folder / "model.7").open("wb") as file:
-        file.writelines(stream(serialized(root)))
+        file.writelines(stream(serialize(root)))
     with (folder / "model.7").open("rb") as file, (folder / ".model.7.crc").open("wb") as sidecar:
         sidecar.write(b"crc\0" + struct.pack(">i", 512))
         sidecar.writelines(struct.pack(">I", zlib.crc32(chunk)) for chunk in iter(lambda: file.read(512), b""))

@@ -32,7 +32,7 @@ from ckpttool.adapter import (
 from .codecs.magic import is_safetensors_file, is_torch_file
 
 VERSION = 1
-UNEXPLAINED = Rule(
+COVERAGE = Rule(
     "raw-coverage",
     "warning",
     "A raw manifest leaves the end of its data unexplained, or its tensors overlap.",
@@ -115,11 +115,11 @@ class Raw(Format):
         checkpoint = unflatten(tensors, top.get("checkpoint"), manifest)
         if (end := max((stop for _, stop, _ in ranges), default=0)) < data.source().size:
             checkpoint.findings.append(
-                UNEXPLAINED.finding(f"the tensors end at byte {end:,} of {data.source().size:,}", file=data)
+                COVERAGE.finding(f"the tensors end at byte {end:,} of {data.source().size:,}", file=data)
             )
         for (_, stop, first), (start, _, second) in pairwise(sorted(ranges)):
             if start < stop:
-                checkpoint.findings.append(UNEXPLAINED.finding(f"it overlaps {first}", file=manifest, tensor=second))
+                checkpoint.findings.append(COVERAGE.finding(f"it overlaps {first}", file=manifest, tensor=second))
         return checkpoint
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
@@ -145,23 +145,23 @@ class Raw(Format):
         return [data, json_file(manifest, document)._replace(beside=not data.path)]
 
     def rules(self) -> list[Rule]:
-        return [UNEXPLAINED]
+        return [COVERAGE]
 
 
 def _fields(entry: object, known: tuple[str, ...] = ()) -> dict[str, Any]:
     """An unknown key is an error: ignoring a misspelt byte order would give wrong values that look right."""
     if not isinstance(entry, dict):
         raise UsageError(f"expected an object, found {entry!r:.40}")
-    fields = {_OTHER_SPELLINGS.get(key, str(key)): _whole(value) for key, value in entry.items()}
+    fields = {_OTHER_SPELLINGS.get(key, str(key)): _floats_to_ints(value) for key, value in entry.items()}
     if known and (unknown := [key for key in fields if key not in known]):
         raise unknown_choice("key", unknown[0], known)
     return fields
 
 
-def _whole(value: Any) -> Any:
+def _floats_to_ints(value: Any) -> Any:
     """Tools that know only floats write 4 as 4.0."""
     if isinstance(value, list) and not any(isinstance(part, list) for part in value):
-        return [_whole(part) for part in value]
+        return [_floats_to_ints(part) for part in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

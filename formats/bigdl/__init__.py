@@ -59,9 +59,9 @@ class BigDl(Format):
         return translate_to_torch(checkpoint, report)
 
     def integrity(self, checkpoint: Checkpoint) -> Iterable[Check]:
-        from .reading import Checked
+        from .reading import BigDlCheckpoint
 
-        return checkpoint.checks if isinstance(checkpoint, Checked) else ()
+        return checkpoint.checks if isinstance(checkpoint, BigDlCheckpoint) else ()
 
     def rules(self) -> Iterable[Rule]:
         return rules.ALL

@@ -34,7 +34,7 @@ _MAGIC = b"crc\0"
 _HEADER_BYTES = 8
 _CHUNK = 512
 _BLOCK_BYTES = 1 << 20
-_STALE = "BigDL refuses it too. Copy both files again; if the file was changed on purpose, delete the .crc file."
+_CRC_REMEDY = "BigDL refuses it too. Copy both files again; if the file was changed on purpose, delete the .crc file."
 
 
 def _crcs(data: bytes | memoryview, chunk: int) -> bytes:
@@ -53,7 +53,7 @@ def _shift_table(count: int) -> NDArray[Any]:
     return table
 
 
-def _combined(crcs: bytes, chunk: int) -> int:
+def _combine_crcs(crcs: bytes, chunk: int) -> int:
     """Combine the CRCs of consecutive whole chunks into one. A crc32 call per chunk would be slower than the copy."""
     values = np.zeros(1 << (len(crcs) // 4 - 1).bit_length(), "<u4")
     values[len(values) - len(crcs) // 4 :] = np.frombuffer(crcs, ">u4")
@@ -69,7 +69,7 @@ def _combined(crcs: bytes, chunk: int) -> int:
 def _first_bad_chunk(data: memoryview, offset: int, sidecar: Source, chunk: int) -> int | None:
     """`data` is whole chunks from `offset` on, or the short last one."""
     expected = sidecar.read(_HEADER_BYTES + offset // chunk * 4, 4 * -(-len(data) // chunk))
-    if crc32(data) == _combined(expected, chunk):
+    if crc32(data) == _combine_crcs(expected, chunk):
         return None
     differs = np.frombuffer(_crcs(data, chunk), ">u4") != np.frombuffer(expected, ">u4")
     return offset + int(differs.argmax()) * chunk
@@ -90,25 +90,25 @@ def _chunk_size(file: Source, sidecar: Source) -> int:
     header = sidecar.head(_HEADER_BYTES)
     chunk = int.from_bytes(header[4:], "big")
     if not header.startswith(_MAGIC) or not 0 < chunk <= 4096:
-        raise faults.CHECKSUM.error("it is no Hadoop checksum file", file=sidecar, remedy=_STALE)
+        raise faults.CHECKSUM.error("it is no Hadoop checksum file", file=sidecar, remedy=_CRC_REMEDY)
     if sidecar.size != _HEADER_BYTES + 4 * -(-file.size // chunk):
         covered = (sidecar.size - _HEADER_BYTES) // 4 * chunk
         message = f"it ends at offset {file.size:,}, but its .crc file is for about {covered:,} bytes"
-        raise faults.CHECKSUM.error(message, file=file, remedy=_STALE)
+        raise faults.CHECKSUM.error(message, file=file, remedy=_CRC_REMEDY)
     return chunk
 
 
-def _bad_chunk(file: Source, chunk: int, offset: int | None) -> Iterator[Finding]:
+def _chunk_findings(file: Source, chunk: int, offset: int | None) -> Iterator[Finding]:
     if offset is not None:
         message = f"the {min(chunk, file.size - offset)} bytes at offset {offset:,} do not match its .crc file"
-        yield faults.CHECKSUM.finding(message, file=file, remedy=_STALE)
+        yield faults.CHECKSUM.finding(message, file=file, remedy=_CRC_REMEDY)
 
 
 def sidecar_checks(file: Source, sidecar: Source) -> list[Check]:
     chunk = _chunk_size(file, sidecar)
     whole = file.size // chunk * chunk
     parts = [(0, bytes_of(file, 0, whole).reshape(whole // chunk, chunk)), (whole, bytes_of(file, whole))]
-    judge = partial(_bad_chunk, file, chunk)
+    judge = partial(_chunk_findings, file, chunk)
     return [Check(Job(_FirstBadChunk(sidecar, chunk, base), [data]), judge) for base, data in parts if data.numel]
 
 
@@ -118,7 +118,7 @@ def require_intact(file: Source, sidecar: Source) -> None:
     step, whole = _BLOCK_BYTES // chunk * chunk, file.size // chunk * chunk
     for start, stop in pairwise(dict.fromkeys([*range(0, whole, step), whole, file.size])):
         offset = _first_bad_chunk(memoryview(file.read(start, stop - start)), start, sidecar, chunk)
-        for finding in _bad_chunk(file, chunk, offset):
+        for finding in _chunk_findings(file, chunk, offset):
             raise finding.error()
 
 

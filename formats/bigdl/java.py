@@ -11,7 +11,7 @@ from ckpttool.adapter import Source, dtypes, faults, limits, stored
 
 from ..codecs.cursor import Cursor
 from .files import JAVA_MAGIC
-from .modules import require_plain
+from .modules import require_supported_class
 
 NULL, REFERENCE, CLASS_DESCRIPTOR, OBJECT, STRING, ARRAY, CLASS, BLOCK, END = range(0x70, 0x79)
 LONG_BLOCK, LONG_STRING, ENUM = 0x7A, 0x7C, 0x7E
@@ -184,7 +184,7 @@ class _Stream:
 
     def _descriptor(self) -> _Parse:
         kind = self._register(JavaClass(self._text(), self.cursor.integer(">q")))
-        require_plain(kind.name)
+        require_supported_class(kind.name)
         kind.flags, count = self.cursor.numbers(">BH")
         for _ in range(count):
             letter = chr(self.cursor.take(1)[0])

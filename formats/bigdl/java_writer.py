@@ -29,13 +29,13 @@ _NUMBER = _class("java.lang.Number", -8742448824652078965)
 _INTEGER = _class("java.lang.Integer", 1360826667806852920, [("I", "value", None)], _NUMBER)
 
 
-class _Swapped(Operation):
+class _ByteSwap(Operation):
     def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
         out.view(out.dtype.newbyteorder(">"))[...] = inputs[0].bits(reader)
 
 
 def big_endian(tensor: Tensor) -> Tensor:
-    return map_elements(_Swapped(), [tensor], tensor.dtype)
+    return map_elements(_ByteSwap(), [tensor], tensor.dtype)
 
 
 def table_like(table: JavaObject, values: Mapping[Any, Any]) -> JavaObject:
@@ -47,7 +47,7 @@ def table_like(table: JavaObject, values: Mapping[Any, Any]) -> JavaObject:
     return JavaObject(table.kind, topIndex=table.fields["topIndex"], state=items)
 
 
-def serialized(root: JavaObject) -> list[Segment]:
+def serialize(root: JavaObject) -> list[Segment]:
     writer = _Writer()
     writer.item(root, 0)
     return writer.segments

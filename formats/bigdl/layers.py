@@ -8,7 +8,7 @@ from typing import Any
 
 Layer = tuple[str, dict[str, Any]]
 
-_SAME = ("Tanh", "Sigmoid", "Identity", "ReLU", "ReLU6")
+_SAME_IN_TORCH = ("Tanh", "Sigmoid", "Identity", "ReLU", "ReLU6")
 _FULL_CONVOLUTION = ("nInputPlane", "nOutputPlane", "kW", "kH", "dW", "dH", "padW", "padH", "adjW", "adjH", "nGroup")
 _NEVER_BATCHED = 1
 
@@ -55,7 +55,7 @@ def _layers(module: dict[str, Any]) -> Iterator[Layer]:
     kind, settings, shapes = module["kind"], module["settings"], module["shapes"]
     if "NHWC" in (settings.get("format"), settings.get("dataFormat")) or -1 in _pair(settings, "pad", 0):
         return
-    if kind in _SAME:
+    if kind in _SAME_IN_TORCH:
         yield kind, {}
     elif kind == "LogSoftMax":
         yield "LogSoftmax", {"dim": -1}

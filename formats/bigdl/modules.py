@@ -12,7 +12,7 @@ from ckpttool.adapter import Tensor, UnsupportedError, View, check_shape, expect
 STATISTICS = ("runningMean", "runningVar")
 
 
-class Stored(NamedTuple):
+class ArrayView(NamedTuple):
     """A tensor, the array that it is a view of, and its 0-based offset there."""
 
     tensor: View
@@ -24,7 +24,7 @@ class Stored(NamedTuple):
         return self.tensor.offset, self.tensor.shape, self.tensor.strides
 
 
-def stored_in(array: Tensor, offset: int, sizes: Sequence[int], strides: Sequence[int], name: str) -> Stored | None:
+def array_view(array: Tensor, offset: int, sizes: Sequence[int], strides: Sequence[int], name: str) -> ArrayView | None:
     """The view, checked against its array. None if it has no elements."""
     shape = check_shape(sizes, name)
     expect(strides, (int,) * len(shape), f"the strides of {name}")
@@ -37,10 +37,10 @@ def stored_in(array: Tensor, offset: int, sizes: Sequence[int], strides: Sequenc
     start = array.offset + offset * array.dtype.itemsize
     tensor = stored(array.source, start, array.dtype, shape, strides, big_endian=array.big_endian, name=name)
     assert isinstance(tensor, View)
-    return Stored(tensor, array, offset)
+    return ArrayView(tensor, array, offset)
 
 
-def require_plain(class_name: str) -> None:
+def require_supported_class(class_name: str) -> None:
     if re.search(r"\.(mkldnn\.|quantized\.|tensor\.(Quantized|Dnn))", class_name):
         raise UnsupportedError(
             f"it holds a {class_name}; quantized and MKL-DNN models keep their tensors in private forms",
@@ -56,7 +56,7 @@ class Module:
     postfix: str
     settings: dict[str, Any] = field(default_factory=dict)
     """Numbers, text and lists of sizes by field name. Any other object is given by its class name."""
-    tensors: dict[str, Stored] = field(default_factory=dict)
+    tensors: dict[str, ArrayView] = field(default_factory=dict)
     children: list[Module] = field(default_factory=list)
     name: str = ""
     """BigDL's name for it, with a number added where several modules share one."""
@@ -70,7 +70,7 @@ class Module:
                 yield module
                 pending += reversed(module.children)
 
-    def all_tensors(self) -> dict[str, Stored]:
+    def all_tensors(self) -> dict[str, ArrayView]:
         return {f"{module.name}.{role}": found for module in self.walk() for role, found in module.tensors.items()}
 
     def ties(self) -> dict[str, str]:
@@ -79,7 +79,7 @@ class Module:
         pairs = ((name, owners.setdefault(found.place, name)) for name, found in self.all_tensors().items())
         return {name: owner for name, owner in pairs if name != owner}
 
-    def parameters(self) -> dict[str, Stored]:
+    def parameters(self) -> dict[str, ArrayView]:
         return {name: found for name, found in self.all_tensors().items() if not name.endswith(STATISTICS)}
 
     def as_tree(self) -> list[dict[str, Any]]:

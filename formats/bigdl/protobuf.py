@@ -10,7 +10,7 @@ from ckpttool.adapter import Source, Tensor, UnsupportedError, dtypes, faults, l
 
 from ..codecs.cursor import Cursor
 from .files import WEIGHT_MAGIC
-from .modules import STATISTICS, Module, Stored, assign_names, require_plain, stored_in
+from .modules import STATISTICS, ArrayView, Module, array_view, assign_names, require_supported_class
 
 TRAILER_BYTES = 20
 """A weight file ends with the length of an MD5, and the MD5."""
@@ -154,7 +154,7 @@ class _Modules:
         self.arrays = arrays
         self.by_id: dict[tuple[int | None, str], Module] = {}
 
-    def tensor(self, tensor: Message, name: str) -> Stored | None:
+    def tensor(self, tensor: Message, name: str) -> ArrayView | None:
         if tensor.numbers.get(10):
             raise UnsupportedError("it is quantized", tensor=name, remedy="Save the original model instead.")
         sizes = tensor.integers(2)
@@ -164,14 +164,14 @@ class _Modules:
         array = self.arrays.get(storages[0].numbers.get(9, 0)) or _array(storages[0])
         if array is None:
             raise faults.MALFORMED.error(f"no array has its storage id {storages[0].numbers.get(9)}", tensor=name)
-        return stored_in(array, tensor.numbers.get(4, 0) - 1, sizes, tensor.integers(3), name)
+        return array_view(array, tensor.numbers.get(4, 0) - 1, sizes, tensor.integers(3), name)
 
     def module(self, message: Message, depth: int) -> Module:
         limits.check(depth, _MAX_DEPTH, "the depth of nesting")
         key, class_name = (message.numbers.get(12), message.text(11)), message.text(7)
         if key in self.by_id:
             return self.by_id[key]
-        require_plain(class_name)
+        require_supported_class(class_name)
         module = Module(class_name.rpartition(".")[2], message.text(1) or None, message.text(11))
         if key[0] is not None:
             self.by_id[key] = module

@@ -11,18 +11,18 @@ from ckpttool.adapter import Check, Checkpoint, Location, Tensor, View
 from ..codecs.patching import original_of
 from . import checksums, rules, training
 from .files import JAVA_MAGIC, sidecar_beside
-from .modules import Stored
-from .snapshot import Snapshot, members, parse
+from .modules import ArrayView
+from .snapshot import Snapshot, parse, snapshot_files
 
 
 @dataclass(eq=False, repr=False)
-class Checked(Checkpoint):
+class BigDlCheckpoint(Checkpoint):
     checks: list[Check] = field(default_factory=list)
     """They verify the .crc files and the MD5."""
 
 
 def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool) -> Checkpoint:
-    locations = members(path, weight_file)
+    locations = snapshot_files(path, weight_file)
     if weights_only and locations[0].head().startswith(JAVA_MAGIC):
         del locations[1:]
     snapshot = parse({file.name: original_of(file.open()) for file in locations})
@@ -30,7 +30,7 @@ def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool)
     weights: dict[str, Tensor] = {
         name: it.tensor for name, it in snapshot.root.all_tensors().items() if name not in ties
     }
-    checkpoint = Checked(weights, ties, naming="bigdl")
+    checkpoint = BigDlCheckpoint(weights, ties, naming="bigdl")
     if snapshot.is_java:
         training.add_training(checkpoint, snapshot)
     if snapshot.state or snapshot.methods:
@@ -40,7 +40,7 @@ def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool)
             checkpoint.checks += checksums.sidecar_checks(file.source(), sidecar.source())
     if snapshot.weight_file:
         checkpoint.checks.append(checksums.md5_check(snapshot.files[snapshot.weight_file].source))
-    checkpoint.native["bigdl"] = {"modules": snapshot.root.as_tree(), "files": _hollowed(snapshot)}
+    checkpoint.native["bigdl"] = {"modules": snapshot.root.as_tree(), "files": _file_skeletons(snapshot)}
     checkpoint.details = {
         "encoding": "Java serialization" if snapshot.is_java else "protobuf",
         "model": f"{snapshot.root.name}, a {snapshot.root.kind}",
@@ -54,7 +54,7 @@ def read_checkpoint(path: Location, weight_file: str | None, weights_only: bool)
 
 def _require_tiling(snapshot: Snapshot) -> None:
     """BigDL trains with all parameters in one flat array, so a gap means that a parameter was not found."""
-    arrays: dict[int, dict[Any, tuple[str, Stored]]] = defaultdict(dict)
+    arrays: dict[int, dict[Any, tuple[str, ArrayView]]] = defaultdict(dict)
     for name, found in snapshot.root.parameters().items():
         arrays[found.array.offset].setdefault(found.place, (name, found))
     for views in arrays.values():
@@ -69,7 +69,7 @@ def _require_tiling(snapshot: Snapshot) -> None:
             raise rules.FLAT_VECTOR.error(message, file=found.tensor.source)
 
 
-def _hollowed(snapshot: Snapshot) -> list[list[Any]]:
+def _file_skeletons(snapshot: Snapshot) -> list[list[Any]]:
     """Each file without its weights, gradients and history, which is all that a later write needs as a template."""
     holes: dict[str, list[View]] = defaultdict(list)
     holes[snapshot.data_file] = [*snapshot.gradients, *(found.tensor for found in snapshot.root.all_tensors().values())]

@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from ckpttool.adapter import Tensor, View, expect, faults
 
 from .java import JavaObject, Numbers
-from .modules import STATISTICS, Module, Stored, assign_names, stored_in
+from .modules import STATISTICS, ArrayView, Module, array_view, assign_names
 
 _PARAMETER = re.compile(r"weights?|bias|(depth|point)Weight")
 _GRADIENT = re.compile(r"(grad|depthGrad|pointGrad)(Weights?|Bias)")
@@ -29,7 +29,7 @@ def is_table(value: object) -> TypeGuard[JavaObject]:
     return isinstance(value, JavaObject) and value.is_a(".utils.Table")
 
 
-def unboxed(value: Any) -> Any:
+def unbox(value: Any) -> Any:
     """A number, or None, out of Java's boxes and Scala's `Option`."""
     for _ in range(2):
         if isinstance(value, JavaObject) and value.kind.name.startswith(("java.lang.", "scala.Some", "scala.None")):
@@ -57,7 +57,7 @@ def array_of(tensor: JavaObject) -> Any:
     return storage and storage.fields["values"]
 
 
-def tensor_of(tensor: JavaObject, name: str) -> Stored | None:
+def tensor_of(tensor: JavaObject, name: str) -> ArrayView | None:
     """None for a cleared tensor."""
     rank, array = tensor.fields["nDimension"], array_of(tensor)
     if not rank and not (isinstance(array, Tensor) and array.numel == 1 and tensor.fields["_size"]):
@@ -67,13 +67,13 @@ def tensor_of(tensor: JavaObject, name: str) -> Stored | None:
     sizes, strides = (tensor.fields[key].values()[:rank] for key in ("_size", "_stride"))
     if len(sizes) != rank:
         raise faults.MALFORMED.error(f"it has {rank} axes, but {len(sizes)} sizes", tensor=name)
-    return stored_in(array, tensor.fields["_storageOffset"], sizes, strides, name)
+    return array_view(array, tensor.fields["_storageOffset"], sizes, strides, name)
 
 
 def settings_of(found: JavaObject) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, boxed in found.fields.items():
-        value = unboxed(boxed)
+        value = unbox(boxed)
         if _BOOKKEEPING.fullmatch(key):
             continue
         if isinstance(value, int | float | str):

@@ -41,7 +41,7 @@ class Snapshot:
         return self.weight_file or self.model_file
 
 
-def members(path: Location, weight_file: str | None = None) -> list[Location]:
+def snapshot_files(path: Location, weight_file: str | None = None) -> list[Location]:
     """The model file that `path` refers to, followed by the other files of the same save."""
     if path.is_dir():
         path = _model_in(path)
@@ -89,8 +89,8 @@ def _weight_file(model: Location, ids: set[int], chosen: str | None) -> Location
             raise UsageError(message, file=model, remedy="Choose one with --bigdl-weights.")
         if fitting:
             return fitting[0]
-        for file in candidates if candidates is same_stem else ():
-            file.open()
+        for file in same_stem:
+            file.open()  # Reports an empty or unreadable file, which is the likelier cause.
     message = "its values are in a weight file, and none beside it has its storage ids"
     raise faults.FILE_MISSING.error(message, file=model, remedy="Put the weight file saved with it in the same folder.")
 
@@ -106,7 +106,7 @@ def parse(originals: Mapping[str, Original]) -> Snapshot:
     with faults.attribute_errors(model.source):
         found = java.parse(model.source)
         if not scala.is_module(found):
-            raise rules.NOT_A_MODEL.error(f"it holds {_described(found)}, not a model")
+            raise rules.NOT_A_MODEL.error(f"it holds {_describe(found)}, not a model")
         root, gradients = scala.read_model(found)
     snapshot = Snapshot(originals, root, True, gradients)
     for name, original in others:
@@ -116,7 +116,7 @@ def parse(originals: Mapping[str, Original]) -> Snapshot:
             table = found if is_state or not isinstance(found, JavaObject) else found.fields.get("state")
             if not scala.is_table(table):
                 wanted = "a table of trainer state" if is_state else "an optimizer"
-                raise faults.MALFORMED.error(f"it holds {_described(found)}, not {wanted}")
+                raise faults.MALFORMED.error(f"it holds {_describe(found)}, not {wanted}")
             scala.entries(table)
         if is_state:
             snapshot.state = found
@@ -125,7 +125,7 @@ def parse(originals: Mapping[str, Original]) -> Snapshot:
     return snapshot
 
 
-def _described(found: object) -> str:
+def _describe(found: object) -> str:
     if scala.is_table(found):
         return "a table of trainer state"
     return f"a {found.kind.name}" if isinstance(found, JavaObject) else "no Java object"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Report, Tensor, concat, some
 
-from ..codecs.links import Link, layer_description, to_torch_form
+from ..codecs.links import TensorMapping, layer_description, to_torch_form
 from .layers import UnknownLayerError, torch_layers
 
 Tree = Sequence[dict[str, Any]]
@@ -29,7 +29,7 @@ _AS_STORED = (
 
 
 class Plan(NamedTuple):
-    links: list[Link]
+    links: list[TensorMapping]
     """In the order in which PyTorch lists the tensors."""
     prefixes: dict[int, str]
     """PyTorch's name for each module, by its index in the tree."""
@@ -39,11 +39,11 @@ class Plan(NamedTuple):
     """The modules with no PyTorch equivalent, whose tensors are left unchanged."""
 
 
-def joined(prefix: str, name: object) -> str:
+def _qualified_name(prefix: str, name: object) -> str:
     return f"{prefix}.{name}" if prefix else str(name)
 
 
-def _below(tree: Tree, index: int) -> Iterator[int]:
+def _subtree(tree: Tree, index: int) -> Iterator[int]:
     pending, seen = [index], set()
     while pending:
         if (index := pending.pop()) not in seen:
@@ -58,9 +58,11 @@ def _prefixes(tree: Tree) -> dict[int, str]:
     for index, module in enumerate(tree):
         children = module["children"]
         if module["kind"] != "Sequential":
-            children = [child for child in children if any(tree[inner]["shapes"] for inner in _below(tree, child))]
+            children = [child for child in children if any(tree[inner]["shapes"] for inner in _subtree(tree, child))]
         for position, child in enumerate(children if index in prefixes else ()):
-            by_position = prefixes[index] if module["kind"] == "TimeDistributed" else joined(prefixes[index], position)
+            by_position = (
+                prefixes[index] if module["kind"] == "TimeDistributed" else _qualified_name(prefixes[index], position)
+            )
             prefixes.setdefault(child, tree[child]["name"] if tree[child]["named"] else by_position)
     return prefixes
 
@@ -71,7 +73,7 @@ def plan(tree: Tree) -> Plan:
         if index in done:
             continue
         if module["kind"] == "Recurrent":
-            holders = [inner for inner in _below(tree, index) if tree[inner]["shapes"]]
+            holders = [inner for inner in _subtree(tree, index) if tree[inner]["shapes"]]
             if cell := _plain_lstm(tree, module, holders):
                 result.lstms[index] = cell["name"] if cell["named"] else result.prefixes[index]
                 result.links.extend(_lstm_links(result.lstms[index], *(tree[inner] for inner in holders)))
@@ -81,12 +83,14 @@ def plan(tree: Tree) -> Plan:
         elif module["shapes"] and module["kind"] not in _AS_STORED:
             result.foreign.append(module["name"])
         for role, shape in module["shapes"].items():
-            name = joined(result.prefixes[index], _ROLES.get(role, role))
-            result.links.append(_arranged(Link(f"{module['name']}.{role}", name, tuple(shape)), module, role))
+            name = _qualified_name(result.prefixes[index], _ROLES.get(role, role))
+            result.links.append(
+                _with_axis_order(TensorMapping(f"{module['name']}.{role}", name, tuple(shape)), module, role)
+            )
     return result
 
 
-def _arranged(link: Link, module: dict[str, Any], role: str) -> Link:
+def _with_axis_order(link: TensorMapping, module: dict[str, Any], role: str) -> TensorMapping:
     shape, settings = link.shape, module["settings"]
     if role == "weight" and module["kind"] in _MERGED_GROUPS:
         if settings.get("format") == "NHWC":
@@ -106,18 +110,18 @@ def _plain_lstm(tree: Tree, container: dict[str, Any], holders: list[int]) -> di
     return cell if activations == ("Tanh", "Sigmoid") else None
 
 
-def _with_middle_gates_swapped(tensor: Tensor) -> Tensor:
+def _swap_middle_gates(tensor: Tensor) -> Tensor:
     """BigDL's order is input, candidate, forget, output, and PyTorch's is input, forget, candidate, output."""
     first, second, third, fourth = tensor.chunk(4)
     return concat([first, third, second, fourth])
 
 
-def _lstm_links(prefix: str, from_input: dict[str, Any], from_hidden: dict[str, Any]) -> list[Link]:
-    def link(module: dict[str, Any], role: str, name: str) -> Link:
-        plain = Link(f"{module['name']}.{role}", joined(prefix, name), tuple(module["shapes"][role]))
-        return plain._replace(swap=_with_middle_gates_swapped)
+def _lstm_links(prefix: str, from_input: dict[str, Any], from_hidden: dict[str, Any]) -> list[TensorMapping]:
+    def link(module: dict[str, Any], role: str, name: str) -> TensorMapping:
+        plain = TensorMapping(f"{module['name']}.{role}", _qualified_name(prefix, name), tuple(module["shapes"][role]))
+        return plain._replace(swap=_swap_middle_gates)
 
-    bias = link(from_input, "bias", "bias_ih_l0")._replace(addend=joined(prefix, "bias_hh_l0"))
+    bias = link(from_input, "bias", "bias_ih_l0")._replace(addend=_qualified_name(prefix, "bias_hh_l0"))
     return [link(from_input, "weight", "weight_ih_l0"), link(from_hidden, "weight", "weight_hh_l0"), bias]
 
 

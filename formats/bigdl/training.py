@@ -10,7 +10,7 @@ from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, TrainerState,
 
 from . import rules, scala
 from .java import JavaObject
-from .modules import Module, Stored
+from .modules import ArrayView, Module
 from .snapshot import Snapshot
 
 
@@ -43,17 +43,17 @@ def kind_of(method: JavaObject) -> Kind:
 
 
 def counters(table: JavaObject) -> dict[str, Any]:
-    values = {key: scala.unboxed(value) for key, value in scala.entries(table).items() if isinstance(key, str)}
+    values = {key: scala.unbox(value) for key, value in scala.entries(table).items() if isinstance(key, str)}
     return {key: value for key, value in values.items() if isinstance(value, int | float)}
 
 
-def history(method: JavaObject) -> dict[str, Stored]:
+def history(method: JavaObject) -> dict[str, ArrayView]:
     """The tensors of an optimizer's state table, scratch included."""
     tensors = {key: value for key, value in scala.entries(method.fields["state"]).items() if scala.is_tensor(value)}
     return {str(key): found for key, tensor in tensors.items() if (found := scala.tensor_of(tensor, str(key)))}
 
 
-def flat_order(root: Module, file_name: str) -> dict[str, Stored]:
+def flat_order(root: Module, file_name: str) -> dict[str, ArrayView]:
     """The parameters that the optimizer in this file owns, as they lie in its flat vectors."""
     name = file_name.removeprefix("optimMethod-").rpartition(".")[0]
     owner = next((module for module in root.walk() if name in (module.given_name, module.name)), None)
@@ -117,7 +117,7 @@ def add_training(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
         checkpoint.findings.append(rules.NO_HISTORY.finding(message, file=model))
 
 
-def _optimizer(checkpoint: Checkpoint, file_name: str, method: JavaObject, owned: dict[str, Stored]) -> Optimizer:
+def _optimizer(checkpoint: Checkpoint, file_name: str, method: JavaObject, owned: dict[str, ArrayView]) -> Optimizer:
     kind, updates = kind_of(method), counters(method.fields["state"]).get("evalCounter")
     optimizer = Optimizer(kind.name, [Group(list(owned), _settings(method))], step=updates)
     optimizer.named_by = "offsets in the model's flat vector"

@@ -25,13 +25,21 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.links import from_torch_form
-from ..codecs.patching import Original, Patch, in_template_type, not_a_template, original_of, refilled, with_masters
+from ..codecs.patching import (
+    Original,
+    Patch,
+    in_template_type,
+    not_a_template,
+    original_of,
+    restore_skeleton,
+    with_masters,
+)
 from . import checksums, scala, torch_names, training
 from .files import EXTENSION, encoding_of, saved_models, saves, sidecar_beside, sidecar_name
 from .java import JavaObject
-from .java_writer import big_endian, serialized, table_like
+from .java_writer import big_endian, serialize, table_like
 from .protobuf import TRAILER_BYTES
-from .snapshot import Snapshot, members, parse
+from .snapshot import Snapshot, parse, snapshot_files
 
 Files = dict[str, list[Segment]]
 
@@ -40,7 +48,7 @@ _LARGEST_COUNTER = (1 << 31) - 2
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     report = request.report
-    template = parse(_template_files(request.template) if request.template else _own_files(checkpoint))
+    template = parse(_template_files(request.template) if request.template else _source_files(checkpoint))
     checkpoint = _in_template_names(with_masters(checkpoint, report), template, report)
     data = template.files[template.data_file].patched(_patches(checkpoint, template, report))
     if template.is_java:
@@ -63,7 +71,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFi
 def _template_files(path: Location) -> dict[str, Original]:
     if not (saved_models(path) or saves(path) if path.is_dir() else encoding_of(path) or sidecar_beside(path)):
         raise not_a_template(path, "a BigDL snapshot (model.N) or saved model of the same architecture")
-    locations = members(path)
+    locations = snapshot_files(path)
     for file in locations:
         if sidecar := sidecar_beside(file):
             checksums.require_intact(file.open(), sidecar.source())
@@ -72,13 +80,13 @@ def _template_files(path: Location) -> dict[str, Original]:
     return {file.name: original_of(file.open()) for file in locations}
 
 
-def _own_files(checkpoint: Checkpoint) -> dict[str, Original]:
+def _source_files(checkpoint: Checkpoint) -> dict[str, Original]:
     if "bigdl" not in checkpoint.native:
         raise RefusedError(
             "a BigDL file describes every layer of its model, and this checkpoint does not",
             remedy="Pass --template with a model.N or a saved model of the same architecture.",
         )
-    return {name: refilled(skeleton, name) for name, skeleton in checkpoint.native["bigdl"]["files"]}
+    return {name: restore_skeleton(skeleton, name) for name, skeleton in checkpoint.native["bigdl"]["files"]}
 
 
 def _in_template_names(checkpoint: Checkpoint, template: Snapshot, report: Report) -> Checkpoint:
@@ -147,7 +155,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
             values = {key: restarted.get(key, value) for key, value in values.items() if key != "Loss"} | counters
         rewritten = JavaObject(method.kind)
         rewritten.fields = {**method.fields, "state": table_like(method.fields["state"], values)}
-        files[f"{name.rpartition('.')[0]}.{counters['neval']}"] = serialized(rewritten)
+        files[f"{name.rpartition('.')[0]}.{counters['neval']}"] = serialize(rewritten)
     history = [key for key, *_, slot in checkpoint.slots() if slot not in COMMON_SLOTS]
     if lost := [key for key in (*history, *checkpoint.nested_state()) if key not in kept]:
         report.lose(
@@ -156,7 +164,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
         )
     if table := template.state or next((method.fields["state"] for method in template.methods.values()), None):
         values = scala.entries(table) if template.state else {}
-        files[f"state.{counters['neval']}"] = serialized(table_like(table, values | counters))
+        files[f"state.{counters['neval']}"] = serialize(table_like(table, values | counters))
     elif step is not None:
         report.add("dropped", "the epoch and a state file: that takes a template with its state.N or optimMethod file")
     return files

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
 BATCH_COUNTER = "num_batches_tracked"
 
 
-class Link(NamedTuple):
+class TensorMapping(NamedTuple):
     """PyTorch's tensor is the framework's, reshaped to `split`, permuted by `order` and passed through `swap`."""
 
     framework: str
@@ -72,7 +72,7 @@ def layer_description(checkpoint: Checkpoint, format_name: str, key: str) -> Any
     return checkpoint.native[format_name][key]
 
 
-def to_torch_form(checkpoint: Checkpoint, links: Sequence[Link], report: Report) -> Checkpoint:
+def to_torch_form(checkpoint: Checkpoint, links: Sequence[TensorMapping], report: Report) -> Checkpoint:
     """The checkpoint in PyTorch's form. Weights and groups take the order of `links`, as optimizers go by position."""
     names = checkpoint.with_aliases()
     links = [link for link in links if link.framework in names]
@@ -90,7 +90,7 @@ def to_torch_form(checkpoint: Checkpoint, links: Sequence[Link], report: Report)
 
 
 def from_torch_form(
-    checkpoint: Checkpoint, links: Sequence[Link], report: Report, ties: Mapping[str, str] | None = None
+    checkpoint: Checkpoint, links: Sequence[TensorMapping], report: Report, ties: Mapping[str, str] | None = None
 ) -> Checkpoint:
     """The tensors that a template needs, under the template's names, from a checkpoint in either form.
 
@@ -98,7 +98,7 @@ def from_torch_form(
     """
     available, ties = checkpoint.with_aliases(), ties or {}
     found = {link.framework: name for link in links if (name := _source_of(link, available))}
-    wanted: dict[str, Link] = {}
+    wanted: dict[str, TensorMapping] = {}
     for link in links:
         if (
             link.framework in found
@@ -124,7 +124,7 @@ def from_torch_form(
     unexpected = [name for name in checkpoint.weights if name not in used]
     if counters := [name for name in unexpected if name.endswith(BATCH_COUNTER)]:
         report.add("dropped", f"{some(counters)}, which only PyTorch's batch norm keeps")
-    _require_filled(missing, [name for name in unexpected if not name.endswith(BATCH_COUNTER)], report)
+    _check_keys(missing, [name for name in unexpected if not name.endswith(BATCH_COUNTER)], report)
     for alias, owner in ties.items():
         if owner_of.get(alias, owner_of[owner]) != owner_of[owner]:
             report.lose(f"{alias} is {owner} in the template, so the source's own {found[alias]} cannot be kept")
@@ -141,7 +141,7 @@ def from_torch_form(
     return rearrange(result, [*moves, *(Move([name], []) for name in available if name not in wanted)])
 
 
-def _require_filled(missing: list[str], unexpected: list[str], report: Report) -> None:
+def _check_keys(missing: list[str], unexpected: list[str], report: Report) -> None:
     """Refuse missing keys, so that no template value survives, and report unexpected keys as a loss."""
     if missing:
         others = f" The source has {some(unexpected)}, for which the template has no place." if unexpected else ""
@@ -166,7 +166,7 @@ def _untie(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, weights=checkpoint.with_aliases(), ties={}, optimizers=optimizers)
 
 
-def _source_of(link: Link, available: Mapping[str, Tensor]) -> str | None:
+def _source_of(link: TensorMapping, available: Mapping[str, Tensor]) -> str | None:
     forms = [
         (name, shape)
         for name, shape in ((link.framework, link.shape), (link.torch, link.torch_shape))

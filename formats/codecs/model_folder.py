@@ -27,7 +27,7 @@ _TRAINING_STATE = (
     *("global_step*", "latest", "latest_universal", "zero_to_fp32.py"),
 )
 _NOT_CARRIED = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *_OTHER_COPIES, *_TRAINING_STATE, *LOGS)
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 
 
 def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: bool = False) -> None:
@@ -46,8 +46,8 @@ def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: boo
         checkpoint.config = expect(file.read_json(), {"architectures?": list | str}, file=file)
         names.remove("config.json")
     for name in names:
-        if next(islice((folder / name).files(), _MOST_FILES, None), None):
-            message = f"it holds over {_MOST_FILES:,} files, which are not taken for a part of the model"
+        if next(islice((folder / name).files(), _MAX_FILES, None), None):
+            message = f"it holds over {_MAX_FILES:,} files, which are not taken for a part of the model"
             checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy="Move it away."))
         else:
             checkpoint.files |= files_in(folder, [name])

@@ -70,7 +70,7 @@ def original_of(source: Source) -> Original:
     return Original(source, bytes_of(source))
 
 
-def refilled(skeleton: Mapping[str, Any], name: str) -> Original:
+def restore_skeleton(skeleton: Mapping[str, Any], name: str) -> Original:
     """The inverse of `Original.without_ranges`, with zeros in the removed ranges."""
     kept, parts, position, used = skeleton["bytes"], [], 0, 0
     for start, stop in skeleton["holes"]:

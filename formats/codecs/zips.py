@@ -57,7 +57,7 @@ class Window(io.RawIOBase):
         return len(view)
 
 
-class Inflated(Source):
+class DeflatedMember(Source):
     """A deflated member. Each thread decompresses forwards, and starts again when asked for earlier bytes."""
 
     def __init__(self, packed: Source, start: int, stop: int, size: int) -> None:
@@ -126,7 +126,10 @@ class Archive:
             raise UnsupportedError(f"the member {name} is neither stored nor deflated", file=self.source)
         limits.check(entry.file_size, entry.compress_size * 1040 + 64, f"the inflated size of {name}", self.source)
         return Checksum(
-            Inflated(self.source, start, start + entry.compress_size, entry.file_size), 0, entry.file_size, entry.CRC
+            DeflatedMember(self.source, start, start + entry.compress_size, entry.file_size),
+            0,
+            entry.file_size,
+            entry.CRC,
         )
 
     def read(self, name: str) -> bytes:
@@ -162,7 +165,7 @@ class Archive:
         return int(entry.header_offset + _LOCAL_HEADER.size + header[-2] + header[-1])
 
 
-class _Written(NamedTuple):
+class _Entry(NamedTuple):
     name: bytes
     crc: Segment
     size: int
@@ -176,7 +179,7 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
     for name, given in members:
         content = b"" if isinstance(given, Tensor) and not given.numel else given
         crc = Crc32Of(content) if isinstance(content, Tensor) else struct.pack("<I", zlib.crc32(content))
-        entry = _Written(name.encode(), crc, size_of([content]), offset)
+        entry = _Entry(name.encode(), crc, size_of([content]), offset)
         large = max(entry.size, offset) >= _ZIP64
         extra = struct.pack("<HHQQ", 1, 16, 0, 0) if large else b""
         padding = -(offset + _LOCAL_HEADER.size + len(entry.name) + len(extra) + 4) % ALIGNMENT
@@ -195,10 +198,10 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
         written.append(entry)
         offset += size_of(record)
     directory = [segment for entry in written for segment in _directory_entry(entry)]
-    return _joined([*segments, *directory, _end_records(len(written), offset, size_of(directory))])
+    return _merge_bytes([*segments, *directory, _end_records(len(written), offset, size_of(directory))])
 
 
-def _joined(segments: Iterable[Segment]) -> list[Segment]:
+def _merge_bytes(segments: Iterable[Segment]) -> list[Segment]:
     joined: list[Segment] = []
     for is_bytes, run in groupby(segments, lambda segment: isinstance(segment, bytes)):
         members: list[Any] = list(run)
@@ -206,7 +209,7 @@ def _joined(segments: Iterable[Segment]) -> list[Segment]:
     return joined
 
 
-def _directory_entry(entry: _Written) -> list[Segment]:
+def _directory_entry(entry: _Entry) -> list[Segment]:
     wide = [value for value in (entry.size, entry.size, entry.offset) if value >= _ZIP64]
     extra = struct.pack(f"<HH{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
     version, size = 45 if wide else 20, min(entry.size, _ZIP64)

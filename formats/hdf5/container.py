@@ -149,17 +149,22 @@ def _tensor(dataset: Any, dtype: DType, name: str, source: Source, start: int, s
                 f"it is compressed with HDF5 filter {code}, which h5py lacks", file=source, tensor=name, remedy=remedy
             )
     return stored(
-        _Decoded(source, start, stop, dataset.name, size), 0, dtype, dataset.shape, big_endian=big_endian, name=name
+        _DecodedDataset(source, start, stop, dataset.name, size),
+        0,
+        dtype,
+        dataset.shape,
+        big_endian=big_endian,
+        name=name,
     )
 
 
 @lru_cache(maxsize=2)
-def _open_dataset(decoded: _Decoded) -> Any:
+def _open_dataset(decoded: _DecodedDataset) -> Any:
     file = h5py.File(Window(decoded.file, decoded.start, decoded.stop), "r", rdcc_nbytes=_CHUNK_CACHE_BYTES)
     return file[decoded.path]
 
 
-class _Decoded(Source):
+class _DecodedDataset(Source):
     """The row-major bytes of a dataset that is not one plain range."""
 
     def __init__(self, file: Source, start: int, stop: int, path: str, size: int) -> None:

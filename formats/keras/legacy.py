@@ -11,7 +11,7 @@ from ckpttool.adapter import Checkpoint, ReadRequest, item, tree_json
 
 from ..hdf5.container import Contents
 from . import LEGACY_MARKS, LEGACY_OPTIMIZER, VARIABLE_MISSING
-from .optimizers import Described, add_optimizer
+from .optimizers import OptimizerSpec, add_optimizer
 
 _OPTIMIZER = "optimizer_weights/"
 
@@ -20,7 +20,7 @@ def is_legacy(contents: Contents) -> bool:
     return bool(contents.attributes[""].keys() & LEGACY_MARKS)
 
 
-def _listed(attributes: Mapping[str, Any], key: str) -> list[str]:
+def _list_attribute(attributes: Mapping[str, Any], key: str) -> list[str]:
     """A list attribute. Keras splits a long list into numbered attributes, and stores an empty one as floats."""
     keys = [key] if key in attributes else takewhile(attributes.__contains__, (f"{key}{n}" for n in count()))
     return [name for part in keys if isinstance(attributes[part], list) for name in attributes[part]]
@@ -33,13 +33,13 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
     def members(group: str) -> dict[str, str]:
         if group not in attributes:
             raise VARIABLE_MISSING.error("the file lists this layer, but lacks it", file=file, tensor=group)
-        paths = {f"{group}/{name}": name for name in _listed(attributes[group], "weight_names")}
+        paths = {f"{group}/{name}": name for name in _list_attribute(attributes[group], "weight_names")}
         for path in paths.keys() - tensors.keys():
             raise VARIABLE_MISSING.error("the file lists this variable, but lacks it", file=file, tensor=path)
         return paths
 
     live_names: dict[str, str] = {}
-    for layer in _listed(attributes[top], "layer_names"):
+    for layer in _list_attribute(attributes[top], "layer_names"):
         live_names |= members(f"{top}/{layer}".lstrip("/"))
     for path in tensors:
         if not path.startswith(_OPTIMIZER):
@@ -52,14 +52,14 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
         return
     variables = members(_OPTIMIZER[:-1])
     serialized = (documents.get("training_config") or {}).get("optimizer_config")
-    described = Described.of(serialized, next(iter(variables.values()), "").partition("/")[0], request.facts)
+    spec = OptimizerSpec.of(serialized, next(iter(variables.values()), "").partition("/")[0], request.facts)
     owners: dict[str, str | None] = {}
     for path, name in live_names.items():
-        owners[_plain(name)] = None if _plain(name) in owners else path
+        owners[_normalize_name(name)] = None if _normalize_name(name) in owners else path
     state: dict[str, dict[str, Any]] = {}
     scalars = {}
     for path, name in variables.items():
-        owner, slot = _slot_of(_plain(name), owners, described.slot_names)
+        owner, slot = _slot_of(_normalize_name(name), owners, spec.slot_names)
         if owner is None and not tensors[path].ndim:
             scalars[re.split("[/:]", name.removesuffix(":0"))[-1]] = tensors[path]
         else:
@@ -67,7 +67,7 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
     iterations = next((scalars[key] for key in ("iteration", "iterations", "iter") if key in scalars), None)
     add_optimizer(
         checkpoint,
-        described,
+        spec,
         state,
         params=list(state) or [path for path in live_names if "/moving_" not in path],
         iterations=iterations,
@@ -80,7 +80,7 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
         checkpoint.findings.append(LEGACY_OPTIMIZER.finding(LEGACY_OPTIMIZER.summary.rstrip("."), file=file))
 
 
-def _plain(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return name.removesuffix(":0").replace("/", "_")
 
 

@@ -62,20 +62,20 @@ _SETTINGS = {
 }
 
 
-class Reading(NamedTuple):
+class Grouping(NamedTuple):
     switches: int
     """How many optional settings it needs."""
     entries: list[dict[str, Tensor]]
 
 
-class Described(NamedTuple):
+class OptimizerSpec(NamedTuple):
     """An optimizer's class in lower case, and its settings where the file has them."""
 
     name: str
     config: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, serialized: Any, variable_name: str, facts: Mapping[str, Any]) -> Described:
+    def of(cls, serialized: Any, variable_name: str, facts: Mapping[str, Any]) -> OptimizerSpec:
         if isinstance(serialized, dict) and "class_name" in serialized:
             config = serialized.get("config") or {}
             if "inner_optimizer" in config:
@@ -91,13 +91,13 @@ class Described(NamedTuple):
     def slot_names(self) -> dict[str, str]:
         return _SLOTS.get(self.name, {}) | _ANY_SLOTS
 
-    def groupings(self, variables: Sequence[Tensor]) -> list[Reading]:
+    def groupings(self, variables: Sequence[Tensor]) -> list[Grouping]:
         """Every way to group the optimizer's numbered variables by parameter."""
         shared: dict[str, Tensor] = {}
         if self.name == "nadam" and variables:
             *variables, shared["mu_product"] = variables
         return [
-            Reading(sum(block.switch is not None for block in blocks), [entry | shared for entry in found])
+            Grouping(sum(block.switch is not None for block in blocks), [entry | shared for entry in found])
             for blocks in self._arrangements()
             if (found := self._cut(variables, blocks))
         ]
@@ -136,7 +136,7 @@ class Described(NamedTuple):
 
 def add_optimizer(
     checkpoint: Checkpoint,
-    described: Described,
+    spec: OptimizerSpec,
     state: dict[str, dict[str, Any]],
     *,
     params: Sequence[str],
@@ -144,7 +144,7 @@ def add_optimizer(
     rate: Tensor | None,
     named_by: str,
 ) -> None:
-    name, config = described.name, described.config or {}
+    name, config = spec.name, spec.config or {}
     slots = {slot for entry in state.values() for slot in entry}
     settings = {ours: config[theirs] for theirs, ours in _SETTINGS.items() if theirs in config}
     stored_rate = config.get("learning_rate", config.get("lr"))
@@ -152,11 +152,11 @@ def add_optimizer(
         settings = {"lr": stored_rate if rate is None else item(rate), **settings}
     if {"beta_1", "beta_2"} <= config.keys():
         settings["betas"] = (config["beta_1"], config["beta_2"])
-    if described.config is not None:
+    if spec.config is not None:
         settings["weight_decay"] = config.get("weight_decay") or 0.0
     if "max_exp_avg_sq" in slots:
         settings["amsgrad"] = True
-    kind = name if described.is_known and "value" not in slots else None
+    kind = name if spec.is_known and "value" not in slots else None
     rule: dict[RuleKey, Any] = {}
     if kind in ("adam", "adamw"):
         # Keras's weight decay is decoupled in every optimizer.

@@ -18,7 +18,7 @@ _SUBLAYER_ORDERS = (
     ("_query_dense", "_key_dense", "_value_dense", "_output_dense"),
     ("forward_layer", "backward_layer"),
 )
-_STATES = 200_000
+_MAX_SEARCH_STATES = 200_000
 
 Fits = dict[int, set[tuple[str, ...]]]
 """For each count of entries consumed, up to two name sequences: enough to detect an ambiguity."""
@@ -88,11 +88,11 @@ class _TooManyOrdersError(Exception):
     pass
 
 
-def only_order(
+def infer_order(
     model: Layer, weights: Mapping[str, Tensor], wanted: Sequence[tuple[int, ...]], frozen: Collection[str]
 ) -> tuple[tuple[str, ...] | None, str]:
     """The variable names for entries of the `wanted` shapes, or None if ambiguous; and the reason."""
-    budget = iter(range(_STATES))
+    budget = iter(range(_MAX_SEARCH_STATES))
 
     def keep(fits: Fits, end: int, ways: set[tuple[str, ...]]) -> None:
         fits[end] = set(list(fits.get(end, set()) | ways)[:2])

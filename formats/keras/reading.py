@@ -29,8 +29,8 @@ from ..hdf5.container import Contents, load
 from ..torch.naming import frozen_names, name_entries
 from . import CONFIG, METADATA, VARIABLE_MISSING, WEIGHTS
 from .legacy import is_legacy, read_legacy
-from .optimizers import Described, add_optimizer
-from .order import Layer, model_layers, only_order
+from .optimizers import OptimizerSpec, add_optimizer
+from .order import Layer, infer_order, model_layers
 
 
 def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
@@ -45,7 +45,7 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
         documents = {
             name: tree_json.parse(archive.read(name)) for name in (CONFIG, METADATA) if name in archive.entries
         }
-        contents = _archived(archive, checkpoint)
+        contents = _read_archive(archive, checkpoint)
     else:
         index = path.parent / re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", path.name)
         is_sharded = path.head().startswith(b"{") or (index.name != path.name and index.is_file())
@@ -61,7 +61,7 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
     return checkpoint
 
 
-def _archived(archive: zips.Archive, checkpoint: Checkpoint) -> Contents:
+def _read_archive(archive: zips.Archive, checkpoint: Checkpoint) -> Contents:
     if "model.weights.npz" in archive.entries:
         remedy = "Save it with weights_format='h5'."
         raise UnsupportedError("its weights are in NumPy's format", file=archive.source, remedy=remedy)
@@ -117,7 +117,7 @@ def _read_numbered(contents: Contents, config: Any, checkpoint: Checkpoint, file
         is_compiled = group in ("optimizer/", "optimizer/inner_optimizer/")
         serialized = ((config or {}).get("compile_config") or {}).get("optimizer") if is_compiled else None
         name = contents.attributes.get(f"{group}vars", {}).get("name", "")
-        _add_optimizer(checkpoint, Described.of(serialized, name, request.facts), variables, model, file, request)
+        _add_optimizer(checkpoint, OptimizerSpec.of(serialized, name, request.facts), variables, model, file, request)
     if "param_order" in request.options:
         name_entries(checkpoint, request)
 
@@ -127,15 +127,15 @@ def _is_count(tensor: Tensor) -> bool:
 
 
 def _missing_variables(
-    described: Described, slots: Sequence[Tensor], weights: Mapping[str, Tensor], model: Layer, file: object
+    spec: OptimizerSpec, slots: Sequence[Tensor], weights: Mapping[str, Tensor], model: Layer, file: object
 ) -> Iterator[Finding]:
     """Detect a missing last variable. It leaves no gap in the numbering, but the slots no longer match."""
-    groupings = described.groupings(slots)
+    groupings = spec.groupings(slots)
     if not groupings:
-        message = f"the optimizer's {len(slots)} slots are not what {described.name} makes for any list of parameters"
+        message = f"the optimizer's {len(slots)} slots are not what {spec.name} makes for any list of parameters"
         finding = VARIABLE_MISSING.finding(message, file=file)
         # Without a config, it may be a subclass that has kept its parent's name.
-        yield finding if described.config is not None else finding._replace(severity="warning")
+        yield finding if spec.config is not None else finding._replace(severity="warning")
         return
     trained = set(model.names())
     available = Counter(t.shape for name, t in weights.items() if name in trained or "batch_normalization" not in name)
@@ -149,34 +149,34 @@ def _missing_variables(
 
 def _add_optimizer(
     checkpoint: Checkpoint,
-    described: Described,
+    spec: OptimizerSpec,
     variables: Sequence[Tensor],
     model: Layer,
     file: object,
     request: ReadRequest,
 ) -> None:
     iterations, *slots = variables
-    is_scheduled = isinstance((described.config or {}).get("learning_rate"), dict)
+    is_scheduled = isinstance((spec.config or {}).get("learning_rate"), dict)
     rate = slots.pop(0) if slots and not slots[0].ndim and not is_scheduled else None
     frozen = frozen_names(checkpoint, request.options)
-    entries = described.entries(slots, len(list(model.names())))
+    entries = spec.entries(slots, len(list(model.names())))
     names: Sequence[str] | None = None
     if entries is None:
         entries, how = [{"value": slot} for slot in slots], "the file does not say what the optimizer's variables are"
-        how += "" if described.is_known or described.config else "; try --assume optimizer=Adam, or its class"
+        how += "" if spec.is_known or spec.config else "; try --assume optimizer=Adam, or its class"
     elif not entries:
         names, how = [name for name in model.names(with_frozen=False) if name not in frozen], "it has no slots"
     elif "param_order" not in request.options:
         wanted = [next(iter(entry.values())).shape for entry in entries]
-        names, how = only_order(model, checkpoint.weights, wanted, frozen)
+        names, how = infer_order(model, checkpoint.weights, wanted, frozen)
     else:
         how = ""
-    if names is None and described.is_known:
-        checkpoint.findings += _missing_variables(described, slots, checkpoint.weights, model, file)
-    if described.name == "sgd" and described.config is None and entries and "value" not in entries[0]:
+    if names is None and spec.is_known:
+        checkpoint.findings += _missing_variables(spec, slots, checkpoint.weights, model, file)
+    if spec.name == "sgd" and spec.config is None and entries and "value" not in entries[0]:
         message = "the file lacks SGD's settings, so its slots are taken to be momentum"
         checkpoint.findings.append(faults.ASSUMED.finding(message, file=file))
     params = [f"#{index}" for index in range(len(entries))] if names is None else names
     state: dict[str, dict[str, Any]] = dict(zip(params, entries, strict=False))
-    add_optimizer(checkpoint, described, state, params=params, iterations=iterations, rate=rate, named_by=how)
+    add_optimizer(checkpoint, spec, state, params=params, iterations=iterations, rate=rate, named_by=how)
     checkpoint.optimizers[-1].names_assumed = bool(entries and names)

@@ -40,15 +40,15 @@ _TEXT_BYTES = 1 << 18
 def read_dump(folder: Location, facts: Mapping[str, Any]) -> Checkpoint:
     checkpoint = Checkpoint(naming="lbann")
     if found := folder.matches(SAVED_WEIGHTS):
-        form, matrices = "save_model", _saved(found)
+        form, matrices = "save_model", _read_save_model(found)
         if others := [name for name in folder.names() if name.startswith("train")]:
             checkpoint.findings.append(rules.OLD_LAYOUT.finding(f"{some(others)} are not read", file=folder))
     elif (found := folder.matches(r"(.+)_rank(\d{1,9})\.bin")) and len(found) == len(folder.glob("*.bin")):
-        form, matrices = "dump_weights, distributed_binary", _distributed(found, folder, facts)
+        form, matrices = "dump_weights, distributed_binary", _read_distributed(found, folder, facts)
     elif found := folder.matches(r"(.+)\.bin"):
-        form, matrices = "dump_weights, binary", {match[1]: _binary(file.open()) for match, file in found}
+        form, matrices = "dump_weights, binary", {match[1]: _read_binary(file.open()) for match, file in found}
     elif found := folder.matches(r"(.+)\.txt"):
-        form, matrices = "dump_weights, text", {match[1]: _text(file.open()) for match, file in found}
+        form, matrices = "dump_weights, text", {match[1]: _read_text(file.open()) for match, file in found}
         message = "text has no element type, so it is taken from the number of digits; the last bit may differ"
         checkpoint.findings.append(faults.ASSUMED.finding(message, file=folder))
     else:
@@ -59,7 +59,7 @@ def read_dump(folder: Location, facts: Mapping[str, Any]) -> Checkpoint:
     return checkpoint
 
 
-def _binary(source: Source) -> Tensor:
+def _read_binary(source: Source) -> Tensor:
     """The element type is not stored, so it follows from the file's size."""
     height, width = struct.unpack(HEADER, source.read(0, _HEADER_BYTES, "the matrix's size"))
     size, rest = divmod(source.size - _HEADER_BYTES, height * width or 1)
@@ -84,10 +84,10 @@ def _require_one_type(matrices: Mapping[str, Tensor], facts: Mapping[str, Any]) 
             )
 
 
-def _saved(found: list[tuple[re.Match[str], Location]]) -> dict[str, Tensor]:
+def _read_save_model(found: list[tuple[re.Match[str], Location]]) -> dict[str, Tensor]:
     matrices: dict[str, Tensor] = {}
     for match, file in found:
-        matrix = _binary(file.open())
+        matrix = _read_binary(file.open())
         if matrix.shape != (int(match[2]), int(match[3])) or match[1] in matrices:
             message = f"it holds a {matrix.shape[0]} x {matrix.shape[1]} matrix, against its name or another file's"
             raise faults.MALFORMED.error(message, file=file, tensor=match[1])
@@ -95,13 +95,13 @@ def _saved(found: list[tuple[re.Match[str], Location]]) -> dict[str, Tensor]:
     return matrices
 
 
-def _distributed(
+def _read_distributed(
     found: list[tuple[re.Match[str], Location]], folder: Location, facts: Mapping[str, Any]
 ) -> dict[str, Tensor]:
     """Join each weight's blocks. A vector has a block for each row of the grid, and a matrix one for each rank."""
     by_rank: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for match, file in found:
-        by_rank[match[1]][int(match[2])] = _binary(file.open())
+        by_rank[match[1]][int(match[2])] = _read_binary(file.open())
     parts = {}
     for name, blocks in by_rank.items():
         require_ranks(blocks, max(blocks) + 1, folder, f"{name}: block")
@@ -116,7 +116,7 @@ def _distributed(
         grids = [Grid(len(listed), 1)] if name in vectors else all_grids(len(listed))
         grids = [grid for grid in grids if _fits(listed, grid)]
         if name not in vectors and len(listed) > 1:
-            grids = _chosen(grids, counts, facts)
+            grids = _choose_grids(grids, counts, facts)
         if not grids or (name in vectors and len(counts) > 1 and len(listed) > 1):
             message = f"its {len(listed)} blocks do not fit the grid of the other weights; some are missing"
             raise faults.RANK_MISSING.error(message, file=folder, tensor=name)
@@ -131,7 +131,7 @@ def _fits(blocks: list[Tensor], grid: Grid) -> bool:
     return Blocks(_MODEL_PARALLEL, (height, width), sizes).fits(grid)
 
 
-def _chosen(grids: list[Grid], vector_blocks: set[int], facts: Mapping[str, Any]) -> list[Grid]:
+def _choose_grids(grids: list[Grid], vector_blocks: set[int], facts: Mapping[str, Any]) -> list[Grid]:
     if HEIGHT_FACT in facts:
         return [grid for grid in grids if str(grid.height) == str(facts[HEIGHT_FACT])]
     matching = [grid for grid in grids if grid.height in vector_blocks]
@@ -194,6 +194,6 @@ class _TextValues(Source):
         self.text.require_unchanged()
 
 
-def _text(source: Source) -> Tensor:
+def _read_text(source: Source) -> Tensor:
     values = _TextValues(source)
     return stored(values, 0, values.dtype, (values.rows, max(values.columns, 0)))

@@ -21,7 +21,7 @@ _FEW_FOLDERS = 8
 _TREE_DEPTH = 8
 
 
-class Moment(NamedTuple):
+class CheckpointId(NamedTuple):
     """The parts of a checkpoint's folder name, which identify it within a trainer."""
 
     algorithm: str
@@ -44,34 +44,34 @@ class Moment(NamedTuple):
         return name, f"hook={self.hook} epoch={self.epoch} step={self.step}\n".encode()
 
 
-def _named(match: re.Match[str]) -> Moment:
-    return Moment(match[1], match[2] is not None, match[3], int(match[4]), int(match[5]))
+def _parse_id(match: re.Match[str]) -> CheckpointId:
+    return CheckpointId(match[1], match[2] is not None, match[3], int(match[4]), int(match[5]))
 
 
-def moments_in(folder: Location) -> dict[Moment, dict[int, Location]]:
+def checkpoints_in(folder: Location) -> dict[CheckpointId, dict[int, Location]]:
     """Each checkpoint's folders by rank."""
-    found: dict[Moment, dict[int, Location]] = defaultdict(dict)
+    found: dict[CheckpointId, dict[int, Location]] = defaultdict(dict)
     for match, inner in folder.matches(_STEP):
-        found[_named(match)][int(match[2] or 0)] = inner
+        found[_parse_id(match)][int(match[2] or 0)] = inner
     return dict(found)
 
 
 class Step(NamedTuple):
-    """One checkpoint. `folder` is None for a model folder that stands alone, and `moment` for a renamed one."""
+    """One checkpoint. `folder` is None for a model folder that stands alone, and `ident` for a renamed one."""
 
     folder: Location | None
-    moment: Moment | None
+    ident: CheckpointId | None
     model: Location | None = None
     """The model's folder, if the path chose one."""
 
     @property
     def distributed(self) -> bool:
-        return self.moment is not None and self.moment.distributed
+        return self.ident is not None and self.ident.distributed
 
 
 def _as_step(folder: Location) -> Step | None:
     if match := re.fullmatch(_STEP, folder.name):
-        return Step(folder, _named(match))
+        return Step(folder, _parse_id(match))
     return Step(folder, None) if {"training_ctx.bin", "training_ctx.xml"}.intersection(folder.names()) else None
 
 
@@ -93,14 +93,14 @@ def step_at(path: Location) -> Step | None:
     return Step(None, None, model) if is_model or (model is path and path.matches(SAVED_WEIGHTS)) else None
 
 
-def _likely(names: list[str]) -> list[str]:
+def _likely_folders(names: list[str]) -> list[str]:
     """The names that may be LBANN's folders. Detection always runs, and each listing is a request on S3."""
     plain = [name for name in names if "." not in name]
     return plain if len(plain) <= _FEW_FOLDERS else [name for name in plain if re.fullmatch(DEFAULT_TRAINER, name)]
 
 
 def _subfolders(folder: Location) -> list[Location]:
-    return [folder / name for name in _likely(folder.names()) if (folder / name).is_dir()]
+    return [folder / name for name in _likely_folders(folder.names()) if (folder / name).is_dir()]
 
 
 def _is_trainer(folder: Location) -> bool:
@@ -120,7 +120,7 @@ def _trainers_below(folder: Location) -> list[Location]:
 def _holds_only_folders(folder: Location) -> bool:
     """Log files are ignored."""
     names = [name for name in folder.names() if not name.endswith((".log", ".out", ".err", ".txt"))]
-    return not any("." in name for name in names) and all((folder / name).is_dir() for name in _likely(names))
+    return not any("." in name for name in names) and all((folder / name).is_dir() for name in _likely_folders(names))
 
 
 def saved_models(folder: Location) -> list[Location]:
@@ -138,10 +138,10 @@ class Trainer(NamedTuple):
 
     folders: list[Location]
 
-    def moments(self) -> dict[Moment, dict[int, Location]]:
-        return {moment: ranks for folder in self.folders for moment, ranks in moments_in(folder).items()}
+    def checkpoints(self) -> dict[CheckpointId, dict[int, Location]]:
+        return {ident: ranks for folder in self.folders for ident, ranks in checkpoints_in(folder).items()}
 
-    def pointers(self) -> dict[tuple[str, bool], tuple[Moment | None, Location]]:
+    def pointers(self) -> dict[tuple[str, bool], tuple[CheckpointId | None, Location]]:
         """By algorithm and kind. LBANN rewrites a pointer in place, so one may be unreadable."""
         found = {}
         for folder in self.folders:
@@ -150,30 +150,30 @@ class Trainer(NamedTuple):
                     (match[1], match[2] == "distributed"),
                     _POINTER_TEXT.fullmatch(file.head().decode("latin-1")),
                 )
-                found[key] = (Moment(*key, text[1], int(text[2]), int(text[3])) if text else None, file)
+                found[key] = (CheckpointId(*key, text[1], int(text[2]), int(text[3])) if text else None, file)
         return found
 
     def saves(self) -> list[Save]:
-        moments, pointers = self.moments(), self.pointers()
-        named = {moment: file for moment, file in pointers.values() if moment}
+        checkpoints, pointers = self.checkpoints(), self.pointers()
+        named = {ident: file for ident, file in pointers.values() if ident}
         ordered = []
-        for moment, ranks in moments.items():
-            pointed, file = pointers.get(moment[:2], (None, None))
+        for ident, ranks in checkpoints.items():
+            pointed, file = pointers.get(ident[:2], (None, None))
             problem = None
-            if pointed and file and moment.time > pointed.time:
+            if pointed and file and ident.time > pointed.time:
                 problem = f"it is newer than {file.name}, which is written last, so its save was probably interrupted"
-            pinned = f"{named[moment].name} names it" if moment in named else None
-            save = Save(moment.step, ranks[min(ranks)], list(ranks.values()), pinned, problem, moment.algorithm)
-            ordered.append(((moment.step, moment.epoch, moment in named, not moment.distributed), save))
-        for moment, file in named.items():
+            pinned = f"{named[ident].name} names it" if ident in named else None
+            save = Save(ident.step, ranks[min(ranks)], list(ranks.values()), pinned, problem, ident.algorithm)
+            ordered.append(((ident.step, ident.epoch, ident in named, not ident.distributed), save))
+        for ident, file in named.items():
             # LBANN picks a distributed checkpoint only if a shared pointer exists, so that may have no folder.
-            selects_distributed = not moment.distributed and any(
-                m.distributed and m.time >= moment.time for m in moments
+            selects_distributed = not ident.distributed and any(
+                m.distributed and m.time >= ident.time for m in checkpoints
             )
-            if moment not in moments and not selects_distributed:
+            if ident not in checkpoints and not selects_distributed:
                 problem = f"{file.name} names it, but the folder is missing"
-                save = Save(moment.step, file.parent / moment.folder_name(), problem=problem)
-                ordered.append(((moment.step, moment.epoch, False, False), save))
+                save = Save(ident.step, file.parent / ident.folder_name(), problem=problem)
+                ordered.append(((ident.step, ident.epoch, False, False), save))
         return [save for _, save in sorted(ordered, key=lambda item: item[0])]
 
 

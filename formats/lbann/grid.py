@@ -82,7 +82,7 @@ class Blocks(NamedTuple):
         return all(tuple(map(len, found)) == size for found, size in zip(self.indices(grid), self.sizes, strict=True))
 
 
-def inferred(matrices: Mapping[Blocks, str], ranks: int, facts: Mapping[str, Any], folder: object) -> list[Grid]:
+def infer_grids(matrices: Mapping[Blocks, str], ranks: int, facts: Mapping[str, Any], folder: object) -> list[Grid]:
     """The grids that explain every block, the likeliest first. All of them give the same matrices."""
     candidates = [given_grid(ranks, facts[HEIGHT_FACT])] if HEIGHT_FACT in facts else all_grids(ranks)
     for blocks, name in matrices.items():

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from ckpttool.adapter import DamagedError, MemorySource, Source
 
 from ..codecs.cursor import Cursor
-from ..codecs.links import Link
-from .model_file import NEW, ModelFile, Weights, text
+from ..codecs.links import TensorMapping
+from .model_file import NEW, ModelFile, Weights, read_string
 
 _TYPE_NAME = re.compile(rb"[\w:]+ ?\([\x20-\x7e]*\)")
 _BATCH_NORM = ("weight", "bias", "running_mean", "running_var")
-_MOST_ITEMS = 1 << 16
+_MAX_ITEMS = 1 << 16
 
 
 class Layer(NamedTuple):
@@ -44,11 +44,11 @@ def plain_shape(height: int, width: int) -> tuple[int, ...]:
     return (height,) if width == 1 else (height, width)
 
 
-def links_of(model: ModelFile, source: Source) -> list[Link]:
+def links_of(model: ModelFile, source: Source) -> list[TensorMapping]:
     """A mapping for each weights record, in layer order. Weights of unknown layers keep their name and shape."""
     data = source.read(model.layer_bytes.start, len(model.layer_bytes))
     layers = _layers(data, model, in_place_flag=True) or _layers(data, model, in_place_flag=False)
-    links: dict[str, Link] = {}
+    links: dict[str, TensorMapping] = {}
     for key, (layer, edges) in enumerate(zip(layers, model.edges, strict=False), 1):
         owned = [model.weights[index] for index in edges.weights]
         try:
@@ -60,15 +60,15 @@ def links_of(model: ModelFile, source: Source) -> list[Link]:
         for record, role in zip(owned, roles, strict=False):
             height, width = record.values.shape
             if role.shape == (height, width) or (width == 1 and prod(role.shape) == height and min(role.shape) > 0):
-                links.setdefault(record.name, Link(record.name, f"{layer.name}.{role.name}", *role[1:]))
+                links.setdefault(record.name, TensorMapping(record.name, f"{layer.name}.{role.name}", *role[1:]))
     for record in model.weights:
-        links.setdefault(record.name, Link(record.name, record.name, plain_shape(*record.values.shape)))
+        links.setdefault(record.name, TensorMapping(record.name, record.name, plain_shape(*record.values.shape)))
     return list(links.values())
 
 
 def _sizes(cursor: Cursor) -> list[int]:
     count = cursor.integer("<Q")
-    if count > _MOST_ITEMS:
+    if count > _MAX_ITEMS:
         raise cursor.fault("a list is too long")
     return list(cursor.numbers(f"<{count}i"))
 
@@ -76,8 +76,8 @@ def _sizes(cursor: Cursor) -> list[int]:
 def _header(cursor: Cursor, in_place_flag: bool) -> tuple[str, list[list[int]]] | None:
     try:
         parents, children, frozen = cursor.numbers("<iiB")
-        name, count = text(cursor), cursor.integer("<Q")
-        outputs = [_sizes(cursor) for _ in range(count)] if count <= _MOST_ITEMS else None
+        name, count = read_string(cursor), cursor.integer("<Q")
+        outputs = [_sizes(cursor) for _ in range(count)] if count <= _MAX_ITEMS else None
         in_place = cursor.take(1)[0] if in_place_flag else 0
         hint_type = cursor.integer("<I")
         hint = cursor.integer("<I") if hint_type else 0

@@ -96,7 +96,7 @@ class ModelFile(NamedTuple):
     dialect: dict[str, bool]
 
 
-def text(cursor: Cursor) -> str:
+def read_string(cursor: Cursor) -> str:
     length = cursor.integer("<Q")
     if length > _LONGEST_NAME:
         raise cursor.fault(f"a name would be {length:,} bytes long", 8)
@@ -106,7 +106,7 @@ def text(cursor: Cursor) -> str:
 def parse(source: Source, dialect: dict[str, bool] | None = None) -> ModelFile:
     """Parse as each version of LBANN that matches `dialect`. All parses that succeed must give the same weights."""
     cursor = Cursor(source)
-    name, layers = text(cursor), cursor.integer("<Q")
+    name, layers = read_string(cursor), cursor.integer("<Q")
     layer_bytes, first_type = _layer_region(cursor, layers)
     pending, parsed = [dict(dialect or {})], []
     failures: list[tuple[int, int, DamagedError]] = []
@@ -175,7 +175,7 @@ class _Parser:
     def type_name(self) -> str | None:
         number = self.cursor.integer("<I")
         if number == NEW + self.first_type + len(self.types):
-            self.types.append(text(self.cursor))
+            self.types.append(read_string(self.cursor))
             return self.types[-1]
         if number and not 0 <= number - self.first_type < len(self.types):
             raise self.cursor.fault(f"the type number {number:#x} is out of sequence", 4)
@@ -224,7 +224,7 @@ class _Parser:
         self.weights_types.append(self.first_type + self.types.index(match[0]))
         if self.cursor.integer("<I") != NEW + self.layers + len(self.weights_types):
             raise self.cursor.fault("the id of a weights record is out of sequence", 4)
-        dtype, name = self.element(match[1]), text(self.cursor)
+        dtype, name = self.element(match[1]), read_string(self.cursor)
         frozen, sharded = self.flag(), self.has("sharded flag") and self.flag()
         values, type_name = self.matrix(dtype), self.type_name()
         if type_name is None:
@@ -274,7 +274,7 @@ class _Parser:
         kind = self.match_pointer(self.type_name(), "|".join(_METRIC_STRINGS), "a metric")[0]
         self.statistics()
         for _ in range(_METRIC_STRINGS[kind]):
-            text(self.cursor)
+            read_string(self.cursor)
         if kind == "layer_metric":
             self.layer()
 

@@ -30,7 +30,7 @@ from .model_file import Weights
 _POWERS = ("beta1_power", "beta2_power")
 _SMALLEST_POWER = 1e-30
 _IMPLIED = {"sgd": {"dampening": 0.0}}
-_NO_PLACE = ("weight_decay", "dampening", "momentum", "centered", "amsgrad", "maximize", "lr_decay")
+_UPDATE_SETTINGS = ("weight_decay", "dampening", "momentum", "centered", "amsgrad", "maximize", "lr_decay")
 """Settings that change the update unless they are zero or false."""
 
 
@@ -88,7 +88,7 @@ def _count_updates(checkpoint: Checkpoint, optimizer: Optimizer, members: Sequen
         checkpoint.findings.append(rules.ADAM_POWERS.finding(message))
 
 
-class Entries:
+class SourceState:
     """What a checkpoint's optimizers hold for each weights record of a template."""
 
     def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
@@ -151,7 +151,7 @@ class Entries:
         if owner and owner.kind == "adam" and given.get("weight_decay"):
             self.report.lose("the source adds weight decay to the gradient, and LBANN's Adam cannot")
             given["weight_decay"] = 0.0
-        if lost := [key for key in _NO_PLACE if given.get(key) and key not in record.settings]:
+        if lost := [key for key in _UPDATE_SETTINGS if given.get(key) and key not in record.settings]:
             self.report.lose(f"the template's {record.optimizer} has no setting for the source's {some(lost)}")
         if owner and "beta1" in record.settings and not owner.rule.get("eps_before_correction"):
             self.report.add("note", "LBANN adds eps before Adam's bias correction: updates will differ slightly")

@@ -23,8 +23,8 @@ from ckpttool.adapter import (
 from ..codecs.patching import original_of
 from . import folders, model_file, resuming, rng, rules, small_files, torch_names
 from .dumps import read_dump
-from .folders import MODEL_FILE, SMALL_FILE, Moment, Step
-from .grid import Blocks, Grid, inferred
+from .folders import MODEL_FILE, SMALL_FILE, CheckpointId, Step
+from .grid import Blocks, Grid, infer_grids
 from .layers import links_of
 from .model_file import Matrix, ModelFile
 from .optimizers import add_optimizers
@@ -34,12 +34,12 @@ Files = list[tuple[Source, ModelFile]]
 
 def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool = False) -> Checkpoint:
     step = folders.step_at(path) or _step_below(path)
-    model = step.model or _one(folders.model_folders(step.folder or path), "models", path)
+    model = step.model or _require_one(folders.model_folders(step.folder or path), "models", path)
     has_state = step.folder is not None and (step.distributed or bool(step.folder.matches(SMALL_FILE)))
     if not has_state and MODEL_FILE not in model.names():
         checkpoint = read_dump(model, facts)
-        if step.moment:
-            checkpoint.trainer.epoch, checkpoint.trainer.step = step.moment.time
+        if step.ident:
+            checkpoint.trainer.epoch, checkpoint.trainer.step = step.ident.time
         return checkpoint
     ranks = _rank_folders(step)
     files = _model_files([folder / model.name for folder in ranks.values()] or [model])
@@ -55,12 +55,12 @@ def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool
     holes = [(matrix.values_start, matrix.stop) for record in first.weights for matrix in record.matrices]
     checkpoint.native["lbann"] |= {"model": original_of(source).without_ranges(holes), "step": checkpoint.trainer.step}
     _note_what_lbann_cannot_load(checkpoint, files)
-    if step.folder and step.moment:
-        resuming.describe(checkpoint, folders.trainer_of(step.folder), step.moment)
+    if step.folder and step.ident:
+        resuming.describe(checkpoint, folders.trainer_of(step.folder), step.ident)
     return checkpoint
 
 
-def _one(found: list[Location], what: str, path: Location) -> Location:
+def _require_one(found: list[Location], what: str, path: Location) -> Location:
     if len(found) > 1:
         message = f"it holds several {what}: {some(folder.name for folder in found)}"
         raise UsageError(message, file=path, remedy=f"Give the folder of one, such as {found[0]}.")
@@ -70,20 +70,20 @@ def _one(found: list[Location], what: str, path: Location) -> Location:
 def _step_below(path: Location) -> Step:
     """The newest checkpoint of a run, which is how a template is found, or the model of a save_model tree."""
     if trainers := folders.trainers(path):
-        _one([trainer.folders[0] for trainer in trainers], "trainers", path)
+        _require_one([trainer.folders[0] for trainer in trainers], "trainers", path)
         found = [save.path for save in trainers[0].saves() if not save.problem][-1:]
     else:
         found = folders.saved_models(path)
-    step = folders.step_at(_one(found, "models", path)) if found else None
+    step = folders.step_at(_require_one(found, "models", path)) if found else None
     if step is None:
         raise faults.FILE_MISSING.error("it is no LBANN checkpoint, and holds no complete one", file=path)
     return step
 
 
 def _rank_folders(step: Step) -> dict[int, Location]:
-    if not (step.folder and step.moment and step.distributed):
+    if not (step.folder and step.ident and step.distributed):
         return {0: step.folder} if step.folder else {}
-    ranks = folders.moments_in(step.folder.parent)[step.moment]
+    ranks = folders.checkpoints_in(step.folder.parent)[step.ident]
     require_ranks(ranks, max(ranks) + 1, step.folder.parent)
     return dict(sorted(ranks.items()))
 
@@ -110,7 +110,7 @@ def _add_weights(checkpoint: Checkpoint, files: Files, facts: Mapping[str, Any],
         Blocks(*record.values[1:3], tuple(model.weights[index].values.block_shape for _, model in files)): record.name
         for index, record in enumerate(first.weights)
     }
-    grids = inferred(sizes, len(files), facts if step.distributed else {}, step.folder or source)
+    grids = infer_grids(sizes, len(files), facts if step.distributed else {}, step.folder or source)
     links = links_of(first, source)
     shapes = {link.framework: link.shape for link in links}
     slots = {}
@@ -118,7 +118,7 @@ def _add_weights(checkpoint: Checkpoint, files: Files, facts: Mapping[str, Any],
         copies = [(source, model.weights[index]) for source, model in files]
         rule = faults.REPLICAS_DIFFER if record.optimizer else faults.STATISTICS_DIFFER
         tensors = [
-            _joined(checkpoint, grids[0], Replicas(key, [], rule), [(s, r.matrices[number]) for s, r in copies])
+            _join_blocks(checkpoint, grids[0], Replicas(key, [], rule), [(s, r.matrices[number]) for s, r in copies])
             for number, key in enumerate([f"model/{record.name}", *(f"optim/{record.name}/{s}" for s in record.slots)])
         ]
         checkpoint.weights[record.name], *rest = (tensor.reshape(*shapes[record.name]) for tensor in tensors)
@@ -133,7 +133,9 @@ def _add_weights(checkpoint: Checkpoint, files: Files, facts: Mapping[str, Any],
     return slots
 
 
-def _joined(checkpoint: Checkpoint, grid: Grid, replicas: Replicas, matrices: list[tuple[Source, Matrix]]) -> Tensor:
+def _join_blocks(
+    checkpoint: Checkpoint, grid: Grid, replicas: Replicas, matrices: list[tuple[Source, Matrix]]
+) -> Tensor:
     blocks = [matrix.block(source) for source, matrix in matrices]
     distribution = matrices[0][1].distribution
     for ranks in grid.holders(distribution).values():
@@ -151,7 +153,7 @@ def _small_files(folder: Location) -> dict[str, Location]:
 
 def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step) -> None:
     small, trainer, native = _small_files(ranks[0]), checkpoint.trainer, checkpoint.native["lbann"]
-    contexts = [_context(folder, step.moment) for folder in ranks.values()]
+    contexts = [_context(folder, step.ident) for folder in ranks.values()]
     trainer.step, trainer.epoch = contexts[0].step.value, contexts[0].epoch.value
     trainer.batch_size = trainer.batch_size or contexts[0].mini_batch_size
     if "trainer" in small:
@@ -173,7 +175,7 @@ def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step)
         message = f"the data is read with a stride of {stride}, but there are files of {count} ranks"
         checkpoint.findings.append(rules.SAMPLE_STRIDE.finding(message, file=small["training_dc"]))
     missing = [f"{name}.bin" for name in ("training_dc", "training_dr") if name not in small]
-    missing += [f"{folders.RNG_FOLDER}/{name}" for name in rng.gaps(trainer.rng, count or 1, step.distributed)]
+    missing += [f"{folders.RNG_FOLDER}/{name}" for name in rng.missing_files(trainer.rng, count or 1, step.distributed)]
     if missing:
         message = f"{some(missing)} cannot be found; an exact resume needs every generator's state and the data order"
         checkpoint.findings.append(rules.STATE_MISSING.finding(message, file=ranks[0]))
@@ -181,18 +183,18 @@ def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step)
     is_trainer = re.fullmatch(folders.DEFAULT_TRAINER, parent.name) or folders.Trainer([parent]).pointers()
     native |= {
         "files": {file.name: bytes_of(file.open()) for file in small.values()},
-        "trainer": parent.name if is_trainer and step.moment else "trainer0",
-        "algorithm": step.moment.algorithm if step.moment else "sgd",
-        "hook": step.moment.hook if step.moment else "training_batch_begin",
+        "trainer": parent.name if is_trainer and step.ident else "trainer0",
+        "algorithm": step.ident.algorithm if step.ident else "sgd",
+        "hook": step.ident.hook if step.ident else "training_batch_begin",
         "ranks": count,
         "batch_size": trainer.batch_size,
     }
 
 
-def _context(folder: Location, moment: Moment | None) -> small_files.Context:
+def _context(folder: Location, ident: CheckpointId | None) -> small_files.Context:
     file = _small_files(folder).get("training_ctx", folder / "training_ctx.bin")
     context = small_files.context(file.open())
-    if moment and (context.epoch.value, context.step.value) != moment.time:
+    if ident and (context.epoch.value, context.step.value) != ident.time:
         message = f"it holds epoch {context.epoch.value} and step {context.step.value}, against its folder's name"
         raise faults.STEP_MISMATCH.error(message, file=file)
     return context

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from ckpttool.adapter import Checkpoint
 
 from . import rules
-from .folders import Moment, Trainer
+from .folders import CheckpointId, Trainer
 
 
 class Verdict(NamedTuple):
     text: str
-    resumed: Moment | None = None
+    resumed: CheckpointId | None = None
 
 
 def verdict(trainer: Trainer, algorithm: str, per_rank_dir: bool) -> Verdict:
@@ -20,10 +20,10 @@ def verdict(trainer: Trainer, algorithm: str, per_rank_dir: bool) -> Verdict:
     shared, distributed = (pointers.get((algorithm, kind), (None, None))[0] for kind in (False, True))
     if shared is None or (per_rank_dir and distributed is None):
         return Verdict(f"starts from scratch: it finds no {'distributed' if shared else 'shared'} pointer")
-    candidate = distributed if per_rank_dir and distributed else Moment(algorithm, True, shared.hook, 0, 0)
+    candidate = distributed if per_rank_dir and distributed else CheckpointId(algorithm, True, shared.hook, 0, 0)
     # The distributed checkpoint wins a tie, but is looked for under the hook of the shared pointer.
     chosen = shared if shared.time > candidate.time else candidate._replace(hook=shared.hook)
-    name, ranks = chosen.folder_name("*"), trainer.moments().get(chosen)
+    name, ranks = chosen.folder_name("*"), trainer.checkpoints().get(chosen)
     if not ranks:
         return Verdict(f"starts from scratch: it looks for {name}, which is not there")
     if not all({"trainer.bin", "trainer.xml"}.intersection(folder.names()) for folder in ranks.values()):
@@ -31,17 +31,17 @@ def verdict(trainer: Trainer, algorithm: str, per_rank_dir: bool) -> Verdict:
     return Verdict(f"resumes from {name}", chosen)
 
 
-def describe(checkpoint: Checkpoint, trainer: Trainer, moment: Moment) -> None:
+def describe(checkpoint: Checkpoint, trainer: Trainer, ident: CheckpointId) -> None:
     complete = [save.path for save in trainer.saves() if not save.problem]
-    names = {ranks[min(ranks)]: other for other, ranks in trainer.moments().items()}
-    newest = names[complete[-1]] if complete else moment
-    plain, per_rank = (verdict(trainer, moment.algorithm, setting) for setting in (False, True))
+    names = {ranks[min(ranks)]: other for other, ranks in trainer.checkpoints().items()}
+    newest = names[complete[-1]] if complete else ident
+    plain, per_rank = (verdict(trainer, ident.algorithm, setting) for setting in (False, True))
     checkpoint.details |= {
         "newest checkpoint": newest.folder_name("*"),
         "LBANN itself": plain.text,
         "LBANN with per_rank_dir": per_rank.text,
     }
-    if moment == newest and not any(found.resumed and found.resumed.time == moment.time for found in (plain, per_rank)):
+    if ident == newest and not any(found.resumed and found.resumed.time == ident.time for found in (plain, per_rank)):
         message = f"without per_rank_dir LBANN {plain.text}; with it, LBANN {per_rank.text}"
         if plain == per_rank:
             message = f"LBANN {plain.text}"

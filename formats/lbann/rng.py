@@ -32,7 +32,7 @@ def read(folders: Mapping[int, Location], distributed: bool) -> list[State]:
     return [states[rank] for rank in range(count)]
 
 
-def gaps(states: Sequence[State], ranks: int, distributed: bool) -> list[str]:
+def missing_files(states: Sequence[State], ranks: int, distributed: bool) -> list[str]:
     """The missing RNG files that LBANN would try to open, judging by those of the other ranks."""
     wanted = dict.fromkeys([*_OF_ALL_RANKS, *(name for state in states for name in state)])
     if len(wanted) == len(_OF_ALL_RANKS):
@@ -45,7 +45,7 @@ def gaps(states: Sequence[State], ranks: int, distributed: bool) -> list[str]:
     ]
 
 
-def is_ours(states: Sequence[Any]) -> bool:
+def is_lbann_state(states: Sequence[Any]) -> bool:
     def known(name: object) -> bool:
         return isinstance(name, str) and (
             name in _OF_ALL_RANKS or bool(re.fullmatch(_OF_ONE_RANK, name.replace("{}", "0")))
@@ -64,12 +64,12 @@ def files(states: Sequence[State], rank: int, distributed: bool, report: Report)
         if name in saved or name in _OF_ALL_RANKS or "ltfb" in name:
             found[name.format(rank)] = state
         else:
-            found[name.format(rank)] = _reseeded(state.tobytes(), rank)
+            found[name.format(rank)] = _reseed(state.tobytes(), rank)
             report.add("made up", "RNG states for the ranks that had none, each seeded differently")
     return found
 
 
-def _reseeded(example: bytes, rank: int) -> bytes:
+def _reseed(example: bytes, rank: int) -> bytes:
     """A new state in the form of `example`: mt19937's words and position, or minstd_rand's one number."""
     draw, words = random.Random(example + b" %d" % rank), len(example.split())
     if words < _TWISTER_WORDS:

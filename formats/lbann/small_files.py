@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpttool.adapter import DamagedError, MemorySource, Source, faults, limits
 
 from ..codecs.cursor import Cursor
-from .model_file import text
+from .model_file import read_string
 
 TRAINING = 0
 SEEDS = ("root_random_seed", "random_seed", "data_seq_random_seed")
@@ -52,14 +52,14 @@ class Dataset(NamedTuple):
     steps_per_epoch: int | None = None
 
 
-def rewritten(source: Source, changes: Iterable[tuple[Number, int]]) -> bytes:
-    data = _whole(source)
+def replace_numbers(source: Source, changes: Iterable[tuple[Number, int]]) -> bytes:
+    data = _read_all(source)
     for (_, start, stop, layout), value in sorted(changes, key=lambda change: -change[0].start):
         data = data[:start] + (struct.pack(layout, value) if layout else b"%d" % value) + data[stop:]
     return data
 
 
-def _whole(source: Source) -> bytes:
+def _read_all(source: Source) -> bytes:
     return source.read(0, limits.check(source.size, 1 << 20, "the file's size", source))
 
 
@@ -71,13 +71,13 @@ def is_xml(source: Source) -> bool:
     return True
 
 
-def _tagged(source: Source, tag: str) -> list[Number]:
-    matches = re.finditer(rf"<{tag}>\s*(-?\d{{1,20}})\s*</{tag}>".encode(), _whole(source))
+def _xml_numbers(source: Source, tag: str) -> list[Number]:
+    matches = re.finditer(rf"<{tag}>\s*(-?\d{{1,20}})\s*</{tag}>".encode(), _read_all(source))
     return [Number(int(match[1]), *match.span(1), None) for match in matches]
 
 
-def _one(source: Source, tag: str) -> Number:
-    found = _tagged(source, tag)
+def _xml_number(source: Source, tag: str) -> Number:
+    found = _xml_numbers(source, tag)
     if len(found) != 1:
         raise faults.MALFORMED.error(f"it has {len(found)} numbers tagged {tag}, not one", file=source)
     return found[0]
@@ -101,8 +101,8 @@ def _record(source: Source, *layouts: str) -> list[Number]:
 
 def context(source: Source) -> Context:
     if is_xml(source):
-        size = next((number.value for number in _tagged(source, "m_effective_mini_batch_size")), None)
-        return Context(_one(source, "m_step"), _one(source, "m_epoch"), size)
+        size = next((number.value for number in _xml_numbers(source, "m_effective_mini_batch_size")), None)
+        return Context(_xml_number(source, "m_step"), _xml_number(source, "m_epoch"), size)
     step, epoch, *sizes, _ = _record(source, _CONTEXT, _OLD_CONTEXT)
     return Context(step, epoch, max((size.value for size in sizes), default=None))
 
@@ -110,7 +110,9 @@ def context(source: Source) -> Context:
 def trainer(source: Source) -> tuple[int, dict[str, int]]:
     """The mini-batch size, and the seeds."""
     if is_xml(source):
-        return _one(source, "m_max_mini_batch_size").value, {seed: _one(source, f"m_{seed}").value for seed in SEEDS}
+        return _xml_number(source, "m_max_mini_batch_size").value, {
+            seed: _xml_number(source, f"m_{seed}").value for seed in SEEDS
+        }
     _, size, *seeds = _record(source, _TRAINER, _OLD_TRAINER)
     return size.value, {name: seed.value for name, seed in zip(SEEDS, seeds, strict=False)}
 
@@ -131,7 +133,7 @@ def datasets(source: Source) -> list[Dataset]:
     """The data coordinator's record of each execution mode."""
     if is_xml(source):
         tags = ("key", "m_num_samples_processed", "m_sample_stride", "m_num_iterations_per_epoch")
-        modes, samples, strides, steps = (_tagged(source, tag) for tag in tags)
+        modes, samples, strides, steps = (_xml_numbers(source, tag) for tag in tags)
         if len(samples) != len(modes) or len(strides) != len(steps) or len(steps) not in (0, len(modes)):
             raise faults.MALFORMED.error("its datasets do not all have the same fields", file=source)
         return [
@@ -140,7 +142,7 @@ def datasets(source: Source) -> list[Dataset]:
             else Dataset(mode.value, samples[index].value)
             for index, mode in enumerate(modes)
         ]
-    small = MemorySource(_whole(source), source.name)
+    small = MemorySource(_read_all(source), source.name)
     for role_first, codes in ((True, "Q" * 12 + "?"), (False, "qq" + "i" * 10 + "?"), (None, "qq")):
         cursor = Cursor(small)
         try:
@@ -157,12 +159,12 @@ def datasets(source: Source) -> list[Dataset]:
 def _dataset(cursor: Cursor, role_first: bool | None, codes: str) -> Dataset:
     mode = cursor.integer("<i")
     if role_first:
-        text(cursor)
+        read_string(cursor)
     numbers = _numbers(cursor, codes)
     if role_first is None:
         return Dataset(mode, numbers[0].value)
     if not role_first:
-        text(cursor)
+        read_string(cursor)
     return Dataset(mode, numbers[0].value, numbers[7], numbers[11].value)
 
 
@@ -176,7 +178,7 @@ def require_reader(source: Source) -> None:
             cursor.skip(cursor.integer("<Q") * index_bytes)
             # The oldest readers have no list of fields.
             for _ in range(0 if skipped and cursor.position == source.size else cursor.integer("<Q")):
-                text(cursor)
+                read_string(cursor)
                 cursor.skip(1)
         except DamagedError:
             continue

@@ -7,15 +7,15 @@ from typing import Any
 
 from ckpttool.adapter import Checkpoint, Report, some
 
-from ..codecs.links import Link, layer_description, to_torch_form
+from ..codecs.links import TensorMapping, layer_description, to_torch_form
 
 
-def as_tree(links: Iterable[Link]) -> list[list[Any]]:
+def as_tree(links: Iterable[TensorMapping]) -> list[list[Any]]:
     return [[link.framework, link.torch, link.shape, link.split, link.order] for link in links]
 
 
-def from_tree(tree: Iterable[Sequence[Any]]) -> list[Link]:
-    return [Link(*fields) for fields in tree]
+def from_tree(tree: Iterable[Sequence[Any]]) -> list[TensorMapping]:
+    return [TensorMapping(*fields) for fields in tree]
 
 
 def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:

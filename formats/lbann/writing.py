@@ -26,12 +26,12 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.links import BATCH_COUNTER, from_torch_form
-from ..codecs.patching import Patch, in_template_type, not_a_template, refilled, with_masters
+from ..codecs.patching import Patch, in_template_type, not_a_template, restore_skeleton, with_masters
 from . import folders, model_file, rng, small_files, torch_names
 from .dumps import HEADER
-from .folders import MODEL_FILE, RNG_FOLDER, Moment
+from .folders import MODEL_FILE, RNG_FOLDER, CheckpointId
 from .grid import Grid, default_grid, given_grid
-from .optimizers import Entries
+from .optimizers import SourceState
 from .reading import read_checkpoint
 
 Native = Mapping[str, Any]
@@ -41,7 +41,7 @@ _TEMPLATE = f"an LBANN checkpoint of the same model, with its {MODEL_FILE}"
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
     report, template = request.report, checkpoint
-    if checkpoint.trainer.rng and not rng.is_ours(checkpoint.trainer.rng):
+    if checkpoint.trainer.rng and not rng.is_lbann_state(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
         template = _read_template(request.template, checkpoint.facts)
@@ -72,7 +72,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
             "note", "on another number of ranks, samples and random numbers fall differently than they would have"
         )
     states = _rng_states(checkpoint, template, report)
-    moment, small = _trainer_files(checkpoint, native, ranks, distributed, report)
+    ident, small = _trainer_files(checkpoint, native, ranks, distributed, report)
     grid = _grid(native, ranks, height, report) if distributed else Grid(1, 1)
     files = []
     for rank in range(ranks):
@@ -83,8 +83,8 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
             content |= {
                 f"{RNG_FOLDER}/{name}": [it] for name, it in rng.files(states, rank, distributed, report).items()
             }
-        files += [OutputFile(f"{native['trainer']}/{moment.folder_name(rank)}/{n}", it) for n, it in content.items()]
-    return [*files, *_pointers(moment, native["trainer"], report)]
+        files += [OutputFile(f"{native['trainer']}/{ident.folder_name(rank)}/{n}", it) for n, it in content.items()]
+    return [*files, *_pointers(ident, native["trainer"], report)]
 
 
 def _read_template(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
@@ -96,9 +96,9 @@ def _read_template(path: Location, facts: Mapping[str, Any]) -> Checkpoint:
 
 
 def _rng_states(checkpoint: Checkpoint, template: Checkpoint, report: Report) -> list[rng.State]:
-    if rng.is_ours(checkpoint.trainer.rng):
+    if rng.is_lbann_state(checkpoint.trainer.rng):
         return checkpoint.trainer.rng
-    if rng.is_ours(template.trainer.rng):
+    if rng.is_lbann_state(template.trainer.rng):
         report.add("assumed", "the template's RNG state")
         return template.trainer.rng
     report.lose("there is no RNG state, without which LBANN aborts", "Pass a complete checkpoint as --template.")
@@ -109,10 +109,10 @@ class _Model:
     """A template's model.bin with the checkpoint's values. Only the blocks differ from rank to rank."""
 
     def __init__(self, checkpoint: Checkpoint, native: Native, report: Report) -> None:
-        self.original = refilled(native["model"], MODEL_FILE)
+        self.original = restore_skeleton(native["model"], MODEL_FILE)
         self.matrices: list[tuple[model_file.Matrix, Tensor]] = []
         self.settings: list[Patch] = []
-        entries, records = Entries(checkpoint, report), model_file.parse(self.original.source).weights
+        entries, records = SourceState(checkpoint, report), model_file.parse(self.original.source).weights
         restarted = []
         for record in records:
             weight, slots = checkpoint[record.name], entries.slots(record)
@@ -149,7 +149,7 @@ def _grid(native: Native, ranks: int, height: object, report: Report) -> Grid:
 
 def _trainer_files(
     checkpoint: Checkpoint, native: Native, ranks: int, distributed: bool, report: Report
-) -> tuple[Moment, dict[str, list[Segment]]]:
+) -> tuple[CheckpointId, dict[str, list[Segment]]]:
     """The template's small files, with the checkpoint's step and the new sample stride."""
     files: dict[str, list[Segment]] = {name: [data] for name, data in native["files"].items()}
     ending = "xml" if "training_ctx.xml" in files else "bin"
@@ -160,7 +160,7 @@ def _trainer_files(
         coordinator = MemorySource(native["files"][coordinator_name].tobytes(), coordinator_name)
         datasets = small_files.datasets(coordinator)
         strides = [(dataset.sample_stride, ranks) for dataset in datasets if dataset.sample_stride]
-        files[coordinator_name] = [small_files.rewritten(coordinator, strides)]
+        files[coordinator_name] = [small_files.replace_numbers(coordinator, strides)]
         steps_per_epoch = next((it.steps_per_epoch for it in datasets if it.mode == small_files.TRAINING), None)
     step, epoch = checkpoint.trainer.step, checkpoint.trainer.epoch
     if step is None:
@@ -171,10 +171,12 @@ def _trainer_files(
         report.add("assumed", f"{epoch} finished epochs, going by the template")
     if step != context.step.value:
         report.add("assumed", "the template's order of samples, and its position in the epoch")
-    files[context_name] = [small_files.rewritten(context_file, [(context.step, step), (context.epoch, int(epoch))])]
+    files[context_name] = [
+        small_files.replace_numbers(context_file, [(context.step, step), (context.epoch, int(epoch))])
+    ]
     if trainer_name not in files:
         files[trainer_name] = [_new_trainer(checkpoint, context_file, native["batch_size"], report)]
-    return Moment(native["algorithm"], distributed, native["hook"], int(epoch), step), files
+    return CheckpointId(native["algorithm"], distributed, native["hook"], int(epoch), step), files
 
 
 def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int | None, report: Report) -> bytes:
@@ -185,18 +187,18 @@ def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int |
     return small_files.new_trainer(context_file, size, seeds)
 
 
-def _pointers(moment: Moment, trainer: str, report: Report) -> Iterator[OutputFile]:
+def _pointers(ident: CheckpointId, trainer: str, report: Report) -> Iterator[OutputFile]:
     """LBANN picks a distributed checkpoint only if a shared pointer has its hook and is no newer."""
-    if moment.distributed:
+    if ident.distributed:
         report.add(
             "note", "set per_rank_dir so that <per_rank_dir>/<checkpoint_dir> is this folder too, or LBANN ignores it"
         )
-    elif moment.time == (0, 0):
+    elif ident.time == (0, 0):
         report.add(
             "note", "LBANN does not resume from a shared checkpoint of step 0; give the model folder to load_model"
         )
-    for kind in dict.fromkeys([moment.distributed, False]):
-        name, content = moment._replace(distributed=kind).pointer()
+    for kind in dict.fromkeys([ident.distributed, False]):
+        name, content = ident._replace(distributed=kind).pointer()
         yield OutputFile(f"{trainer}/{name}", [content])
 
 
@@ -213,7 +215,7 @@ def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[Output
         links = torch_names.from_tree(native["links"])
         if checkpoint.naming != "lbann":
             checkpoint = from_torch_form(checkpoint, links, report)
-        records = model_file.parse(refilled(native["model"], MODEL_FILE).source).weights
+        records = model_file.parse(restore_skeleton(native["model"], MODEL_FILE).source).weights
         sizes = {record.name: record.values.shape for record in records}
     elif checkpoint.naming != "lbann":
         report.add("assumed", "LBANN's weights have these names, and each 2-D tensor is its height x width matrix")

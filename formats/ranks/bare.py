@@ -55,7 +55,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {some(steps)}", file=folder)
     tp = len(paths) // rules.pp
     whole = Checkpoint(
-        trainer=replace(ranks[0].trainer, rng=_generators(ranks)),
+        trainer=replace(ranks[0].trainer, rng=_rng_states(ranks)),
         layout=Layout(tp=tp, pp=rules.pp),
         config=_params_json(folder),
     )
@@ -86,7 +86,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     return replace(whole, config=stored)
 
 
-def _generators(ranks: list[Checkpoint]) -> list[Any]:
+def _rng_states(ranks: list[Checkpoint]) -> list[Any]:
     """The RNG state of each rank. A script may save only its own, under any key, or gather those of all ranks."""
 
     def saved_state(rank: Checkpoint) -> Any:
@@ -98,7 +98,7 @@ def _generators(ranks: list[Checkpoint]) -> list[Any]:
 
     states = [saved_state(rank) for rank in ranks]
     gathered = ranks[0].trainer.rng
-    if len(gathered) == len(ranks) and all(_plain(state) == _plain(gathered) for state in states):
+    if len(gathered) == len(ranks) and all(_comparable(state) == _comparable(gathered) for state in states):
         return gathered
     return states if any(rank.trainer.rng for rank in ranks) or any(states) else []
 
@@ -186,13 +186,13 @@ def _add_groups(optimizer: Optimizer, groups: list[Group]) -> None:
     earlier, present = list(optimizer.groups), set(optimizer.params)
     for number, (params, settings) in enumerate(groups):
         names = [name for name in params if name not in present]
-        if number < len(earlier) and _plain(earlier[number].settings) == _plain(settings):
+        if number < len(earlier) and _comparable(earlier[number].settings) == _comparable(settings):
             earlier[number].params.extend(names)
         else:
             optimizer.groups.append(Group(names, settings))
 
 
-def _plain(tree: Any) -> Any:
+def _comparable(tree: Any) -> Any:
     return tree_json.encode(
         dict(sorted(tree.items())) if isinstance(tree, dict) else tree, lambda tensor: tensor.tobytes().hex()
     )

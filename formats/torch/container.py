@@ -25,7 +25,7 @@ from ckpttool.adapter import (
 
 from ..codecs import zips
 from ..codecs.pickles.reader import EndedEarlyError, Unpickler
-from ..codecs.pickles.safety import call_findings, fit_to_write
+from ..codecs.pickles.safety import call_findings, drop_unsafe_calls
 from ..codecs.pickles.writer import dumps
 from .tensors import Rebuilder, storage_dtype, tensor_call
 
@@ -200,7 +200,7 @@ def save(tree: Any, request: WriteRequest, note: bytes | None = None, root: str 
             contents[-1].nbytes // storage_dtype(storage.maker).itemsize,
         )
 
-    tree = fit_to_write(tree, request.report, bool(request.options.get("keep_calls")), needed=request.with_state)
+    tree = drop_unsafe_calls(tree, request.report, bool(request.options.get("keep_calls")), needed=request.with_state)
     pickled = dumps(tree, tensor_call, external)
     # No `.format_version`: it promises torch's exact layout, and lets a loader compute offsets without reading them.
     members: Mapping[str, bytes | Tensor] = {

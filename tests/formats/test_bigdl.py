@@ -26,8 +26,8 @@ from ckpttool.adapter import (
     zeros,
 )
 from ckpttool.formats.bigdl import checksums, java, protobuf
-from ckpttool.formats.bigdl.java_writer import serialized
-from ckpttool.formats.codecs.links import Link, from_torch_form
+from ckpttool.formats.bigdl.java_writer import serialize
+from ckpttool.formats.codecs.links import TensorMapping, from_torch_form
 
 SAMPLES = FIXTURES / "bigdl"
 SGD, ADAM = SAMPLES / "local_mlp_sgd_v013", SAMPLES / "local_mlp_adam_history_v24"
@@ -268,7 +268,7 @@ def test_every_cut_is_refused_with_an_offset():
 def test_nesting_does_not_use_pythons_stack():
     link = java.JavaClass("Link", 1, java.SERIALIZABLE, [("L", "next", "LLink;")])
     link.lineage = [link]
-    head = b"".join(stream(serialized(java.JavaObject(link, next=None))))[:-1]
+    head = b"".join(stream(serialize(java.JavaObject(link, next=None))))[:-1]
     found, depth = java.parse(MemorySource(head + b"\x73\x71\x00\x7e\x00\x00" * 5000 + b"\x70")), 0
     while found := found.fields["next"]:
         depth += 1
@@ -392,6 +392,6 @@ def test_master_weights_are_written_in_place_of_their_rounded_copies(tmp_path):
 
 def test_two_layers_with_one_name_in_pytorch_cannot_both_be_filled():
     # An unnamed layer goes by its position, which may be another layer's name.
-    links = [Link("Linear5f.weight", "0.weight", (2,)), Link("0.weight", "0.weight", (2,))]
+    links = [TensorMapping("Linear5f.weight", "0.weight", (2,)), TensorMapping("0.weight", "0.weight", (2,))]
     with pytest.raises(RefusedError, match=r"both Linear5f\.weight and 0\.weight"):
         from_torch_form(Checkpoint({"0.weight": zeros(dtypes.FLOAT32, [2])}), links, Report())

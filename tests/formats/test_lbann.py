@@ -12,7 +12,7 @@ from support import FIXTURES, contents, run, writable_copy
 import ckpttool
 from ckpttool.adapter import DamagedError, MemorySource, RefusedError, from_numpy
 from ckpttool.formats.lbann import model_file, small_files
-from ckpttool.formats.lbann.grid import Blocks, all_grids, default_grid, inferred
+from ckpttool.formats.lbann.grid import Blocks, all_grids, default_grid, infer_grids
 
 SAMPLES = FIXTURES / "lbann"
 SHARED, DISTRIBUTED = SAMPLES / "shared_2r_sgd", SAMPLES / "distributed_2r_adam"
@@ -280,9 +280,9 @@ def test_blocks_join_to_their_matrix_on_the_inferred_grid(grid, distribution, sh
         np.testing.assert_array_equal(blocks[-1].numpy(), expected)
     sizes = {Blocks(distribution, shape, tuple(block.shape for block in blocks)): "matrix"}
     try:
-        found = inferred(sizes, grid.ranks, {}, "folder")
+        found = infer_grids(sizes, grid.ranks, {}, "folder")
     except RefusedError:
-        found = inferred(sizes, grid.ranks, {"grid_height": grid.height}, "folder")
+        found = infer_grids(sizes, grid.ranks, {"grid_height": grid.height}, "folder")
     np.testing.assert_array_equal(found[0].joined(distribution, blocks).numpy(), matrix)
 
 

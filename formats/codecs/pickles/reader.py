@@ -21,7 +21,7 @@ class EndedEarlyError(Exception):
     """The bytes stop before the pickle does."""
 
 
-def _checked_key(key: Any) -> Any:
+def _check_key(key: Any) -> Any:
     """Limit the size of a tuple key. Hashing recurses through it, which takes exponential time if parts repeat."""
     if isinstance(key, tuple):
         pending, count = [key], 0
@@ -31,8 +31,8 @@ def _checked_key(key: Any) -> Any:
     return key
 
 
-def _ordered(items: Any = ()) -> Ordered:
-    return Ordered(items if isinstance(items, dict) else [(_checked_key(key), value) for key, value in items])
+def _ordered_dict(items: Any = ()) -> Ordered:
+    return Ordered(items if isinstance(items, dict) else [(_check_key(key), value) for key, value in items])
 
 
 def _from_text(text: str, encoding: str) -> bytes:
@@ -46,9 +46,9 @@ def _bytes(data: bytes | str = b"", encoding: str = "latin1") -> bytes:
 
 
 _DATA: dict[Global, Maker] = {
-    Global("collections", "OrderedDict"): _ordered,
-    Global("builtins", "set"): lambda items=(): set(map(_checked_key, items)),
-    Global("builtins", "frozenset"): lambda items=(): frozenset(map(_checked_key, items)),
+    Global("collections", "OrderedDict"): _ordered_dict,
+    Global("builtins", "set"): lambda items=(): set(map(_check_key, items)),
+    Global("builtins", "frozenset"): lambda items=(): frozenset(map(_check_key, items)),
     Global("builtins", "bytes"): _bytes,
     Global("builtins", "bytearray"): lambda *args: bytearray(_bytes(*args)),
     Global("builtins", "complex"): complex,
@@ -72,7 +72,7 @@ def _integer(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
 
-def _quoted(line: bytes) -> str | bytes:
+def _unquote(line: bytes) -> str | bytes:
     return _old_string(codecs.decode(line[1:-1], "unicode_escape").encode("latin1"))
 
 
@@ -98,7 +98,7 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
     pickle.LONG[0]: lambda line: int(line.rstrip(b"L")),
     pickle.FLOAT[0]: float,
     pickle.UNICODE[0]: lambda line: line.decode("raw-unicode-escape"),
-    pickle.STRING[0]: _quoted,
+    pickle.STRING[0]: _unquote,
 }
 _CONSTANTS: dict[int, Callable[[], Any]] = {
     pickle.NONE[0]: lambda: None,
@@ -267,7 +267,7 @@ class Unpickler:
             raise TypeError("items are set in no dict, or a key has no value")
         pairs = iter(values)
         for key in pairs:
-            target[key if type(key) is str else _checked_key(key)] = next(pairs)
+            target[key if type(key) is str else _check_key(key)] = next(pairs)
 
     def _dict(self) -> None:
         values = self._pop()
@@ -276,7 +276,7 @@ class Unpickler:
 
     def _add_items(self) -> None:
         values = self._pop()
-        set.update(self._stack[-1], map(_checked_key, values))
+        set.update(self._stack[-1], map(_check_key, values))
 
     def _persistent(self, identity: Any) -> None:
         if self._external is None:
@@ -300,7 +300,7 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.TUPLE3: lambda self: self._push(tuple(self._pop(3))),
     pickle.LIST: lambda self: self._push(self._pop()),
     pickle.DICT: Unpickler._dict,
-    pickle.FROZENSET: lambda self: self._push(frozenset(map(_checked_key, self._pop()))),
+    pickle.FROZENSET: lambda self: self._push(frozenset(map(_check_key, self._pop()))),
     pickle.APPEND: lambda self: self._append(self._pop(1)),
     pickle.APPENDS: lambda self: self._append(self._pop()),
     pickle.SETITEM: lambda self: self._set_items(self._pop(2)),

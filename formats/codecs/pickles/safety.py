@@ -92,7 +92,7 @@ def call_findings(objects: list[Instance], file: object) -> list[Finding]:
     return [faults.UNKNOWN_CALL.finding(f"loading its pickle would call {some(names)}", file=file)] if names else []
 
 
-def fit_to_write(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -> Any:
+def drop_unsafe_calls(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -> Any:
     """The tree with None in place of each call that is not known to be safe, which is a loss if it is `needed`."""
     unknown = [node for _, node in walk(tree) if isinstance(node, Instance) and not is_safe(node)]
     if not unknown:
