@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint, Replicas
@@ -56,6 +57,11 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=_who_can(naming))
     if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
         checkpoint = _with_biases(checkpoint, found, report)
+    for key, value in unrecorded_settings(checkpoint, found).items() if found.naming != naming or not strict else ():
+        report.lose(
+            f"the files do not record {key}, and the model computes other results if it was not {value}",
+            f"Pass --assume {key}={value} or the run's own value, or --config with the model's config.json.",
+        )
     if found.naming == naming:
         return _with_config_ties(checkpoint) if naming == HF else replace(checkpoint, naming=naming)
     require_names(checkpoint, "to move to another framework")
@@ -66,6 +72,12 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         return checkpoint
     _require_model_type(checkpoint, found.family, naming)
     return replace(_apply_mappings(checkpoint, found.family, naming, report, from_hf=True), naming=naming)
+
+
+def unrecorded_settings(checkpoint: Checkpoint, found: Architecture) -> dict[str, Any]:
+    """The framework's usual value of each setting that the model computes with and the files lack."""
+    defaults = found.family.namings[found.naming].defaults
+    return {key: value for key, value in defaults.items() if dimension(checkpoint.config, key) is None}
 
 
 def _who_can(naming: str) -> str:
@@ -129,10 +141,7 @@ def to_hf_names(
     naming, config = family.namings[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
-    for key, value in naming.defaults.items():
-        if dimension(config, key) is None:
-            config[key] = value
-            report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
+    config |= unrecorded_settings(checkpoint, found)
     if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or naming.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report

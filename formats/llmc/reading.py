@@ -23,13 +23,14 @@ from ckpttool.adapter import (
     faults,
     require_ranks,
 )
+from ckpttool.architectures import dimension
 
 from ..codecs.data_position import micro_batches, set_position
 from . import MEMBER, NO_MASTERS, OTHER_FILES, STATE_MAGIC, done_name, magic_of, model_name, state_file
 from .header import Entry, Header, parse
 from .model_file import header_findings, tensors_of
 from .state_file import ADAMW, StateFile
-from .transformer import EMBEDDING, HEAD, resized
+from .transformer import EMBEDDING, HEAD, LLAMA_DEFAULTS, resized
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
@@ -51,6 +52,9 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
         findings=header_findings(header, request.facts),
         details={"version": header.version, **({"dialect": header.dialect} if header.dialect else {})},
     )
+    if header.dialect == "int" and dimension(request.facts, "rms_norm_eps") is None:
+        # The header truncates it to 0, and its exporter has only this value.
+        checkpoint.config["rms_norm_eps"] = LLAMA_DEFAULTS["rms_norm_eps"]
     if member and not request.weights_only:
         _add_state(checkpoint, header, folder, int(member["step"]), request.facts)
     vocabulary = request.facts.get("vocab_size") or header.vocabulary

@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     Report,
     UnsupportedError,
     drop_weights,
+    missing_fact,
     rearrange,
     some,
 )
@@ -180,6 +181,8 @@ def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint
 
 def llama_setting(config: Mapping[str, Any], key: str, report: Report) -> Any:
     value = dimension(config, key)
+    if value is None and key != "max_position_embeddings":
+        raise missing_fact(key, "for the llm.c header")
     if value is None:
         value = LLAMA_DEFAULTS[key]
         report.add("assumed", f"{key} = {value:g}, the framework's default; --assume {key}=VALUE changes it")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, faults, missing_fact, some
+from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, some
 from ckpttool.architectures import (
     LLAMA3_ROPE,
     Naming,
@@ -17,7 +17,7 @@ from ckpttool.architectures import (
     unsupported_settings,
 )
 
-from .names import EMBEDDING, HEAD, QKV, expert_count, is_gated, parse
+from .names import EMBEDDING, HEAD, QKV, expert_count, parse
 
 NAMING = "megatron"
 OURS = "ckpttool_config"
@@ -39,10 +39,6 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     args = _in_current_terms(args) if args else {}
     if args and "architectures" not in config:
         config |= {key: value for key, value in _config_entries(table, args) if value is not None}
-        if is_gated(weights) and "rope_theta" not in config and dimension(facts, "rope_theta") is None:
-            config["rope_theta"] = 10000.0
-            message = "rope_theta = 10000, Megatron's default; --assume rope_theta=VALUE changes it"
-            checkpoint.findings.append(faults.ASSUMED.finding(message))
     if differences := [*_differences(table, args)]:
         checkpoint.facts[DIFFERENCES] = differences
     if EMBEDDING in weights:

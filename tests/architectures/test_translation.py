@@ -53,17 +53,21 @@ def test_fused_experts_reach_megatron(tmp_path):
 def test_a_nanogpt_without_biases_gets_zeros(tmp_path, target):
     whole = ckpttool.open(hf_gpt2(tmp_path / "hf"))
     source = bare(tmp_path / "hf", tmp_path / "nano.pt", names="nanogpt", exclude=["*.bias"])
-    ckpttool.convert(source, tmp_path / "out", to=target, assume={"n_head": 4}, sync=False)
+    with pytest.raises(ckpttool.RefusedError, match="--assume activation_function="):
+        ckpttool.convert(source, tmp_path / "out", to=target, assume={"n_head": 4})
+    ckpttool.convert(source, tmp_path / "out", to=target, assume={"n_head": 4, "activation_function": "gelu_new"})
     ckpttool.convert(tmp_path / "out", tmp_path / "back", to="hf", sync=False)
     back = ckpttool.open(tmp_path / "back")
     for name, weight in whole.weights.items():
         assert back[name].tobytes() == (weight.tobytes() if name.endswith(".weight") else bytes(weight.nbytes)), name
 
 
-def test_the_gelu_of_a_bare_nanogpt_is_reported_as_assumed(tmp_path):
+def test_the_gelu_of_a_bare_nanogpt_is_asked_for(tmp_path):
     source = bare(hf_gpt2(tmp_path / "hf"), tmp_path / "nano.pt", names="nanogpt")
-    result = ckpttool.convert(source, tmp_path / "out", to="hf", assume={"n_head": 4}, sync=False)
-    assert any(kind == "assumed" and "activation_function = gelu_new" in message for kind, message in result.report)
+    with pytest.raises(ckpttool.RefusedError, match="--assume activation_function="):
+        ckpttool.convert(source, tmp_path / "out", to="hf", assume={"n_head": 4})
+    ckpttool.convert(source, tmp_path / "out", to="hf", assume={"n_head": 4, "activation_function": "gelu"})
+    assert ckpttool.open(tmp_path / "out").config["activation_function"] == "gelu"
 
 
 def test_biases_that_qwen3_would_ignore_are_refused(tmp_path):

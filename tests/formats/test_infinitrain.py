@@ -35,6 +35,7 @@ from ckpttool.formats.infinitrain.sharding import Piece, zero_pieces
 TOKENS = ("--assume", "vocab_size=101")
 SINGLE = ("--dp", 1, "--tp", 1, "--pp", 1)
 ACCUMULATION = ("--assume", "grad_accum=1")
+UNRECORDED = ("--assume", "rope_theta=500000", "--assume", "rms_norm_eps=1e-5")
 
 
 def reshard(source, out, *arguments, status=0):
@@ -106,6 +107,7 @@ def test_every_generation_and_mode_is_rewritten_as_it_was(tmp_path):
 def test_another_mode_or_generation_has_the_real_ones_records(tmp_path, source, target, arguments):
     source, target = (corpus(f"infinitrain/{case}/checkpoint/{STEP}") for case in (source, target))
     mode = () if "--infinitrain-mode" in arguments else ("--infinitrain-mode", "pth")
+    mode = mode or (UNRECORDED if "llama" in str(source) and "bin" in arguments else ())
     reshard(source, tmp_path / "out", *arguments, *mode, "--assume", "n_head=4", "--assume", "block_size=16")
     ours, theirs = saved(tmp_path / "out"), saved(target)
     if "model.bin" in ours:
@@ -233,7 +235,8 @@ def test_misaligned_zero_pieces_are_never_given_names(tmp_path):
         flat = {name: (code, shape and (len(body) // 4,), body) for name, (code, shape, body) in records(path).items()}
         write_records(path, flat)
     assert "do not line up" in reshard(step, tmp_path / "out", "--zero", 0, status=2).err
-    run("convert", step, tmp_path / "hf", "--to", "hf")
+    assert "--assume rope_theta=" in run("convert", step, tmp_path / "hf", "--to", "hf", status=2).err
+    run("convert", step, tmp_path / "hf", "--to", "hf", *UNRECORDED)
 
 
 def test_padding_is_asked_about_and_recomputed_from_the_true_size(tmp_path):
@@ -362,7 +365,7 @@ def test_lora_moments_keep_their_numbers(tmp_path, single):
     count = records(single / "optimizer.ckpt")["adam.t"]
     write_records(single / "optimizer.ckpt", {"adam.m.0": adapter, "adam.v.0": adapter, "adam.t": count})
     assert ckpttool.open(single).optimizers[0].unnamed == ["#0"]
-    assert "lora_A" in run("convert", single, tmp_path / "hf", "--to", "hf", status=2).err
+    assert "lora_A" in run("convert", single, tmp_path / "hf", "--to", "hf", *UNRECORDED, status=2).err
 
 
 @pytest.mark.parametrize(

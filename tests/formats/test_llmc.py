@@ -248,7 +248,9 @@ def test_given_betas_replace_the_built_in_ones_if_they_are_numbers():
 
 def test_what_the_format_cannot_hold_is_a_loss(tmp_path):
     assert "only for GPT-2" in run("convert", LLAMA_RUN, tmp_path / "out", "--to", "llmc", status=2).err
-    assert "dropped" in run("convert", LLAMA_RUN, tmp_path / "llama.bin", "--to", "llmc").text
+    command = ("convert", LLAMA_RUN, tmp_path / "llama.bin", "--to", "llmc")
+    assert "--assume rope_theta=" in run(*command, status=2).err
+    assert "dropped" in run(*command, "--assume", "rope_theta=500000", "--assume", "rms_norm_eps=1e-5").text
     untied = run("convert", GPT2_RUN, tmp_path / "out.bin", "--to", "llmc", "--assume", "vocab_size=101", status=2)
     assert "lm_head.weight" in untied.err
     assert "vocab_size" in run("convert", GPT2_RUN, tmp_path / "out.bin", "--to", "llmc", status=2).err

@@ -422,3 +422,13 @@ def test_512_rank_files_under_a_limit_of_1024_open_files(tmp_path):
     assert len(list(tmp_path.glob("many/*/mp_rank_*/*.pt"))) == 2 * 512
     reshard(tmp_path / "many", tmp_path / "back", "--tp", 1, "--pp", 1, "--zero", 0)
     assert state_of(tmp_path / "back") == state_of(source)
+
+
+def test_a_rotary_base_that_the_args_lack_is_asked_for_only_by_an_export(tmp_path):
+    source = writable_copy(LLAMA, tmp_path / "in")
+    set_args(source, rotary_base=None)
+    run("reshard", source, tmp_path / "stages", "--pp", 2)
+    command = ("convert", source, tmp_path / "hf", "--to", "hf", "--assume", "vocab_size=64")
+    assert "--assume rope_theta=" in run(*command, status=2).err
+    run(*command, "--assume", "rope_theta=77")
+    assert ckpttool.open(tmp_path / "hf").config["rope_theta"] == 77

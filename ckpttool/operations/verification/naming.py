@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...architectures.config import dimension
 from ...architectures.families import HF
 from ...architectures.recognition import dimensions, recognise
-from ...architectures.translation import tie, translate, with_vocabulary
+from ...architectures.translation import tie, translate, unrecorded_settings, with_vocabulary
 from ...checkpoint.checkpoint import Checkpoint, Group
 from ...checkpoint.rearrange import Move, drop_weights, rearrange
 from ...errors import RefusedError, UnsupportedError
@@ -62,8 +62,10 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
             if checkpoint.naming:
                 raise
             return translate(checkpoint, HF, report, strict=False)
-    lenient = Report(allow_loss=True)
-    own = translate(replace(checkpoint, config={**checkpoint.config, "vocab_size": trained}), HF, lenient)
+    lenient, usual = Report(allow_loss=True), unrecorded_settings(checkpoint, found)
+    for key, value in usual.items():
+        report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
+    own = translate(replace(checkpoint, config={**checkpoint.config, **usual, "vocab_size": trained}), HF, lenient)
     for kind, message in lenient.entries:
         if kind == "lost":
             raise ResumeFailedError(f"in a {found.family.model_type} model, {message}; {_EXCLUDE}")
