@@ -283,7 +283,7 @@ def test_blocks_join_to_their_matrix_on_the_inferred_grid(grid, distribution, sh
         found = infer_grids(sizes, grid.ranks, {}, "folder")
     except RefusedError:
         found = infer_grids(sizes, grid.ranks, {"grid_height": grid.height}, "folder")
-    np.testing.assert_array_equal(found[0].joined(distribution, blocks).numpy(), matrix)
+    np.testing.assert_array_equal(found[0].join(distribution, blocks).numpy(), matrix)
 
 
 @pytest.mark.parametrize("template", [FIXTURES / "keras/sgd.keras", FIXTURES / "keras", DUMPS / "save_model", "absent"])
