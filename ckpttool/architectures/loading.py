@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..text import some
-from .catalogue import ModelClass, float32_names, model_classes
+from .catalogue import ModelClass, float32_names, is_between_releases, model_classes
 from .catalogue.entry import NUMBER, Node, template_of
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -64,7 +64,9 @@ def best_fit(config: Mapping[str, Any], shapes: Shapes, *, any_class: bool = Fal
     # A script's own subclass may have any further heads.
     classes = {str(name).removeprefix("FSDP") for name in config.get("architectures") or ()}
     is_subclass = classes and not any(found.model.name in classes for found in fits)
-    return None if is_subclass else min(fits, key=lambda found: found.faults, default=None)
+    best = None if is_subclass else min(fits, key=lambda found: found.faults, default=None)
+    # A release that is not catalogued may have saved the model under names of its own.
+    return None if best and best.unexpected and is_between_releases(config) else best
 
 
 def is_quantized(config: Mapping[str, Any]) -> bool:

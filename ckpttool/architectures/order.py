@@ -12,7 +12,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..errors import RefusedError, missing_fact
 from ..tensors.tensor import Tensor
 from ..text import natural_order, some
-from .catalogue import ModelClass, any_model, classes_that_saved
+from .catalogue import ModelClass, any_model, classes_that_saved, is_between_releases
 from .catalogue.entry import Node, template_of
 from .loading import has_own_code
 from .ties import class_ties, config_ties
@@ -74,11 +74,16 @@ def parameter_orders(checkpoint: Checkpoint) -> list[Order]:
         return []
     if "model_type" not in config:
         return _orders([any_model()], names, checkpoint)
+    models = classes_that_saved(config)
+    if is_between_releases(config):
+        # If the names changed between its neighbours, so may the order have.
+        known = {model.name for model in models if _orders([model], names, checkpoint)}
+        is_stable = all(_orders([model], names, checkpoint) for model in models if model.name in known)
+        return _orders(models, names, checkpoint) if is_stable else []
+    if (orders := _orders(models, names, checkpoint)) or not models:
+        return orders
     # Names that its own release has only on disk are live in earlier ones.
-    models, any_release = classes_that_saved(config), {**config, "transformers_version": None}
-    if not models:
-        return []
-    return _orders(models, names, checkpoint) or _orders(classes_that_saved(any_release), names, checkpoint)
+    return _orders(classes_that_saved({**config, "transformers_version": None}), names, checkpoint)
 
 
 def parameter_order(checkpoint: Checkpoint) -> Order:

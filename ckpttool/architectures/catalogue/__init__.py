@@ -46,6 +46,13 @@ def names_class(config: Mapping[str, Any], name: str) -> bool:
     return isinstance(classes, list) and any(str(each).endswith(task[0] if task else name) for each in classes)
 
 
+def is_between_releases(config: Mapping[str, Any]) -> bool:
+    """Whether the config's release is not catalogued for its type, though an earlier one is."""
+    known = {release for record in look_up(config.get("model_type")).records for release in record.releases}
+    release = release_of(config)
+    return release is not None and release not in known and any(each < release for each in known)
+
+
 def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list[ModelClass]:
     """What may load this config, newest first: the classes that it names, in its own release and every later one.
 

@@ -60,9 +60,13 @@ class ModelClass:
         return None if node is None or "children" in node else node
 
     def ties(self) -> list[Tie]:
-        """Those that the config does not rule out."""
-        ties = map(Tie._make, self.entry["ties"])
-        return [tie for tie in ties if isinstance(tie.when, bool) or self.holds(tie.when) is not False]
+        """Those that the config does not rule out. Of the switches that it may lack, only the embedding's is on."""
+
+        def may_hold(when: Condition) -> bool:
+            held = self.holds(when)
+            return when[0].endswith("tie_word_embeddings") == when[1] if held is None else held
+
+        return [tie for tie in map(Tie._make, self.entry["ties"]) if isinstance(tie.when, bool) or may_hold(tie.when)]
 
     def saved_as(self, live: str) -> Conversion | None:
         """None if the tensor is saved under its own name."""
