@@ -79,7 +79,7 @@ def _holds_shards(path: Location) -> bool:
 class Dcp(Format):
     name = "dcp"
     summary = "PyTorch distributed checkpoints (FSDP, DTensor); also reads a torch.save of DTensors per rank"
-    # Only a torch file's nesting is kept of other formats' native data; the writer reports the rest.
+    # Of "native", only a torch file's nesting is kept. The writer reports the rest as dropped.
     keeps = ("optimizer", "scheduler", "rng", "extras", "native")
     axes = ("dp", "tp", "pp")
     is_container = True

@@ -58,7 +58,7 @@ class _Ends(Source):
 
 
 class _Pattern(NamedTuple):
-    """The bytes around a chunk's data. `mask` hides those of the tail that differ from blob to blob."""
+    """The bytes around a chunk's data. `mask` hides the tail's bytes that vary between blobs."""
 
     head: bytes
     tail_length: int
@@ -71,7 +71,7 @@ class _Pattern(NamedTuple):
 
 
 class _Unopened(Source):
-    """A chunk's row-major bytes. Its blob is looked at only if they are asked for."""
+    """A chunk's row-major bytes. The blob is parsed only when they are read."""
 
     def __init__(self, file: Source, item: Wanted, dtype: DType) -> None:
         self.file, self.item, self.name, self.max_gap = file, item, file.name, file.max_gap
@@ -88,10 +88,10 @@ class _Unopened(Source):
 
 
 class BlobReader:
-    """`can_wait` says of a key whether its chunks may be left unopened, which spares a request for each."""
+    """`can_defer(key)` says whether a key's blobs may be parsed lazily, which saves a request for each."""
 
-    def __init__(self, can_wait: Callable[[str], bool] | None = None) -> None:
-        self._can_wait = can_wait
+    def __init__(self, can_defer: Callable[[str], bool] | None = None) -> None:
+        self._can_defer = can_defer
         self.checksums: list[Checksum] = []
         self.findings: dict[Finding, None] = {}
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
@@ -105,7 +105,7 @@ class BlobReader:
             file.require(blob.start, blob.length, key)
             if dtype is not None and 0 in blob.sizes:
                 yield item, zeros(dtype, blob.sizes)
-            elif blob.length and dtype is not None and self._can_wait and self._can_wait(key):
+            elif blob.length and dtype is not None and self._can_defer and self._can_defer(key):
                 yield item, stored(_Unopened(file, item, dtype), 0, dtype, blob.sizes, name=key)
             elif blob.length:
                 filled.append(item)
@@ -145,9 +145,9 @@ class BlobReader:
                     crc = int.from_bytes(after[pattern.crc_at : pattern.crc_at + 4], "little")
                     self.checksums.append(Checksum(file, start + len(pattern.head), start + length - len(after), crc))
                 return View(file, start + view.offset, view.dtype, view.shape, view.strides, view.big_endian)
-        return self._parsed(file, item, head, tail)
+        return self._parse(file, item, head, tail)
 
-    def _parsed(self, file: Source, item: Wanted, head: bytes, tail: bytes) -> Tensor:
+    def _parse(self, file: Source, item: Wanted, head: bytes, tail: bytes) -> Tensor:
         _, start, length, offsets, sizes = item.blob
         ends = _Ends(file, start, start + length, head, tail)
         loaded = load(ends, start, start + length)

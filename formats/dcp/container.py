@@ -118,7 +118,7 @@ def comparable(value: Any) -> Any:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """An index becomes millions of small objects, and the cycle collector would visit them again and again."""
+    """Pause the cycle collector, which would repeatedly scan the millions of small objects of an index."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -167,7 +167,7 @@ def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
 
 
 def _shows_no_tie(key: str) -> bool:
-    """Only the checksums in their blobs reveal that a head is the embedding."""
+    """False for embeddings and heads, whose blobs must be parsed: only their checksums reveal a tie."""
     return not (EMBEDDING.search(key) or HEAD.search(key))
 
 

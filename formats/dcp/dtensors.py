@@ -131,7 +131,7 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
 
 
 def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
-    """Releases of PyTorch keep it in three ways."""
+    """The mesh's shape, from any of the three forms that PyTorch releases have pickled."""
 
     def size(part: Any) -> int:
         sizes = (node for _, node in walk(part) if not isinstance(node, tuple))
@@ -197,12 +197,12 @@ def _axis(axis: object, shape: Sequence[int], file: Location) -> int:
 
 
 def _held(length: int, cuts: list[tuple[int, int]], mesh: Sequence[int], coordinate: Sequence[int]) -> list[range]:
-    """The indices of one axis that a rank holds. A cut is a mesh dimension and the number of stripes it deals out."""
+    """The index ranges of one axis that a rank holds. A cut is a mesh dimension and its `split_factor`."""
     runs = [range(length)]
     while cuts:
         (dimension, stripes), *rest = cuts
         if stripes > 1 and stripes == prod(mesh[later] for later, _ in rest):
-            # This is how FSDP says that it cuts what tensor parallelism has left.
+            # FSDP's _StridedShard: it shards the result of the tensor-parallel split, so apply it last.
             cuts = [*rest, (dimension, 1)]
             continue
         parts = (_part(_part(runs, stripes, n), mesh[dimension], coordinate[dimension]) for n in range(stripes))

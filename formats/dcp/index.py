@@ -133,9 +133,8 @@ def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file:
 
     if expect(item, Instance, key, file).class_name.endswith("BytesStorageMetadata"):
         return Entry(None, (), [blob(None, ())])
-    properties = expect(item.state, {"properties": Instance, "chunks": list, "size": tuple}, key, file)[
-        "properties"
-    ].state
+    properties = expect(item.state, {"properties": Instance, "chunks": list, "size": tuple}, key, file)["properties"]
+    properties = properties.state
     fields = [properties.get("dtype")] if isinstance(properties, dict) else expect(properties, tuple, key, file)
     kind = expect(next(iter(fields), None), Global, f"the dtype of {key}", file)
     if kind.name not in dtypes.BY_NAME:

@@ -22,8 +22,8 @@ class Chunker:
         if mesh.tp == mesh.pp == 1:
             return
         rules = rules_for(checkpoint, request.options.get("rules"))
-        homes = place(checkpoint, rules, Layout(pp=mesh.pp), stage_sizes(request))
-        self._stages = {name: home.stage for name, home in homes.items()}
+        placements = place(checkpoint, rules, Layout(pp=mesh.pp), stage_sizes(request))
+        self._stages = {name: placement.stage for name, placement in placements.items()}
         chosen = {name: rules.rule_for(name) for name in checkpoint.weights} if mesh.tp > 1 else {}
         for name, rule in chosen.items():
             if rule and rule.split is not None and self._shapes[name]:

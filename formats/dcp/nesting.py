@@ -61,7 +61,7 @@ def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 class _Branch(dict[Any, Any]):
-    """A container that the paths imply, unlike a dict that was stored as one value."""
+    """A container built from paths, as opposed to a dict that was stored as one value."""
 
 
 def nested(entries: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[str, Any]:
@@ -77,12 +77,12 @@ def nested(entries: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[str, A
             raise faults.MALFORMED.error("the index gives it the same place as another entry", tensor=key)
         node[last] = value
 
-    def settled(node: Any) -> Any:
+    def to_containers(node: Any) -> Any:
         if not isinstance(node, _Branch):
             return node
         if all(type(part) is int and 0 <= part < len(node) + len(entries) for part in node):
             # An empty dict in a list leaves no key.
-            return [settled(node.get(index, {})) for index in range(max(node) + 1)]
-        return {part: settled(child) for part, child in node.items()}
+            return [to_containers(node.get(index, {})) for index in range(max(node) + 1)]
+        return {part: to_containers(child) for part, child in node.items()}
 
-    return {part: settled(child) for part, child in root.items()}
+    return {part: to_containers(child) for part, child in root.items()}

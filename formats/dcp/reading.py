@@ -32,9 +32,9 @@ from .container import EMBEDDING, HEAD, Contents, Piece, read_folder, row_sizes
 from .state import implied_paths, restored
 
 NOTE = "ckpttool"
-"""The attribute of the index that holds what DCP has no place for."""
+"""The index attribute that holds ckpttool's own metadata."""
 STYLE = "dcp"
-"""The key in a torch file's native data that says that the tree came from DCP, and how."""
+"""The key in `native["torch"]` that marks a tree as read from DCP, and says whether its optimizer was flat."""
 _NOTE = {"rng?": str, "trainer?": dict, "layout?": {str: int}, "empty?": [list], "about?": str, "ties?": {str: str}}
 _RNG_KEY = re.compile(r"(?i)(^|[._])(rng|random)")
 
@@ -88,9 +88,10 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
         key = ".".join(map(str, path))
         contents.entries[key], contents.paths[key] = {}, tuple(path)
     tree, is_flat = restored(contents)
-    for _, node in () if is_ordered else walk(tree):
-        if is_optimizer(node) and not any(isinstance(key, str) for key in node["state"]):
-            node[ORDER_LOST] = True
+    if not is_ordered:
+        for _, node in walk(tree):
+            if is_optimizer(node) and not any(isinstance(key, str) for key in node["state"]):
+                node[ORDER_LOST] = True
     about = note["about"].encode() if note.get("about") else None
     checkpoint = interpret(tree, folder, request, note=about)
     if "ties" in note:
@@ -110,7 +111,7 @@ def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, req
 
 
 def _ties(checkpoint: Checkpoint, contents: Contents, head_may_be_tied: bool) -> dict[str, str]:
-    """DCP stores a tied weight twice, with no link. Equal checksums show it, if the optimizer has only the first."""
+    """DCP stores a tied weight twice. Infer a tie from equal checksums, if the second name is not in the optimizer."""
     weights = checkpoint.weights
     trained = {name for optimizer in checkpoint.optimizers for name in (*optimizer.settings_of(), *optimizer.state)}
     ties: dict[str, str] = {}
@@ -136,7 +137,7 @@ def _ties(checkpoint: Checkpoint, contents: Contents, head_may_be_tied: bool) ->
 
 
 def _take_rng(checkpoint: Checkpoint, contents: Contents) -> set[str]:
-    """Generator states that every rank stored under one key are not replicas. Returns their keys."""
+    """Move RNG states that differ by rank into `trainer.rng`. Returns their keys, which are not replicas."""
     by_rank: dict[int, dict[str, Any]] = defaultdict(dict)
     weights = {id(tensor) for tensor in checkpoint.weights.values()}
     stored = {key: [(piece.rank, piece.tensor) for piece in copies[0]] for key, copies in contents.copies.items()}
@@ -155,31 +156,31 @@ def _replicas(checkpoint: Checkpoint, contents: Contents, per_rank: set[str]) ->
         rule = faults.REPLICAS_DRIFTED if flat_key.startswith("extra/") else faults.REPLICAS_DIFFER
         if key.endswith(("running_mean", "running_var")):
             rule = faults.STATISTICS_DIFFER
-        for copies in () if key in per_rank else boxes:
-            yield Replicas(flat_key, [(f"rank {piece.rank}", piece.tensor) for piece in copies], rule)
+        if key not in per_rank:
+            yield from (Replicas(flat_key, [(f"rank {p.rank}", p.tensor) for p in box], rule) for box in boxes)
 
 
 def _stale_ranks(contents: Contents, folder: Location) -> Iterator[Finding]:
-    """A rank's file from an earlier save has the same offsets and sound checksums. Only its `step` scalars differ."""
-    held: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    """Detect a rank's file from an earlier save by its `step` values. Its offsets and checksums are valid."""
+    steps_by_optimizer: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for key, pieces in contents.pieces.items():
         if key.endswith(".step") and ".state." in key and contents.entries[key].shape == ():
             for piece in contents.copies.get(key, [pieces])[0]:
-                held[key.partition(".state.")[0]][piece.rank].append(piece.tensor)
-    for by_rank in held.values():
+                steps_by_optimizer[key.partition(".state.")[0]][piece.rank].append(piece.tensor)
+    for by_rank in steps_by_optimizer.values():
         if len({item(steps[0]) for steps in by_rank.values()}) < 2:
             continue
         counts = {rank: {item(step) for step in steps} for rank, steps in by_rank.items()}
-        # Parameters may skip updates, but not rank by rank.
+        # Steps may differ between parameters, but not in a pattern that follows the ranks.
         if all(len(found) == 1 for found in counts.values()):
             step_of = {rank: found.pop() for rank, found in counts.items()}
             usual = max(Counter(step_of.values()).items(), key=lambda pair: pair[::-1])[0]
-            odd = sorted(rank for rank, step in step_of.items() if step != usual)
+            stale = sorted(rank for rank, step in step_of.items() if step != usual)
             message = (
-                f"the optimizer is at step {step_of[odd[0]]:g} on rank {some(odd)}, and at {usual:g} on the others"
+                f"the optimizer is at step {step_of[stale[0]]:g} on rank {some(stale)}, and at {usual:g} on the others"
             )
-            rule = faults.STEP_MISMATCH if sum(len(by_rank[rank]) for rank in odd) > 1 else STEPS_BY_RANK
-            yield rule.finding(message, file=next(by_rank[odd[0]][0].views()).source)
+            rule = faults.STEP_MISMATCH if sum(len(by_rank[rank]) for rank in stale) > 1 else STEPS_BY_RANK
+            yield rule.finding(message, file=next(by_rank[stale[0]][0].views()).source)
 
 
 def _layout(checkpoint: Checkpoint, contents: Contents) -> Layout:

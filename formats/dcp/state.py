@@ -67,7 +67,7 @@ def restored(contents: Contents) -> tuple[dict[str, Any], bool]:
 
 
 def _restore_optimizer(node: dict[str, Any]) -> None:
-    """Indices have become text, and an empty state has vanished."""
+    """Undo DCP's changes: it turns indices into strings, and omits an empty state."""
     expect(node, {"param_groups": [{"params": list | tuple}], "state?": dict}, "optimizer")
     keys = {str(key): key for group in node["param_groups"] for key in group["params"]}
     state = node.get("state") or {}
@@ -115,5 +115,5 @@ def _restore_scheduler(node: dict[str, Any]) -> None:
     if isinstance(milestones, dict) and all(str(step).isdigit() for step in milestones):
         node["milestones"] = Instance(COUNTER, ({int(step): count for step, count in milestones.items()},))
     if node.keys() <= _SCHEDULER_BASE and isinstance(node.get("base_lrs"), list):
-        # Only a LambdaLR has nothing of its own: its callables' empty states have vanished.
+        # Only LambdaLR has no other keys: DCP omitted the empty states of its lambdas.
         node["lr_lambdas"] = [{} for _ in node["base_lrs"]]

@@ -106,14 +106,14 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         native, tree = None, _new_tree(checkpoint)
     weight_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
 
-    def placed(node: Any) -> Any:
+    def to_entry(node: Any) -> Any:
         if isinstance(node, _OptimizerAt):
             return _optimizer_entries(checkpoint, node.number, native, chunker, request)
         if isinstance(node, Instance) and node.maker == COUNTER and node.args:
             return dict(node.args[0])
         return unwrapped(node)
 
-    entries, paths = flatten(map_tree(tree, placed), with_empty=True)
+    entries, paths = flatten(map_tree(tree, to_entry), with_empty=True)
     entries = {
         key: chunker.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
         for key, value in entries.items()
@@ -157,12 +157,12 @@ def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
 
 
 def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
-    def kept_open(node: Any) -> Any:
+    def mark_optimizer(node: Any) -> Any:
         return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
 
     if not _keeps_wrappers(native, request):
         request = request._replace(unwrap=True)
-    skeleton = {**native, "tree": map_tree(native["tree"], kept_open)}
+    skeleton = {**native, "tree": map_tree(native["tree"], mark_optimizer)}
     return compose(replace(checkpoint, native={NATIVE: skeleton}), request)
 
 
@@ -176,10 +176,10 @@ def _optimizer_entries(
     checkpoint: Checkpoint, number: int, native: dict[str, Any] | None, chunker: Chunker, request: WriteRequest
 ) -> dict[str, Any]:
     optimizer, asked = checkpoint.optimizers[number], request.options.get("optimizer_keys")
-    own: Any = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
+    stored_style: Any = native["optimizers"][number] if native else {"with_names": True, "other": {ORDER_LOST: True}}
     style = "indices" if optimizer.unnamed else "names"
     if native and STYLE in native:
-        style = "flat" if native[STYLE]["flat"] else "names" if own["by_name"] else "indices"
+        style = "flat" if native[STYLE]["flat"] else "names" if stored_style["by_name"] else "indices"
     if asked is not None and asked not in _STYLES:
         raise unknown_choice("style of optimizer keys", asked, _STYLES)
     if (asked or style) != "indices":
@@ -193,17 +193,19 @@ def _optimizer_entries(
     }
     # Without its names, an index could be read back as another parameter's.
     supplied = bool(request.options.keys() & {"optimizer_keys", "frozen", "param_order"})
-    with_names = own["with_names"] or (style == "indices" and (supplied or not _same_weights(checkpoint, native)))
+    with_names = stored_style["with_names"] or (
+        style == "indices" and (supplied or not _same_weights(checkpoint, native))
+    )
     with_names = with_names and (native is not None or style != "flat")
     wrapped = native["wrapped"] if native and _keeps_wrappers(native, request) else {}
     tree = optimizer_tree(
         replace(optimizer, state=state),
         by_name=style != "indices",
         with_names=with_names,
-        spell=spelling(own, wrapped),
+        spell=spelling(stored_style, wrapped),
     )
     names_are_stored = not optimizer.unnamed and (with_names or style != "indices")
-    other = {key: value for key, value in own["other"].items() if key != ORDER_LOST or not names_are_stored}
+    other = {key: value for key, value in stored_style["other"].items() if key != ORDER_LOST or not names_are_stored}
     if style != "flat":
         return {**tree, **other}
     flat = {f"state.{name}.{slot}": value for name, slots in tree["state"].items() for slot, value in slots.items()}

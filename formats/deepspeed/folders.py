@@ -36,7 +36,7 @@ def is_universal(tag: Location) -> bool:
 
 
 def is_rank_file(path: Location) -> bool:
-    """One rank's share, which would otherwise open as a torch file with flat or empty tensors."""
+    """Whether this is one ZeRO rank's file. As a plain torch file it would show flat or empty tensors."""
     return "zero_pp_rank_" in path.name and bool(_TAG_FILE.fullmatch(path.name)) and path.head().startswith(b"PK")
 
 
@@ -80,11 +80,11 @@ def step_of(tag: Location) -> int:
 
 
 def saves(folder: Location) -> list[Save]:
-    """Of the saves of one step, a universal copy comes before its original."""
+    """At equal steps, a universal checkpoint sorts before the original."""
     if is_trainer_folder(folder):
         return []
     pins = {named: file for universal, file in LATEST.items() if (named := latest_tag(folder, universal))}
-    # Without a `latest`, only DeepSpeed's own tag names are looked into: each look is a request on an object store.
+    # Without `latest`, list only folders with DeepSpeed's default names: each listing is a request on S3.
     candidates = [folder / name for name in folder.names() if pins or _STEP_TAG.fullmatch(name)]
     tags = [path for path in candidates if is_tag(path)]
     if not tags and not any(map(_STEP_TAG.fullmatch, pins)):

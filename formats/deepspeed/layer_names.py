@@ -9,7 +9,7 @@ _PREFIX = re.compile(r"(?:tied_modules\.[^.]+|([0-9]{1,9}))\.")
 
 
 def state_dict_name(name: str) -> str:
-    """A layer in `checkpoint_wrapper` has a part in its parameters' names that its state dict leaves out."""
+    """The name as `state_dict()` gives it, without the part that `checkpoint_wrapper` adds."""
     return name.replace("_checkpoint_wrapped_module.", "")
 
 
@@ -20,6 +20,6 @@ def prefix_of(name: str) -> str:
 
 
 def layer_of(name: str) -> int | None:
-    """None for a tied weight, whose name does not say."""
+    """The layer number in a name. A tied weight's name has none."""
     match = _PREFIX.match(name)
     return int(match[1]) if match and match[1] else None

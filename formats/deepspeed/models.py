@@ -49,7 +49,7 @@ _DERIVED_KEYS = frozenset(
         *("checkpoint_parallel_dimensions", "ds_config"),
     )
 )
-"""The keys that a writer works out again. Any other, the client's state among them, is kept as it is."""
+"""The keys that the writer recomputes. All others, such as the client state, are copied."""
 
 
 def load_dicts(paths: Sequence[Location], checkpoint: Checkpoint, schema: Any) -> Iterator[dict[str, Any]]:
@@ -94,21 +94,21 @@ class ModelFiles:
         self.stages = first.get("mp_world_size") or 1
         self._refuse_by_content(any(int(match["mp"]) for match, _ in found))
         self._live_names: dict[str, str] = {}
-        self._name_module(first)
+        self._use_live_names(first)
         if self.per_rank:
             require_ranks((int(match["dp"]) for match, _ in found), self.ranks, tag, "the model file of rank")
         else:
             require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
         self.trees = [
             first,
-            *map(self._further, self.paths[1:], load_dicts(self.paths[1:], checkpoint, _MODEL_FILE)),
+            *map(self._check_against_first, self.paths[1:], load_dicts(self.paths[1:], checkpoint, _MODEL_FILE)),
         ]
-        self.round_robin = None if self.stores_config or self.per_rank else self._shown_round_robin()
+        self.round_robin = None if self.stores_config or self.per_rank else self._detect_round_robin()
         if self.round_robin:
             self.config = {"zero_optimization": {"round_robin_gradients": True}}
 
-    def _shown_round_robin(self) -> bool | None:
-        """Whether the flat buffers are in the module's order with a round robin or without. None if both or neither."""
+    def _detect_round_robin(self) -> bool | None:
+        """Infer `round_robin_gradients` from the order of the flat buffers. None if the order does not tell."""
         groups = [list(group) for stage in range(self.stages) for group in self.flat_groups(stage)]
         if self.is_pipeline:
             # A module lists its tied layers before the others.
@@ -120,8 +120,8 @@ class ModelFiles:
         with_it = [before_round_robin(group, self.ranks) for group in stored] == in_order
         return None if with_it == (stored == in_order) else with_it
 
-    def _name_module(self, tree: dict[str, Any]) -> None:
-        """Give a file's state dict the names that the rest of the file uses."""
+    def _use_live_names(self, tree: dict[str, Any]) -> None:
+        """Rename a file's state dict keys to the `named_parameters()` names that its other entries use."""
         groups = expect(tree.get("param_shapes") or [], [{str: tuple | list}], "param_shapes", self.tag)
         others = (tree.get(key) or () for key in ("frozen_param_shapes", "shared_params", "buffer_names"))
         names = (name for names in (*groups, *others) for name in names)
@@ -154,17 +154,17 @@ class ModelFiles:
         if isinstance(first.get("param_shapes"), dict):
             raise unsupported("0.5 and older", self.tag)
 
-    def _further(self, path: Location, tree: dict[str, Any]) -> dict[str, Any]:
+    def _check_against_first(self, path: Location, tree: dict[str, Any]) -> dict[str, Any]:
         for key, rule in ("global_steps", faults.STEP_MISMATCH), ("dp_world_size", faults.LAYOUT_MISMATCH):
             if tree[key] != self.first[key]:
                 message = f"its {key} is {tree[key]}, but that of {self.paths[0].name} is {self.first[key]}"
                 raise rule.error(f"{message}: the files are from different saves", file=path)
         if not self.per_rank:
-            self._name_module(tree)
+            self._use_live_names(tree)
         else:
             if tree.get("param_shapes") != self.first.get("param_shapes"):
                 raise faults.LAYOUT_MISMATCH.error(f"its parameters are not those of {self.paths[0].name}", file=path)
-            # With hundreds of ranks, what each file repeats would be most of the memory used.
+            # Drop what every rank's file repeats. With hundreds of ranks it would be most of the memory.
             module, buffers = expect(tree["module"], dict, "module", path), self.first.get("buffer_names") or ()
             tree["module"] = {name: module.get(name, module.get(state_dict_name(name))) for name in buffers}
             for key in "param_shapes", "frozen_param_shapes", "ds_config":
@@ -194,7 +194,7 @@ class ModelFiles:
         }
 
     def read_whole_weights(self) -> None:
-        """Stages 0 to 2 store the state dict. A tied weight belongs to the name that the optimizer knows it by."""
+        """Stages 0 to 2 store the whole state dict. A tie's owner is the name that the optimizer uses."""
         named = named_tensors(self.first["module"])
         trained = {name for group in self.flat_groups(0) for name in group}
         owners = {id(tensor): name for name, tensor in named.items() if name in trained}
@@ -203,7 +203,7 @@ class ModelFiles:
         self.checkpoint.ties |= ties
 
     def read_sliced_weights(self, masters: Mapping[str, Tensor]) -> None:
-        """Stage 3 stores placeholders: trained weights are their masters cast down, and frozen ones are in slices."""
+        """Stage 3 stores placeholders. Trained weights are cast from the masters, and frozen ones joined from slices."""
         checkpoint, path = self.checkpoint, self.paths[0]
         frozen = shapes_in(self.first.get("frozen_param_shapes") or {}, path)
         shared, buffers = self.first.get("shared_params") or {}, set(self.first.get("buffer_names") or ())
@@ -212,7 +212,7 @@ class ModelFiles:
             if name in masters:
                 checkpoint.weights[name] = cast(masters[name], stored.dtype, name)
             elif name in frozen:
-                checkpoint.weights[name] = self._frozen(name, frozen[name])
+                checkpoint.weights[name] = self._join_frozen(name, frozen[name])
             elif shared.get(name) in masters or shared.get(name) in frozen:
                 checkpoint.ties[name] = shared[name]
             elif stored.shape == (0,) and name not in buffers:
@@ -227,7 +227,7 @@ class ModelFiles:
         if lacking := [name for name in (*masters, *frozen) if name not in named]:
             raise faults.MALFORMED.error(f"its module lacks the parameter {some(lacking)}", file=path)
 
-    def _frozen(self, name: str, shape: Shape) -> Tensor:
+    def _join_frozen(self, name: str, shape: Shape) -> Tensor:
         layout = SideBySide({name: shape}, self.ranks)
         slices = [(tree.get("frozen_param_fragments") or {}).get(name) for tree in self.trees]
         return layout.join(checked_partitions(slices, self.paths, [{layout.size}] * self.ranks, name))[name]
@@ -236,7 +236,7 @@ class ModelFiles:
 def checked_partitions(
     found: Sequence[Any], paths: Sequence[Location], lengths: Sequence[set[int]], what: str
 ) -> list[Tensor]:
-    """Each rank's part of something, flat, if all are there with one dtype and a length that is allowed."""
+    """Each rank's partition, flattened. All must exist, with one dtype and one of the allowed `lengths`."""
     for part, path, allowed in zip(found, paths, lengths, strict=True):
         if not isinstance(part, Tensor):
             raise faults.SHARDS_DO_NOT_TILE.error(f"this rank's part of {what} is missing", file=path)

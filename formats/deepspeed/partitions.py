@@ -1,6 +1,6 @@
 """How ZeRO divides flat buffers among ranks.
 
-Stages 1 and 2 lay a group's tensors end to end and cut the whole. Stage 3 cuts each tensor by itself.
+Stages 1 and 2 concatenate a group's tensors and split the result. Stage 3 splits each tensor separately.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def before_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
 
 
 def alignment_gaps(shapes: Mapping[str, Shape], multiple: int) -> list[int]:
-    """The gap after each tensor that starts the next one on a multiple."""
+    """The padding after each tensor that aligns the next one to `multiple` elements."""
     return [*(-prod(shape) % multiple for shape in list(shapes.values())[:-1]), 0]
 
 
@@ -40,12 +40,12 @@ class EndToEnd:
         *self._starts, self.length = accumulate(lengths, initial=0)
         self.size = 2 * -(-self.length // (2 * ranks))
 
-    def held(self, rank: int) -> int:
+    def unpadded_size(self, rank: int) -> int:
         """The length of a rank's partition without the padding at the group's end."""
         return min(max(self.length - rank * self.size, 0), self.size)
 
     def join(self, partitions: Sequence[Tensor]) -> dict[str, Tensor]:
-        whole = concat([partition.narrow(0, 0, self.held(rank)) for rank, partition in enumerate(partitions)])
+        whole = concat([partition.narrow(0, 0, self.unpadded_size(rank)) for rank, partition in enumerate(partitions)])
         return {
             name: whole.narrow(0, start, start + prod(shape)).reshape(*shape)
             for (name, shape), start in zip(self.shapes.items(), self._starts, strict=True)
@@ -74,7 +74,7 @@ class SideBySide:
         self._widths = [-(-prod(shape) // ranks) for shape in shapes.values()]
         *self._starts, self.size = accumulate(self._widths, initial=0)
 
-    def held(self, rank: int) -> int:
+    def unpadded_size(self, rank: int) -> int:
         """Stage 3 always stores its padding."""
         return self.size
 

@@ -29,7 +29,7 @@ from .unsharded import with_names
 _SAMPLE = 4096
 
 Members = list[list[tuple[int, list[str]]]]
-"""For each stage, its groups: the number of the whole model's group, and the parameters in the stage's order."""
+"""For each stage, its groups: the index of the merged optimizer's group, and the stage's parameters in order."""
 
 
 def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: ReadRequest, universal: bool) -> Optimizer:
@@ -74,7 +74,7 @@ def _sample(tensor: Tensor) -> bytes:
 
 
 def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
-    """One number for each entry of any stage. Those of a tied weight show by their equal values."""
+    """Renumber unnamed entries across all stages. Entries with equal values are one tied weight."""
     numbers: dict[Any, int] = {}
     result = []
     for stage, optimizer in enumerate(stages):
@@ -93,10 +93,10 @@ def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
 
 def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimizer, Members]:
     """A stage lacks the groups that would be empty on it, so groups are matched by their settings."""
-    fullest = max((stage.groups for stage in stages), key=len, default=[])
-    whole = Optimizer(groups=[Group([], group.settings) for group in fullest])
+    most_groups = max((stage.groups for stage in stages), key=len, default=[])
+    whole = Optimizer(groups=[Group([], group.settings) for group in most_groups])
     members: Members = []
-    homes: dict[str, int] = {}
+    first_stage: dict[str, int] = {}
     for number, stage in enumerate(stages):
         members.append([])
         for group in stage.groups:
@@ -105,20 +105,20 @@ def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimi
             index = next(fits, len(whole.groups))
             if index == len(whole.groups):
                 whole.groups.append(Group([], group.settings))
-            whole.groups[index].params.extend(name for name in group.params if name not in homes)
+            whole.groups[index].params.extend(name for name in group.params if name not in first_stage)
             members[-1].append((index, list(group.params)))
-            homes |= {name: number for name in group.params if name not in homes}
+            first_stage |= {name: number for name in group.params if name not in first_stage}
         for name, slots in stage.state.items():
             kept = whole.state.setdefault(name, slots)
             for slot, value in slots.items():
                 if isinstance(value, Tensor) and value.ndim and value is not kept[slot]:
-                    copies = [(f"stage {homes[name]}", kept[slot]), (f"stage {number}", value)]
+                    copies = [(f"stage {first_stage[name]}", kept[slot]), (f"stage {number}", value)]
                     checkpoint.replicas.append(Replicas(f"optim/{name}/{slot}", copies, faults.REPLICAS_DRIFTED))
     return whole, members
 
 
 def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> dict[int, str]:
-    """Which layer files hold a tie. Nothing records it: keys and shapes show it or, if several fit, values."""
+    """The layer files that hold tied weights. This is not recorded, so match by keys and shapes, then by values."""
     trained: dict[str, dict[str, dict[str, Any]]] = {}
     for name in optimizer.params:
         trained.setdefault(prefix_of(name), {})[name.removeprefix(prefix_of(name))] = optimizer.state.get(name, {})
@@ -146,7 +146,7 @@ def _tied_files(layers: dict[int, dict[str, Tensor]], optimizer: Optimizer) -> d
 
 
 def _require_layers(optimizer: Optimizer, models: ModelFiles) -> None:
-    """Gaps in the layers' numbers are normal, so only the optimizer shows that a file is missing."""
+    """Check that every trained weight has a layer file. Gaps in the file numbers are normal and prove nothing."""
     weights = models.checkpoint.with_aliases()
     for name in optimizer.params:
         if not name.startswith("#") and name not in weights:

@@ -90,7 +90,7 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
 
 
 def _listed_parameters(models: ModelFiles, stage: int) -> Optimizer:
-    """What a model file says is trained. It shows a pipeline's ties, and weights that were never gathered."""
+    """The trained parameters that a model file lists. They reveal a pipeline's ties, and ungathered weights."""
     groups, weights = models.flat_groups(stage), models.checkpoint.with_aliases()
     for name, shape in (item for group in groups for item in group.items() if not models.is_pipeline):
         if name not in weights or weights[name].shape != shape:
@@ -114,7 +114,7 @@ def _wrapper_facts(wrapper: Any, is_sharded: bool) -> dict[str, Any]:
 
 
 def _pair_masters(optimizer: Optimizer, models: ModelFiles) -> None:
-    """Check each master against its weight. In the weight's own dtype it is no master, but a second copy."""
+    """Check each master against its weight. A master of the same dtype is only a replica, and is dropped."""
     checkpoint = models.checkpoint
     for name, slots in optimizer.state.items():
         master, weight = slots.get("master"), checkpoint.weights.get(name)

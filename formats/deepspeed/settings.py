@@ -31,7 +31,7 @@ Config = Mapping[str, Any]
 
 
 def setting(config: Any, *path: str) -> Any:
-    """A nested value, or None where it is absent or left to the Trainer."""
+    """A nested config value, or None if it is absent or "auto"."""
     for key in path:
         config = config.get(key) if isinstance(config, dict) else None
     return None if config == "auto" else config
@@ -104,7 +104,7 @@ def schedule_of(config: Config, scheduler: Any) -> dict[str, Any] | None:
     shape = {"WarmupLR": "constant", "WarmupDecayLR": "linear"}.get(str(setting(config, "scheduler", "type")))
     given = setting(config, "scheduler", "params") or {}
     values = {"warmup_min_lr": 0.0, "warmup_num_steps": 1000, **given}
-    needed = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", *["total_num_steps"] * (shape == "linear")]
+    needed = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", *(["total_num_steps"] if shape == "linear" else [])]
     if shape is None or not all(isinstance(values.get(key), int | float) for key in needed):
         return None
     decay = {"end": values["total_num_steps"], "floor": values["warmup_min_lr"]} if shape == "linear" else {}

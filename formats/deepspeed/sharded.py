@@ -40,7 +40,7 @@ _STAGE = Global("deepspeed.runtime.zero.config", "ZeroStageEnum")
 _WRAPPER = {"param_alignment_paddings?": list, "param_slice_mappings?": [{object: Instance}]}
 _ALIGNMENT_BYTES = 16
 _FIRST_MEMBER = 128
-"""The bytes of a zip file within which its first name lies."""
+"""The name of a zip file's first member lies within this many bytes."""
 
 Buffer = EndToEnd | SideBySide
 
@@ -167,7 +167,7 @@ def _require_one_step(inner: Sequence[Mapping[str, Any]], paths: Sequence[Locati
 def _require_own_ranks(
     buffer: EndToEnd, index: int, wrappers: Sequence[Mapping[str, Any]], paths: Sequence[Location]
 ) -> None:
-    """Slice mappings can be wrong, so one counts only where it is exactly another rank's."""
+    """Detect swapped rank files. Slice mappings can be wrong, so only an exact match with another rank counts."""
     expected = buffer.fragments()
     for rank, (wrapper, path) in enumerate(zip(wrappers, paths, strict=True)):
         mapping = (wrapper.get("param_slice_mappings") or [{}] * (index + 1))[index]
@@ -185,7 +185,7 @@ def _refuse_copies(
     paths: Sequence[Location],
     sums: Sequence[tuple[int, ...]],
 ) -> None:
-    """Trained ranks that hold more than padding never have the same bytes."""
+    """Detect duplicated rank files. Once trained, ranks with more than padding never have equal checksums."""
     largest = max((prod(shape) for shapes in flats for shape in shapes.values()), default=0)
     if largest < 4 * len(paths) ** 2 or not any(len(slots) > 1 for slots in optimizer.state.values()):
         return
@@ -196,7 +196,7 @@ def _refuse_copies(
 
 
 def _refuse_renamed(paths: Sequence[Location]) -> None:
-    """torch.save names the archive's folder after the file. At stage 3 nothing else says whose partition it is."""
+    """Detect renamed rank files by the archive's root folder, which torch.save names after the file."""
     for path in paths:
         saved = re.search(OPTIMIZER_FILE.replace(r"\.pt", "/"), path.head()[:_FIRST_MEMBER].decode("latin-1"))
         named = re.fullmatch(OPTIMIZER_FILE, path.name)
@@ -208,25 +208,27 @@ def _refuse_renamed(paths: Sequence[Location]) -> None:
 def _slots(
     buffer: Buffer, entries: Sequence[Mapping[str, Any]], paths: Sequence[Location], label: str, checkpoint: Checkpoint
 ) -> dict[str, dict[str, Any]]:
-    lengths = [{buffer.size, buffer.held(rank)} for rank in range(buffer.ranks)]
+    lengths = [{buffer.size, buffer.unpadded_size(rank)} for rank in range(buffer.ranks)]
     first = entries[0]
     flat = [slot for slot, value in first.items() if isinstance(value, Tensor) and value.ndim and slot != "step"]
     # Quantized and factored optimizers keep tensors of other sizes beside, or instead of, the usual ones.
-    odd = [
+    opaque = [
         slot for slot in flat if slot not in ("master", "exp_avg", "exp_avg_sq") and first[slot].numel not in lengths[0]
     ]
-    odd += dict.fromkeys(path[0] for path, node in walk(first) if len(path) > 1 and isinstance(node, Tensor))
-    if odd:
+    opaque += dict.fromkeys(path[0] for path, node in walk(first) if len(path) > 1 and isinstance(node, Tensor))
+    if opaque:
         for rank, entry in enumerate(entries):
             checkpoint.extras |= {
                 ".".join(map(str, (f"zero.{label}.rank{rank}", *path))): node
                 for path, node in walk(entry)
                 if isinstance(node, Tensor) and path[0] != "master" and (len(path) > 1 or path[0] in flat)
             }
-        message = f"the optimizer's {some(odd)} cannot be divided among parameters, so its state is shown rank by rank"
+        message = (
+            f"the optimizer's {some(opaque)} cannot be divided among parameters, so its state is shown rank by rank"
+        )
         checkpoint.findings.append(rules.OPAQUE_STATE.finding(message, file=paths[0]))
     state: dict[str, dict[str, Any]] = {name: {} for name in buffer.shapes}
-    for slot in ["master"] if odd else dict.fromkeys(slot for entry in entries for slot in entry):
+    for slot in ["master"] if opaque else dict.fromkeys(slot for entry in entries for slot in entry):
         if slot in flat or slot == "master" or slot not in first:
             what = f"{slot} of the group with {some(buffer.shapes, 1)}"
             values = buffer.join(checked_partitions([entry.get(slot) for entry in entries], paths, lengths, what))
@@ -302,7 +304,7 @@ def rank_files(
         if target.stage == 3:
             own = {"optimizer_state_dict": inner, "fp32_flat_groups": masters}
         else:
-            own = _partition_entries(inner, masters, [buffer.held(rank) for buffer in buffers], target)
+            own = _partition_entries(inner, masters, [buffer.unpadded_size(rank) for buffer in buffers], target)
             own["param_slice_mappings"] = [_slice_mapping(by_rank[rank]) for by_rank in fragments]
         tree = {"optimizer_state_dict": {**shared, **own}, "ds_config": target.config, "ds_version": target.version}
         name = f"{prefix}zero_pp_rank_{rank}_mp_rank_{pipeline_stage:02d}_optim_states.pt"

@@ -54,7 +54,7 @@ def _numbers(text: object, flag: str) -> list[int]:
 
 
 class Layers:
-    """The layer list, as far as the files and the options show it."""
+    """A pipeline's layers, as known from the layer files and the options."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.report = target, target.request.report
@@ -67,8 +67,10 @@ class Layers:
             self.uses.setdefault(prefix, []).append(layer)
         self.prefixes = list(dict.fromkeys(map(prefix_of, target.checkpoint.weights)))
         self.uses |= {p: [int(p[:-1])] for p in self.prefixes if p not in self.uses and not p.startswith(TIED)}
-        self.held = [{prefix_of(name) for _, names in stage for name in names} for stage in self.members]
-        self.tied = {p for p in self.prefixes if p.startswith(TIED) or sum(p in held for held in self.held) > 1}
+        self.stage_prefixes = [{prefix_of(name) for _, names in stage for name in names} for stage in self.members]
+        self.tied = {
+            p for p in self.prefixes if p.startswith(TIED) or sum(p in held for held in self.stage_prefixes) > 1
+        }
         self.given: set[str] = set()
         given = target.request.options.get("tied_layers", ())
         for text in [given] if isinstance(given, str) else given:
@@ -133,7 +135,7 @@ class Layers:
         for name in self.target.trained:
             for layer in self.uses[prefix_of(name)]:
                 sizes[layer] += self.target.checkpoint.weights[name].numel
-        method = asked or next((name for name, cut in _METHODS.items() if self._is_source(cut, sizes)), None)
+        method = asked or next((name for name, cut in _METHODS.items() if self._matches_source(cut, sizes)), None)
         if method is None:
             raise RefusedError("the source's stages follow none of DeepSpeed's usual partition methods", remedy=_ASK)
         bounds = _METHODS[method](sizes, stages)
@@ -144,13 +146,15 @@ class Layers:
         return bounds
 
     def _with_last_use(self, count: int, bounds: list[int] | None) -> int:
-        """A tie's use through a `forward_fn` has no file. The usual one is the head, in the last layer."""
-        hidden = [p for p in self.tied - self.given if len(self.uses[p]) < max(sum(p in h for h in self.held), 2)]
+        """The layer count, with a tied head added. A tie used through `forward_fn` has no layer file."""
+        hidden = [
+            p for p in self.tied - self.given if len(self.uses[p]) < max(sum(p in h for h in self.stage_prefixes), 2)
+        ]
         if not hidden:
             return count
         (prefix, *others) = hidden
-        on_stages = sum(prefix in held for held in self.held)
-        if others or prefix not in self.held[-1] or on_stages > len(self.uses[prefix]) + 1:
+        on_stages = sum(prefix in held for held in self.stage_prefixes)
+        if others or prefix not in self.stage_prefixes[-1] or on_stages > len(self.uses[prefix]) + 1:
             message = f"nothing says at which layers {some(sorted(hidden))} is used again"
             raise RefusedError(message, remedy="Pass --tied-layers for each tie, like 0,8.")
         last = bounds[-1] - 1 if bounds else count
@@ -158,12 +162,13 @@ class Layers:
         self.report.add("assumed", f"{prefix[:-1]} is used again as the last layer, {last}; --tied-layers changes that")
         return last + 1
 
-    def _is_source(self, cut: Callable[[Sequence[int], int], list[int]], sizes: list[int]) -> bool:
-        bounds = cut(sizes, len(self.held))
+    def _matches_source(self, cut: Callable[[Sequence[int], int], list[int]], sizes: list[int]) -> bool:
+        bounds = cut(sizes, len(self.stage_prefixes))
         return all(
-            {bisect_right(bounds, layer) - 1 for layer in layers} == {n for n, h in enumerate(self.held) if prefix in h}
+            {bisect_right(bounds, layer) - 1 for layer in layers}
+            == {n for n, h in enumerate(self.stage_prefixes) if prefix in h}
             for prefix, layers in self.uses.items()
-            if any(prefix in held for held in self.held)
+            if any(prefix in held for held in self.stage_prefixes)
         )
 
     def layer_files(self) -> Iterator[OutputFile]:

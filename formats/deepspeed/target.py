@@ -37,7 +37,7 @@ from .layer_names import prefix_of
 from .partitions import before_round_robin, round_robin
 
 _VERSION = "0.20.3"
-"""The release whose files are imitated when the source is not DeepSpeed's."""
+"""The DeepSpeed version to write when the source is another format."""
 _KEEP_PYTORCH_ORDER = ("torch", TRAINER, "dcp")
 _PRECISIONS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 
@@ -73,9 +73,9 @@ class Target:
         # Older releases partition bf16 training even at stage 0.
         was_sharded = self.native.get("sharded") and checkpoint.layout.zero == 0 and self.precision == dtypes.BFLOAT16
         self.is_sharded = bool(self.optimizer.groups) and bool(self.stage or was_sharded)
-        self._require_possible()
+        self._require_supported()
         if self.native.get("round_robin_unknown") and self.native.get("sharded") and checkpoint.layout.zero in (1, 2):
-            self._settle_round_robin(given)
+            self._resolve_round_robin(given)
 
     @property
     def is_adam(self) -> bool:
@@ -86,7 +86,7 @@ class Target:
         return set(self.optimizer.params)
 
     def buffers(self) -> set[str]:
-        """The weights that are no parameters. Any other that the optimizer lacks is frozen."""
+        """The weights that are not parameters. Any other weight outside the optimizer is frozen."""
         weights, recorded = self.checkpoint.weights, set(self.native.get("buffers") or ())
         if not (self.native and recorded <= self.checkpoint.with_aliases().keys()):
             recorded |= weights.keys() - set(parameters(Checkpoint(weights)))
@@ -134,10 +134,10 @@ class Target:
             groups = [Group(p, {"bias_correction": s.get("correct_bias", True), **s}) for p, s in groups]
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
             raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
-        groups = [Group(names, g.settings) for g in groups if (names := self._unfrozen(g, optimizer))]
-        return self._in_order(replace(optimizer, groups=groups))
+        groups = [Group(names, g.settings) for g in groups if (names := self._trainable_params(g, optimizer))]
+        return self._sort_params(replace(optimizer, groups=groups))
 
-    def _unfrozen(self, group: Group, optimizer: Optimizer) -> list[str]:
+    def _trainable_params(self, group: Group, optimizer: Optimizer) -> list[str]:
         """A script may hand its optimizer frozen parameters, which ZeRO leaves out. The Trainer never does."""
         stateless = [name for name in group.params if not optimizer.state.get(name)]
         if not (stateless and optimizer.state and self.stage) or TRAINER in self.checkpoint.native:
@@ -145,7 +145,7 @@ class Target:
         self.request.report.add("assumed", f"{some(stateless)} is frozen, since the optimizer has no state for it")
         return [name for name in group.params if optimizer.state.get(name)]
 
-    def _in_order(self, optimizer: Optimizer) -> Optimizer:
+    def _sort_params(self, optimizer: Optimizer) -> Optimizer:
         """The loader ignores names, so each group must be in the order in which the resuming script builds it."""
         checkpoint, report, groups = self.checkpoint, self.request.report, optimizer.groups
         given = given_order(checkpoint, self.request.options)
@@ -194,7 +194,7 @@ class Target:
         return config
 
     def _scaler(self, given: dict[str, Any]) -> dict[str, Any] | None:
-        """None leaves the resuming run its own scaler, which only stages 1 and 2 allow."""
+        """The loss scaler to write. With None the resumed run keeps its own, which only stages 1 and 2 allow."""
         stored, scale = self.native.get("scaler"), self.checkpoint.trainer.loss_scale
         precision = dtypes.FLOAT16 if settings.precision_of(given) == dtypes.FLOAT16 else self.precision
         if stored and settings.precision_of(self.native["config"]) == precision:
@@ -211,8 +211,8 @@ class Target:
             self.request.report.add("dropped", f"the dynamic loss scaler, which {self.precision} training does not use")
         return None if self.stage in (1, 2) else {"cur_scale": 1.0, "dynamic": False}
 
-    def _settle_round_robin(self, given: dict[str, Any]) -> None:
-        """The source's buffers do not show whether a round robin ordered them, so its config must say."""
+    def _resolve_round_robin(self, given: dict[str, Any]) -> None:
+        """The source does not show whether it used `round_robin_gradients`. Use --ds-config, or refuse if it matters."""
         groups, ranks = self.optimizer.groups, self.checkpoint.layout.dp or 1
         undone = [Group(before_round_robin(group.params, ranks), group.settings) for group in groups]
         if given:
@@ -228,7 +228,7 @@ class Target:
                 remedy="Pass the run's DeepSpeed config with --ds-config.",
             )
 
-    def _require_possible(self) -> None:
+    def _require_supported(self) -> None:
         if self.stages > 1 and not self.is_pipeline:
             message = "only a PipelineModule's checkpoint, under its own names, can be written in several stages"
             raise RefusedError(message, remedy="Pass --pp 1.")
@@ -246,7 +246,7 @@ class Target:
 
 
 def _live_adapter_name(name: str) -> str:
-    """DeepSpeed saves the module's own names, from which PEFT removes the adapter's."""
+    """Insert the adapter name, which PEFT removes when it saves and DeepSpeed does not."""
     live, found = re.subn(r"\.lora_(A|B|embedding_A|embedding_B)(?=\.|$)", r"\g<0>.default", name)
     if not found:
         raise RefusedError("only a plain LoRA adapter's names in the live model are known", tensor=name)

@@ -85,7 +85,7 @@ def _adapter_copy(folder: Location) -> Location | None:
 
 
 def _add_frozen_embeddings(checkpoint: Checkpoint, adapter: Location) -> None:
-    """PEFT saves a resized or adapted embedding with the adapter, where DeepSpeed leaves out all that is frozen."""
+    """Add the embeddings that PEFT saves with the adapter. DeepSpeed leaves them out because they are frozen."""
     copy = Checkpoint(checksums=checkpoint.checksums, findings=checkpoint.findings)
     read_weight_file(adapter, copy)
     known = checkpoint.with_aliases()

@@ -1,6 +1,6 @@
 """Universal checkpoints: a folder for each parameter under `zero/`, with whole tensors.
 
-Those made from stage 1 or 2 and those made from stage 3 are two dialects, and each loads only in its own stages.
+Stages 1 and 2 write one variant and stage 3 another. Each variant loads only in the stages that write it.
 """
 
 from __future__ import annotations
@@ -51,13 +51,14 @@ def read_parameters(models: ModelFiles, masters_only: bool) -> list[StageState]:
     for (name, slot), path, loaded in zip(places, paths, load_files(paths), strict=True):
         value = _read_slot(loaded.into(models.checkpoint), path, shapes[name])
         state[name]["master" if slot == _MASTER_FILE else slot] = value
-    # Stage 3 leaves the step with the first rank's optimizer, whose flat tensors are a leftover.
+    # Stage 3 keeps the step in rank 0's optimizer state, whose flat tensors are unused.
     for index, entry in wrapper.get("optimizer_state_dict", {}).get("state", {}).items():
-        for name in by_stage[0][index] if "step" in entry else ():
-            state[name].setdefault("step", entry["step"])
+        if "step" in entry:
+            for name in by_stage[0][index]:
+                state[name].setdefault("step", entry["step"])
     states = []
     for flats in by_stage:
-        # A pipeline stage that lacks a group lacks the last: DeepSpeed's loader pairs them in order.
+        # DeepSpeed's loader pairs groups in order, so a stage with fewer groups has the first ones.
         groups = named_groups(wrapper["param_groups"][: None if stage == 3 else len(flats)], flats, models, stage)
         own = {name: state[name] for group in groups for name in group.params}
         states.append(StageState(Optimizer(groups=groups, state=own), wrapper))
@@ -111,7 +112,7 @@ def parameter_files(target: Target) -> Iterator[OutputFile]:
 
 
 def _common_settings(param_groups: list[dict[str, Any]], target: Target) -> list[dict[str, Any]]:
-    """Stage 3's loader gives the first group's settings to all groups, so it is shown only those that they share."""
+    """Only the settings that all groups share, since stage 3's loader applies the first group's to all."""
     if differing := differing_settings(param_groups):
         message = (
             f"the groups differ in {some(differing)}, which the resuming script must set, as stage 3 cannot load it"

@@ -1,4 +1,4 @@
-"""What DeepSpeed's loader accepts in silence, but does not resume as expected."""
+"""Checks for checkpoints that DeepSpeed loads without an error, but resumes wrongly."""
 
 from __future__ import annotations
 

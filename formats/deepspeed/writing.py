@@ -45,7 +45,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: b
     if not in_trainer_folder:
         target.checkpoint = drop_files(target.checkpoint, request.report, resumes=checkpoint.has_state)
     _report(target, in_trainer_folder)
-    tag = (target.native.get("tag") or f"global_step{target.step}") + "_universal" * universal
+    tag = (target.native.get("tag") or f"global_step{target.step}") + ("_universal" if universal else "")
     files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target)]
     files.append(OutputFile(LATEST[universal], [tag.encode()]))
     return [*files, *files_around(checkpoint, target)] if in_trainer_folder else files
@@ -88,7 +88,8 @@ def _tag_files(target: Target) -> Iterator[OutputFile]:
         layers = Layers(target)
         members = layers.stage_members()
         # DeepSpeed's converter leaves the layer files out, and with them frozen weights and buffers.
-        yield from layers.layer_files() if layers.files or not target.universal else ()
+        if layers.files or not target.universal:
+            yield from layers.layer_files()
     if target.universal and any([index for index, _ in own] != list(range(len(own))) for own in members):
         message = "a stage lacks one of the first groups, so the universal loader would give it another's settings"
         raise RefusedError(message, remedy="Pass --to deepspeed.")
@@ -114,7 +115,7 @@ def _sizes(shapes: Mapping[str, Shape]) -> Ordered:
 def _param_shapes(
     flats: Sequence[Mapping[str, Shape]], groups: Sequence[Group], target: Target
 ) -> list[Ordered] | None:
-    """DeepSpeed leaves this out at stage 0 and ignores it on loading, but it is what keeps the names."""
+    """DeepSpeed omits `param_shapes` at stage 0 and never loads it. It is written anyway, to keep the names."""
     if not target.is_sharded and not target.optimizer.unnamed:
         flats = [{name: target.checkpoint.weights[name].shape for name in group.params} for group in groups]
     return [_sizes(shapes) for shapes in flats] or None
@@ -177,12 +178,12 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
         yield OutputFile(f"mp_rank_{stage:02d}_model_states.pt", save(tree, target.request, note))
         return
     slices = {name: SideBySide({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
-    is_alike = not slices and len(native.get("clients") or ()) < 2
+    ranks_are_equal = not slices and len(native.get("clients") or ()) < 2
     for rank in range(target.ranks):
         own = Ordered((name, by_rank[rank]) for name, by_rank in slices.items()) if saves_frozen else None
         tree = {**common, "frozen_param_fragments": own, **_client_state(target, rank, target.ranks)}
-        # Only the first file has the note.
-        if rank < 2 or not is_alike:
+        # Only rank 0 has the note. If the other ranks are equal, they reuse rank 1's bytes.
+        if rank < 2 or not ranks_are_equal:
             segments = save(tree, target.request, None if rank else note)
         yield OutputFile(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt", segments)
 
@@ -201,7 +202,7 @@ def _module(buffers: set[str], target: Target) -> Ordered:
 
 
 def _client_state(target: Target, number: int, count: int) -> dict[str, Any]:
-    """The script's own state and the engine's lesser counters, for one of `count` model files."""
+    """The client state and the engine's minor counters, for model file `number` of `count`."""
     clients = target.native.get("clients") or [{}] if target.request.with_state else [{}]
     if 1 < len(clients) != count:
         target.request.report.add(

@@ -98,7 +98,7 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
         raise faults.FILE_MISSING.error(
             f"{index.name} names the shard {some(absent)}, which is missing", file=folder / absent[0]
         )
-    homes: dict[str, str] = {}
+    file_of_name: dict[str, str] = {}
     files = sorted(wanted)
     paths = read_ahead([folder / file for file in files], tails=files[0].endswith(".bin"))
     for file, path in zip(files, paths, strict=True):
@@ -108,9 +108,9 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
             message = f"{index.name} puts {some(lacking)} in this shard, which lacks it"
             raise faults.INDEX_CONFLICT.error(message, file=folder / file, tensor=lacking[0], remedy=remedy)
         for name in found:
-            if homes.setdefault(name, file) != file:
+            if file_of_name.setdefault(name, file) != file:
                 raise faults.INDEX_CONFLICT.error(
-                    f"it is also in {homes[name]}", file=folder / file, tensor=name, remedy=remedy
+                    f"it is also in {file_of_name[name]}", file=folder / file, tensor=name, remedy=remedy
                 )
     counted = {match[1] for file in wanted if (match := re.search(r"-of-0*(\d+)\.", file))}
     if counted and counted != {str(len(wanted))}:

@@ -1,4 +1,4 @@
-"""A folder is written only if transformers is shown to load it into the config's model, with nothing left random."""
+"""Checking that transformers would load a folder into the config's model, with no weight left uninitialised."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ class HfTrainer(Format):
         steps = [(int(match[1]), path) for match, path in folder.matches(STEP_FOLDER) if path.is_dir()]
         if not any(path.glob(pattern) for _, path in steps for pattern in (*TRAINER_PATTERNS, *_MODEL_PATTERNS)):
             return []
-        # Scripts name their folders so too. Of two saves by Trainer, the first has these files.
+        # Scripts use these folder names too. If Trainer made two or more saves, the first has these files.
         has_records = any({STATE_FILE, ARGUMENTS_FILE} & set(path.names()) for _, path in steps)
         if not has_records and (len(steps) > 1 or parts_of(steps[0][1])):
             return []

@@ -49,7 +49,7 @@ def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int
     kind = kind.args[0] if isinstance(kind, Instance) and kind.args else kind
     if not isinstance(kind, str) or kind not in _SHAPES or given.get("lr_scheduler_kwargs") or not end:
         return None
-    # Below 1, and in transformers 4 under a name of its own, warm-up is a share of the run.
+    # A value below 1 is a fraction of the run. transformers 4 calls that `warmup_ratio`.
     warmup = 0 if kind == "constant" else number(given.get("warmup_steps")) or number(given.get("warmup_ratio")) or 0
     warmup = math.ceil(warmup * end) if warmup < 1 else int(warmup)
     schedule = {"shape": _SHAPES[kind], "warmup": warmup, "end": end}

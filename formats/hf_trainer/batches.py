@@ -32,7 +32,7 @@ def batch_for(checkpoint: Checkpoint, processes: int, report: Report) -> Batch:
     if rows and (before in (None, processes) or splits_batches(native["arguments"])):
         return Batch(rows, accumulation)
     given = checkpoint.facts.get("train_batch_size")
-    on = f"on {processes} process{'es' * (processes > 1)}"
+    on = f"on {processes} {'processes' if processes > 1 else 'process'}"
     if rows and not total:
         return _for_unknown_accumulation(rows, rows * before, processes, on, report)
     if not total:
@@ -47,7 +47,7 @@ def batch_for(checkpoint: Checkpoint, processes: int, report: Report) -> Batch:
     if left:
         _report_moved(total, processes, on, "update", report)
         return Batch(given or rows or max(share, 1), accumulation)
-    # A process is given no more rows at once than it had, which may be all that fits.
+    # Never raise the per-device batch size: a larger one may not fit in memory.
     limit = given or rows or max(share // (accumulation or 1), 1)
     divisors = (
         d for low in range(1, math.isqrt(min(share, 1 << 40)) + 1) if not share % low for d in (low, share // low)

@@ -1,4 +1,4 @@
-"""What Trainer would resume from without a word, or stop on, that only its own conventions reveal."""
+"""Checks for folders that Trainer would fail on, or would silently resume wrongly from."""
 
 from __future__ import annotations
 
@@ -101,9 +101,10 @@ def resume_findings(checkpoint: Checkpoint, folder: Location) -> Iterator[Findin
 
 
 def _adapter(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
-    for name in checkpoint.weights if is_adapter(checkpoint) else ():
+    names = checkpoint.weights if is_adapter(checkpoint) else {}
+    for name in names:
         for one, other in ((".lora_A.", ".lora_B."), (".lora_B.", ".lora_A.")):
-            if one in name and name.endswith("weight") and name.replace(one, other) not in checkpoint.weights:
+            if one in name and name.endswith("weight") and name.replace(one, other) not in names:
                 message = f"it is missing, though {name} is there"
                 yield ADAPTER_INCOMPLETE.finding(message, file=folder, tensor=f"model/{name.replace(one, other)}")
     if set(ADAPTER_FILES) & set(folder.names()) and adapter_file(folder) is None:
@@ -169,7 +170,7 @@ def _optimizer_entries(checkpoint: Checkpoint, folder: Location) -> Iterator[Fin
 
 
 def _is_plain(checkpoint: Checkpoint) -> bool:
-    """Optimizers that project or quantize their moments show it by further slots."""
+    """Whether the optimizer has only Adam's slots. Those that project or quantize their moments have more."""
     slots = {slot for entry in checkpoint.optimizers[0].state.values() for slot in entry}
     return slots <= {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 

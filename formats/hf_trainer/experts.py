@@ -12,7 +12,7 @@ GIVE_TYPE = "--assume model_type=VALUE, or --config with the model's config.json
 
 
 def has_unknown_fusion(live: Checkpoint, optimizers: Iterable[Optimizer]) -> bool:
-    """Whether the slots are those of fused experts, though the model's stay separate under all known live names."""
+    """Whether the optimizer has slots of fused experts, in a model whose way of fusing them is unknown."""
     if not has_separate_experts(live):
         return False
     shapes = {tensor.shape for tensor in live.weights.values()}
@@ -27,7 +27,7 @@ def why_unnamed(model_type: object) -> str:
 
 
 def check_unmoved_experts(checkpoint: Checkpoint, source_version: int | None, version: int, report: Report) -> None:
-    """Judge writing any experts as they are, for a resume with `version` of transformers."""
+    """Report a loss if transformers `version` could not resume from the experts as they are stored."""
     model_type, other = checkpoint.config.get("model_type"), 4 if version == 5 else 5
     has_fused_slots = has_unknown_fusion(checkpoint, checkpoint.optimizers)
     has_others_weights = has_separate_experts(checkpoint) if version == 5 else has_fused_experts(checkpoint)

@@ -49,12 +49,12 @@ _TRAINED_PADDING = faults.TRAINED_PADDING._replace(remedy=f"To keep them, remove
 
 
 def stamp(rank: int, step: int | None) -> dict[str, Any]:
-    """What each file says of itself, so that swapped and stale files show."""
+    """The rank and step stored in each file, which reveal swapped and stale files."""
     return {"rank": rank, "step": step}
 
 
 def joined(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint) -> Tensor:
-    """One tensor from its tensor-parallel shards, or from copies that must then be equal."""
+    """Join tensor-parallel shards. With no `split` they are replicas, and are recorded in `found` for comparison."""
     label, first = shards[0]
     for other_label, other in shards:
         if (other.dtype, other.shape) != (first.dtype, first.shape):
@@ -149,7 +149,7 @@ def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -
 
 
 def _unpadded(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
-    """The padding was written as zeros, but a trainer may have saved these files again."""
+    """Remove the padding, and check that it is still zero: a trainer may have updated it."""
     if key.startswith("model/"):
         padding = tensor.narrow(axis, length, tensor.shape[axis])
         copies = [("zeros", zeros(padding.dtype, padding.shape)), ("padding", padding)]
@@ -175,7 +175,7 @@ def _read_rank_files(
         else:
             named, metadata = safetensors.load(path.open())
             mark = tree_json.parse(metadata.get(RANK_KEY, "null"), object, path)
-        # A trainer that saves these files again leaves no stamp.
+        # Files that a trainer has saved again have no stamp.
         if mark and expect(mark, {"rank": int, "step": object}, "its stamp", path)["rank"] != rank:
             raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {mark['rank']}, not {rank}", file=path)
         if mark and mark != expected:

@@ -1,4 +1,4 @@
-"""Sharing a checkpoint out among ranks. Ranks count tensor-parallel first, then data-parallel, then stages."""
+"""Sharding a checkpoint among ranks. The rank order is tensor parallel fastest, then data parallel, then pipeline."""
 
 from __future__ import annotations
 
@@ -60,10 +60,8 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     for rank in range(mesh.size):
         at = mesh.coordinates(rank)
         shard, mark = shards[at["pp"]][at["tp"]], stamp(rank, checkpoint.trainer.step)
-        for name, segments in (
-            _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
-        ).items():
-            files.append(OutputFile(f"rank_{rank:06d}/{name}", segments))
+        contents = _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
+        files += [OutputFile(f"rank_{rank:06d}/{name}", segments) for name, segments in contents.items()]
 
     tensors, description = flatten(replace(checkpoint, layout=layout, files={}), with_state=True)
     in_ranks = {key for key, _, name, _ in checkpoint.slots() if name in placements}
@@ -99,13 +97,12 @@ def _share_out(checkpoint: Checkpoint, placements: dict[str, Placement], tp: int
     local_names: list[dict[str, str]] = [{} for _ in range(pp)]
     for name, placement in placements.items():
         owner, stage = checkpoint.ties.get(name, name), shards[placement.stage]
-        weight, beside_owner = (
-            checkpoint.weights.get(owner),
-            owner != name and placements[owner].stage == placement.stage,
-        )
-        for shard, piece in zip(stage, placement.shards(weight, tp), strict=True) if weight is not None else ():
+        weight = checkpoint.weights.get(owner)
+        beside_owner = owner != name and placements[owner].stage == placement.stage
+        if weight is not None:
             same = beside_owner and placements[owner].split == placement.split
-            shard.weights[placement.name] = shard.weights[placements[owner].name] if same else piece
+            for shard, piece in zip(stage, placement.shards(weight, tp), strict=True):
+                shard.weights[placement.name] = shard.weights[placements[owner].name] if same else piece
         if beside_owner or owner in local_names[placement.stage]:
             continue
         local_names[placement.stage][owner] = placement.name

@@ -31,7 +31,7 @@ class Safetensors(Format):
     is_container = True
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
-        # DCP's rank files are claimed so that the reader can say how to join them.
+        # Detect DCP's rank files too, so that the reader's error can say how to join them.
         return Match.CONTAINER if is_safetensors_file(path) or path.glob(DCP_RANK_FILES) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:

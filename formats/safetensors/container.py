@@ -1,4 +1,4 @@
-"""The safetensors container, held to the rules of its reference loader."""
+"""Reading and writing safetensors, with the same checks as the reference loader."""
 
 from __future__ import annotations
 

@@ -28,9 +28,9 @@ def require_consolidated(folder: Location) -> None:
 
 
 def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_folder: bool = False) -> None:
-    """Rank 0's pieces start at 0, as whole tensors do. Only the index, which counts all ranks' bytes, tells them apart.
+    """Refuse a file of partial tensors. Rank 0's shards look whole, so compare sizes with the index's `total_size`.
 
-    `in_folder` says that the other files of the index are read too, so one of them can do the counting.
+    With `in_folder` all files of the index are being read, so only the first makes that comparison.
     """
     if MARK not in metadata:
         return
@@ -43,10 +43,8 @@ def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_fol
     if path.name not in files:
         raise _not_consolidated(path, f"may hold only the first rank's part of each tensor, as no {_INDEX} lists it")
     if not in_folder or path.name == files[0]:
-        found, total = (
-            sum(_data_size(path.parent / file) for file in files),
-            (index.get("metadata") or {}).get("total_size"),
-        )
+        found = sum(_data_size(path.parent / file) for file in files)
+        total = (index.get("metadata") or {}).get("total_size")
         if found != total:
             why = f"its folder has {found:,} bytes of the {total} that all ranks saved"
             raise _not_consolidated(path, why, f"The ranks wrote over one another: {_SAVE_AGAIN}")

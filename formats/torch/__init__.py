@@ -48,7 +48,7 @@ class Torch(Format):
         # With rules, the files of a folder are ranks.
         if not request.options.get("rules") and any(map(is_torch_file, parts_of(path))):
             return Match.CONTAINER
-        # A bare pickle is claimed so that the reader can say what it is, and whether it is hostile.
+        # Detect a bare pickle too, so that the reader's error can say what it is, and whether it is unsafe.
         return (
             Match.WEAK
             if path.head()[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05", b"co", b"cp")

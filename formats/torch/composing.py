@@ -86,7 +86,7 @@ def training_dict(checkpoint: Checkpoint, optimizers: list[Any], rng: Any) -> di
 
 def _loadable(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     optimizer = in_torch_terms(optimizer, request.report)
-    # Bare slots stay bare: no script's optimizer could take them by position.
+    # Leave unnamed or ungrouped slots unchanged: no script's optimizer could load them by position.
     if optimizer.unnamed or not optimizer.groups or not optimizer.presumed_kind():
         return optimizer
     groups = torch_groups(optimizer, checkpoint, "load_state_dict", request.report)
@@ -94,7 +94,7 @@ def _loadable(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteReques
 
 
 def _model_alone(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
-    """A state dict's versions and its entries that are no tensors are part of the model."""
+    """The state dict alone, with its `_metadata` and its entries that are not tensors."""
     path, prefix = native["models"][0] if len(native["models"]) == 1 else ((), None)
     node = reduce(getitem, path, native["tree"])
     if prefix != "" or not isinstance(node, Ordered) or node.state is None or native["wrapped"]:
@@ -180,7 +180,7 @@ def spelling(style: Mapping[str, Any], wrapped: Mapping[str, str]) -> Callable[[
 
 
 def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState) -> None:
-    """The checkpoint may have been trained further since `tree`, which is changed in place, was read."""
+    """Update the step and the scheduler in `tree`, in place. Training may have continued since it was read."""
     if trainer.step is not None and progress.get("step") not in (None, trainer.step):
         for path, key in progress["counters"]:
             node = reduce(getitem, path, tree)

@@ -32,7 +32,7 @@ from .tensors import Rebuilder, storage_dtype, tensor_call
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NOTE_MEMBER = "ckpttool.json"
 _Twins = dict[tuple[bytes, int], tuple[Any, list[Instance]]]
-"""The tree and the calls of the last pickle that had no data beside it."""
+"""A cache of the last pickle that had no tensor data: its tree, and its calls."""
 
 
 class Loaded(NamedTuple):
@@ -56,10 +56,10 @@ def load_file(path: Location, *, keep_parameters: bool = False) -> Loaded:
 
 def load_files(paths: Sequence[Location]) -> Iterator[Loaded]:
     """The files of many ranks. Those that hold no data and have the same pickle share one tree: do not change it."""
-    twins: _Twins = {}
+    cache: _Twins = {}
     for path in read_ahead(paths, tails=True):
         source = path.open()
-        yield _load(source, 0, source.size, False, twins)
+        yield _load(source, 0, source.size, False, cache)
 
 
 def load(source: Source, start: int = 0, stop: int | None = None, *, keep_parameters: bool = False) -> Loaded:
@@ -67,10 +67,10 @@ def load(source: Source, start: int = 0, stop: int | None = None, *, keep_parame
     return _load(source, start, source.size if stop is None else stop, keep_parameters, {})
 
 
-def _load(source: Source, start: int, stop: int, keep_parameters: bool, twins: _Twins) -> Loaded:
+def _load(source: Source, start: int, stop: int, keep_parameters: bool, cache: _Twins) -> Loaded:
     try:
         if source.read(start, min(4, stop - start), "a torch.save record") == zips.MAGIC:
-            return _load_zip(zips.Archive(source, start, stop), keep_parameters, twins)
+            return _load_zip(zips.Archive(source, start, stop), keep_parameters, cache)
         return _load_legacy(source, start, stop, keep_parameters)
     except EndedEarlyError:
         raise faults.TRUNCATED.error(
@@ -86,7 +86,7 @@ def _storage(kind: Global, source: Source, offset: int, count: int, big_endian: 
     return Instance(kind, (View(source, offset, dtype, (count,), (dtype.itemsize,), big_endian),), how="external")
 
 
-def _load_zip(archive: zips.Archive, keep_parameters: bool, twins: _Twins) -> Loaded:
+def _load_zip(archive: zips.Archive, keep_parameters: bool, cache: _Twins) -> Loaded:
     root = next(iter(archive.entries), "").partition("/")[0]
     if f"{root}/data.pkl" not in archive.entries:
         raise faults.UNRECOGNISED.error("unknown format: it is a zip archive, but torch.save did not write it")
@@ -114,14 +114,14 @@ def _load_zip(archive: zips.Archive, keep_parameters: bool, twins: _Twins) -> Lo
         return storages[key]
 
     pickled = archive.read(f"{root}/data.pkl")
-    if (likeness := (pickled, len(archive.entries))) in twins:
-        tree, objects = twins[likeness]
+    if (cache_key := (pickled, len(archive.entries))) in cache:
+        tree, objects = cache[cache_key]
     else:
         unpickler = Unpickler(pickled, Rebuilder(keep_parameters).makers, external)
         tree, objects = unpickler.load(), unpickler.objects
         if not checksums:
-            twins.clear()
-            twins[likeness] = tree, objects
+            cache.clear()
+            cache[cache_key] = tree, objects
     findings = call_findings(objects, archive.source)
     if not archive.has_checksums:
         checksums = []
@@ -132,7 +132,7 @@ def _load_zip(archive: zips.Archive, keep_parameters: bool, twins: _Twins) -> Lo
 
 
 def _load_legacy(source: Source, start: int, stop: int, keep_parameters: bool) -> Loaded:
-    """Where a storage lies is known only after the pickle that names it, so the pickles are read twice."""
+    """Storage offsets are known only after the pickles end, so the pickles are parsed twice."""
     places: dict[str, int] = {}
     storages: dict[str, Instance] = {}
 

@@ -1,4 +1,4 @@
-"""Telling the model from the other tensors in a saved tree. Structure decides; key names only break ties."""
+"""Finding the model among the tensors of a saved tree. Structure decides, and key names only break a draw."""
 
 from __future__ import annotations
 
@@ -86,22 +86,25 @@ def find_model(nodes: list[tuple[Path, Any]], wanted: str | None) -> tuple[Path,
         if wanted not in roots:
             raise unknown_choice("model key", wanted, roots)
         return roots[wanted], below(roots[wanted], networks)
-    firsts = [network for network in networks if not _COPY_KEY.search(dotted(network.path).lower())]
-    paths = {network.path for network in firsts}
+    non_copies = [network for network in networks if not _COPY_KEY.search(dotted(network.path).lower())]
+    paths = {network.path for network in non_copies}
     originals = [
-        n for n in networks if n.path in paths or not any(n.resembles(first) for first in firsts if first.size)
+        n for n in networks if n.path in paths or not any(n.resembles(first) for first in non_copies if first.size)
     ]
     originals = [network for network in originals if network.size] or originals
     state_dicts = [network for network in originals if network.is_state_dict]
     largest = max((network.size for network in originals), default=0)
-    serious = state_dicts or [network for network in originals if 2 * network.size >= largest]
+    candidates = state_dicts or [network for network in originals if 2 * network.size >= largest]
     called_model = [
-        path for path, _ in nodes if path and _MODEL_KEY.fullmatch(dotted(path[-1:]).lower()) and below(path, serious)
+        path
+        for path, _ in nodes
+        if path and _MODEL_KEY.fullmatch(dotted(path[-1:]).lower()) and below(path, candidates)
     ]
     outermost = [path for path in called_model if len(path) == min(map(len, called_model))]
     root = outermost[0] if len(outermost) == 1 else ()
-    # Beside state dicts, loose tensors are not the model; with none, the model is a nest of plain dicts.
+    # If there are state dicts, loose tensors are not the model. Otherwise the model is nested plain dicts.
     chosen = below(
-        root, state_dicts or (originals if root or len(serious) > 1 or serious[:1] == originals[:1] else serious)
+        root,
+        state_dicts or (originals if root or len(candidates) > 1 or candidates[:1] == originals[:1] else candidates),
     )
     return (chosen[0].path if len(chosen) == 1 else root), chosen

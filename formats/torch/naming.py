@@ -1,7 +1,7 @@
 """Giving parameter names to the entries of optimizers that were saved by index.
 
-Shapes can refute a map but not prove it, so a map is taken only if it fits a known order, and no other usual order
-gives another.
+Shapes can rule out a mapping but cannot prove it. So a mapping is accepted only if it fits a known parameter order,
+and no other common order gives a different one.
 """
 
 from __future__ import annotations
@@ -56,8 +56,8 @@ def name_entries(
     `state_dict()`; otherwise the order comes from the model's family. `by_script` says that a training script, which
     may sort its parameters, built the optimizer. Options `frozen` and `param_order` apply.
     """
-    nameless = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(o.params)]
-    if not nameless:
+    unnamed = [o for o in checkpoint.optimizers if o.groups and o.unnamed and len(o.unnamed) == len(o.params)]
+    if not unnamed:
         return
     # The version in a config from elsewhere is not that of the run.
     facts = {key: value for key, value in request.facts.items() if key != "transformers_version"}
@@ -67,20 +67,22 @@ def name_entries(
         orders = [Order([name for group in given for name in group], _GIVEN)]
     else:
         orders = [Order(parameters(model), _STORED)] if stored_order else parameter_orders(model)
-    rivals = [rival for order in orders for rival in _reordered(order)] if by_script and not given else []
+    alternatives = (
+        [alternative for order in orders for alternative in _reordered(order)] if by_script and not given else []
+    )
     if stored_order and not given and orders[0].names == sorted(orders[0].names):
         # A state dict that has been through safetensors is sorted, whatever order the model had.
-        rivals += parameter_orders(model)
+        alternatives += parameter_orders(model)
     frozen = frozen_names(model, request.options)
     suffix = ", without what --frozen names" if frozen else ""
-    orders, rivals = (
+    orders, alternatives = (
         [o._replace(names=[name for name in o.names if name not in frozen], source=o.source + suffix) for o in each]
-        for each in (orders, rivals)
+        for each in (orders, alternatives)
     )
     shapes = {name: tensor.shape for name, tensor in model.weights.items()}
-    fits = [_only_fit(o, orders, rivals, shapes) if orders else _Fit(None, why_unknown(model)) for o in nameless]
+    fits = [_only_fit(o, orders, alternatives, shapes) if orders else _Fit(None, why_unknown(model)) for o in unnamed]
     claims = Counter(name for fit in fits for name in fit.names or ())
-    for optimizer, (names, how) in zip(nameless, fits, strict=True):
+    for optimizer, (names, how) in zip(unnamed, fits, strict=True):
         if (given or frozen) and how.startswith(DOES_NOT_FIT):
             raise UsageError(how, remedy="Check --frozen and --param-order against the training script.")
         contested = any(claims[name] > 1 for name in names or ())
@@ -155,7 +157,7 @@ def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
 
 
 def _reordered(order: Order) -> list[Order]:
-    """What scripts do to `named_parameters()`, as minGPT sorts them."""
+    """The other orders that scripts use. minGPT, for one, sorts its parameters by name."""
     return [
         Order(sorted(order.names), "the order of their names"),
         Order(sorted(order.names, key=natural_order), "the order of their names"),
@@ -163,10 +165,12 @@ def _reordered(order: Order) -> list[Order]:
     ]
 
 
-def _only_fit(optimizer: Optimizer, orders: list[Order], rivals: list[Order], shapes: Mapping[str, Shape]) -> _Fit:
-    """A map that uses every parameter wins; one that leaves some out counts only if nothing else could be left out.
+def _only_fit(
+    optimizer: Optimizer, orders: list[Order], alternatives: list[Order], shapes: Mapping[str, Shape]
+) -> _Fit:
+    """The one mapping that fits. One that omits parameters counts only if no other choice of them fits.
 
-    `rivals` never give the names, but a map stands only if none of them gives others.
+    `alternatives` never supply the names. They only reject a mapping, by fitting with different names.
     """
     wanted = [
         [parameter_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params
@@ -174,16 +178,18 @@ def _only_fit(optimizer: Optimizer, orders: list[Order], rivals: list[Order], sh
     searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
     count, available = len(optimizer.params), len(orders[0].names)
     for search in searches:
-        fits, others = ([fit for order in each for fit in search(order, wanted, shapes)] for each in (orders, rivals))
+        fits, others = (
+            [fit for order in each for fit in search(order, wanted, shapes)] for each in (orders, alternatives)
+        )
         if not fits and others and search is _whole_fits:
             return _Fit(None, f"{DOES_NOT_FIT} in {orders[0].source}, but do in {others[0].how}")
         if fits:
-            rival = next((fit for fit in (*fits, *others) if fit.names != fits[0].names), None)
-            if fits[0].names and not rival:
+            conflict = next((fit for fit in (*fits, *others) if fit.names != fits[0].names), None)
+            if fits[0].names and not conflict:
                 return fits[0]
-            if count < available and not (rival and rival in others and fits[0].names):
+            if count < available and not (conflict and conflict in others and fits[0].names):
                 return _Fit(None, f"it covers {count} of {available} parameters, and the files do not say which")
-            ways = f": {fits[0].how}; or {rival.how}" if rival else ""
+            ways = f": {fits[0].how}; or {conflict.how}" if conflict else ""
             return _Fit(None, f"its groups fit the parameters in more than one way{ways}".replace(_FORCED, ""))
     return _Fit(None, f"{DOES_NOT_FIT}: {count} entries were tried on {available} parameters in {orders[0].source}")
 
@@ -216,7 +222,7 @@ def _whole_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> It
 
 
 def _partial_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
-    """Each group is any part of the order. The choice is forced where the earliest and the latest one coincide."""
+    """Match each group to a subsequence of the order. The match is unique if the earliest and latest are equal."""
     chosen: list[str] = []
     forced = True
     for group in wanted:

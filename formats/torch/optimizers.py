@@ -24,7 +24,7 @@ from ..codecs.pickles.numpy_values import count, number
 from .tensors import unwrapped
 
 _ENGINES_MASTER = "master_param"
-"""Transformer Engine's name for both."""
+"""Transformer Engine's slot name, for both a master weight and its remainder."""
 _STATE_DICT = {"state": dict, "param_groups": [{"params": list | tuple}]}
 
 
@@ -40,9 +40,9 @@ def is_scheduler(node: object) -> bool:
     )
 
 
-def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = None) -> Optimizer:
-    """Entries are named where the dict names them, and `#<index>` otherwise. `spelled` maps stored names to ours."""
-    spelled = spelled or {}
+def read_optimizer(tree: Mapping[str, Any], renames: Mapping[str, str] | None = None) -> Optimizer:
+    """Entries are named where the dict names them, and `#<index>` otherwise. `renames` maps stored names to ours."""
+    renames = renames or {}
     optimizer = Optimizer()
     names: dict[Any, str] = {}
     for group in expect(tree, _STATE_DICT, "optimizer")["param_groups"]:
@@ -52,14 +52,14 @@ def read_optimizer(tree: Mapping[str, Any], spelled: Mapping[str, str] | None = 
         for key, given in zip(keys, group.get("param_names") or keys, strict=True):
             if not isinstance(key, int | str) or key in names:
                 raise faults.MALFORMED.error("the optimizer's groups list a parameter twice, or by no index or name")
-            names[key] = spelled.get(given, given) if isinstance(given, str) else f"#{len(names)}"
+            names[key] = renames.get(given, given) if isinstance(given, str) else f"#{len(names)}"
         settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
         optimizer.groups.append(Group([names[key] for key in keys], settings))
     for key, slots in tree["state"].items():
         if key not in names and not isinstance(key, str):
             names[key] = f"#{len(names)}"
             optimizer.named_by = "it has state for an index that no group lists"
-        name = names.get(key) or spelled.get(key, key)
+        name = names.get(key) or renames.get(key, key)
         entries = slots.items() if isinstance(slots, dict) else [("value", slots)]
         entry = optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
         if isinstance(master := entry.get(_ENGINES_MASTER), Tensor) and entry.keys().isdisjoint(MASTER_SLOTS):
@@ -134,5 +134,5 @@ def optimizer_tree(
 
 
 def _own(value: Any) -> Any:
-    """torch counts steps in place, so entries that share a scalar would each advance it."""
+    """Copy a tensor. torch increments `step` in place, so entries must not share one."""
     return copy(value) if isinstance(value, Tensor) else value

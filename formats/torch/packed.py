@@ -103,14 +103,13 @@ class _Densified(Source):
             coordinates = list(self.indices[0][:, start:stop].numpy())
         else:
             outer = np.searchsorted(self.indices[0].numpy(), np.arange(start, stop), side="right") - 1
-            coordinates = [outer, self.indices[1][start:stop].numpy().astype("i8")][
-                :: 1 if self.layout.endswith("r") else -1
-            ]
+            coordinates = [outer, self.indices[1][start:stop].numpy().astype("i8")]
+            if not self.layout.endswith("r"):
+                coordinates.reverse()
         if self.layout in ("bsr", "bsc"):
             height, width = self.values.shape[1:3]
             rows, columns = (axis[:, None, None] for axis in coordinates)
             coordinates = [rows * height + np.arange(height)[:, None], columns * width + np.arange(width)]
         inner = prod(self.shape[len(coordinates) :])
-        return np.asarray(np.ravel_multi_index(coordinates, self.shape[: len(coordinates)]))[
-            ..., None
-        ] * inner + np.arange(inner)
+        starts = np.asarray(np.ravel_multi_index(coordinates, self.shape[: len(coordinates)])) * inner
+        return starts[..., None] + np.arange(inner)

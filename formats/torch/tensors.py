@@ -94,7 +94,7 @@ def _first(tensor: Any, *_: Any) -> Any:
 
 
 class Rebuilder:
-    """Equal views of one storage become one `Tensor` object, which is how ties show."""
+    """Equal views of one storage become the same `Tensor` object, so ties can be found by identity."""
 
     def __init__(self, keep_parameters: bool) -> None:
         self._views: dict[tuple[Any, ...], Tensor] = {}

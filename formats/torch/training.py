@@ -31,17 +31,10 @@ from .tensors import unwrapped
 
 NATIVE = "torch"
 ORDER_LOST = "state_dict_is_unordered"
-"""Marks an optimizer without names beside weights from another format, whose order says nothing about its indices."""
+"""Marks an unnamed optimizer whose weights came from another format, so their order cannot name its entries."""
 _STEP_KEYS = (
-    "global_step",
-    "global_steps",
-    "step",
-    "steps",
-    "iter_num",
-    "iteration",
-    "num_updates",
-    "train_step",
-    "iter",
+    *("global_step", "global_steps", "step", "steps"),
+    *("iter_num", "iteration", "num_updates", "train_step", "iter"),
 )
 _LOSS_KEYS = ("best_loss", "best_val_loss")
 
@@ -59,11 +52,11 @@ def read_file(path: Location, request: ReadRequest) -> Checkpoint:
 
 
 def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | None = None) -> Checkpoint:
-    """The checkpoint in a tree. `native` keeps the tree, with holes for what the checkpoint now holds."""
+    """The checkpoint in a tree. `native` keeps the tree, with a `Ref` in place of each weight and optimizer."""
     checkpoint = Checkpoint()
     nodes = list(containers(tree))
     root, models = find_model(nodes, request.options.get("model_key"))
-    prefixes = {model.path: f"{dotted(model.path[len(root) :])}." * (model.path != root) for model in models}
+    prefixes = {model.path: "" if model.path == root else f"{dotted(model.path[len(root) :])}." for model in models}
     named: dict[str, Any] = {}
     spellings: dict[str, dict[str, str]] = {}
     for model in models:
@@ -72,22 +65,24 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         spellings[prefix] = {name: prefix + plain for name, plain in names.items() if name not in of_wrapper}
         named |= {ours: model.tensors[name] for name, ours in spellings[prefix].items()}
     add_weights(checkpoint, named, file)
-    holes = {id(named[name]): Ref("weight", name) for name in checkpoint.weights}
+    refs = {id(named[name]): Ref("weight", name) for name in checkpoint.weights}
 
     styles = []
     for _, node in nodes:
         if is_optimizer(node):
-            holes[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
-            meant = _meanings(node, spellings, checkpoint)
-            checkpoint.optimizers.append(read_optimizer(node, {n: spellings[prefix][n] for n, prefix in meant.items()}))
-            styles.append(_style_of(node, set(meant.values())))
+            refs[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
+            owners = _meanings(node, spellings, checkpoint)
+            checkpoint.optimizers.append(
+                read_optimizer(node, {n: spellings[prefix][n] for n, prefix in owners.items()})
+            )
+            styles.append(_style_of(node, set(owners.values())))
     others = checkpoint.extras if models else checkpoint.weights
-    for where, node in walk(map_tree(tree, lambda node: holes.get(id(node), node))):
-        if isinstance(node, Tensor) and id(node) not in holes and not (models and is_bookkeeping(where, node)):
+    for where, node in walk(map_tree(tree, lambda node: refs.get(id(node), node))):
+        if isinstance(node, Tensor) and id(node) not in refs and not (models and is_bookkeeping(where, node)):
             name = dotted(where).removesuffix(".args.0") or "tensor"
-            name += f"#{len(others)}" * (name in others)
+            name += f"#{len(others)}" if name in others else ""
             others[name] = node
-            holes[id(node)] = Ref("extra" if models else "weight", name)
+            refs[id(node)] = Ref("extra" if models else "weight", name)
     if isinstance(tree, dict) and isinstance(sizes := tree.get("model_args"), dict):
         checkpoint.config = {key: sizes[key] for key in ("n_head", "n_layer", "n_embd") if type(sizes.get(key)) is int}
     if note:
@@ -103,7 +98,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
         checkpoint.details["model key"] = some(keys)
     checkpoint.native[NATIVE] = {
-        "tree": map_tree(tree, lambda node: holes.get(id(node), node)),
+        "tree": map_tree(tree, lambda node: refs.get(id(node), node)),
         "models": list(prefixes.items()),
         "names": list(checkpoint.weights),
         "ties": dict(checkpoint.ties),
@@ -115,9 +110,9 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
 
 
 def _meanings(node: dict[str, Any], spellings: dict[str, dict[str, str]], checkpoint: Checkpoint) -> dict[str, str]:
-    """For each name that an optimizer stores, the prefix of the network that it means.
+    """For each parameter name in an optimizer, the prefix of the network that it belongs to.
 
-    Several networks may have a `0.weight`. It then means one only if that alone has all the names and their shapes.
+    If several networks have the name, such as `0.weight`, only one may have all the optimizer's names and shapes.
     """
     if len(spellings) == 1:
         ((prefix, names),) = spellings.items()
@@ -134,7 +129,7 @@ def _meanings(node: dict[str, Any], spellings: dict[str, dict[str, str]], checkp
 
 
 def _style_of(node: dict[str, Any], prefixes: set[str]) -> dict[str, Any]:
-    """`prefixes` are those of our names that the optimizer's own lack."""
+    """How an optimizer is stored. `prefixes` are the network prefixes that its parameter names omit."""
     groups, omitted = node["param_groups"], sorted(prefixes - {""}, reverse=True)
     return {
         **({"omitted_prefixes": omitted} if omitted else {}),
