@@ -52,7 +52,7 @@ def _parts(piece: Piece, axis: int, count: int, rank_stride: int) -> list[Piece]
     return [
         Piece(
             piece.rank + index * rank_stride,
-            [start + index * sizes[0] * (n == axis) for n, start in enumerate(piece.offsets)],
+            [start + index * sizes[0] if n == axis else start for n, start in enumerate(piece.offsets)],
             part,
         )
         for index, part in enumerate(piece.tensor.split(sizes, axis))

@@ -26,8 +26,8 @@ def implied_paths(entries: Mapping[str, Any]) -> dict[str, Path]:
     grouped = [match for key in entries if (match := re.fullmatch(r"(.+)\.param_groups\.(.+)\.(\w+)", key))]
     optimizers = {match[1]: match[2].isdigit() for match in grouped}
     schedulers = {key.removesuffix(".last_epoch") for key in entries if key.endswith(".last_epoch")}
-    listed = (entries[match[0]] if match[3] == "params" else [match[2]] * (not match[2].isdigit()) for match in grouped)
-    names = {name for group in listed for name in group if isinstance(name, str)}
+    names = {name for match in grouped if match[3] == "params" for name in entries[match[0]] if isinstance(name, str)}
+    names |= {match[2] for match in grouped if match[3] != "params" and not match[2].isdigit()}
     shortest = min(sorted(names), key=len, default="")
     prefixes = (key.removesuffix(shortest) for key in entries if shortest and key.endswith(f".{shortest}"))
     model = next((prefix for prefix in prefixes if all(prefix + name in entries for name in names)), None)

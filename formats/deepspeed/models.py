@@ -203,7 +203,7 @@ class ModelFiles:
         self.checkpoint.ties |= ties
 
     def read_sliced_weights(self, masters: Mapping[str, Tensor]) -> None:
-        """Stage 3 stores placeholders. Trained weights are cast from the masters, and frozen ones joined from slices."""
+        """Stage 3 stores placeholders. Trained weights are cast from masters, and frozen ones joined from slices."""
         checkpoint, path = self.checkpoint, self.paths[0]
         frozen = shapes_in(self.first.get("frozen_param_shapes") or {}, path)
         shared, buffers = self.first.get("shared_params") or {}, set(self.first.get("buffer_names") or ())

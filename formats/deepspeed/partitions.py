@@ -60,7 +60,9 @@ class EndToEnd:
         found: list[dict[str, tuple[int, int]]] = [{} for _ in range(self.ranks)]
         for (name, shape), start in zip(self.shapes.items(), self._starts, strict=True):
             stop = start + prod(shape)
-            for rank in range(start // self.size, -(-stop // self.size)) if stop > start else ():
+            if stop == start:
+                continue
+            for rank in range(start // self.size, -(-stop // self.size)):
                 low, high = max(start, rank * self.size), min(stop, (rank + 1) * self.size)
                 found[rank][name] = (high - low, low - rank * self.size)
         return found

@@ -212,7 +212,7 @@ class Target:
         return None if self.stage in (1, 2) else {"cur_scale": 1.0, "dynamic": False}
 
     def _resolve_round_robin(self, given: dict[str, Any]) -> None:
-        """The source does not show whether it used `round_robin_gradients`. Use --ds-config, or refuse if it matters."""
+        """Take `round_robin_gradients`, which the source does not show, from --ds-config, or refuse if it matters."""
         groups, ranks = self.optimizer.groups, self.checkpoint.layout.dp or 1
         undone = [Group(before_round_robin(group.params, ranks), group.settings) for group in groups]
         if given:

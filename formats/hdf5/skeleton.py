@@ -65,7 +65,9 @@ def save(tensors: Mapping[str, Tensor], attributes: Mapping[str, Mapping[str, An
             if tensor.nbytes:
                 offsets[dataset.id.get_offset()] = tensor
         for path, values in attributes.items():
-            for key, value in values.items() if not path or path in file else ():
+            if path and path not in file:
+                continue
+            for key, value in values.items():
                 # Do not overwrite the dtype and name attributes set above.
                 if key not in (held := file[path or "/"].attrs):
                     held[key] = value.numpy() if isinstance(value, Tensor) else value

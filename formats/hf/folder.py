@@ -75,7 +75,8 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
         tree = load_file(path).into(checkpoint)
         named = named_tensors(tree)
         add_weights(checkpoint, named, path)
-        for key, value in tree.items() if isinstance(tree, dict) else ():
+        entries = tree if isinstance(tree, dict) else {}
+        for key, value in entries.items():
             if isinstance(value, dict | list) and any(isinstance(node, Tensor) for _, node in walk(value)):
                 message = f"the tensors nested in {key} are no entries of a state dict, and are not read"
                 remedy = "Give this file as the path."

@@ -1,4 +1,4 @@
-"""Any optimizer in the groups and order that Trainer builds, since `load_state_dict` matches entries by position."""
+"""Arranging an optimizer in Trainer's groups and order, since `load_state_dict` matches entries by position."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequ
 
 
 def _own_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Group] | None:
-    """The groups in the order that Trainer saved, if they hold no other parameters than they did then."""
+    """The groups in the order that Trainer saved. None if a group has gained a parameter since."""
     if saved is None or len(saved) != len(optimizer.groups):
         return None
     groups = []
@@ -81,8 +81,10 @@ def _regroup(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest
     given = given_order(checkpoint, request.options)
     lists = given if len(given) > 1 else _trainer_groups(checkpoint, given, converted, report)
     placed = {name for names in lists for name in names}
-    if strays := [name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed]:
-        report.lose(f"the optimizer has state for {some(strays)}, which Trainer's model has no parameter for")
+    if unexpected := [
+        name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed
+    ]:
+        report.lose(f"the optimizer has state for {some(unexpected)}, which Trainer's model has no parameter for")
     if frozen := [name for names in lists for name in names if name not in settings]:
         report.add("note", f"the optimizer leaves out {some(frozen)}: freeze the same parameters to resume")
     groups = []
@@ -99,7 +101,7 @@ def _regroup(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest
 
 
 def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report) -> Optimizer:
-    """torch's Adam does not load moments that have no count beside them."""
+    """Add a `step` to each entry that lacks one. torch's Adam cannot load moments without it."""
     uncounted = [name for name, slots in optimizer.state.items() if "exp_avg_sq" in slots and "step" not in slots]
     if not uncounted or optimizer.presumed_kind() not in ADAMS:
         return optimizer
@@ -113,32 +115,34 @@ def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report
 def _trainer_groups(
     checkpoint: Checkpoint, given: list[list[str]], groups: list[Group], report: Report
 ) -> tuple[list[str], list[str]]:
-    """In the model's order; for an unknown model, in one that both the weights and the optimizer bear out."""
+    """Trainer's two groups in the model's order. For an unknown model, the weights and optimizer must agree on it."""
     orders = parameter_orders(checkpoint)
     if given:
         return orders[0]._replace(names=given[0]).trainer_groups() if orders else _groups_by_name(checkpoint, given[0])
-    is_open = len({repr(order.trainer_groups()) for order in orders}) > 1 and not checkpoint.config.get("model_type")
-    if is_open or not orders:
+    is_ambiguous = len({repr(order.trainer_groups()) for order in orders}) > 1 and not checkpoint.config.get(
+        "model_type"
+    )
+    if is_ambiguous or not orders:
         lists = [group.params for group in groups]
         names = [name for group in lists for name in group]
         places = {name: place for place, name in enumerate(checkpoint.weights)}
         if places.keys() >= set(names):
-            # A script may sort its parameters, and a container its tensors, so a sorted order shows nothing.
+            # Scripts sort parameters and containers sort tensors, so a sorted order proves nothing.
             is_sorted = all(group == sorted(group) for group in lists)
             agree = all(group == sorted(group, key=places.__getitem__) for group in lists)
-            is_shown = not is_sorted or (agree and list(places) != sorted(places))
-            if is_shown and tuple(lists) == decay_groups(names):
+            is_informative = not is_sorted or (agree and list(places) != sorted(places))
+            if is_informative and tuple(lists) == decay_groups(names):
                 report.add("assumed", "that the source's two groups, which follow Trainer's rule, are in its order")
                 return decay_groups(names)
-            if is_shown and agree:
+            if is_informative and agree:
                 report.add("note", "the parameters are in the order that the stored weights and the optimizer share")
                 return _groups_by_name(checkpoint, sorted(names, key=places.__getitem__))
     return parameter_order(checkpoint).trainer_groups()
 
 
 def _groups_by_name(checkpoint: Checkpoint, names: list[str]) -> tuple[list[str], list[str]]:
-    """Trainer also spares every `nn.LayerNorm` from decay, whatever its name."""
-    decayed, spared = decay_groups(names)
+    """Split by name, or refuse: Trainer also exempts every `nn.LayerNorm` from decay, which names do not show."""
+    decayed, not_decayed = decay_groups(names)
     weights = checkpoint.with_aliases()
     vectors = [name for name in decayed if name.endswith(".weight") and name in weights and weights[name].ndim == 1]
     if unclear := [name for name in vectors if name.removesuffix("weight") + "running_mean" not in weights]:
@@ -146,7 +150,7 @@ def _groups_by_name(checkpoint: Checkpoint, names: list[str]) -> tuple[list[str]
             f"Trainer's groups depend on whether {some(unclear)} belongs to a LayerNorm, which the files do not show",
             remedy="Pass --param-order with two JSON lists: the decayed parameters, then the biases and LayerNorms.",
         )
-    return decayed, spared
+    return decayed, not_decayed
 
 
 def _convert_groups(checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
@@ -169,7 +173,7 @@ def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimiz
         report.lose("the source's Adam has no bias correction, and Trainer's has")
     if (peak := _peak(source, rate, optimizer, checkpoint.facts.get("learning_rate"))) is not None:
         settings["initial_lr"] = peak
-    # Bias correction stays ahead of the step for good, and Trainer saves a group's unknown keys again.
+    # Adam's step stays ahead of the global step by this much. Trainer keeps a group's unknown keys when it saves.
     return settings | {key: value for key, value in optimizer.rule.items() if key == EXTRA_STEPS and value}
 
 

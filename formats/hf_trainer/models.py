@@ -107,7 +107,7 @@ def read_sharded(folder: Location, key: str, checkpoint: Checkpoint, request: Re
 
 
 def add_second_copy(folder: Location, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
-    """Beside FSDP's full state, which a resume loads, lies a model folder for `from_pretrained`."""
+    """Record the model folder beside FSDP's full state dict as a replica, so that the two are compared."""
     if not any(map(folder.glob, WEIGHT_PATTERNS)):
         return
     copy = Checkpoint(checksums=checkpoint.checksums, findings=checkpoint.findings)
@@ -124,7 +124,7 @@ def live_adapter_name(name: str) -> str:
     if not _LORA.search(name):
         remedy = "Pass --fsdp none."
         raise RefusedError("only LoRA's own weights can be given FSDP's names", tensor=name, remedy=remedy)
-    return _LORA.sub(r"\g<0>.default", name) + ".weight" * name.endswith("magnitude_vector")
+    return _LORA.sub(r"\g<0>.default", name) + (".weight" if name.endswith("magnitude_vector") else "")
 
 
 def model_files(saved: Checkpoint, live: Checkpoint, form: str, request: WriteRequest) -> list[OutputFile]:

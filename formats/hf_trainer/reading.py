@@ -57,7 +57,7 @@ class _Origin(NamedTuple):
     """What the files say of the order in which the optimizer got its parameters."""
 
     order: list[str] | None
-    """That of the state dict, if it is kept."""
+    """The order of the state dict, if the files keep it."""
     by_script: bool
 
 
@@ -106,7 +106,8 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
 
 def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
     """safetensors leaves a tied name out, and FSDP stores a copy under it."""
-    for alias, owner in config_ties(config, checkpoint.with_aliases()).items() if not is_adapter(checkpoint) else ():
+    ties = {} if is_adapter(checkpoint) else config_ties(config, checkpoint.with_aliases())
+    for alias, owner in ties.items():
         if alias in checkpoint.ties or owner not in checkpoint.weights:
             continue
         if alias in checkpoint.weights:
@@ -117,9 +118,9 @@ def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
 
 
 def _views(stored: Checkpoint, config: Mapping[str, Any], versions: tuple[int, int]) -> tuple[Checkpoint, list[_View]]:
-    """The model under its saved names, and its views, the likelier first.
+    """The model under its saved names, and its in-memory form for each possible version, the likelier first.
 
-    The config's version may be that of the model which the run started from, but stored live names show it.
+    The config's version may be that of the base model. Weights stored under live names settle it.
     """
     forms = ((version, LiveNames(stored, config, version).to_saved(stored)) for version in versions)
     shown, saved = next((form for form in forms if form[1] is not stored), (None, stored))
@@ -154,7 +155,7 @@ def _keeps_order(folder: Location) -> bool:
 def _add_optimizer(
     checkpoint: Checkpoint, tree: Any, views: list[_View], request: ReadRequest, origin: _Origin
 ) -> tuple[_View, list[list[str]]]:
-    """Add it under the saved names. The result is the view that it fits, and its groups in that view's names."""
+    """Add the optimizer under the saved names. Returns the view that it fits, and its groups in that view's names."""
     model_type = {**checkpoint.config, **request.facts}.get("model_type")
     optimizer = read_optimizer(tree)
     newest = max(views, key=lambda view: view.version)

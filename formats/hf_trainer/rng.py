@@ -77,7 +77,7 @@ def _fresh(seed: int, like: dict[str, Any], count: int, report: Report) -> dict[
 
 
 def _for_devices(key: str, value: Any, count: int) -> Any:
-    """One process stores the state of its device, and one of several processes the states of all devices."""
+    """A single process stores its own device's RNG state. With several, each stores a list for all devices."""
     states = value if isinstance(value, list) else [value]
     if key == "xla" or not states:
         return value

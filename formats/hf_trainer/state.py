@@ -40,7 +40,7 @@ _CONTROL = ("should_epoch_stop", "should_evaluate", "should_log", "should_save",
 
 
 def best_folder(folder: Location) -> str | None:
-    """The name of the checkpoint that this one calls the best. A damaged file is for `read` to report."""
+    """The folder name in `best_model_checkpoint`. None for a damaged file, which `read` reports."""
     try:
         best = (folder / STATE_FILE).read_json().get("best_model_checkpoint")
     except DamagedError:
@@ -148,7 +148,7 @@ def _rng_files(checkpoint: Checkpoint, processes: int, gaudi: bool | None, repor
     if gaudi is False and any("hpu" in state for state in states):
         report.add("dropped", "the hpu RNG state")
         states = [{key: value for key, value in state.items() if key != "hpu"} for state in states]
-    return {f"rng_state{f'_{rank}' * (processes > 1)}.pth": state for rank, state in enumerate(states)}
+    return {f"rng_state_{rank}.pth" if processes > 1 else "rng_state.pth": state for rank, state in enumerate(states)}
 
 
 def _scheduler(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:
@@ -171,7 +171,7 @@ def _scheduler(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:
         "_last_lr": [number(group.get("lr")) for group in settings],
         "lr_lambdas": [None] * len(settings),
     }
-    # Where the peak is unknown it is left out, so that the resumed run's learning_rate stands.
+    # Omit an unknown peak rate, so that the resumed run's learning_rate applies.
     bases = [number(group.get("initial_lr")) for group in settings]
     if None not in bases:
         made["base_lrs"] = bases

@@ -45,7 +45,7 @@ class _Target(NamedTuple):
 def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     native, report = checkpoint.native.get(NATIVE, {}), request.report
     target = _target(native, request)
-    # A Trainer run that comes back from a container keeps its processes, and so their RNG state.
+    # A Trainer run read back from a container keeps its process count, and so its RNG states.
     own_ranks = native.get("processes") or sum(map(is_trainers, checkpoint.trainer.rng))
     request = request._replace(layout=request.layout._replace(dp=request.layout.dp or own_ranks or 1))
     if native.get("torch files") and target.version == 4:
@@ -60,7 +60,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if is_adapter(saved):
         files = [OutputFile(name, [data]) for name, data in saved.files.items()]
     else:
-        # The script builds the model, so a config of just the few keys that the user gave is not held against it.
+        # The script builds the model, so a partial config with no `architectures` is not checked against.
         require_fit(saved, config if "architectures" in config else {}, request)
         resumes_in_5 = request.with_state and target.version == 5
         files = companion_files(saved, request, _with_one_scaling(config) if resumes_in_5 else config)
@@ -126,7 +126,7 @@ def _config(checkpoint: Checkpoint, target: _Target, report: Report) -> dict[str
 
 
 def _with_one_scaling(config: dict[str, Any]) -> dict[str, Any]:
-    """Trainer 5 parses the config with the base class as it resumes, which crashes on these in version 4's spelling."""
+    """Convert `rope_scaling` to `rope_parameters`. Trainer 5 crashes on version 4's form as it resumes."""
     scaling = config.get("rope_scaling")
     kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
     if kind not in ("llama3", "yarn", "longrope") or "rope_theta" not in config:
@@ -138,10 +138,8 @@ def _with_one_scaling(config: dict[str, Any]) -> dict[str, Any]:
 def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
     if not request.with_state:
         return checkpoint
-    names, source_version = (
-        LiveNames(checkpoint, version=target.version),
-        checkpoint.native.get(NATIVE, {}).get("version"),
-    )
+    names = LiveNames(checkpoint, version=target.version)
+    source_version = checkpoint.native.get(NATIVE, {}).get("version")
     live = names.to_live(checkpoint)
     if skipped := [name for name in names.unknown if name not in live.weights]:
         message = f"a resume skips {some(skipped, 2)}, which ckpttool cannot put together from the saved tensors"
@@ -183,7 +181,7 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
 
 
 def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:
-    """Whether a reader could not work the names out. Trainer loads `param_names` and saves them again."""
+    """Whether to store `param_names`, because a reader could not infer them. Trainer keeps them when it saves."""
     written = [group.params for group in optimizer.groups if group.params]
     # An adapter's folder has no config to name its family.
     as_read = replace(checkpoint, config={}) if is_adapter(checkpoint) else checkpoint

@@ -123,7 +123,7 @@ class InfiniTrain(Format):
             return "changes" if layout.pp != 1 else "fine"
         if axis == "zero":
             return "fine" if layout.zero is None or bool(degree) == bool(layout.zero) else "aborts"
-        # The seed checks no degree. Between two DP sizes above 1 the names and shapes agree, so it goes on.
+        # The seed generations check no parallel degree, and load wherever the names and shapes still agree.
         is_seed = str(checkpoint.native.get(self.name, {}).get("generation")).startswith("seed")
         if is_seed and axis == "dp" and degree < (layout.dp or 1) and (degree > 1 or layout.pp != 1):
             return "changes"
@@ -135,4 +135,4 @@ def _problem(step: Location) -> str | None:
     unfinished = next((leaf for leaf in _leaves(step) if STATE_FILE not in leaf.names()), None)
     if unfinished is None:
         return None
-    return f"{STATE_FILE} is missing" + f" from {unfinished.name}" * (unfinished != step)
+    return f"{STATE_FILE} is missing" + ("" if unfinished == step else f" from {unfinished.name}")

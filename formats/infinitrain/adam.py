@@ -84,7 +84,7 @@ def whole(file: AdamFile, stage: Stage, build: Build, shapes: Mapping[str, Shape
 
 
 def joined(files: Sequence[AdamFile], stage: Stage, build: Build, shapes: Mapping[str, Shape]) -> Entries:
-    """The slots, by local name, that the ranks of one ZeRO group share."""
+    """Join the pieces of one ZeRO group's ranks into slots by local name."""
     sizes = {name: prod(shape) for name, shape in shapes.items()}
     parts: dict[str, list[dict[str, Tensor]]] = {}
     for file, pieces in zip(files, zero_pieces(stage.buffers(build), sizes, len(files)), strict=True):

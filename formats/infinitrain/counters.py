@@ -65,7 +65,7 @@ def _last_rate(checkpoint: Checkpoint, old: Mapping[str, Any]) -> Any:
 def _dimensions(
     checkpoint: Checkpoint, target: Target, old: Mapping[str, Any], request: WriteRequest
 ) -> dict[str, Any]:
-    """Resume compares these with the program's built-in ones, not with the model, so the source's must stay."""
+    """The dimensions to record. A resume compares them with the program's built-in ones, so keep the source's."""
     model = target.model
     if request.options.get("infinitrain_stock"):
         return dict(zip(DIMENSIONS, STOCK[model.family], strict=True))
@@ -152,7 +152,7 @@ def scheduler_entries(checkpoint: Checkpoint, target: Target, report: Report) ->
     moved = scheduler["last_epoch"] - entries["last_step"][1]
     if not moved:
         return dict(entries)
-    # Of a sequence of schedules the last one that has started is counting, as in PyTorch.
+    # In a sequence of schedules only the last one that has started advances, as in PyTorch.
     started = [key for key, (_, value) in entries.items() if key.endswith(".last_step") and value > 0]
     counting = ("last_step", max(started, default=None))
     return {

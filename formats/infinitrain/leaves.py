@@ -1,4 +1,4 @@
-"""The files of each rank, and whether together they are one save."""
+"""Loading each rank's files, and checking that they are all from one save."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def grid_of(state: State) -> Mesh:
 
 
 def lone_model(path: Location) -> Leaf:
-    """A model file by itself, whose shapes must then show that it is a whole model."""
+    """A model file with no trainer state. Its shapes must show that it is a whole model."""
     return Leaf(path, State({}), container.load(path.open()), None, None, None)
 
 

@@ -1,4 +1,4 @@
-"""Whole tensors from the shares of all ranks, with every other copy kept for comparison."""
+"""Joining the shards of all ranks into whole tensors, and recording replicas for comparison."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def layer_count(leaf: Leaf) -> int:
 
 
 def model_of(leaves: Sequence[Leaf], grid: Mesh) -> Model:
-    """The dimensions that the first rank's shapes and each stage's layers show."""
+    """The model's dimensions, from the first rank's shapes and the layer count of each stage."""
     first, weights = leaves[0], leaves[0].weights()
     if first.header:
         if grid.size != grid.dp:
@@ -66,7 +66,7 @@ class Merger:
         return {local: self._shapes[name] for local, name in stored_names(stage).items()}
 
     def merge(self, key: str, name: str, shares: Mapping[int, Tensor]) -> Tensor:
-        """`shares` are by rank, in order. The whole is made of the first copy for each TP rank."""
+        """Join `shares`, which are in rank order. The first copy for each TP rank is used, and the rest compared."""
         by_tp: dict[int, list[tuple[str, Tensor]]] = {}
         for rank, tensor in shares.items():
             by_tp.setdefault(rank % self.grid.tp, []).append((f"rank {rank}", tensor))
@@ -76,7 +76,7 @@ class Merger:
         if split := split_of(name, self.model):
             return split.join([tensor for _, tensor in firsts])
         if len(firsts) > 1:
-            # Sequence parallelism never sums the gradients of what the TP ranks share.
+            # With sequence parallelism InfiniTrain does not sum the gradients of replicated weights, so they drift.
             replicas.append(Replicas(key, firsts, faults.REPLICAS_DRIFTED if self.drifts else faults.REPLICAS_DIFFER))
         return firsts[0][1]
 
@@ -89,7 +89,7 @@ class Merger:
                 self._require_stage(self.leaves[rank], weights, shapes, held[first])
             names = stored_names(stage)
             for local in held[first]:
-                name = names.get(local) or self._stray_name(local, stage, self.leaves[first])
+                name = names.get(local) or self._unexpected_name(local, stage, self.leaves[first])
                 found[name] = self.merge(f"model/{name}", name, {rank: held[rank][local] for rank in held})
         self.checkpoint.weights = {name: found[name] for name in self._shapes if name in found} | found
         self.checkpoint.findings += self._duplicates()
@@ -111,7 +111,7 @@ class Merger:
                 message = f"expected {expected[0]} {list(expected[1])}, found {tensor.dtype} {list(tensor.shape)}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
 
-    def _stray_name(self, local: str, stage: Stage, leaf: Leaf) -> str:
+    def _unexpected_name(self, local: str, stage: Stage, leaf: Leaf) -> str:
         match = re.fullmatch(r"transformer\.h\.([0-9]{1,9})\.(.+)", local)
         if local in self._shapes or (match and int(match[1]) >= len(stage.layers)):
             message = "it belongs to no layer or end of this pipeline stage"
@@ -125,7 +125,7 @@ class Merger:
         return name
 
     def _duplicates(self) -> Iterator[Finding]:
-        """No file records its rank. Two shares that start alike in all of a layer's matrices are one rank's."""
+        """Detect a duplicated rank, which no file records, by equal first elements in all of a layer's matrices."""
         grid, seen = self.grid, dict[bytes, int]()
         for stage in range(grid.pp if grid.pp * grid.tp > 1 else 0):
             if not self.leaves[0].state.step:

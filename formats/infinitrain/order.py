@@ -66,7 +66,7 @@ class Stage(NamedTuple):
         return [layer for chunk in self.chunks for layer in chunk]
 
     def names(self, inner: Iterable[str]) -> dict[str, str]:
-        """Local to global, for the stage's ends and for the `inner` names of each of its layers."""
+        """Local to global names, for the stage's embeddings and head, and for `inner` in each of its layers."""
         inner = list(inner)
         return {
             **{name: name for name in self.model.first_shapes() if self.is_first},
@@ -77,14 +77,15 @@ class Stage(NamedTuple):
     def parameters(self, build: Build) -> list[str]:
         """In the order of the whole stage's optimizer."""
         first = self.model.first_shapes() if self.is_first else ()
-        last = [*self._module("transformer.ln_f", build), *[HEAD] * (not build.on_cpu)] if self.is_last else ()
+        head = [] if build.on_cpu else [HEAD]
+        last = [*self._module("transformer.ln_f", build), *head] if self.is_last else ()
         return [*first, *self._layers(0, len(self.layers), build), *last]
 
     def buffers(self, build: Build) -> list[list[str]]:
         """The parameters of each of ZeRO's buffers. A pipeline has one for each chunk, which is a module of its own."""
         if self.is_first and self.is_last:
             return [self.parameters(build)]
-        embeddings = {"wte": [EMBEDDING], "wpe": [POSITIONS] * self.model.is_gpt2}
+        embeddings = {"wte": [EMBEDDING], "wpe": [POSITIONS] if self.model.is_gpt2 else []}
         output = {"ln_f": self._module("transformer.ln_f", build), "lm_head": [HEAD]}
         buffers, start = [], 0
         for number, chunk in enumerate(self.chunks):

@@ -92,7 +92,7 @@ def _config(
                 f"layers of width {model.width}, so the head count is not taken from it"
             )
             checkpoint.findings.append(STOCK_DIMENSIONS.finding(message, file=first.beside(STATE_FILE)))
-    # The count is at best the program's built-in one, so the user's gives the key heads too.
+    # The stored head count may be the program's built-in one, so any that the user gives takes precedence.
     if any(dimension(facts, key) for key in ("num_attention_heads", "num_key_value_heads", "head_dim")):
         heads = None
     settings = {key: noted[key] for key in ("rope_theta", "rms_norm_eps", "max_position_embeddings") if key in noted}
@@ -115,7 +115,9 @@ def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Mesh, fact
         "mode": first.mode,
         "state": {key: value for key, value in state.values.items() if key != NOTE},
         "micro_batches": per_update,
-        "prefixes": sorted({"module." * name.startswith("module.") for leaf in found for name in leaf.model.tensors}),
+        "prefixes": sorted(
+            {"module." if name.startswith("module.") else "" for leaf in found for name in leaf.model.tensors}
+        ),
     }
     if first.header:
         native["header"] = first.header.tree()
@@ -220,7 +222,7 @@ def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Mesh, facts: Mapping[s
         return checkpoint if HEAD in trained else tie(checkpoint, HEAD, EMBEDDING)
     if grid.size > 1 or facts.get("tie_word_embeddings") is False:
         return checkpoint
-    # With no moments only the values tell. The first rows choose, and all are compared in any write or validation.
+    # With no moments, compare the first rows. A write or a validation then compares the whole tensors.
     starts = (weights[name].flatten()[:_TIE_PROBE_ELEMENTS].tobytes() for name in (EMBEDDING, HEAD))
     return tie(checkpoint, HEAD, EMBEDDING) if next(starts) == next(starts) else checkpoint
 

@@ -1,4 +1,4 @@
-"""What InfiniTrain's loader would abort on or miss. What only stops a resume does not stop a conversion."""
+"""Checks for what InfiniTrain's loader aborts on or ignores. A fault that only stops a resume allows a conversion."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who holds what: ranks, pipeline stages, tensor-parallel shares and ZeRO's pieces."""
+"""How a model is divided: ranks, pipeline stages, tensor-parallel shards and ZeRO partitions."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def stages(model: Model, pp: int, vpp: int) -> list[Stage]:
 
 def stored_names(stage: Stage) -> dict[str, str]:
     """Local to global, for all that a stage's model file holds."""
-    return stage.names([*stage.model.layer_shapes(), *[MASK] * stage.model.is_gpt2])
+    return stage.names([*stage.model.layer_shapes(), *([MASK] if stage.model.is_gpt2 else [])])
 
 
 def split_of(name: str, model: Model) -> Split | None:
@@ -64,7 +64,7 @@ class Piece(NamedTuple):
 
 
 class Misaligned(Exception):
-    """InfiniTrain pads before a parameter but cuts its pieces as if it had not, so they belong to no parameter."""
+    """InfiniTrain pads parameters but ignores the padding when it partitions, so the pieces match no parameter."""
 
 
 def zero_pieces(buffers: Sequence[Sequence[str]], sizes: Mapping[str, int], dp: int) -> list[list[Piece]]:

@@ -26,7 +26,7 @@ class Target(NamedTuple):
     native: dict[str, Any]
     """The source's own tree, if it is InfiniTrain's."""
     keeps_variant: bool
-    """No generation was asked for, so the keys stay the source's, which may be a short-lived commit's or a branch's."""
+    """True if no generation was requested. The source's keys are then kept, even if no release has that set."""
 
     @property
     def is_seed(self) -> bool:

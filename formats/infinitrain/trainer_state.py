@@ -13,7 +13,7 @@ GENERATIONS = ("seed-early", "seed", "master", "lr-scheduler")
 DIMENSIONS = ("n_layer", "n_head", "n_kv_head", "n_embd", "vocab_size")
 DEGREES = ("ddp_size", "tp_size", "sp_size", "pp_size")
 COUNTERS = ("data_batch_idx", "consumed_batches", "consumed_batches ")
-"""The second also has a spelling with a space, which its own reader then needs."""
+"""Some commits write `consumed_batches` with a trailing space, and read only that spelling."""
 NOTE = "ckpttool"
 """Facts that the format has no place for, as one string. InfiniTrain skips the key, and leaves it out of its saves."""
 NOTED_FACTS = {

@@ -54,7 +54,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 
 
 def _with_rows(checkpoint: Checkpoint, target: Target, report: Report) -> Checkpoint:
-    """GPT-2 has its true vocabulary on one TP rank, and on more the padded one of the run's llm.c file."""
+    """Resize GPT-2's vocabulary: unpadded with one TP rank, and padded as in the run's llm.c file with more."""
     config, tp = dict(checkpoint.config), target.grid.tp
     rows = checkpoint.facts.get("padded_vocab_size")
     if rows is None:
@@ -143,7 +143,7 @@ def _moments(checkpoint: Checkpoint, target: Target, request: WriteRequest) -> M
 
 
 def _report_resume(checkpoint: Checkpoint, target: Target, moments: Moments | None, request: WriteRequest) -> None:
-    """What the files cannot enforce."""
+    """Report the conditions for a correct resume that InfiniTrain does not check."""
     report, model, grid = request.report, target.model, target.grid
     if not target.native:
         report.add("note", f"{NAME} builds its model from --llmc_filepath: write that with --to llmc --dtype fp32")

@@ -107,8 +107,10 @@ def infer_order(
             following: dict[tuple[int, ...], Fits] = defaultdict(dict)
             for done, fits in level.items():
                 for number, chain in enumerate(layer.chains):
+                    if done[number] == len(chain):
+                        continue
                     after = (*done[:number], done[number] + 1, *done[number + 1 :])
-                    for position, ways in fits.items() if done[number] < len(chain) else ():
+                    for position, ways in fits.items():
                         if next(budget, None) is None:
                             raise _TooManyOrdersError
                         for end, more in fit(chain[done[number]], position, trained, may_skip).items():

@@ -121,5 +121,5 @@ class LlmC(Format):
             return "aborts"
         if checkpoint.layout.dp == 1 or (degree == 1) == bool(checkpoint.layout.zero):
             return "fine"
-        # A whole state is long enough to be misread as a shard; a shard ends too early.
+        # llm.c misreads an unsharded state as a shard, but aborts on a shard because it is too short.
         return "aborts" if checkpoint.layout.zero else "changes"

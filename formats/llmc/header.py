@@ -174,7 +174,7 @@ def _llama(source: Source, data: bytes, header: Header) -> Header:
 
 
 def _norms_are_last(source: Source, header: Header) -> bool:
-    """Version 2 had two orders of one size. Where the first norm really is, its gains are positive."""
+    """Version 2 has two tensor orders of equal size. Pick the one in which the first norm's gains are positive."""
 
     def positive_gains(candidate: Header) -> int:
         offset, count = candidate.size, min(candidate.model.width, 4096)

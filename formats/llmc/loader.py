@@ -45,16 +45,17 @@ def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loa
             return [Loader(state.shard, state.sample) for state, _ in old]
         report.lose("this older state file has a position in bytes, so the loader would start its shard again")
         return [Loader(first.shard % (1 << 32), 0)] * ranks
-    # Ranks that shuffled may stand in different shards, but in order they all share one position.
+    # Shuffling ranks may be in different shards. Without shuffling they all share one position.
     consumed = first.sample * len(old)
     shrink = ranks // gcd(consumed, ranks)
     if ranks != len(old):
-        report.add("assumed", "the data position is for the source's -b" + f" divided by {shrink}" * (shrink > 1))
+        change = f" divided by {shrink}" if shrink > 1 else ""
+        report.add("assumed", f"the data position is for the source's -b{change}")
     return [Loader(first.shard, consumed * shrink // ranks)] * ranks
 
 
 def _shuffled(old: Old, ranks: int, report: Report) -> list[Loader]:
-    """The stored orders hold only while a sample keeps its size. Each rank follows the one whose rows it takes."""
+    """Keep the shuffled orders, valid only at the same sample size. Each rank takes that of a source rank."""
     if ranks != len(old):
         report.add(
             "assumed",

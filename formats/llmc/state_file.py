@@ -92,14 +92,14 @@ def parse(path: Location, entries: Sequence[Entry]) -> StateFile:
     for parts, end in ends.items():
         if end + (_tail_bytes(source, end) if state.shuffles else 0) == source.size:
             return StateFile(source, state, parts, bytes_of(source, end) if state.shuffles else None)
-    expected = " or ".join(f"{end:,}" + " (ZeRO-1)" * (parts > 1) for parts, end in ends.items())
+    expected = " or ".join(f"{end:,}" + (" (ZeRO-1)" if parts > 1 else "") for parts, end in ends.items())
     message = f"the file has {source.size:,} bytes, but this model's state takes {expected}"
     rule = faults.TRUNCATED if source.size < ends[1] + state.shuffles * _TWISTER_BYTES else faults.MALFORMED
-    raise rule.error(message + ", and then the loader's order" * state.shuffles, file=path)
+    raise rule.error(message + (", and then the loader's order" if state.shuffles else ""), file=path)
 
 
 def _tail_bytes(source: Source, start: int) -> int:
-    """Two counted lists of int32 and a generator. A count that leads beyond the file gives a size beyond it."""
+    """The size of the loader's state: two int32 lists and an RNG. A corrupt count gives a size beyond the file."""
     end = start
     for _ in range(2):
         count = int.from_bytes(source.read(end, 8), "little") if end + 8 <= source.size else 0

@@ -48,7 +48,7 @@ class Model(NamedTuple):
     layers: int
     width: int
     rows: int
-    """Of the embedding and the head, with any padding."""
+    """The rows of the embedding and the head, with any padding."""
     mlp: int
     key_width: int
     heads: int | None
@@ -151,7 +151,7 @@ def measured(checkpoint: Checkpoint, framework: str) -> Model:
 
 
 def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint:
-    """Exactly the tensors of a `Model`, or a refusal. A tied head is an alias of the embedding."""
+    """Reduce the checkpoint to exactly a `Model`'s tensors, or refuse. A tied head is an alias of the embedding."""
     if checkpoint.ties.get(EMBEDDING) == HEAD:
         checkpoint = rearrange(checkpoint, [Move([HEAD], [EMBEDDING]), Move([EMBEDDING], [HEAD])])
     model = measured(checkpoint, framework)

@@ -22,7 +22,6 @@ from . import folders, rules
 
 
 class _Megatron(Format):
-    # `native` because the two formats share theirs; `prepare` reports that of any other.
     keeps = ("optimizer", "masters", "scheduler", "rng")
     native_keys = ("megatron",)
     axes = ("dp", "tp", "pp", "vpp", "ep", "zero")

@@ -34,7 +34,7 @@ def args_of(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location, name: str) -> Checkpoint:
-    """A checkpoint with no tensors yet."""
+    """A checkpoint with the args, counters and layout, but no tensors yet."""
     args, checkpoint = args_of(tree), Checkpoint(naming="megatron")
     expect(args, _ARGS, "args", path)
     trainer, step = checkpoint.trainer, count(tree.get("iteration", tree.get("total_iters")))
@@ -71,7 +71,7 @@ def is_model(key: object) -> bool:
 
 
 def finished(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
-    """Add what needs the tensors."""
+    """Add the config, optimizer rules and checks, which need the tensors."""
     args = checkpoint.native[NATIVE]["args"]
     read_config(checkpoint, args, request.facts)
     for optimizer in checkpoint.optimizers:

@@ -21,7 +21,7 @@ from .names import EMBEDDING, HEAD, QKV, expert_count, parse
 
 NAMING = "megatron"
 OURS = "ckpttool_config"
-"""In args that we wrote: what was known of the model that Megatron has no arg for, such as the true vocabulary."""
+"""The arg in which ckpttool stores the config keys that Megatron has no arg for, such as the true vocabulary."""
 DIFFERENCES = "computes_differently"
 
 
@@ -34,7 +34,7 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     weights, config = checkpoint.weights, dict(args.get(OURS) or {})
     checkpoint.config = {"model_type": facts.get("model_type", config.get("model_type"))}
     found = recognise(checkpoint)
-    # The sizes of a model of no family are still worth knowing.
+    # An unknown model still gets its sizes, through the nearest family's table.
     table = (found.family if found else get_family("mixtral" if expert_count(weights) else "llama")).namings[NAMING]
     args = _in_current_terms(args) if args else {}
     if args and "architectures" not in config:
@@ -49,7 +49,7 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
 
 
 def _in_current_terms(args: Mapping[str, Any]) -> dict[str, Any]:
-    """With one arg for each setting that several decide, or that older releases lack."""
+    """Normalize args: fill in those that older releases lack, and merge those that control the same setting."""
     positions = "rope" if args.get("use_rotary_position_embeddings") else args.get("position_embedding_type")
     return {
         **args,

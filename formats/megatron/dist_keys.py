@@ -16,7 +16,7 @@ _STACKED_EXPERTS = re.compile(r"mlp\.experts\.experts\.(?![0-9]+\.)")
 
 
 def template(key: str) -> tuple[str, int]:
-    """The name for a key, with a NUL for the number on each stacked axis, and how many those are."""
+    """A key's name with a NUL in place of each stacked index, and the number of stacked axes."""
     key, layers = _STACKED_LAYERS.subn(f"{_LAYERS}\0.", key.replace("\0", ""))
     key, experts = _STACKED_EXPERTS.subn(f"{_EXPERTS}\0.", key, count=1)
     return Dialect().name_of(key.replace(_EXPERTS, "mlp.experts.local_experts.")), layers + experts
@@ -42,7 +42,7 @@ def key_of(name: Name, dialect: Dialect, has_experts: bool, layers_apart: bool) 
     """The key, and the place on its stacked axes. `has_experts` is about this layer."""
     if name.layer is None:
         return str(name), ()
-    # The local spec borrows Transformer Engine's keys, even for the norm before experts, which that spec does not fuse.
+    # The local spec uses Transformer Engine's fused keys, even for the norm before experts, which TE does not fuse.
     inner = fused(name, has_experts and dialect.implementation == ENGINE)
     layer = f"{_LAYERS}{name.layer}." if layers_apart else _LAYERS
     place = () if layers_apart else (name.layer,)

@@ -111,7 +111,7 @@ def _read_layers(checkpoint: Checkpoint, tensors: Mapping[str, Tensor], folder: 
         message = f"num_layers is {native['args']['num_layers']}, but its tensors have {layers} layers"
         raise faults.LAYOUT_MISMATCH.error(message, file=folder)
     native["layers_apart"] = any(parse(key).layer is not None for key in tensors)
-    # Only a flat optimizer depends on the stages, and it says so itself.
+    # Only a flat optimizer needs the stage sizes, and its reader reports if they are missing.
     with suppress(ValueError):
         native["chunks"] = chunk_sizes(native["args"], layers)
 
@@ -153,8 +153,9 @@ def _read_optimizer(
         for name, tensor in _unstacked(stacked).items():
             state[name][slot] = tensor
     step = (chain[0].state or {}).get("common_step") if chain else None
-    for entry in state.values() if step is not None else ():
-        entry["step"] = step
+    if step is not None:
+        for entry in state.values():
+            entry["step"] = step
     try:
         if len(chain) != 1 + (grid.ep > 1):
             raise UnmatchedError(f"it is a chain of {len(chain)} optimizers")
@@ -188,7 +189,7 @@ def _with_flat_optimizer(checkpoint: Checkpoint, per_rank: PerRank, grid: Grid, 
         shards = Shards(grid, is_gated(weights))
         for rank, name, slot, shard in _flat_entries(checkpoint, per_rank, grid, folder):
             shards.add(rank, name, slot, shard)
-        for name, whole, tensor in shards.joined(checkpoint):
+        for name, whole, tensor in shards.join(checkpoint):
             state[name][str(whole)] = tensor
         checkpoint.weights = with_tied_head(weights, checkpoint.ties, grid)
         add_optimizer(checkpoint, chain, state, grid)
@@ -202,7 +203,7 @@ def _with_flat_optimizer(checkpoint: Checkpoint, per_rank: PerRank, grid: Grid, 
 def _flat_entries(
     checkpoint: Checkpoint, per_rank: PerRank, grid: Grid, folder: Location
 ) -> Iterator[tuple[Rank, str, str, Tensor]]:
-    """Works out what each rank held, as the writer of rank files does, to find it in that rank's buffers."""
+    """Each rank's slots. Its shards are recomputed from the weights, to locate them in its flat buffers."""
     native, weights = checkpoint.native[NATIVE], with_tied_head(checkpoint.weights, checkpoint.ties, grid)
     names = [name for name in weights if parse(name).is_parameter]
     if unknown := [name for name in names if not parse(name).is_known]:

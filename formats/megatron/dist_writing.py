@@ -69,11 +69,11 @@ class _Stacks:
         self.sparse = {parse(name).layer for name in names if parse(name).expert is not None}
         self.layers_apart = native["layers_apart"] or native["args"].get("moe_layer_freq", 1) != 1
 
-    def _placed(self, name: str) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
+    def _locate(self, name: str) -> tuple[str, tuple[int, ...], tuple[int, ...]]:
         """The key, the place on the stacked axes, and their lengths."""
         parsed = parse(name)
         key, place = key_of(parsed, self.dialect, parsed.layer in self.sparse, self.layers_apart)
-        lengths = (self.layers,) * (not self.layers_apart) + (self.experts,) * (parsed.expert is not None)
+        lengths = (() if self.layers_apart else (self.layers,)) + (() if parsed.expert is None else (self.experts,))
         return key, place, lengths if place else ()
 
     def tensors(self, by_name: Mapping[str, Tensor]) -> dict[str, Sharded]:
@@ -82,7 +82,7 @@ class _Stacks:
         shapes: dict[str, tuple[DType, tuple[int, ...], tuple[int, ...]]] = {}
         pieces = defaultdict(list)
         for name, tensor in by_name.items():
-            key, place, lengths = self._placed(name)
+            key, place, lengths = self._locate(name)
             if shapes.setdefault(key, (tensor.dtype, lengths, tensor.shape)) != (tensor.dtype, lengths, tensor.shape):
                 raise RefusedError("it cannot be stacked with that of other layers, which differ from it", tensor=name)
             chunk = tensor.reshape(*[1] * len(place), *tensor.shape)
@@ -96,7 +96,7 @@ class _Stacks:
 
     def objects(self, by_name: Mapping[str, Any]) -> dict[str, Any]:
         names = (name for name in by_name if parse(name).module != "output_layer")
-        return {object_key(*self._placed(name)): by_name[name] for name in names}
+        return {object_key(*self._locate(name)): by_name[name] for name in names}
 
 
 def _optimizer(checkpoint: Checkpoint, grid: Grid, zero: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Which rank holds what: Megatron's rules for dealing out layers, experts and shards, and for joining them again."""
+"""Megatron's rules for assigning layers, experts and shards to ranks, and for joining them again."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ class Grid(Mesh):
         return (Rank(*place) for place in product(range(self.pp), range(self.tp), range(self.ep)))
 
     def folder(self, rank: Rank) -> str:
-        return f"mp_rank_{rank.tp:02d}" + f"_{rank.pp:03d}" * (self.pp > 1) + f"_{rank.ep:03d}" * (self.ep > 1)
+        stage, expert = f"_{rank.pp:03d}" if self.pp > 1 else "", f"_{rank.ep:03d}" if self.ep > 1 else ""
+        return f"mp_rank_{rank.tp:02d}{stage}{expert}"
 
     def chain_of(self, name: str) -> int:
         """With expert parallelism the experts have a second optimizer."""
@@ -94,7 +95,7 @@ def _sizes_in_layout(layout: str) -> list[int]:
 
 
 Chunk = dict[Name, str]
-"""A model chunk's tensors in its own order: under the rank's layer and expert numbers, each with its global name."""
+"""A model chunk's tensors in order, from the name with local layer and expert numbers to the global name."""
 
 
 def dealt(names: Iterable[str], grid: Grid, sizes: list[int], dialect: Dialect) -> dict[tuple[int, int], list[Chunk]]:
@@ -140,8 +141,8 @@ class Shards:
     def add(self, rank: Rank, name: str, slot: str | None, tensor: Tensor) -> None:
         self._held[name, slot][rank] = tensor
 
-    def joined(self, checkpoint: Checkpoint) -> Iterator[tuple[str, str | None, Tensor]]:
-        """Each whole tensor. Copies are left with the checkpoint, to be compared."""
+    def join(self, checkpoint: Checkpoint) -> Iterator[tuple[str, str | None, Tensor]]:
+        """Each whole tensor. Replicas are recorded in the checkpoint for comparison."""
         for (name, slot), held in self._held.items():
             self._require_alike(name, held)
             split = parse(name).split(self._gated)

@@ -1,4 +1,4 @@
-"""Making any checkpoint's optimizer the one that Megatron builds for its model."""
+"""Converting any checkpoint's optimizer into the one that Megatron builds for its model."""
 
 from __future__ import annotations
 
@@ -82,8 +82,9 @@ def with_megatron_optimizer(
         had_steps = any("step" in slots for slots in source.state.values())
         may_be_torch = dialect.implementation != ENGINE
         per_parameter = not zero and (is_torch or (had_steps if is_own and not was_zero else may_be_torch))
-        for slots in state.values() if per_parameter else ():
-            slots["step"] = full(dtypes.FLOAT32, (), step)
+        if per_parameter:
+            for slots in state.values():
+                slots["step"] = full(dtypes.FLOAT32, (), step)
         for group in groups:
             group.settings.pop("step", None)
             group.settings.update({"step": step} if zero or not is_torch else {})
@@ -91,7 +92,7 @@ def with_megatron_optimizer(
 
 
 def _steps(optimizer: Optimizer) -> set[int]:
-    """Each stored step is a read, so one that many parameters share is read once."""
+    """The distinct steps. A step tensor that many parameters share is read only once."""
     stored = {id(slots["step"]): slots["step"] for slots in optimizer.state.values() if "step" in slots}
     return {step for step in map(count, stored.values()) if step is not None}
 

@@ -189,12 +189,13 @@ def _finish(checkpoint: Checkpoint, optimizer: Optimizer, chain: Sequence[Stored
 
 
 def find_remainders(checkpoint: Checkpoint) -> None:
-    """Gathering copies a precision-aware optimizer's remainders into float32 buffers, under the name of the masters.
+    """Rename "masters" that are really a precision-aware optimizer's remainders, gathered into float32 buffers.
 
-    Whether it kept remainders depends on versions that are not stored, but a row of values shows it.
+    No arg says which they are, so one row of values is tested.
     """
     native = checkpoint.native[NATIVE]
-    for optimizer in checkpoint.optimizers if native["args"].get("use_precision_aware_optimizer") else ():
+    optimizers = checkpoint.optimizers if native["args"].get("use_precision_aware_optimizer") else []
+    for optimizer in optimizers:
         narrow = {
             name: weight
             for name, weight in checkpoint.weights.items()
@@ -213,7 +214,7 @@ def find_remainders(checkpoint: Checkpoint) -> None:
 
 
 def placement_checks(checkpoint: Checkpoint) -> Iterator[Replicas]:
-    """One row of each master weight against its weight: enough to show state that was cut at the wrong offsets."""
+    """Compare one row of each master with its weight, which reveals state that was split at the wrong offsets."""
     for optimizer in checkpoint.optimizers:
         for name, weight in checkpoint.weights.items():
             master = optimizer.state.get(name, {}).get("master")

@@ -23,7 +23,7 @@ def chained_groups(checkpoint: Checkpoint, names: Iterable[str], grid: Grid) -> 
                 identity = {"is_expert_parallel": bool(position)} if "is_expert_parallel" in settings else {}
                 members = sorted((name for name in everywhere if name in order), key=order.__getitem__)
                 groups.append(Group(members, settings | identity))
-        # From expert groups on until 0.16, a rank had only the groups that it needed, in the order that it met them.
+        # Releases with expert groups, before 0.16, keep only a rank's non-empty groups, in order of first member.
         if all("is_expert_parallel" in settings and "default_config" not in settings for _, settings in groups):
             groups = sorted((group for group in groups if group.params), key=lambda group: order[group.params[0]])
         chain.append(groups)

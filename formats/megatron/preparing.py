@@ -1,4 +1,4 @@
-"""Fitting any checkpoint to Megatron. Afterwards its native tree is true to the target, and writers only place it."""
+"""Preparing any checkpoint for Megatron. Its `native` then describes the target, and the writers only store it."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Chec
     checkpoint = with_counters(checkpoint, args, report)
     _set_data_parallel(args, grid, request)
 
-    rng_shape = [grid.pp, grid.tp, *[args["data_parallel_size"] if distributed else grid.ep] * (grid.ep > 1)]
+    expert_axis = [args["data_parallel_size"] if distributed else grid.ep] if grid.ep > 1 else []
+    rng_shape = [grid.pp, grid.tp, *expert_axis]
     same_ranks = before is not None and before._replace(vpp=1) == grid._replace(vpp=1)
     rng = checkpoint.trainer.rng if same_ranks and source.get("rng_shape") == rng_shape else []
     if checkpoint.trainer.rng and not rng:
@@ -180,7 +181,7 @@ def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, d
 def _chunks(
     checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, before: Grid | None, grid: Grid
 ) -> list[int]:
-    """Uneven stages stay as they are while the pipeline does. Any other pipeline is even, or as the options say."""
+    """Layers per pipeline chunk: the source's if the pipeline is unchanged, and otherwise even or as requested."""
     layers = args["num_layers"] = layer_count(checkpoint.weights)
     ends = {key: count for option, key in _STAGE_OPTIONS.items() if (count := _count_option(request, option))}
     counted: list[int] = checkpoint.native.get(NATIVE, {}).get("chunks", [])
@@ -266,7 +267,7 @@ def _set_format_args(checkpoint: Checkpoint, args: dict[str, Any], dialect: Dial
 
 
 def _set_data_parallel(args: dict[str, Any], grid: Grid, request: WriteRequest) -> None:
-    """No tensor depends on it. The global batch stays, and expert ranks are made of data-parallel ones."""
+    """Record DP, on which no tensor depends. It must divide the global batch, and provide the expert ranks."""
     asked, context = request.layout.dp or 1, args.get("context_parallel_size") or 1
     expert_ranks = grid.ep * grid.expert_tp
     dp = lcm(asked, expert_ranks // gcd(expert_ranks, grid.tp * context))
@@ -284,7 +285,7 @@ def _set_data_parallel(args: dict[str, Any], grid: Grid, request: WriteRequest) 
 def _extra_state(
     checkpoint: Checkpoint, kept: Mapping[str, Any], dialect: Dialect, distributed: bool
 ) -> dict[str, Any]:
-    """Loaders insist on these entries, which are empty without FP8. Any spec may load a torch_dist checkpoint."""
+    """The `_extra_state` entries that loaders require, empty without FP8. torch_dist gets those of every layer spec."""
     weights = [parse(name) for name in checkpoint.with_aliases()]
     modules = dict.fromkeys(name._replace(kind=EXTRA_STATE) for name in weights)
     cores = [Name(layer, None, ATTENTION, EXTRA_STATE) for layer in range(layer_count(checkpoint.weights))]

@@ -90,7 +90,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     native, args = checkpoint.native[NATIVE], args_of(first.tree)
     if all(file.tree.get("rng_state") for file in files.values()):
         checkpoint.trainer.rng = [file.tree["rng_state"] for file in files.values()]
-        native["rng_shape"] = [grid.pp, grid.tp, *[grid.ep] * (grid.ep > 1)]
+        native["rng_shape"] = [grid.pp, grid.tp, grid.ep] if grid.ep > 1 else [grid.pp, grid.tp]
 
     reorder = _QkvOrder.of(first.tree, request.facts)
     parameters = _read_weights(checkpoint, files, grid, dialect, reorder)
@@ -156,14 +156,14 @@ def _require_one_save(files: Mapping[Rank, _File], grid: Grid) -> None:
             raise faults.STEP_MISMATCH.error(message, file=file.path)
         if Grid.of_args(args) != layout or len(file.chunks) != grid.vpp:
             raise faults.LAYOUT_MISMATCH.error("it was saved in another layout than the first rank", file=file.path)
-        # Converters copy one rank's args into every file, so only a trainer's rank can be believed.
+        # Converters copy one rank's args into every file, so trust `args.rank` only if a trainer or we saved it.
         if OURS in args or (file.tree.get("rng_state") and file.tree.get("optimizer")):
             saver = _saver(args, grid) or rank
             if saver != rank:
                 message = f"it was saved by rank {args['rank']}, which belongs in {grid.folder(saver)}"
                 raise faults.RANK_DUPLICATE.error(message, file=file.path)
         elif file.loaded.checksums:
-            # Experts that were copied from one dense model are rightly equal on every expert rank.
+            # Experts initialised from one dense model may be equal on every expert rank.
             twin = seen.setdefault((rank.ep, *(checksum.crc32 for checksum in file.loaded.checksums)), file)
             if twin is not file:
                 raise faults.RANK_DUPLICATE.error(f"it holds the same tensors as {twin.path}", file=file.path)
@@ -185,7 +185,7 @@ class _QkvOrder(NamedTuple):
     @classmethod
     def of(cls, tree: Mapping[str, Any], facts: Mapping[str, Any]) -> _QkvOrder:
         version, args = tree.get("checkpoint_version") or 0, args_of(tree)
-        # Core models are younger than the change, whatever a foreign writer left out.
+        # Core models always have the new order, even if a converter omitted the version.
         if version >= 2 or "language_model" not in tree.get("model", ()):
             return cls(3)
         heads = dimension(facts, "num_attention_heads") or args.get("num_attention_heads")
@@ -206,7 +206,7 @@ class _QkvOrder(NamedTuple):
 def _read_weights(
     checkpoint: Checkpoint, files: Mapping[Rank, _File], grid: Grid, dialect: Dialect, reorder: _QkvOrder
 ) -> Parameters:
-    """Layers are counted, not divided, so that uneven stages and custom layouts need no rule."""
+    """Each stage's layers are counted from its keys, so uneven stages and custom layouts need no special case."""
     native = checkpoint.native[NATIVE]
     leaders = [files[Rank(stage, 0, 0)] for stage in range(grid.pp)]
     names = {key: dialect.name_of(key) for file in leaders for chunk in file.chunks for key in chunk}
@@ -226,8 +226,8 @@ def _read_weights(
     native["extra_state"] = {}
     for chunk in range(grid.vpp):
         for rank, file in files.items():
-            if odd := file.chunks[chunk].keys() ^ leaders[rank.pp].chunks[chunk].keys():
-                message = f"only one of it and {leaders[rank.pp].path} holds {some(sorted(odd))}"
+            if unmatched := file.chunks[chunk].keys() ^ leaders[rank.pp].chunks[chunk].keys():
+                message = f"only one of it and {leaders[rank.pp].path} holds {some(sorted(unmatched))}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=file.path)
             for key, stored in file.chunks[chunk].items():
                 local, value = parse(names[key]), unwrapped(stored)
@@ -242,7 +242,7 @@ def _read_weights(
                         parameters[rank][chunk][name] = value
                 elif value is not None:
                     raise UnsupportedError(f"it is {value!r}, not a plain tensor", file=file.path, tensor=key)
-    checkpoint.weights = {name: tensor for name, _, tensor in shards.joined(checkpoint)}
+    checkpoint.weights = {name: tensor for name, _, tensor in shards.join(checkpoint)}
     return parameters
 
 
@@ -270,7 +270,7 @@ def _read_optimizer(
     if checkpoint.layout.zero:
         root = next(iter(files.values())).path.parent.parent
         paths = {rank: root / grid.folder(rank) / folders.BUFFER_FILE for rank in files}
-        # People delete these to save room, and still want the weights.
+        # These files are often deleted to save space, and the weights are still usable.
         if not any(path.exists() for path in paths.values()):
             checkpoint.missing_optimizer = checkpoint.details["missing_optimizer_file"] = str(paths[Rank(0, 0, 0)])
             return
@@ -301,7 +301,7 @@ def _read_optimizer(
                     shards.add(rank, name, slot, reorder(name, value))
                 else:
                     state[name].setdefault(slot, value)
-        for name, whole, tensor in shards.joined(checkpoint):
+        for name, whole, tensor in shards.join(checkpoint):
             state[name][str(whole)] = tensor
         add_optimizer(checkpoint, _with_every_group(list(chains.values())), state, grid)
     except UnmatchedError as why:

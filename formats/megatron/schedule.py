@@ -12,7 +12,7 @@ from ..codecs.pickles.numpy_values import number
 from .groups import Role, role_of_group
 
 RULE_ARGS: dict[RuleKey, str] = {"max_grad_norm": "clip_grad", "extra_steps": "ckpttool_extra_steps"}
-"""The arg that holds each entry of `Optimizer.rule`. The second explains an optimizer ahead of the iteration."""
+"""The arg that holds each entry of `Optimizer.rule`. `extra_steps` is how far Adam is ahead of the iteration."""
 _STYLES = {"constant": "constant", "linear": "linear", "cosine": "cosine", "inverse_sqrt": "inverse-square-root"}
 
 
@@ -65,7 +65,7 @@ def with_counters(checkpoint: Checkpoint, args: dict[str, Any], report: Report) 
 def _scheduler(
     checkpoint: Checkpoint, args: dict[str, Any], samples: int, batch: int | None, report: Report
 ) -> dict[str, Any]:
-    """Megatron loads no optimizer without one."""
+    """Build a scheduler state, without which Megatron loads no optimizer."""
     optimizer = checkpoint.optimizers[0]
     settings = next(g.settings for n, g in enumerate(optimizer.groups) if role_of_group(g.settings, n) == Role.DECAYED)
     schedule = optimizer.rule.get("schedule") or {}
