@@ -41,7 +41,7 @@ RAW_OPTIMIZER = Rule(
     "The optimizer is stored by index, and dcp.load fills no moments into a fresh optimizer's state_dict().",
     "Convert it with --to dcp --optimizer-keys names, and load it with get_state_dict.",
 )
-STRAY_FILE = Rule(
+UNINDEXED_FILE = Rule(
     "dcp-stray-file", "warning", "A data file is not in the index, so it is left from another save.", "Remove it."
 )
 STEPS_BY_RANK = Rule(
@@ -119,7 +119,7 @@ class Dcp(Format):
         }
         prefixes = {match[1] for match, path in numbered if path in ours}
         found = [
-            Save(int(match[2]), path, problem=_unfinished(path))
+            Save(int(match[2]), path, problem=_save_problem(path))
             for match, path in numbered
             if path in ours or (match[1] in prefixes and path.is_dir() and not path.names())
         ]
@@ -130,14 +130,14 @@ class Dcp(Format):
         return [name for name in super().unexpected_files(folder) if is_dcp_folder(folder) or name not in shards]
 
     def rules(self) -> list[Rule]:
-        return [INDEX_BY_RANK, RAW_OPTIMIZER, STRAY_FILE, STEPS_BY_RANK]
+        return [INDEX_BY_RANK, RAW_OPTIMIZER, UNINDEXED_FILE, STEPS_BY_RANK]
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         stored = checkpoint.variant
         return "fine" if stored is None else "changes" if stored == "an index for each rank" else "aborts"
 
 
-def _unfinished(path: Location) -> str | None:
+def _save_problem(path: Location) -> str | None:
     if not path.names():
         return "the folder is empty"
     if is_dcp_folder(path) and METADATA not in path.names() and not path.matches(RANK_METADATA):

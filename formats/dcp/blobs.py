@@ -33,13 +33,13 @@ _END_BYTES = 1280
 _BATCH_BYTES = 4 << 20
 
 
-class Wanted(NamedTuple):
+class BlobRequest(NamedTuple):
     key: str
     dtype: DType | None
     blob: Blob
 
 
-class _Ends(Source):
+class _CachedEnds(Source):
     """A file with the first and last bytes of one blob in memory."""
 
     def __init__(self, file: Source, start: int, stop: int, head: bytes, tail: bytes) -> None:
@@ -70,10 +70,10 @@ class _Pattern(NamedTuple):
     has_checksum: bool
 
 
-class _Unopened(Source):
+class _LazyChunk(Source):
     """A chunk's row-major bytes. The blob is parsed only when they are read."""
 
-    def __init__(self, file: Source, item: Wanted, dtype: DType) -> None:
+    def __init__(self, file: Source, item: BlobRequest, dtype: DType) -> None:
         self.file, self.item, self.name, self.max_gap = file, item, file.name, file.max_gap
         self.size = prod(item.blob.sizes) * dtype.itemsize
 
@@ -97,7 +97,7 @@ class BlobReader:
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
         self._scalars: dict[bytes, Any] = {}
 
-    def read(self, file: Source, wanted: Sequence[Wanted]) -> Iterator[tuple[Wanted, Any]]:
+    def read(self, file: Source, wanted: Sequence[BlobRequest]) -> Iterator[tuple[BlobRequest, Any]]:
         """The tensor or value of each of one file's blobs."""
         filled = []
         for item in sorted(wanted, key=lambda item: item.blob.start):
@@ -106,13 +106,13 @@ class BlobReader:
             if dtype is not None and 0 in blob.sizes:
                 yield item, zeros(dtype, blob.sizes)
             elif blob.length and dtype is not None and self._can_defer and self._can_defer(key):
-                yield item, stored(_Unopened(file, item, dtype), 0, dtype, blob.sizes, name=key)
+                yield item, stored(_LazyChunk(file, item, dtype), 0, dtype, blob.sizes, name=key)
             elif blob.length:
                 filled.append(item)
             else:
                 message = "it was saved with SerializationFormat.SAFETENSORS, which dcp.load cannot read either"
                 raise UnsupportedError(message, file=file, tensor=key, remedy="Save it with the default format.")
-        for item, head, tail in _ends(file, filled):
+        for item, head, tail in _read_ends(file, filled):
             try:
                 yield item, (self._value if item.dtype is None else self._tensor)(file, item, head, tail)
             except DamagedError as error:
@@ -123,19 +123,19 @@ class BlobReader:
                     raise faults.MALFORMED.error(message, file=file, tensor=item.key, remedy=remedy) from error
                 raise
 
-    def _value(self, file: Source, item: Wanted, head: bytes, tail: bytes) -> Any:
+    def _value(self, file: Source, item: BlobRequest, head: bytes, tail: bytes) -> Any:
         start, length = item.blob.start, item.blob.length
         whole = head + tail if length <= len(head) + len(tail) else None
         if whole in self._scalars:
             return self._scalars[whole]
-        loaded = load(_Ends(file, start, start + length, head, tail), start, start + length)
+        loaded = load(_CachedEnds(file, start, start + length, head, tail), start, start + length)
         self.checksums += loaded.checksums
         self.findings.update(dict.fromkeys(loaded.findings))
         if whole and (loaded.tree is None or isinstance(loaded.tree, str | int | float)):
             self._scalars[whole] = loaded.tree
         return loaded.tree
 
-    def _tensor(self, file: Source, item: Wanted, head: bytes, tail: bytes) -> Tensor:
+    def _tensor(self, file: Source, item: BlobRequest, head: bytes, tail: bytes) -> Tensor:
         _, start, length, _, sizes = item.blob
         pattern = self._patterns.get((item.dtype, sizes, length))
         if pattern and head.startswith(pattern.head):
@@ -147,9 +147,9 @@ class BlobReader:
                 return View(file, start + view.offset, view.dtype, view.shape, view.strides, view.big_endian)
         return self._parse(file, item, head, tail)
 
-    def _parse(self, file: Source, item: Wanted, head: bytes, tail: bytes) -> Tensor:
+    def _parse(self, file: Source, item: BlobRequest, head: bytes, tail: bytes) -> Tensor:
         _, start, length, offsets, sizes = item.blob
-        ends = _Ends(file, start, start + length, head, tail)
+        ends = _CachedEnds(file, start, start + length, head, tail)
         loaded = load(ends, start, start + length)
         tensor = loaded.tree
         if not isinstance(tensor, Tensor) or (tensor.dtype, tensor.shape) != (item.dtype, sizes):
@@ -195,7 +195,7 @@ def _pattern(archive: zips.Archive, view: View) -> _Pattern | None:
     )
 
 
-def _ends(file: Source, wanted: Sequence[Wanted]) -> Iterator[tuple[Wanted, bytes, bytes]]:
+def _read_ends(file: Source, wanted: Sequence[BlobRequest]) -> Iterator[tuple[BlobRequest, bytes, bytes]]:
     """The head and tail of each blob. Neighbours are read together, so a blob costs one request at most."""
     requests: list[list[int]] = []
     pieces = []

@@ -37,10 +37,10 @@ from ckpttool.adapter import (
 )
 
 from ..torch.container import save
-from . import DATA_FILE, METADATA, RANK_METADATA, STRAY_FILE
-from .blobs import BlobReader, Wanted
+from . import DATA_FILE, METADATA, RANK_METADATA, UNINDEXED_FILE
+from .blobs import BlobReader, BlobRequest
 from .index import Blob, Entry, Index, Path, Shape, index_bytes, read_index
-from .nesting import Piece, Sharded, flatten, nested
+from .nesting import Piece, Sharded, flatten, unflatten
 
 __all__ = [
     "Contents",
@@ -49,9 +49,9 @@ __all__ = [
     "by_rows",
     "comparable",
     "flatten",
-    "nested",
     "read_folder",
     "row_sizes",
+    "unflatten",
     "write_folder",
 ]
 
@@ -79,7 +79,7 @@ class Contents:
 
     def tree(self) -> dict[str, Any]:
         """The nested state dict that was saved."""
-        return nested(self.entries, self.paths)
+        return unflatten(self.entries, self.paths)
 
     def into(self, checkpoint: Checkpoint) -> Contents:
         """Give the checkpoint this folder's checksums and findings."""
@@ -117,7 +117,7 @@ def comparable(value: Any) -> Any:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def _pause_gc() -> Iterator[None]:
     """Pause the cycle collector, which would repeatedly scan the millions of small objects of an index."""
     enabled = gc.isenabled()
     gc.disable()
@@ -128,16 +128,16 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collection()
+@_pause_gc()
 def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
     """Everything in a folder. A missing file, a gap or an overlap is an error."""
     contents, entries = Contents(), dict[str, Entry]()
     for file in _index_files(folder):
         _merge(read_index(file), file, entries, contents)
-    by_file: dict[str, list[Wanted]] = defaultdict(list)
+    by_file: dict[str, list[BlobRequest]] = defaultdict(list)
     for key, entry in entries.items():
         for blob in entry.blobs:
-            by_file[blob.file].append(Wanted(key, entry.dtype, blob))
+            by_file[blob.file].append(BlobRequest(key, entry.dtype, blob))
     ranks = {name: _rank_of(name) for name in by_file}
     if missing := sorted((name for name in by_file if not (folder / name).is_file()), key=ranks.__getitem__):
         message = f"the index needs {some(missing)}, of rank {some(dict.fromkeys(ranks[name] for name in missing))}"
@@ -147,9 +147,9 @@ def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
     contents.ranks = max([0, *ranks.values(), *idle]) + 1
     if stray := [file for file in folder.glob("*.distcp") if file.name not in ranks and file.source().size]:
         message = f"the index does not use {some(file.name for file in stray)}"
-        contents.findings.append(STRAY_FILE.finding(message, file=stray[0]))
+        contents.findings.append(UNINDEXED_FILE.finding(message, file=stray[0]))
 
-    reader = BlobReader(_shows_no_tie if metadata_only and not folder.is_local else None)
+    reader = BlobReader(_cannot_be_tied if metadata_only and not folder.is_local else None)
     found: dict[str, list[Any]] = defaultdict(list)
     names = sorted(by_file, key=ranks.__getitem__)
     for name, file in zip(names, read_ahead([folder / name for name in names]), strict=True):
@@ -166,7 +166,7 @@ def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
     return contents
 
 
-def _shows_no_tie(key: str) -> bool:
+def _cannot_be_tied(key: str) -> bool:
     """False for embeddings and heads, whose blobs must be parsed: only their checksums reveal a tie."""
     return not (EMBEDDING.search(key) or HEAD.search(key))
 
@@ -225,7 +225,7 @@ def by_rows(tensor: Tensor, ranks: int) -> Sharded | Tensor:
     return Sharded(tensor.dtype, tensor.shape, pieces)
 
 
-@_without_collection()
+@_pause_gc()
 def write_folder(
     entries: Mapping[str, Any],
     request: WriteRequest,

@@ -27,7 +27,7 @@ from ckpttool.adapter import (
 
 from ..codecs.pickles.safety import FROM_TYPE
 from ..torch.container import load_files
-from ..torch.tensors import unwrapped
+from ..torch.tensors import unwrap_parameter
 from . import rank_files
 from .container import Contents, Piece, Sharded, flatten
 
@@ -101,7 +101,7 @@ def _fields(node: Any, schema: Any = dict) -> dict[str, Any]:
 
 def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) -> Any:
     def replace(node: Any) -> Any:
-        node = unwrapped(node)
+        node = unwrap_parameter(node)
         if not (isinstance(node, Instance) and node.maker == FROM_TYPE):
             return node
         _, kind, arguments, state = expect(node.args, (object, Global, tuple, object), "a tensor subclass", file)
@@ -175,7 +175,7 @@ def _dtensor_pieces(
         axis, order = expect(entry.args, (int, [int]), "shard_order", file)
         if sorted((dimension, 1) for dimension in order) == cuts[_axis(axis, shape, file)]:
             cuts[axis] = [(dimension, 1) for dimension in order]
-    runs = [_held(length, cut, mesh, coordinate) for length, cut in zip(shape, cuts, strict=True)]
+    runs = [_local_ranges(length, cut, mesh, coordinate) for length, cut in zip(shape, cuts, strict=True)]
     expected = tuple(sum(map(len, axis)) for axis in runs)
     if not prod(expected):
         return
@@ -196,7 +196,9 @@ def _axis(axis: object, shape: Sequence[int], file: Location) -> int:
     return axis
 
 
-def _held(length: int, cuts: list[tuple[int, int]], mesh: Sequence[int], coordinate: Sequence[int]) -> list[range]:
+def _local_ranges(
+    length: int, cuts: list[tuple[int, int]], mesh: Sequence[int], coordinate: Sequence[int]
+) -> list[range]:
     """The index ranges of one axis that a rank holds. A cut is a mesh dimension and its `split_factor`."""
     runs = [range(length)]
     while cuts:

@@ -90,11 +90,11 @@ def _path(keys: Any, file: Location) -> Path:
 def _counts(numbers: Any, key: str, file: Location) -> Shape:
     """Chunks repeat a few offsets and sizes, so each is checked and held once."""
     is_plain = isinstance(numbers, tuple) and set(map(type, numbers)) <= {int}
-    return _checked(numbers) if is_plain else check_shape(numbers, key, file)
+    return _check_shape_cached(numbers) if is_plain else check_shape(numbers, key, file)
 
 
 @lru_cache(maxsize=1 << 12)
-def _checked(numbers: Shape) -> Shape:
+def _check_shape_cached(numbers: Shape) -> Shape:
     return check_shape(numbers, "a chunk")
 
 

@@ -42,15 +42,15 @@ def flatten(tree: Mapping[Any, Any], *, with_empty: bool = False) -> tuple[dict[
     return entries, paths
 
 
-def _is_entered(node: object, depth: int) -> bool:
+def _is_nested_list(node: object, depth: int) -> bool:
     limits.check(depth, limits.NESTING, "the depth of nesting")
     return isinstance(node, list) and any(
-        isinstance(child, Tensor | Sharded | Mapping) or _is_entered(child, depth + 1) for child in node
+        isinstance(child, Tensor | Sharded | Mapping) or _is_nested_list(child, depth + 1) for child in node
     )
 
 
 def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if _is_entered(node, len(path)):
+    if _is_nested_list(node, len(path)):
         for index, child in enumerate(node):
             yield from _leaves(child, (*path, index))
     elif isinstance(node, Mapping) and node:
@@ -64,7 +64,7 @@ class _Branch(dict[Any, Any]):
     """A container built from paths, as opposed to a dict that was stored as one value."""
 
 
-def nested(entries: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[str, Any]:
+def unflatten(entries: Mapping[str, Any], paths: Mapping[str, Path]) -> dict[str, Any]:
     """The inverse of `flatten`. A key with no path is at the top."""
     root = _Branch()
     for key, value in entries.items():

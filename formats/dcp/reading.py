@@ -29,7 +29,7 @@ from ..torch.optimizers import is_optimizer
 from ..torch.training import NATIVE, ORDER_LOST, interpret
 from . import INDEX_BY_RANK, METADATA, RAW_OPTIMIZER, STEPS_BY_RANK, is_dcp_folder
 from .container import EMBEDDING, HEAD, Contents, Piece, read_folder, row_sizes
-from .state import implied_paths, restored
+from .state import implied_paths, restore_tree
 
 NOTE = "ckpttool"
 """The index attribute that holds ckpttool's own metadata."""
@@ -49,7 +49,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     note = tree_json.parse(contents.attributes.get(NOTE, "{}"), _NOTE)
     beside = Checkpoint()
     read_companions(folder, beside, only_known=True)
-    checkpoint = _interpreted(contents, note, folder, request._replace(facts={**beside.config, **request.facts}))
+    checkpoint = _interpret_contents(contents, note, folder, request._replace(facts={**beside.config, **request.facts}))
     checkpoint.config |= beside.config
     checkpoint.files |= beside.files
     per_rank = _take_rng(checkpoint, contents)
@@ -80,14 +80,14 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     return checkpoint
 
 
-def _interpreted(contents: Contents, note: dict[str, Any], folder: Location, request: ReadRequest) -> Checkpoint:
+def _interpret_contents(contents: Contents, note: dict[str, Any], folder: Location, request: ReadRequest) -> Checkpoint:
     is_ordered = bool(contents.paths)
     if all(len(path) == 1 for path in contents.paths.values()):
         contents.paths = implied_paths(contents.entries)
     for path in note.get("empty", ()):
         key = ".".join(map(str, path))
         contents.entries[key], contents.paths[key] = {}, tuple(path)
-    tree, is_flat = restored(contents)
+    tree, is_flat = restore_tree(contents)
     if not is_ordered:
         for _, node in walk(tree):
             if is_optimizer(node) and not any(isinstance(key, str) for key in node["state"]):

@@ -45,7 +45,7 @@ def implied_paths(entries: Mapping[str, Any]) -> dict[str, Path]:
     return {key: path(key) for key in entries}
 
 
-def restored(contents: Contents) -> tuple[dict[str, Any], bool]:
+def restore_tree(contents: Contents) -> tuple[dict[str, Any], bool]:
     """The saved tree as PyTorch's own `state_dict` methods give it, and whether an optimizer was stored flat."""
     tree, is_flat = contents.tree(), False
     first_rank = {id(contents.entries[key]): pieces[0].rank for key, pieces in contents.pieces.items() if pieces}

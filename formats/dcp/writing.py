@@ -31,9 +31,9 @@ from ckpttool.architectures import LiveNames
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
-from ..torch.composing import compose, spelling, state_dict, training_dict
+from ..torch.composing import compose, state_dict, to_stored_name, training_dict
 from ..torch.optimizers import optimizer_tree, torch_groups
-from ..torch.tensors import unwrapped
+from ..torch.tensors import unwrap_parameter
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
 from .index import Path
@@ -101,7 +101,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if not request.with_state:
         tree = _weights_tree(checkpoint, native)
     elif native and len(native["optimizers"]) == len(checkpoint.optimizers):
-        tree = _own_tree(checkpoint, native, request)
+        tree = _source_tree(checkpoint, native, request)
     else:
         native, tree = None, _new_tree(checkpoint)
     weight_names = {id(tensor): name for name, tensor in checkpoint.weights.items()}
@@ -111,7 +111,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
             return _optimizer_entries(checkpoint, node.number, native, chunker, request)
         if isinstance(node, Instance) and node.maker == COUNTER and node.args:
             return dict(node.args[0])
-        return unwrapped(node)
+        return unwrap_parameter(node)
 
     entries, paths = flatten(map_tree(tree, to_entry), with_empty=True)
     entries = {
@@ -156,7 +156,7 @@ def _keeps_wrappers(native: dict[str, Any], request: WriteRequest) -> bool:
     return STYLE in native and not request.unwrap and request.options.get("optimizer_keys") not in ("names", "flat")
 
 
-def _own_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
+def _source_tree(checkpoint: Checkpoint, native: dict[str, Any], request: WriteRequest) -> Any:
     def mark_optimizer(node: Any) -> Any:
         return _OptimizerAt(node.key) if isinstance(node, Ref) and node.kind == "optimizer" else node
 
@@ -202,7 +202,7 @@ def _optimizer_entries(
         replace(optimizer, state=state),
         by_name=style != "indices",
         with_names=with_names,
-        spell=spelling(stored_style, wrapped),
+        spell=to_stored_name(stored_style, wrapped),
     )
     names_are_stored = not optimizer.unnamed and (with_names or style != "indices")
     other = {key: value for key, value in stored_style["other"].items() if key != ORDER_LOST or not names_are_stored}

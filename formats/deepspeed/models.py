@@ -27,7 +27,7 @@ from ..torch.state_dicts import add_weights, named_tensors
 from . import rules
 from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
 from .layer_names import layer_of, state_dict_name
-from .partitions import Shape, SideBySide, before_round_robin
+from .partitions import Shape, Zero3SubGroup, undo_round_robin
 from .settings import setting, zero_setting
 
 _MODEL_FILE = {
@@ -117,7 +117,7 @@ class ModelFiles:
             places = {name: place for place, name in enumerate(self.first["module"])}
         stored = [[places.get(name, -1) for name in group] for group in groups]
         in_order = [sorted(group) for group in stored]
-        with_it = [before_round_robin(group, self.ranks) for group in stored] == in_order
+        with_it = [undo_round_robin(group, self.ranks) for group in stored] == in_order
         return None if with_it == (stored == in_order) else with_it
 
     def _use_live_names(self, tree: dict[str, Any]) -> None:
@@ -228,12 +228,12 @@ class ModelFiles:
             raise faults.MALFORMED.error(f"its module lacks the parameter {some(lacking)}", file=path)
 
     def _join_frozen(self, name: str, shape: Shape) -> Tensor:
-        layout = SideBySide({name: shape}, self.ranks)
+        layout = Zero3SubGroup({name: shape}, self.ranks)
         slices = [(tree.get("frozen_param_fragments") or {}).get(name) for tree in self.trees]
-        return layout.join(checked_partitions(slices, self.paths, [{layout.size}] * self.ranks, name))[name]
+        return layout.join(check_partitions(slices, self.paths, [{layout.size}] * self.ranks, name))[name]
 
 
-def checked_partitions(
+def check_partitions(
     found: Sequence[Any], paths: Sequence[Location], lengths: Sequence[set[int]], what: str
 ) -> list[Tensor]:
     """Each rank's partition, flattened. All must exist, with one dtype and one of the allowed `lengths`."""

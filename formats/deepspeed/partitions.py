@@ -21,7 +21,7 @@ def round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
     return [item for first in range(min(ranks, len(items))) for item in items[first::ranks]]
 
 
-def before_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
+def undo_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
     places = dict(zip(round_robin(range(len(items)), ranks), items, strict=True))
     return [places[index] for index in range(len(items))]
 
@@ -31,7 +31,7 @@ def alignment_gaps(shapes: Mapping[str, Shape], multiple: int) -> list[int]:
     return [*(-prod(shape) % multiple for shape in list(shapes.values())[:-1]), 0]
 
 
-class EndToEnd:
+class FlatGroup:
     """A parameter group at stage 1 or 2."""
 
     def __init__(self, shapes: Mapping[str, Shape], ranks: int, gaps: Sequence[int] | None = None) -> None:
@@ -52,8 +52,8 @@ class EndToEnd:
         }
 
     def split(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        parts = [_padded(tensors[name].flatten(), gap) for name, gap in zip(self.shapes, self.gaps, strict=True)]
-        return _padded(concat(parts), self.size * self.ranks - self.length).chunk(self.ranks)
+        parts = [_pad(tensors[name].flatten(), gap) for name, gap in zip(self.shapes, self.gaps, strict=True)]
+        return _pad(concat(parts), self.size * self.ranks - self.length).chunk(self.ranks)
 
     def fragments(self) -> list[dict[str, tuple[int, int]]]:
         """For each rank, the length and start within its partition of each tensor that it has part of."""
@@ -68,7 +68,7 @@ class EndToEnd:
         return found
 
 
-class SideBySide:
+class Zero3SubGroup:
     """A sub-group at stage 3: a rank's partition is its slice of each tensor in turn."""
 
     def __init__(self, shapes: Mapping[str, Shape], ranks: int) -> None:
@@ -112,7 +112,7 @@ def sub_groups(tensors: Mapping[str, Tensor], ranks: int, limit: float) -> Itera
             yield names
 
 
-def _padded(flat: Tensor, count: int) -> Tensor:
+def _pad(flat: Tensor, count: int) -> Tensor:
     return flat.pad(0, flat.numel + count) if count else flat
 
 

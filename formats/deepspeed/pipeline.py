@@ -36,7 +36,7 @@ def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: Read
     """Add the weights and `native`, and return one optimizer for the whole model."""
     checkpoint, native = models.checkpoint, models.checkpoint.native[NATIVE]
     is_indexed = any(stage.unnamed for stage in stages)
-    optimizer, members = _merged(_numbered_throughout(stages) if is_indexed else stages, checkpoint)
+    optimizer, members = _merge_stages(_renumber_entries(stages) if is_indexed else stages, checkpoint)
     files = models.tag.matches(LAYER_FILE)
     if not files and not universal:
         raise faults.FILE_MISSING.error("its pipeline's layer_NN-model_states.pt files are missing", file=models.tag)
@@ -60,7 +60,7 @@ def read_pipeline(models: ModelFiles, stages: Sequence[Optimizer], request: Read
         checkpoint.weights = {name: cast(slots["master"], dtype, name) for name, slots in optimizer.state.items()}
     _require_layers(optimizer, models)
     if is_indexed and not native.get("fused"):
-        members = _named(optimizer, members, checkpoint, request)
+        members = _name_entries(optimizer, members, checkpoint, request)
     native["pipeline"] = {
         "files": list(prefixes.items()),
         "infix": (files[0][0]["infix"] or "") if files else "",
@@ -73,7 +73,7 @@ def _sample(tensor: Tensor) -> bytes:
     return tensor.flatten()[:_SAMPLE].tobytes()
 
 
-def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
+def _renumber_entries(stages: Sequence[Optimizer]) -> list[Optimizer]:
     """Renumber unnamed entries across all stages. Entries with equal values are one tied weight."""
     numbers: dict[Any, int] = {}
     result = []
@@ -91,7 +91,7 @@ def _numbered_throughout(stages: Sequence[Optimizer]) -> list[Optimizer]:
     return result
 
 
-def _merged(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimizer, Members]:
+def _merge_stages(stages: Sequence[Optimizer], checkpoint: Checkpoint) -> tuple[Optimizer, Members]:
     """A stage lacks the groups that would be empty on it, so groups are matched by their settings."""
     most_groups = max((stage.groups for stage in stages), key=len, default=[])
     whole = Optimizer(groups=[Group([], group.settings) for group in most_groups])
@@ -168,7 +168,7 @@ def _shape(slots: dict[str, Any]) -> tuple[int, ...] | None:
     return value.shape if isinstance(value, Tensor) else None
 
 
-def _named(optimizer: Optimizer, members: Members, checkpoint: Checkpoint, request: ReadRequest) -> Members:
+def _name_entries(optimizer: Optimizer, members: Members, checkpoint: Checkpoint, request: ReadRequest) -> Members:
     """Name a stage 0 optimizer's entries by the order of the layers, and return the members under their names."""
     buffers = set(checkpoint.native[NATIVE]["buffers"])
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if name not in buffers}

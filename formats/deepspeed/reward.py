@@ -47,14 +47,14 @@ def is_reward_model(checkpoint: Checkpoint) -> bool:
     return _chat_prefix(checkpoint) is not None
 
 
-def _headless(checkpoint: Checkpoint) -> Checkpoint:
+def _drop_head_tie(checkpoint: Checkpoint) -> Checkpoint:
     """The config is the base model's, and may imply a tied language-model head that this model does not have."""
     ties = {alias: owner for alias, owner in checkpoint.ties.items() if alias not in _LANGUAGE_HEADS}
     return replace(checkpoint, ties=ties)
 
 
 def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
-    checkpoint = _headless(read_folder(folder, request))
+    checkpoint = _drop_head_tie(read_folder(folder, request))
     if prefix := _chat_prefix(checkpoint):
         checkpoint.details |= {"kind": "DeepSpeed-Chat reward or critic model", "backbone prefix": prefix}
         message = (
@@ -67,7 +67,7 @@ def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
 def reward_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     """DeepSpeed-Chat reads only pytorch_model.bin."""
     options = {"weight_files": "bin", "max_shard_size": 1 << 62, **request.options}
-    return model_files(_headless(checkpoint), request._replace(options=options))
+    return model_files(_drop_head_tie(checkpoint), request._replace(options=options))
 
 
 def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint:
@@ -81,7 +81,7 @@ def with_reward_names(checkpoint: Checkpoint, naming: str, report: Report) -> Ch
         new_head, new = _SCORE, f"{_backbone(checkpoint)[1]}." if prefix else old
         config = _classifier_config(checkpoint, report) if prefix else checkpoint.config
     result = rename_weights(
-        _headless(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old)
+        _drop_head_tie(checkpoint), lambda name: new_head if name == head else new + name.removeprefix(old)
     )
 
     def place(name: str) -> int:

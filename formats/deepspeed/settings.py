@@ -56,7 +56,7 @@ def uses_bf16_optimizer(config: Config, stage: int) -> bool:
     return precision_of(config) == dtypes.BFLOAT16 and (stage == 0 or at_stage_1)
 
 
-def arranges(config: Config, stage: int, how: str) -> bool:
+def is_enabled(config: Config, stage: int, how: str) -> bool:
     """Whether `round_robin_gradients` or `parameter_alignment` is in effect."""
     return bool(zero_setting(config, how)) and stage in (1, 2) and not uses_bf16_optimizer(config, stage)
 

@@ -29,9 +29,9 @@ from ..codecs.pickles.numpy_values import number
 from ..torch.container import save
 from . import rules
 from .folders import OPTIMIZER_FILE
-from .models import ModelFiles, checked_partitions, load_dicts, unsupported
-from .partitions import EndToEnd, Shape, SideBySide, alignment_gaps, before_round_robin, round_robin, sub_groups
-from .settings import SUB_GROUP_SIZE, arranges, scaler_entries, uses_bf16_optimizer, zero_setting
+from .models import ModelFiles, check_partitions, load_dicts, unsupported
+from .partitions import FlatGroup, Shape, Zero3SubGroup, alignment_gaps, round_robin, sub_groups, undo_round_robin
+from .settings import SUB_GROUP_SIZE, is_enabled, scaler_entries, uses_bf16_optimizer, zero_setting
 from .slots import flat_slots
 from .target import Target
 
@@ -42,7 +42,7 @@ _ALIGNMENT_BYTES = 16
 _FIRST_MEMBER = 128
 """The name of a zip file's first member lies within this many bytes."""
 
-Buffer = EndToEnd | SideBySide
+Buffer = FlatGroup | Zero3SubGroup
 
 
 class StageState(NamedTuple):
@@ -77,8 +77,8 @@ def named_groups(
     groups = []
     for group in param_groups:
         names = [name for index in group["params"] for name in flats[index]]
-        if arranges(models.config, stage, "round_robin_gradients"):
-            names = before_round_robin(names, models.ranks)
+        if is_enabled(models.config, stage, "round_robin_gradients"):
+            names = undo_round_robin(names, models.ranks)
         elif stage == 3 and len({models.first["module"][name].dtype for name in names}) > 1:
             members = set(names)
             names = [name for name in models.first["module"] if name in members]
@@ -129,8 +129,8 @@ def read_partitions(
         if gaps[index] and len(expect(gaps[index], [int], "param_alignment_paddings", paths[0])) != len(shapes):
             message = f"its group {index} has {len(gaps[index])} tensors, but param_shapes lists {len(shapes)}"
             raise faults.SHARDS_DO_NOT_TILE.error(message, file=paths[0])
-        buffer = SideBySide(shapes, len(paths)) if stage == 3 else EndToEnd(shapes, len(paths), gaps[index])
-        if isinstance(buffer, EndToEnd):
+        buffer = Zero3SubGroup(shapes, len(paths)) if stage == 3 else FlatGroup(shapes, len(paths), gaps[index])
+        if isinstance(buffer, FlatGroup):
             _require_own_ranks(buffer, index, wrappers, paths)
         entries = [
             {**state["state"].get(index, {}), "master": wrapper[masters_key][index]}
@@ -165,7 +165,7 @@ def _require_one_step(inner: Sequence[Mapping[str, Any]], paths: Sequence[Locati
 
 
 def _require_own_ranks(
-    buffer: EndToEnd, index: int, wrappers: Sequence[Mapping[str, Any]], paths: Sequence[Location]
+    buffer: FlatGroup, index: int, wrappers: Sequence[Mapping[str, Any]], paths: Sequence[Location]
 ) -> None:
     """Detect swapped rank files. Slice mappings can be wrong, so only an exact match with another rank counts."""
     expected = buffer.fragments()
@@ -231,7 +231,7 @@ def _slots(
     for slot in ["master"] if opaque else dict.fromkeys(slot for entry in entries for slot in entry):
         if slot in flat or slot == "master" or slot not in first:
             what = f"{slot} of the group with {some(buffer.shapes, 1)}"
-            values = buffer.join(checked_partitions([entry.get(slot) for entry in entries], paths, lengths, what))
+            values = buffer.join(check_partitions([entry.get(slot) for entry in entries], paths, lengths, what))
         else:
             values = dict.fromkeys(
                 state, load_into_memory(first[slot]) if isinstance(first[slot], Tensor) else first[slot]
@@ -251,13 +251,13 @@ def buffers_of(groups: Sequence[Group], target: Target) -> list[list[Buffer]]:
             for members in sub_groups(
                 {n: weights[n] for n in names}, ranks, SUB_GROUP_SIZE if limit is None else limit
             ):
-                yield SideBySide({name: weights[name].shape for name in members}, ranks)
+                yield Zero3SubGroup({name: weights[name].shape for name in members}, ranks)
             return
-        order = round_robin(names, ranks) if arranges(config, target.stage, "round_robin_gradients") else names
+        order = round_robin(names, ranks) if is_enabled(config, target.stage, "round_robin_gradients") else names
         shapes = {name: weights[name].shape for name in order}
-        is_aligned = arranges(config, target.stage, "parameter_alignment")
+        is_aligned = is_enabled(config, target.stage, "parameter_alignment")
         multiple = _ALIGNMENT_BYTES // weights[names[0]].dtype.itemsize if is_aligned else 1
-        yield EndToEnd(shapes, ranks, alignment_gaps(shapes, multiple))
+        yield FlatGroup(shapes, ranks, alignment_gaps(shapes, multiple))
 
     return [list(of_group(group.params)) for group in groups]
 
@@ -278,7 +278,7 @@ def shared_entries(buffers: Sequence[Buffer], target: Target) -> dict[str, Any]:
         entries["clip_grad"] = clipping
     # Without this key DeepSpeed takes the files whether or not the run aligns its parameters.
     if target.config_is_known and not uses_bf16_optimizer(target.config, target.stage):
-        entries["param_alignment_paddings"] = [buffer.gaps for buffer in buffers if isinstance(buffer, EndToEnd)]
+        entries["param_alignment_paddings"] = [buffer.gaps for buffer in buffers if isinstance(buffer, FlatGroup)]
     return {**entries, "partition_count": [target.ranks] * len(buffers), "ds_version": target.version}
 
 
@@ -295,7 +295,7 @@ def rank_files(
         for slot, by_name in tensors.items():
             for state, partition in zip(states, buffer.split(by_name), strict=True):
                 state[index][slot] = partition
-    fragments = [buffer.fragments() for buffer in buffers if isinstance(buffer, EndToEnd)]
+    fragments = [buffer.fragments() for buffer in buffers if isinstance(buffer, FlatGroup)]
     shared, param_groups = shared_entries(buffers, target), param_groups_of(groups, by_group)
     prefix = "bf16_" if target.precision == dtypes.BFLOAT16 else ""
     for rank, entries in enumerate(states):

@@ -13,21 +13,23 @@ from .layer_names import TIED, prefix_of, state_dict_name
 from .pipeline import Members
 from .target import Target
 
-_ASK = "Pass --partition with the new run's boundaries, such as 0,5,9: PipelineModule keeps them in `parts`."
-_MOST_LAYERS = 2048
+_PARTITION_REMEDY = (
+    "Pass --partition with the new run's boundaries, such as 0,5,9: PipelineModule keeps them in `parts`."
+)
+_MAX_LAYERS = 2048
 
 
-def uniform(sizes: Sequence[int], stages: int) -> list[int]:
+def partition_uniform(sizes: Sequence[int], stages: int) -> list[int]:
     return [0, *accumulate(even_sizes(len(sizes), stages))]
 
 
-def balanced(sizes: Sequence[int], stages: int) -> list[int]:
+def partition_balanced(sizes: Sequence[int], stages: int) -> list[int]:
     """The boundaries that DeepSpeed's `parameters` method picks.
 
     It narrows the spread between the largest and smallest stage one stage at a time, and prefers later cuts.
     """
     if len(sizes) <= stages:
-        return uniform(sizes, stages)
+        return partition_uniform(sizes, stages)
     sums = [0, *accumulate(sizes)]
     best: dict[int, tuple[float, float, list[int]]] = {0: (0, float("inf"), [0])}
     for stage in range(1, stages + 1):
@@ -43,14 +45,14 @@ def balanced(sizes: Sequence[int], stages: int) -> list[int]:
     return best[len(sizes)][2]
 
 
-_METHODS = {"parameters": balanced, "uniform": uniform}
+_METHODS = {"parameters": partition_balanced, "uniform": partition_uniform}
 
 
 def _numbers(text: object, flag: str) -> list[int]:
     parts = text if isinstance(text, list | tuple) else str(text).split(",")
     if not all(str(part).strip().isdecimal() for part in parts):
         raise UsageError(f"{flag} takes layer numbers with commas between them, not {text!r}")
-    return [limits.check(int(part), _MOST_LAYERS, "a layer's number") for part in parts]
+    return [limits.check(int(part), _MAX_LAYERS, "a layer's number") for part in parts]
 
 
 class Layers:
@@ -115,7 +117,7 @@ class Layers:
             )
             if not members[-1]:
                 raise RefusedError(
-                    f"the stage of layers {start} to {stop - 1} would have nothing to train", remedy=_ASK
+                    f"the stage of layers {start} to {stop - 1} would have nothing to train", remedy=_PARTITION_REMEDY
                 )
         return members
 
@@ -128,7 +130,7 @@ class Layers:
         bounds = None if asked in (None, *_METHODS) else _numbers(asked, "--partition")
         if bounds and (len(bounds) != stages + 1 or bounds[0] or bounds[-1] < count or bounds != sorted(set(bounds))):
             raise UsageError(f"--partition needs {stages + 1} rising numbers, from 0 to the count of layers ({count}+)")
-        count = self._with_last_use(limits.check(count, _MOST_LAYERS, "the number of layers"), bounds)
+        count = self._with_last_use(limits.check(count, _MAX_LAYERS, "the number of layers"), bounds)
         if bounds:
             return bounds
         sizes = [0] * count
@@ -137,7 +139,9 @@ class Layers:
                 sizes[layer] += self.target.checkpoint.weights[name].numel
         method = asked or next((name for name, cut in _METHODS.items() if self._matches_source(cut, sizes)), None)
         if method is None:
-            raise RefusedError("the source's stages follow none of DeepSpeed's usual partition methods", remedy=_ASK)
+            raise RefusedError(
+                "the source's stages follow none of DeepSpeed's usual partition methods", remedy=_PARTITION_REMEDY
+            )
         bounds = _METHODS[method](sizes, stages)
         how = f"partition_method={method} on {count} layers"
         self.report.add(
@@ -182,7 +186,7 @@ class Layers:
             # A module needs a file even if it has no weights, and DeepSpeed ignores the files of other layers.
             files = {layer: prefix for prefix, layers in self.uses.items() for layer in layers}
             files = {
-                layer: files.get(layer, "") for layer in range(limits.check(max(files), _MOST_LAYERS, "layers") + 1)
+                layer: files.get(layer, "") for layer in range(limits.check(max(files), _MAX_LAYERS, "layers") + 1)
             }
         for layer, prefix in files.items():
             name = f"layer_{layer:02d}{target.native['pipeline']['infix']}-model_states.pt"

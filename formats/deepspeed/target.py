@@ -34,7 +34,7 @@ from ..torch.naming import given_order
 from . import settings
 from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
-from .partitions import before_round_robin, round_robin
+from .partitions import round_robin, undo_round_robin
 
 _VERSION = "0.20.3"
 """The DeepSpeed version to write when the source is another format."""
@@ -179,7 +179,7 @@ class Target:
 
     def _config(self, given: dict[str, Any]) -> dict[str, Any]:
         config = settings.for_layout(given or self.native.get("config") or {}, self.stage, self.precision)
-        if len({settings.arranges(c, self.stage, "round_robin_gradients") for c in (given or config, config)}) > 1:
+        if len({settings.is_enabled(c, self.stage, "round_robin_gradients") for c in (given or config, config)}) > 1:
             raise RefusedError(
                 f"round_robin_gradients gives {self.precision} files another order than the run of --ds-config has",
                 remedy="Take it out of the config: BF16_Optimizer ignores it.",
@@ -214,9 +214,9 @@ class Target:
     def _resolve_round_robin(self, given: dict[str, Any]) -> None:
         """Take `round_robin_gradients`, which the source does not show, from --ds-config, or refuse if it matters."""
         groups, ranks = self.optimizer.groups, self.checkpoint.layout.dp or 1
-        undone = [Group(before_round_robin(group.params, ranks), group.settings) for group in groups]
+        undone = [Group(undo_round_robin(group.params, ranks), group.settings) for group in groups]
         if given:
-            if settings.arranges(given, self.checkpoint.layout.zero or 0, "round_robin_gradients"):
+            if settings.is_enabled(given, self.checkpoint.layout.zero or 0, "round_robin_gradients"):
                 self.optimizer = replace(self.optimizer, groups=undone)
             return
         new_ranks = self.ranks if self.stage in (1, 2) else 1

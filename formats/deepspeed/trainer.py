@@ -38,7 +38,7 @@ from .target import Target
 def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool) -> Checkpoint:
     from ..hf_trainer.state import read_trainer_files
 
-    if request.weights_only and (copy := _whole_copy(folder, request)):
+    if request.weights_only and (copy := _read_model_copy(folder, request)):
         return copy
     tag = latest_tag(folder, universal)
     if request.weights_only and tag is None and len(tags := folder.glob("global_step*")) == 1:
@@ -67,7 +67,7 @@ def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool)
     return checkpoint
 
 
-def _whole_copy(folder: Location, request: ReadRequest) -> Checkpoint | None:
+def _read_model_copy(folder: Location, request: ReadRequest) -> Checkpoint | None:
     """The folder's copy of the model, unless it is absent, damaged or ZeRO-3's placeholders."""
     try:
         copy = read_folder(folder, request)
@@ -132,7 +132,7 @@ def _differs(name: str, copy: Tensor, gaps: list[Gap]) -> Iterator[Finding]:
         yield faults.REPLICAS_DIFFER.finding(message, file=file_of(copy), tensor=f"model/{name}", remedy=remedy)
 
 
-def files_around(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
+def trainer_folder_files(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
     """The Trainer's files for the new number of processes, with trainer_state.json last."""
     from ..hf_trainer.state import trainer_files
 

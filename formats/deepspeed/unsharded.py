@@ -34,7 +34,7 @@ def read_unsharded(models: ModelFiles, pipeline_stage: int) -> StageState:
     wrapper, path = models.trees[pipeline_stage]["optimizer"], models.paths[pipeline_stage]
     inner = wrapper.get("optimizer_state_dict", wrapper)
     if not is_optimizer(inner):
-        return _opaque(models, pipeline_stage)
+        return _read_opaque_state(models, pipeline_stage)
     optimizer, listed = read_optimizer(inner), models.flat_groups(pipeline_stage)
     masters = wrapper.get("fp32_groups") or [[flat] for flat in wrapper.get("fp32_groups_flat") or ()]
     if masters and [len(own) for own in masters] != [len(group.params) for group in optimizer.groups]:
@@ -44,7 +44,7 @@ def read_unsharded(models: ModelFiles, pipeline_stage: int) -> StageState:
             optimizer.state.setdefault(name, {})["master"] = master
     if "fp32_groups_flat" in wrapper:
         if listed := listed or _groups_by_storage(models.checkpoint, [own[0].numel for own in masters]):
-            optimizer = _unflattened(optimizer, listed)
+            optimizer = _unflatten(optimizer, listed)
     elif listed and optimizer.unnamed:
         optimizer = with_names(optimizer, [name for shapes in listed for name in shapes])
     return StageState(optimizer, wrapper)
@@ -59,7 +59,7 @@ def with_names(optimizer: Optimizer, names: Sequence[str]) -> Optimizer:
     )
 
 
-def _opaque(models: ModelFiles, pipeline_stage: int) -> StageState:
+def _read_opaque_state(models: ModelFiles, pipeline_stage: int) -> StageState:
     wrapper, checkpoint = models.trees[pipeline_stage]["optimizer"], models.checkpoint
     for where, node in walk(wrapper):
         if isinstance(node, Tensor):
@@ -85,7 +85,7 @@ def _groups_by_storage(checkpoint: Checkpoint, lengths: Sequence[int]) -> list[d
     return [{name: tensor.shape for tensor, name in found[0]} for found in fits]
 
 
-def _unflattened(optimizer: Optimizer, groups: Sequence[Mapping[str, Shape]]) -> Optimizer:
+def _unflatten(optimizer: Optimizer, groups: Sequence[Mapping[str, Shape]]) -> Optimizer:
     result = Optimizer()
     for group, shapes in zip(optimizer.groups, groups, strict=True):
         result.groups.append(Group(list(shapes), group.settings))

@@ -26,13 +26,13 @@ from ..torch.container import save
 from ..torch.optimizers import is_scheduler
 from .folders import LATEST, TRAINER
 from .layer_names import prefix_of, state_dict_name
-from .partitions import Shape, SideBySide
+from .partitions import Shape, Zero3SubGroup
 from .reward import is_reward_model, reward_files
 from .settings import SUB_GROUP_SIZE
 from .sharded import buffers_of, rank_files
 from .stages import Layers
 from .target import Target
-from .trainer import files_around
+from .trainer import trainer_folder_files
 from .universal import parameter_files
 from .unsharded import unsharded_state
 
@@ -48,7 +48,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: b
     tag = (target.native.get("tag") or f"global_step{target.step}") + ("_universal" if universal else "")
     files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target)]
     files.append(OutputFile(LATEST[universal], [tag.encode()]))
-    return [*files, *files_around(checkpoint, target)] if in_trainer_folder else files
+    return [*files, *trainer_folder_files(checkpoint, target)] if in_trainer_folder else files
 
 
 def _report(target: Target, in_trainer_folder: bool) -> None:
@@ -177,7 +177,7 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
         tree = {**common, **fragments, **_client_state(target, stage, target.stages)}
         yield OutputFile(f"mp_rank_{stage:02d}_model_states.pt", save(tree, target.request, note))
         return
-    slices = {name: SideBySide({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
+    slices = {name: Zero3SubGroup({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
     ranks_are_equal = not slices and len(native.get("clients") or ()) < 2
     for rank in range(target.ranks):
         own = Ordered((name, by_rank[rank]) for name, by_rank in slices.items()) if saves_frozen else None

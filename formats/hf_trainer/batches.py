@@ -45,7 +45,7 @@ def batch_for(checkpoint: Checkpoint, processes: int, report: Report) -> Batch:
         return Batch(given or _DEFAULT_ROWS, accumulation)
     share, left = divmod(total, processes)
     if left:
-        _report_moved(total, processes, on, "update", report)
+        _report_position_change(total, processes, on, "update", report)
         return Batch(given or rows or max(share, 1), accumulation)
     # Never raise the per-device batch size: a larger one may not fit in memory.
     limit = given or rows or max(share // (accumulation or 1), 1)
@@ -64,7 +64,7 @@ def batch_for(checkpoint: Checkpoint, processes: int, report: Report) -> Batch:
 
 def _for_unknown_accumulation(rows: int, per_pass: int, processes: int, on: str, report: Report) -> Batch:
     if per_pass % processes:
-        _report_moved(per_pass, processes, on, "accumulation step", report)
+        _report_position_change(per_pass, processes, on, "accumulation step", report)
         return Batch(rows, None)
     report.add(
         "note",
@@ -74,7 +74,7 @@ def _for_unknown_accumulation(rows: int, per_pass: int, processes: int, on: str,
     return Batch(per_pass // processes, None)
 
 
-def _report_moved(total: int, processes: int, on: str, per: str, report: Report) -> None:
+def _report_position_change(total: int, processes: int, on: str, per: str, report: Report) -> None:
     below = total // processes
     nearest = " or ".join(f"{share} (for {share * processes})" for share in (below, below + 1) if share)
     product = " times gradient_accumulation_steps" if per == "update" else ""

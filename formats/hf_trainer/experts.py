@@ -26,7 +26,7 @@ def why_unnamed(model_type: object) -> str:
     return f"they are those of fused experts, and how {model_type} fuses them is not known"
 
 
-def check_unmoved_experts(checkpoint: Checkpoint, source_version: int | None, version: int, report: Report) -> None:
+def check_expert_layout(checkpoint: Checkpoint, source_version: int | None, version: int, report: Report) -> None:
     """Report a loss if transformers `version` could not resume from the experts as they are stored."""
     model_type, other = checkpoint.config.get("model_type"), 4 if version == 5 else 5
     has_fused_slots = has_unknown_fusion(checkpoint, checkpoint.optimizers)

@@ -37,7 +37,7 @@ _OPTIMS = ("adamw", "sgd", "adagrad", "rmsprop")
 def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest, *, gaudi: bool) -> Optimizer:
     """`checkpoint` has the names that the model has in memory."""
     native = checkpoint.native.get(NATIVE, {})
-    groups = _own_groups(optimizer, native.get("groups"))
+    groups = _saved_groups(optimizer, native.get("groups"))
     if groups is None:
         groups = _regroup(checkpoint, optimizer, request)
         optimizer = _with_step_counts(optimizer, checkpoint.trainer.step, request.report)
@@ -49,7 +49,7 @@ def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequ
     return replace(optimizer, groups=groups)
 
 
-def _own_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Group] | None:
+def _saved_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Group] | None:
     """The groups in the order that Trainer saved. None if a group has gained a parameter since."""
     if saved is None or len(saved) != len(optimizer.groups):
         return None

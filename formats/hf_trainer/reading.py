@@ -42,7 +42,7 @@ from .experts import has_unknown_fusion, why_unnamed
 from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
 from .state import read_trainer_files
 
-_ACCELERATES_SCHEDULER = "scheduler.bin"
+_ACCELERATE_SCHEDULER = "scheduler.bin"
 
 
 class _View(NamedTuple):
@@ -75,7 +75,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     if not request.weights_only and (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
         stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
         # Trainer builds two groups, of which optimum-habana drops an empty one. Any other optimizer is a script's.
-        by_script = _is_accelerates(folder) or (len(tree["param_groups"]) != 2 and GAUDI_CONFIG not in names)
+        by_script = _is_accelerate_save(folder) or (len(tree["param_groups"]) != 2 and GAUDI_CONFIG not in names)
         view, groups = _add_optimizer(checkpoint, tree, views, request, _Origin(stored_order, by_script))
     if request.weights_only:
         checkpoint.native[NATIVE] = dict.fromkeys(("state", "arguments", "scaler", "processes"))
@@ -163,7 +163,7 @@ def _add_optimizer(
         view, optimizer.named_by = newest._replace(version=5), why_unnamed(model_type)
         checkpoint.optimizers = [optimizer]
     else:
-        view, matched = _matched(tree, views, request, origin)
+        view, matched = _match_view(tree, views, request, origin)
         try:
             checkpoint.optimizers = view.names.to_saved(replace(view.model, optimizers=[matched])).optimizers
             optimizer = matched
@@ -178,11 +178,11 @@ def _add_optimizer(
     return view, [list(group.params) for group in optimizer.groups]
 
 
-def _matched(tree: Any, views: list[_View], request: ReadRequest, origin: _Origin) -> tuple[_View, Optimizer]:
+def _match_view(tree: Any, views: list[_View], request: ReadRequest, origin: _Origin) -> tuple[_View, Optimizer]:
     """The optimizer, named for the view that it fits."""
     results, errors = [], []
     for view in views:
-        optimizer = read_optimizer(tree, _spellings(tree, view.model))
+        optimizer = read_optimizer(tree, _stored_to_model_names(tree, view.model))
         model = replace(view.model, optimizers=[optimizer], replicas=[])
         try:
             name_entries(model, request, stored_order=origin.order == list(model.weights), by_script=origin.by_script)
@@ -197,7 +197,7 @@ def _matched(tree: Any, views: list[_View], request: ReadRequest, origin: _Origi
     return min(results, key=lambda result: str(result[1].named_by).startswith(DOES_NOT_FIT))
 
 
-def _spellings(tree: Any, model: Checkpoint) -> dict[str, str]:
+def _stored_to_model_names(tree: Any, model: Checkpoint) -> dict[str, str]:
     names = (name for group in tree["param_groups"] for name in group.get("param_names") or group["params"])
     plain = unwrapped_names([name for name in names if isinstance(name, str)])
     saved = {name: new if new in model.weights else saved_adapter_name(new) for name, new in plain.items()}
@@ -208,11 +208,11 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
     names = folder.names()
     if STATE_FILE in names:
         return
-    if _is_accelerates(folder):
+    if _is_accelerate_save(folder):
         # accelerate's own `save_state` stores the model and optimizer as Trainer does.
         checkpoint.details["kind"] = "accelerate's save_state; its RNG and sampler files are not read"
-        if _ACCELERATES_SCHEDULER in names:
-            checkpoint.trainer.scheduler = dict(load_file(folder / _ACCELERATES_SCHEDULER).into(checkpoint))
+        if _ACCELERATE_SCHEDULER in names:
+            checkpoint.trainer.scheduler = dict(load_file(folder / _ACCELERATE_SCHEDULER).into(checkpoint))
     elif ARGUMENTS_FILE in names or folder.matches(RNG_FILE) or _is_step_folder(folder):
         checkpoint.findings.append(
             faults.UNFINISHED.finding(
@@ -226,9 +226,9 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
     checkpoint.trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers), None)
 
 
-def _is_accelerates(folder: Location) -> bool:
+def _is_accelerate_save(folder: Location) -> bool:
     names = folder.names()
-    return STATE_FILE not in names and (_ACCELERATES_SCHEDULER in names or bool(folder.glob("random_states_*.pkl")))
+    return STATE_FILE not in names and (_ACCELERATE_SCHEDULER in names or bool(folder.glob("random_states_*.pkl")))
 
 
 def _is_step_folder(folder: Location) -> bool:

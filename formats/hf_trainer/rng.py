@@ -14,11 +14,11 @@ _TWISTER_WORDS = 624
 _DEVICES_PER_NODE = 8
 
 
-def is_trainers(tree: object) -> bool:
+def is_trainer_rng(tree: object) -> bool:
     return isinstance(tree, dict) and all(key in tree for key in _HOST) and isinstance(tree["cpu"], Tensor)
 
 
-def seeded(seed: int) -> dict[str, Any]:
+def host_state_from_seed(seed: int) -> dict[str, Any]:
     """The host's states after `random.seed`, `numpy.random.seed` and `torch.manual_seed` with a 32-bit seed."""
     words = [seed]
     for index in range(1, _TWISTER_WORDS):
@@ -34,7 +34,7 @@ def seeded(seed: int) -> dict[str, Any]:
 
 def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[str, Any]]:
     """A state for each of `count` processes. With a new count, no two of them draw the same numbers."""
-    old = [tree if is_trainers(tree) else None for tree in checkpoint.trainer.rng]
+    old = [tree if is_trainer_rng(tree) else None for tree in checkpoint.trainer.rng]
     known = [tree for tree in old if tree]
     if len(known) == len(old) == count:
         return known
@@ -52,7 +52,7 @@ def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[
             streams.add(stream)
             states.append({key: v if key in _HOST else _for_devices(key, v, count) for key, v in tree.items()})
         else:
-            states.append(_fresh((first_seed + rank) % 2**32, tree or (known[0] if known else {}), count, report))
+            states.append(_new_state((first_seed + rank) % 2**32, tree or (known[0] if known else {}), count, report))
             new.append(rank)
     if new:
         report.add("made up", f"RNG state for rank {some(new, 6)}, each seeded differently")
@@ -61,8 +61,8 @@ def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[
     return states
 
 
-def _fresh(seed: int, like: dict[str, Any], count: int, report: Report) -> dict[str, Any]:
-    state = seeded(seed)
+def _new_state(seed: int, like: dict[str, Any], count: int, report: Report) -> dict[str, Any]:
+    state = host_state_from_seed(seed)
     for key, value in like.items():
         if key in _HOST:
             continue

@@ -29,10 +29,10 @@ from ..torch.container import save
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
-from .experts import FROM_PRETRAINED, check_unmoved_experts
+from .experts import FROM_PRETRAINED, check_expert_layout
 from .groups import complete_for_dcp, for_trainer
 from .models import is_adapter, live_adapter_name, model_files, sharded_files
-from .rng import is_trainers
+from .rng import is_trainer_rng
 from .state import trainer_files
 
 
@@ -46,24 +46,24 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     native, report = checkpoint.native.get(NATIVE, {}), request.report
     target = _target(native, request)
     # A Trainer run read back from a container keeps its process count, and so its RNG states.
-    own_ranks = native.get("processes") or sum(map(is_trainers, checkpoint.trainer.rng))
+    own_ranks = native.get("processes") or sum(map(is_trainer_rng, checkpoint.trainer.rng))
     request = request._replace(layout=request.layout._replace(dp=request.layout.dp or own_ranks or 1))
     if native.get("torch files") and target.version == 4:
         request = request._replace(options={"weight_files": "bin", **request.options})
     checkpoint = with_masters_as_weights(_with_one_optimizer(checkpoint, report), report)
-    checkpoint, gaudi_files = _moved_for_gaudi(checkpoint, target, report)
+    checkpoint, gaudi_files = _convert_gaudi_files(checkpoint, target, report)
     config = {} if is_adapter(checkpoint) else _config(checkpoint, target, report)
     saved = replace(checkpoint, config=config)
     if target.version == 4 or not request.with_state:
         saved = as_saved(saved, report)
-    live = _as_in_memory(saved, target, request)
+    live = _to_live_names(saved, target, request)
     if is_adapter(saved):
         files = [OutputFile(name, [data]) for name, data in saved.files.items()]
     else:
         # The script builds the model, so a partial config with no `architectures` is not checked against.
         require_fit(saved, config if "architectures" in config else {}, request)
         resumes_in_5 = request.with_state and target.version == 5
-        files = companion_files(saved, request, _with_one_scaling(config) if resumes_in_5 else config)
+        files = companion_files(saved, request, _with_rope_parameters(config) if resumes_in_5 else config)
     files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
     if not request.with_state:
         return files
@@ -105,7 +105,9 @@ def _with_one_optimizer(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     return replace(checkpoint, optimizers=[in_torch_terms(o, report) for o in checkpoint.optimizers[:1]])
 
 
-def _moved_for_gaudi(checkpoint: Checkpoint, target: _Target, report: Report) -> tuple[Checkpoint, list[OutputFile]]:
+def _convert_gaudi_files(
+    checkpoint: Checkpoint, target: _Target, report: Report
+) -> tuple[Checkpoint, list[OutputFile]]:
     native = checkpoint.native.get(NATIVE, {})
     if target.gaudi and GAUDI_CONFIG not in checkpoint.files and not native.get("gaudi"):
         report.add("made up", f"{GAUDI_CONFIG}, with use_fused_adam off so that the optimizer stays torch's")
@@ -125,7 +127,7 @@ def _config(checkpoint: Checkpoint, target: _Target, report: Report) -> dict[str
     return config
 
 
-def _with_one_scaling(config: dict[str, Any]) -> dict[str, Any]:
+def _with_rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
     """Convert `rope_scaling` to `rope_parameters`. Trainer 5 crashes on version 4's form as it resumes."""
     scaling = config.get("rope_scaling")
     kind = scaling.get("rope_type", scaling.get("type")) if isinstance(scaling, dict) else None
@@ -135,7 +137,7 @@ def _with_one_scaling(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_parameters": parameters} | {key: value for key, value in config.items() if key != "rope_scaling"}
 
 
-def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
+def _to_live_names(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
     if not request.with_state:
         return checkpoint
     names = LiveNames(checkpoint, version=target.version)
@@ -146,7 +148,7 @@ def _as_in_memory(checkpoint: Checkpoint, target: _Target, request: WriteRequest
         request.report.lose(message, FROM_PRETRAINED)
     newest = live if target.version == 5 else LiveNames(checkpoint).to_live(checkpoint)
     if newest is checkpoint:
-        check_unmoved_experts(checkpoint, source_version, target.version, request.report)
+        check_expert_layout(checkpoint, source_version, target.version, request.report)
     elif target.version != source_version:
         require_names(checkpoint, f"to arrange them for transformers {target.version}")
     if live is not checkpoint:

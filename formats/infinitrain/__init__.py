@@ -29,11 +29,11 @@ MODES = ("ckpt", "pth", "bin")
 """The extensions of model and optimizer files, in the loader's order of preference."""
 RANK_FOLDER = r"rank_([0-9]{6,7})"
 _TENSOR_FILES = tuple(f"{kind}.{mode}" for mode in MODES for kind in ("model", "optimizer"))
-_LEAF_FILES = (*_TENSOR_FILES, STATE_FILE, SCHEDULER_FILE)
+_RANK_FILES = (*_TENSOR_FILES, STATE_FILE, SCHEDULER_FILE)
 _RANKS_SAMPLED = 8
 
 
-def _is_leaf(folder: Location) -> bool:
+def _is_rank_folder(folder: Location) -> bool:
     names = folder.names()
     if STATE_FILE in names:
         # Without its zero bytes, UTF-16 text matches too.
@@ -44,12 +44,12 @@ def _is_leaf(folder: Location) -> bool:
     return any((folder / name).head().startswith(MAGIC) for name in _TENSOR_FILES if name in names)
 
 
-def _leaves(folder: Location) -> list[Location]:
+def _rank_folders(folder: Location) -> list[Location]:
     return [path for _, path in folder.matches(RANK_FOLDER)] or [folder]
 
 
 def _is_step(folder: Location) -> bool:
-    return any(map(_is_leaf, _leaves(folder)[:_RANKS_SAMPLED]))
+    return any(map(_is_rank_folder, _rank_folders(folder)[:_RANKS_SAMPLED]))
 
 
 class InfiniTrain(Format):
@@ -67,7 +67,7 @@ class InfiniTrain(Format):
         Option("infinitrain_sp", "Whether InfiniTrain will resume with sequence parallelism: on or off.", "SWITCH"),
         Option("infinitrain_stock", "Record the dimensions that InfiniTrain's unedited examples build in.", None),
     )
-    member_patterns = (*_LEAF_FILES, "rank_[0-9]*")
+    member_patterns = (*_RANK_FILES, "rank_[0-9]*")
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if path.is_dir():
@@ -95,7 +95,7 @@ class InfiniTrain(Format):
             return []
         saves = [Save(int(match[1]), path, problem=_problem(path)) for match, path in found if match[1]]
         for path in (path for match, path in found if not match[1]):
-            stated = re.search(rb'"global_step"\s*:\s*([0-9]{1,18})', (_leaves(path)[0] / STATE_FILE).head())
+            stated = re.search(rb'"global_step"\s*:\s*([0-9]{1,18})', (_rank_folders(path)[0] / STATE_FILE).head())
             step = int(stated[1]) if stated else max((save.step for save in saves), default=0)
             saves.append(Save(step, path, pinned="it is the run's final save", problem=_problem(path)))
         return sorted((save._replace(series=self.name) for save in saves), key=lambda save: save.step)
@@ -104,7 +104,7 @@ class InfiniTrain(Format):
         inner = [(leaf, name) for _, leaf in folder.matches(RANK_FOLDER) for name in leaf.names()]
         return [
             *super().unexpected_files(folder),
-            *(f"{leaf.name}/{name}" for leaf, name in inner if name not in _LEAF_FILES),
+            *(f"{leaf.name}/{name}" for leaf, name in inner if name not in _RANK_FILES),
         ]
 
     def rules(self) -> Iterable[Rule]:
@@ -132,7 +132,7 @@ class InfiniTrain(Format):
 
 def _problem(step: Location) -> str | None:
     """The trainer state is the last file that a rank writes."""
-    unfinished = next((leaf for leaf in _leaves(step) if STATE_FILE not in leaf.names()), None)
+    unfinished = next((leaf for leaf in _rank_folders(step) if STATE_FILE not in leaf.names()), None)
     if unfinished is None:
         return None
     return f"{STATE_FILE} is missing" + ("" if unfinished == step else f" from {unfinished.name}")

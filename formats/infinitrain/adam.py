@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ckpttool.adapter import Tensor, concat, faults, item
 
 from ..llmc.transformer import Shape
-from .leaves import Leaf
+from .leaves import RankFiles
 from .order import Build, Stage
 from .sharding import zero_pieces
 
@@ -53,7 +53,7 @@ class AdamFile(NamedTuple):
         return found
 
 
-def load(leaf: Leaf) -> AdamFile:
+def load(leaf: RankFiles) -> AdamFile:
     path, tensors = leaf.optimizer_path, leaf.optimizer.tensors if leaf.optimizer else {}
     count = tensors.get(STEP_KEY)
     if count is None or count.numel != 1 or count.dtype.kind not in ("int", "uint") or (step := item(count)) < 0:
@@ -77,13 +77,13 @@ def ran_on_cpu(file: AdamFile, stage: Stage, is_early: bool) -> bool:
     return stage.model.is_gpt2 and len(file.entries) == len(stage.parameters(Build(is_early, on_cpu=True)))
 
 
-def whole(file: AdamFile, stage: Stage, build: Build, shapes: Mapping[str, Shape]) -> Entries:
+def rank_slots(file: AdamFile, stage: Stage, build: Build, shapes: Mapping[str, Shape]) -> Entries:
     """One rank's slots by local name."""
     names = stage.parameters(build)
     return dict(zip(names, file.in_order([(name, shapes[name]) for name in names]), strict=True))
 
 
-def joined(files: Sequence[AdamFile], stage: Stage, build: Build, shapes: Mapping[str, Shape]) -> Entries:
+def join_zero_slots(files: Sequence[AdamFile], stage: Stage, build: Build, shapes: Mapping[str, Shape]) -> Entries:
     """Join the pieces of one ZeRO group's ranks into slots by local name."""
     sizes = {name: prod(shape) for name, shape in shapes.items()}
     parts: dict[str, list[dict[str, Tensor]]] = {}

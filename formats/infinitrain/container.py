@@ -20,7 +20,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.cursor import Cursor
-from ..llmc.header import shortest
+from ..llmc.header import shortest_decimal
 from . import MAGIC
 
 _TYPE_NAMES = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 bfloat16 float16 float32 float64"
@@ -121,7 +121,7 @@ def load_scheduler(source: Source) -> dict[str, list[Any]]:
             value = list(cursor.numbers(f"<{length}f"))
         else:
             raise faults.MALFORMED.error(f"{name} has the unknown type {code}", file=source)
-        entries[name] = [code, shortest(value) if code == _FLOAT else value]
+        entries[name] = [code, shortest_decimal(value) if code == _FLOAT else value]
     return entries
 
 

@@ -101,7 +101,7 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
         Batching.of(grid.dp, grid.dp, trainer)  # Refuses a global batch that the ranks cannot share.
         if grid.dp != old.degree("ddp") or old.degree("pp") == 1:
             report.add("assumed", "the data position is for the same global batch (--total_batch_size)")
-        return _whole(batches, report) * grid.dp
+        return _round_up_batches(batches, report) * grid.dp
     if not old.values:
         batching = Batching.for_foreign(checkpoint, grid.dp)
     else:
@@ -112,10 +112,10 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
         batching = Batching.of(per_update, grid.dp, trainer)
     if not old.values or (old.degree("ddp"), old.degree("pp")) != (grid.dp, 1):
         report.add("assumed", batching.advice("--batch_size", trainer))
-    return _whole(batches * batching.accumulation, report) * grid.dp
+    return _round_up_batches(batches * batching.accumulation, report) * grid.dp
 
 
-def _whole(batches: Fraction, report: Report) -> int:
+def _round_up_batches(batches: Fraction, report: Report) -> int:
     if batches.denominator > 1:
         report.add("note", "the data position lies inside a batch of the new layout, so the rest of that is skipped")
     return math.ceil(batches)

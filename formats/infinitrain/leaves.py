@@ -19,7 +19,7 @@ from .trainer_state import State
 _SHARED_KEYS = (*trainer_state.DEGREES, "cp_size", *trainer_state.DIMENSIONS, "optimizer_type", trainer_state.NOTE)
 
 
-class Leaf(NamedTuple):
+class RankFiles(NamedTuple):
     path: Location
     """The model file."""
     state: State
@@ -48,12 +48,12 @@ def grid_of(state: State) -> Mesh:
     return Mesh(dp=state.degree("ddp"), **{axis: state.degree(axis) for axis in ("pp", "cp", "tp")})
 
 
-def lone_model(path: Location) -> Leaf:
+def load_model_file(path: Location) -> RankFiles:
     """A model file with no trainer state. Its shapes must show that it is a whole model."""
-    return Leaf(path, State({}), container.load(path.open()), None, None, None)
+    return RankFiles(path, State({}), container.load(path.open()), None, None, None)
 
 
-def load(folder: Location, weights_only: bool) -> list[Leaf]:
+def load(folder: Location, weights_only: bool) -> list[RankFiles]:
     """In rank order."""
     ranks = [(int(match[1]), path) for match, path in folder.matches(RANK_FOLDER)]
     folders = [path for _, path in ranks] or [folder]
@@ -65,7 +65,7 @@ def load(folder: Location, weights_only: bool) -> list[Leaf]:
         remedy = "Open the step folder that holds every rank_* folder."
         raise faults.RANK_MISSING.error(f"these are the files of one rank of {size}", file=folder, remedy=remedy)
     require_ranks([rank for rank, _ in ranks] or [0], size, folder)
-    leaves = [_leaf(path, state, weights_only) for path, state in zip(folders, states, strict=True)]
+    leaves = [_load_rank(path, state, weights_only) for path, state in zip(folders, states, strict=True)]
     for leaf in leaves:
         _require_same_files(leaf, leaves[0])
         _require_same_files(leaves[0], leaf)
@@ -82,7 +82,7 @@ def _require_same_run(path: Location, state: State, first: State, first_name: st
             raise faults.LAYOUT_MISMATCH.error(message, file=path)
 
 
-def _leaf(folder: Location, state: State, weights_only: bool) -> Leaf:
+def _load_rank(folder: Location, state: State, weights_only: bool) -> RankFiles:
     names = folder.names()
     modes = ("pth", "bin", "ckpt") if state.generation == "seed" else MODES
     usual = "bin" if state.values.get("checkpoint_format") == "bin" else modes[0]
@@ -90,7 +90,7 @@ def _leaf(folder: Location, state: State, weights_only: bool) -> Leaf:
     path, optimizer = folder / f"model.{mode}", folder / f"optimizer.{mode}"
     source, names = path.open(), [] if weights_only else names
     header = llmc_header.parse(source) if magic_of(path) in (GPT2_MAGIC, LLAMA_MAGIC) else None
-    return Leaf(
+    return RankFiles(
         path,
         state,
         Container(model_file.tensors_of(source, header), False, 0) if header else container.load(source),
@@ -100,7 +100,7 @@ def _leaf(folder: Location, state: State, weights_only: bool) -> Leaf:
     )
 
 
-def _require_same_files(leaf: Leaf, other: Leaf) -> None:
+def _require_same_files(leaf: RankFiles, other: RankFiles) -> None:
     if other.optimizer and not leaf.optimizer:
         raise faults.FILE_MISSING.error("the file is missing, though other ranks have one", file=leaf.optimizer_path)
     if other.scheduler is not None and leaf.scheduler is None:
@@ -111,7 +111,7 @@ def _require_same_files(leaf: Leaf, other: Leaf) -> None:
         raise faults.STEP_MISMATCH.error(message, file=leaf.beside(SCHEDULER_FILE))
 
 
-def findings(leaves: Sequence[Leaf], grid: Mesh) -> Iterator[Finding]:
+def findings(leaves: Sequence[RankFiles], grid: Mesh) -> Iterator[Finding]:
     first = leaves[0].state
     for rank, leaf in enumerate(leaves):
         dp = grid.coordinates(rank)["dp"]

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ckpttool.adapter import Checkpoint, Finding, Mesh, Replicas, Tensor, UnsupportedError, faults, limits, some
 
-from ..llmc.transformer import EMBEDDING, HEAD, MASK, MOST_LAYERS, POSITIONS, Model, Shape, in_layer
-from .leaves import Leaf
+from ..llmc.transformer import EMBEDDING, HEAD, MASK, MAX_LAYERS, POSITIONS, Model, Shape, in_layer
+from .leaves import RankFiles
 from .order import Stage
 from .rules import UNKNOWN_TENSOR
 from .sharding import shard_shapes, split_of, stages, stored_names
@@ -18,12 +18,12 @@ _MATRICES = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 _SWAPPED = "If rank folders were renamed, put them back; a single rank's model file is only part of the model."
 
 
-def layer_count(leaf: Leaf) -> int:
+def layer_count(leaf: RankFiles) -> int:
     numbers = (re.match(r"transformer\.h\.([0-9]{1,9})\.ln_1\.", name) for name in leaf.weights())
     return 1 + max((int(match[1]) for match in numbers if match), default=-1)
 
 
-def model_of(leaves: Sequence[Leaf], grid: Mesh) -> Model:
+def model_of(leaves: Sequence[RankFiles], grid: Mesh) -> Model:
     """The model's dimensions, from the first rank's shapes and the layer count of each stage."""
     first, weights = leaves[0], leaves[0].weights()
     if first.header:
@@ -45,14 +45,14 @@ def model_of(leaves: Sequence[Leaf], grid: Mesh) -> Model:
         message = f"tp_size is {grid.tp}, which does not divide a width of {width} and {key_width} key rows"
         raise faults.LAYOUT_MISMATCH.error(message, file=first.path)
     layers = sum(layer_count(leaf) for leaf in leaves[:: grid.size // grid.pp])
-    limits.check(layers, MOST_LAYERS, "the number of layers", first.path)
+    limits.check(layers, MAX_LAYERS, "the number of layers", first.path)
     mlp = matrix(in_layer(0, "mlp.c_fc.weight"))[0] * grid.tp
     positions = matrix(POSITIONS)[0] if is_gpt2 else None
     return Model("gpt2" if is_gpt2 else "llama", layers, width, rows * grid.tp, mlp, key_width, None, positions)
 
 
 class Merger:
-    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[Leaf], grid: Mesh, model: Model, vpp: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[RankFiles], grid: Mesh, model: Model, vpp: int) -> None:
         self.checkpoint, self.leaves, self.grid, self.model = checkpoint, leaves, grid, model
         self.stages = stages(model, grid.pp, vpp)
         self.drifts = leaves[0].state.degree("sp") > 1
@@ -95,7 +95,7 @@ class Merger:
         self.checkpoint.findings += self._duplicates()
 
     def _require_stage(
-        self, leaf: Leaf, weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], first: Mapping[str, Tensor]
+        self, leaf: RankFiles, weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], first: Mapping[str, Tensor]
     ) -> None:
         optional = (HEAD, MASK) if leaf.header else (MASK,)
         needed = dict.fromkeys([*(name for name in shapes if not name.endswith(optional)), *first])
@@ -111,7 +111,7 @@ class Merger:
                 message = f"expected {expected[0]} {list(expected[1])}, found {tensor.dtype} {list(tensor.shape)}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
 
-    def _unexpected_name(self, local: str, stage: Stage, leaf: Leaf) -> str:
+    def _unexpected_name(self, local: str, stage: Stage, leaf: RankFiles) -> str:
         match = re.fullmatch(r"transformer\.h\.([0-9]{1,9})\.(.+)", local)
         if local in self._shapes or (match and int(match[1]) >= len(stage.layers)):
             message = "it belongs to no layer or end of this pipeline stage"

@@ -24,14 +24,14 @@ from ckpttool.architectures import dimension, tie
 
 from ..codecs.data_position import micro_batches, position_findings, set_position
 from ..llmc.model_file import header_findings
-from ..llmc.transformer import EMBEDDING, HEAD, Model, resized
+from ..llmc.transformer import EMBEDDING, HEAD, Model, resize_vocabulary
 from . import STATE_FILE, adam, leaves
 from .adam import AdamFile
-from .leaves import Leaf
+from .leaves import RankFiles
 from .merging import Merger, is_lora_matrix, model_of
 from .order import Build
 from .rules import HEAD_LOST, PADDED, STOCK_DIMENSIONS, ZERO_MISALIGNED
-from .sharding import Misaligned, stored_names
+from .sharding import MisalignedError, stored_names
 from .trainer_state import DIMENSIONS, NOTE, State
 
 _TIE_PROBE_ELEMENTS = 1 << 18
@@ -39,7 +39,7 @@ _CHECK_FACTS = "Check --config and --assume."
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
-    found = leaves.load(path, request.weights_only) if path.is_dir() else [leaves.lone_model(path)]
+    found = leaves.load(path, request.weights_only) if path.is_dir() else [leaves.load_model_file(path)]
     first, grid = found[0], leaves.grid_of(found[0].state)
     noted = first.state.noted()
     of_run = Facts({key: noted[key] for key in ("vpp", "grad_accum", "global_batch_size") if key in noted})
@@ -74,7 +74,7 @@ def _virtual_stages(checkpoint: Checkpoint, model: Model, grid: Mesh, facts: Map
 
 
 def _config(
-    checkpoint: Checkpoint, first: Leaf, model: Model, noted: Mapping[str, Any], facts: Mapping[str, Any]
+    checkpoint: Checkpoint, first: RankFiles, model: Model, noted: Mapping[str, Any], facts: Mapping[str, Any]
 ) -> dict[str, Any]:
     if first.header:
         checkpoint.findings += header_findings(first.header, facts)
@@ -99,7 +99,7 @@ def _config(
     return settings | model._replace(heads=heads).config()
 
 
-def _add_trainer(checkpoint: Checkpoint, found: Sequence[Leaf], grid: Mesh, facts: Mapping[str, Any]) -> None:
+def _add_trainer(checkpoint: Checkpoint, found: Sequence[RankFiles], grid: Mesh, facts: Mapping[str, Any]) -> None:
     first, state, trainer = found[0], found[0].state, checkpoint.trainer
     is_early = first.model.is_early or bool(first.optimizer and first.optimizer.is_early)
     generation = "seed-early" if is_early and state.generation == "seed" else state.generation
@@ -176,7 +176,7 @@ def _adam(checkpoint: Checkpoint, merger: Merger) -> Optimizer:
             state = _moments(checkpoint, merger, files, is_zero)
             return Optimizer("adam", state=state, step=files[0].step, named_by=how, names_assumed=not files[0].is_named)
         why = "the order of InfiniTrain's LoRA parameters is not known"
-    except Misaligned as error:
+    except MisalignedError as error:
         why = f"{error}, so ZeRO's pieces do not line up with parameters, and the run itself trained wrongly"
         checkpoint.findings.append(ZERO_MISALIGNED.finding(why, file=files[0].path))
     entries = [file.entries[key] for file in files for key in sorted(file.entries, key=lambda key: (len(key), key))]
@@ -193,9 +193,9 @@ def _moments(checkpoint: Checkpoint, merger: Merger, files: Sequence[AdamFile], 
         if is_zero:
             stride = grid.cp * grid.tp
             groups = {rank: files[rank : ranks.stop : stride] for rank in ranks[:stride]}
-            held = {rank: adam.joined(group, stage, build, shapes) for rank, group in groups.items()}
+            held = {rank: adam.join_zero_slots(group, stage, build, shapes) for rank, group in groups.items()}
         else:
-            held = {rank: adam.whole(files[rank], stage, build, shapes) for rank in ranks}
+            held = {rank: adam.rank_slots(files[rank], stage, build, shapes) for rank in ranks}
         for local in held[ranks[0]]:
             name = names[local]
             state[name] = {
@@ -205,7 +205,7 @@ def _moments(checkpoint: Checkpoint, merger: Merger, files: Sequence[AdamFile], 
     return {name: state[name] for name in merger.model.shapes() if name in state}
 
 
-def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Mesh, facts: Mapping[str, Any]) -> Checkpoint:
+def _with_head(checkpoint: Checkpoint, first: RankFiles, grid: Mesh, facts: Mapping[str, Any]) -> Checkpoint:
     """GPT-2's head is its embedding only in a single-rank run on a CPU. Anywhere else the two train apart."""
     weights = checkpoint.weights
     trained = checkpoint.optimizers[0].state if checkpoint.optimizers else {}
@@ -228,7 +228,7 @@ def _with_head(checkpoint: Checkpoint, first: Leaf, grid: Mesh, facts: Mapping[s
 
 
 def _with_vocabulary(
-    checkpoint: Checkpoint, first: Leaf, model: Model, grid: Mesh, facts: Mapping[str, Any]
+    checkpoint: Checkpoint, first: RankFiles, model: Model, grid: Mesh, facts: Mapping[str, Any]
 ) -> Checkpoint:
     config = checkpoint.config
     vocabulary = facts.get("vocab_size") or config.get("vocab_size")
@@ -245,4 +245,4 @@ def _with_vocabulary(
         checkpoint.findings.append(PADDED.finding(f"the {model.rows} rows of the embedding include any padding"))
         return checkpoint
     config["vocab_size"] = vocabulary or model.rows
-    return resized(checkpoint, config["vocab_size"])
+    return resize_vocabulary(checkpoint, config["vocab_size"])

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     some,
 )
 
-from ..llmc.transformer import measured
+from ..llmc.transformer import infer_model
 from .sharding import causal_mask, key_prefix
 
 _REWRITE = "`ckpttool reshard` writes a copy that resumes."
@@ -82,7 +82,7 @@ RULES = (
 
 def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding | Check]:
     native, layout = checkpoint.native["infinitrain"], checkpoint.layout
-    model = measured(checkpoint, "InfiniTrain")
+    model = infer_model(checkpoint, "InfiniTrain")
     if not checkpoint.optimizers:
         rule = WILL_NOT_LOAD if checkpoint.trainer.step else WEIGHTS_ONLY
         message = f"optimizer.{native['mode']} is missing, so Adam's moments are lost"

@@ -63,7 +63,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-class Misaligned(Exception):
+class MisalignedError(Exception):
     """InfiniTrain pads parameters but ignores the padding when it partitions, so the pieces match no parameter."""
 
 
@@ -76,7 +76,7 @@ def zero_pieces(buffers: Sequence[Sequence[str]], sizes: Mapping[str, int], dp: 
         for number, name in enumerate(bucket):
             if start % _PARAMETER_ALIGNMENT:
                 culprit = bucket[number - 1]
-                raise Misaligned(f"{culprit} has {sizes[culprit]} elements, no multiple of {_PARAMETER_ALIGNMENT}")
+                raise MisalignedError(f"{culprit} has {sizes[culprit]} elements, no multiple of {_PARAMETER_ALIGNMENT}")
             stop = start + sizes[name]
             for rank in range(start // share, -(-stop // share)):
                 owned[rank].append(Piece(name, max(rank * share - start, 0), min((rank + 1) * share, stop) - start))

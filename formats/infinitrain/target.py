@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Mesh, RefusedError, UsageError, WriteRequest, limits, some, unknown_choice
 
-from ..llmc.transformer import HEAD, Model, measured
+from ..llmc.transformer import HEAD, Model, infer_model
 from .order import Build
 from .trainer_state import GENERATIONS
 
@@ -36,9 +36,9 @@ class Target(NamedTuple):
 def target_of(checkpoint: Checkpoint, request: WriteRequest) -> Target:
     """What is not asked for stays as in the source."""
     layout, native = request.layout, dict(checkpoint.native.get("infinitrain", {}))
-    model = measured(checkpoint, NAME)
+    model = infer_model(checkpoint, NAME)
     grid, vpp = layout.mesh(), layout.vpp or 1
-    _require_possible(model, grid, vpp, layout.zero or 0)
+    _require_supported(model, grid, vpp, layout.zero or 0)
 
     def chosen(option: str, choices: Sequence[str], otherwise: str) -> str:
         value = str(request.options.get(f"infinitrain_{option}", otherwise))
@@ -65,7 +65,7 @@ def target_of(checkpoint: Checkpoint, request: WriteRequest) -> Target:
     return Target(model, grid, vpp, is_zero, has_sp, generation, mode, build, native, keeps_variant)
 
 
-def _require_possible(model: Model, grid: Mesh, vpp: int, zero: int) -> None:
+def _require_supported(model: Model, grid: Mesh, vpp: int, zero: int) -> None:
     if grid.size > limits.RANKS:
         raise UsageError(f"{grid.size:,} ranks are more than the limit of {limits.RANKS:,}")
     if zero > 2:

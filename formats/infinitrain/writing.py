@@ -27,10 +27,10 @@ from ckpttool.architectures import rope_scaling, tie
 
 from ..codecs.data_position import with_step
 from ..llmc import model_file
-from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fitted, resized
+from ..llmc.transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, fit_to_model, resize_vocabulary
 from . import SCHEDULER_FILE, STATE_FILE, adam, container, counters, trainer_state
 from .order import Stage
-from .sharding import Misaligned, causal_mask, key_prefix, split_of, stages, stored_names, zero_pieces
+from .sharding import MisalignedError, causal_mask, key_prefix, split_of, stages, stored_names, zero_pieces
 from .target import NAME, Target, target_of
 
 Shards = dict[str, list[Tensor]]
@@ -39,7 +39,7 @@ Shards = dict[str, list[Tensor]]
 
 def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     report = request.report
-    checkpoint = with_step(fitted(checkpoint, NAME, report), report)
+    checkpoint = with_step(fit_to_model(checkpoint, NAME, report), report)
     target = target_of(checkpoint, request)
     if not target.model.is_gpt2:
         if scaling := rope_scaling(checkpoint.config):
@@ -62,7 +62,7 @@ def _with_rows(checkpoint: Checkpoint, target: Target, report: Report) -> Checkp
     checkpoint = replace(checkpoint, config=config)
     if tp == 1 or (rows != target.model.rows and "vocab_size" not in config):
         vocabulary = checkpoint.fact("vocab_size", "to tell tokens from padding rows")
-        return resized(checkpoint, vocabulary, report)
+        return resize_vocabulary(checkpoint, vocabulary, report)
     vocabulary = config.get("vocab_size", target.model.rows)
     if rows is None:
         stated = [target.native.get("state", {}).get(key) for key in ("n_layer", "n_embd", "vocab_size")]
@@ -74,7 +74,7 @@ def _with_rows(checkpoint: Checkpoint, target: Target, report: Report) -> Checkp
             f"{rows} padded rows cannot hold {vocabulary} tokens in {tp} equal shares",
             remedy="Pass --assume padded_vocab_size=N, and start the run from an llm.c file that is padded alike.",
         )
-    return resized(checkpoint, rows, report)
+    return resize_vocabulary(checkpoint, rows, report)
 
 
 def lay_out(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
@@ -211,7 +211,7 @@ def _optimizer_files(
     sizes = {local: entry["exp_avg"].numel for local, entry in held.items()}
     try:
         owned = zero_pieces(stage.buffers(target.build), sizes, target.grid.dp)
-    except Misaligned as error:
+    except MisalignedError as error:
         raise RefusedError(f"{NAME}'s ZeRO would train this model wrongly: {error}", remedy="Pass --zero 0.") from None
     if not all(owned):
         raise RefusedError(f"{NAME}'s ZeRO would leave a rank with no parameters", remedy="Pass a smaller --dp.")

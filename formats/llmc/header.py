@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ckpttool.adapter import DType, Facts, Source, UnsupportedError, dtypes, faults, limits, round_up
 
 from . import GPT2_MAGIC, LLAMA_MAGIC
-from .transformer import EMBEDDING, HEAD, MOST_LAYERS, SCALED_ROPE, Model, Shape, in_layer
+from .transformer import EMBEDDING, HEAD, MAX_LAYERS, SCALED_ROPE, Model, Shape, in_layer
 
 HEADER_BYTES = 1024
 GPT2_VERSIONS = (1, 2, 3, 4, 5)
@@ -24,7 +24,7 @@ _WORDS = {
 """What each dialect holds from word 8 on."""
 
 
-def shortest(value: float) -> float:
+def shortest_decimal(value: float) -> float:
     """The decimal number that a float32 stands for: 1e-05 rather than 9.999999747378752e-06."""
     bits = struct.pack("<f", value)
     candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
@@ -139,10 +139,14 @@ def parse(source: Source) -> Header:
             f"{positions} positions, and {vocabulary} tokens in {rows} rows",
             file=source,
         )
-    limits.check(layers, MOST_LAYERS, "the number of layers", source)
+    limits.check(layers, MAX_LAYERS, "the number of layers", source)
     family = "gpt2" if is_gpt2 else "llama"
     model = Model(family, layers, width, rows, 4 * width, width // heads * key_heads, heads, positions)
-    header = Header(model, version, vocabulary) if is_gpt2 else _llama(source, data, Header(model, version, vocabulary))
+    header = (
+        Header(model, version, vocabulary)
+        if is_gpt2
+        else _parse_llama(source, data, Header(model, version, vocabulary))
+    )
     source.require(0, header.file_size, "the model in its header")
     if source.size > header.file_size:
         message = f"the file has {source.size:,} bytes, but the model in its header takes {header.file_size:,}"
@@ -150,13 +154,13 @@ def parse(source: Source) -> Header:
     return header._replace(norms_last=version == 2 and _norms_are_last(source, header))
 
 
-def _llama(source: Source, data: bytes, header: Header) -> Header:
+def _parse_llama(source: Source, data: bytes, header: Header) -> Header:
     (telltale,) = struct.unpack_from("<i", data, 40)
     dialect = "int" if telltale == 0 else "float" if telltale >= 1 << 23 else "dual"
     layout, keys = _WORDS[dialect]
     values = struct.unpack(layout, source.read(32, struct.calcsize(layout), "the header"))
     settings: dict[str, Any] = {
-        key: shortest(v) if isinstance(v, float) else v for key, v in zip(keys, values, strict=True)
+        key: shortest_decimal(v) if isinstance(v, float) else v for key, v in zip(keys, values, strict=True)
     }
     if settings["multiple_of"] < 1 or not all(0 <= value < 1e30 for value in values):
         raise faults.MALFORMED.error(f"its header has impossible settings: {settings}", file=source)

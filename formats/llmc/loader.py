@@ -12,7 +12,7 @@ from ckpttool.adapter import Checkpoint, Report, Tensor, WriteRequest
 from ..codecs.data_position import Batching, batches_read, micro_batches
 from .state_file import State
 
-Old = Sequence[tuple[State, Tensor | None]]
+SourceRanks = Sequence[tuple[State, Tensor | None]]
 """The header and shuffled order of each of the source's ranks, if the source is llm.c's."""
 
 
@@ -22,7 +22,7 @@ class Loader(NamedTuple):
     tail: Tensor | None = None
 
 
-def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loader]:
+def loaders(checkpoint: Checkpoint, old: SourceRanks, request: WriteRequest) -> list[Loader]:
     ranks, report, trainer = request.layout.dp or 1, request.report, checkpoint.trainer
     if not old:
         batching = Batching.for_foreign(checkpoint, ranks)
@@ -30,7 +30,7 @@ def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loa
         return [Loader(0, int(batches_read(trainer) * batching.accumulation))] * ranks
     first = old[0][0]
     if first.shuffles and not request.options.get("llmc_unshuffled"):
-        return _shuffled(old, ranks, report)
+        return _shuffling_loaders(old, ranks, report)
     if first.shuffles:
         report.add("dropped", "the shuffled order, as asked: some samples of this epoch are repeated, and some skipped")
     elif not first.shard and (
@@ -54,7 +54,7 @@ def loaders(checkpoint: Checkpoint, old: Old, request: WriteRequest) -> list[Loa
     return [Loader(first.shard, consumed * shrink // ranks)] * ranks
 
 
-def _shuffled(old: Old, ranks: int, report: Report) -> list[Loader]:
+def _shuffling_loaders(old: SourceRanks, ranks: int, report: Report) -> list[Loader]:
     """Keep the shuffled orders, valid only at the same sample size. Each rank takes that of a source rank."""
     if ranks != len(old):
         report.add(

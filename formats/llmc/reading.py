@@ -30,7 +30,7 @@ from . import MEMBER, NO_MASTERS, OTHER_FILES, STATE_MAGIC, done_name, magic_of,
 from .header import Entry, Header, parse
 from .model_file import header_findings, tensors_of
 from .state_file import ADAMW, StateFile
-from .transformer import EMBEDDING, HEAD, LLAMA_DEFAULTS, resized
+from .transformer import EMBEDDING, HEAD, LLAMA_DEFAULTS, resize_vocabulary
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
@@ -61,7 +61,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
     if vocabulary not in (header.vocabulary, header.model.rows):
         message = f"vocab_size is {vocabulary}, but the header says {header.vocabulary}"
         raise UsageError(message, file=path, remedy="Check --config and --assume.")
-    return resized(checkpoint, vocabulary)
+    return resize_vocabulary(checkpoint, vocabulary)
 
 
 def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: int, facts: Mapping[str, Any]) -> None:

@@ -31,7 +31,7 @@ Shape = tuple[int, ...]
 
 EMBEDDING, POSITIONS, HEAD = "transformer.wte.weight", "transformer.wpe.weight", "lm_head.weight"
 MASK = "attn.bias"
-MOST_LAYERS = 10_000
+MAX_LAYERS = 10_000
 VOCABULARY_MULTIPLE = 128
 LLAMA_DEFAULTS = {**get_family("llama").namings["llmc"].defaults, "max_position_embeddings": 8192}
 SCALED_ROPE = {"rope_type": "llama3", "factor": 8.0, **LLAMA3_ROPE}
@@ -125,13 +125,13 @@ class Model(NamedTuple):
         return shapes
 
 
-def resized(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> Checkpoint:
+def resize_vocabulary(checkpoint: Checkpoint, rows: int, report: Report | None = None) -> Checkpoint:
     """With the embedding and head padded or cut to `rows`."""
     names = [name for name in (EMBEDDING, HEAD) if name in checkpoint.weights]
     return with_vocabulary(checkpoint, rows, report or Report(), names)
 
 
-def measured(checkpoint: Checkpoint, framework: str) -> Model:
+def infer_model(checkpoint: Checkpoint, framework: str) -> Model:
     found = recognise(checkpoint)
     if found is None or "llmc" not in found.family.namings:
         raise UnsupportedError(
@@ -150,11 +150,11 @@ def measured(checkpoint: Checkpoint, framework: str) -> Model:
     return Model(found.family.base, layers, width, rows, mlp, key_width, heads, positions)
 
 
-def fitted(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint:
+def fit_to_model(checkpoint: Checkpoint, framework: str, report: Report) -> Checkpoint:
     """Reduce the checkpoint to exactly a `Model`'s tensors, or refuse. A tied head is an alias of the embedding."""
     if checkpoint.ties.get(EMBEDDING) == HEAD:
         checkpoint = rearrange(checkpoint, [Move([HEAD], [EMBEDDING]), Move([EMBEDDING], [HEAD])])
-    model = measured(checkpoint, framework)
+    model = infer_model(checkpoint, framework)
     if model.is_gpt2 and HEAD not in checkpoint.with_aliases():
         checkpoint = replace(checkpoint, ties={**checkpoint.ties, HEAD: EMBEDDING})
     shapes, weights = model.shapes(), checkpoint.with_aliases()

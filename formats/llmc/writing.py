@@ -33,7 +33,7 @@ from . import done_name, model_file, model_name, state_file
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
 from .state_file import ADAMW, State
-from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, fitted, measured, resized
+from .transformer import EMBEDDING, HEAD, VOCABULARY_MULTIPLE, Model, fit_to_model, infer_model, resize_vocabulary
 
 _NAME = "llm.c"
 _FIRST_RNG_SEED = 13371337
@@ -43,8 +43,8 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     report = request.report
     if (request.layout.zero or 0) > 1:
         raise RefusedError(f"llm.c has no ZeRO stage {request.layout.zero}", remedy="Pass --zero 0 or --zero 1.")
-    checkpoint = fitted(checkpoint, _NAME, report)
-    model = measured(checkpoint, _NAME)
+    checkpoint = fit_to_model(checkpoint, _NAME, report)
+    model = infer_model(checkpoint, _NAME)
     if masks := [name for name in model.masks() if name in checkpoint.weights]:
         report.add("dropped", f"buffers that the model computes for itself: {some(masks)}")
         checkpoint = drop_weights(checkpoint, masks)
@@ -61,7 +61,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     checkpoint = replace(checkpoint, config={"vocab_size": vocabulary, **checkpoint.config})
     vocabulary = checkpoint.config["vocab_size"]
     rows = vocabulary if _version(checkpoint, model, request) <= 2 else _padded_rows(checkpoint, vocabulary)
-    return resized(resized(checkpoint, vocabulary, report), rows, report)
+    return resize_vocabulary(resize_vocabulary(checkpoint, vocabulary, report), rows, report)
 
 
 def _with_storable_state(checkpoint: Checkpoint, model: Model, request: WriteRequest) -> Checkpoint:
@@ -107,7 +107,7 @@ def _version(checkpoint: Checkpoint, model: Model, request: WriteRequest) -> int
 
 
 def _header(checkpoint: Checkpoint, request: WriteRequest) -> Header:
-    model, old = measured(checkpoint, _NAME), _native(checkpoint)
+    model, old = infer_model(checkpoint, _NAME), _native(checkpoint)
     version, asked = _version(checkpoint, model, request), request.options.get("llmc_dialect")
     if model.is_gpt2:
         if asked:

@@ -37,9 +37,9 @@ class _Megatron(Format):
     unexpected_files = staticmethod(folders.unexpected_files)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
-        from .preparing import prepared
+        from .preparing import prepare_checkpoint
 
-        return prepared(checkpoint, request, self.name)
+        return prepare_checkpoint(checkpoint, request, self.name)
 
     def rules(self) -> Iterable[Rule]:
         return rules.ALL

@@ -29,7 +29,7 @@ def buffers_of(
         limit = _bucket_size(args, chunks) if stage == number == 0 else None
         own = {name: shard for name, shard in chunk.items() if grid.chain_of(name) == chain}
         for dtype in dict.fromkeys(shard.dtype for shard in own.values()):
-            yield _packed({name: shard for name, shard in own.items() if shard.dtype == dtype}, apart, limit)
+            yield _pack({name: shard for name, shard in own.items() if shard.dtype == dtype}, apart, limit)
 
 
 def _bucket_size(args: Mapping[str, Any], chunks: Sequence[Mapping[str, Tensor]]) -> int | None:
@@ -40,7 +40,7 @@ def _bucket_size(args: Mapping[str, Any], chunks: Sequence[Mapping[str, Tensor]]
     return int(args.get("ddp_bucket_size") or max(40_000_000, 1_000_000 * args.get("data_parallel_size", 1)))
 
 
-def _packed(shards: Mapping[str, Tensor], apart: Sequence[str], limit: int | None) -> Buffer:
+def _pack(shards: Mapping[str, Tensor], apart: Sequence[str], limit: int | None) -> Buffer:
     """Last parameter first. Alignment counts from the start of a bucket, and files drop the padding between buckets."""
     places = {}
     bucket = end = 0

@@ -8,7 +8,7 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, Global, Instance, Layout, Location, ReadRequest, expect, faults
 
 from ..codecs.pickles.numpy_values import count
-from .config import OURS, read_config
+from .config import CONFIG_ARG, read_config
 from .folders import RELEASE, save_folder
 from .grid import Grid
 from .names import Dialect
@@ -33,7 +33,7 @@ def args_of(tree: Mapping[str, Any]) -> dict[str, Any]:
     return dict(expect((args.state if isinstance(args, Instance) else args) or {}, dict, "args"))
 
 
-def described(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location, name: str) -> Checkpoint:
+def read_metadata(tree: Mapping[str, Any], grid: Grid, dialect: Dialect, path: Location, name: str) -> Checkpoint:
     """A checkpoint with the args, counters and layout, but no tensors yet."""
     args, checkpoint = args_of(tree), Checkpoint(naming="megatron")
     expect(args, _ARGS, "args", path)
@@ -70,14 +70,14 @@ def is_model(key: object) -> bool:
     return isinstance(key, str) and (key == "model" or (key.startswith("model") and key[5:].isdigit()))
 
 
-def finished(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
+def finish_reading(checkpoint: Checkpoint, request: ReadRequest) -> Checkpoint:
     """Add the config, optimizer rules and checks, which need the tensors."""
     args = checkpoint.native[NATIVE]["args"]
     read_config(checkpoint, args, request.facts)
     for optimizer in checkpoint.optimizers:
         optimizer.rule |= neutral_rules(checkpoint, args)
     find_remainders(checkpoint)
-    if checkpoint.layout.zero and OURS not in args and not args.get("fp8_param_gather"):
+    if checkpoint.layout.zero and CONFIG_ARG not in args and not args.get("fp8_param_gather"):
         checkpoint.replicas += placement_checks(checkpoint)
     return checkpoint
 

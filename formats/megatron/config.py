@@ -20,7 +20,7 @@ from ckpttool.architectures import (
 from .names import EMBEDDING, HEAD, QKV, expert_count, parse
 
 NAMING = "megatron"
-OURS = "ckpttool_config"
+CONFIG_ARG = "ckpttool_config"
 """The arg in which ckpttool stores the config keys that Megatron has no arg for, such as the true vocabulary."""
 DIFFERENCES = "computes_differently"
 
@@ -31,12 +31,12 @@ def query_groups(args: Mapping[str, Any]) -> Any:
 
 def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
     """`args.vocab_size` is not used: some tokenizers ignore it, and others add to it."""
-    weights, config = checkpoint.weights, dict(args.get(OURS) or {})
+    weights, config = checkpoint.weights, dict(args.get(CONFIG_ARG) or {})
     checkpoint.config = {"model_type": facts.get("model_type", config.get("model_type"))}
     found = recognise(checkpoint)
     # An unknown model still gets its sizes, through the nearest family's table.
     table = (found.family if found else get_family("mixtral" if expert_count(weights) else "llama")).namings[NAMING]
-    args = _in_current_terms(args) if args else {}
+    args = _normalize_args(args) if args else {}
     if args and "architectures" not in config:
         config |= {key: value for key, value in _config_entries(table, args) if value is not None}
     if differences := [*_differences(table, args)]:
@@ -48,7 +48,7 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     checkpoint.config = config
 
 
-def _in_current_terms(args: Mapping[str, Any]) -> dict[str, Any]:
+def _normalize_args(args: Mapping[str, Any]) -> dict[str, Any]:
     """Normalize args: fill in those that older releases lack, and merge those that control the same setting."""
     positions = "rope" if args.get("use_rotary_position_embeddings") else args.get("position_embedding_type")
     return {
@@ -117,7 +117,7 @@ def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         report.add("note", "GPT-2's approximate GELU needs Megatron's default bias-GELU fusion; do not turn it off")
     if not (tokenizer := checkpoint.facts.get("tokenizer_type")):
         report.add("note", "args name no tokenizer; with --vocab-file Megatron wants --assume tokenizer_type=ITS_NAME")
-    return {**args, "tokenizer_type": tokenizer, OURS: config}
+    return {**args, "tokenizer_type": tokenizer, CONFIG_ARG: config}
 
 
 def _bias_args(checkpoint: Checkpoint) -> dict[str, bool]:

@@ -8,7 +8,7 @@ from itertools import product
 
 from ckpttool.adapter import Tensor, faults, limits
 
-from .names import ENGINE, Dialect, Name, fused
+from .names import ENGINE, Dialect, Name, fuse_norm
 
 _LAYERS, _EXPERTS = "decoder.layers.", "mlp.experts.experts."
 _STACKED_LAYERS = re.compile(r"^decoder\.layers\.(?![0-9]+\.)")
@@ -22,20 +22,20 @@ def template(key: str) -> tuple[str, int]:
     return Dialect().name_of(key.replace(_EXPERTS, "mlp.experts.local_experts.")), layers + experts
 
 
-def filled(pattern: str, numbers: tuple[int, ...]) -> str:
+def fill_template(pattern: str, numbers: tuple[int, ...]) -> str:
     for number in numbers:
         pattern = pattern.replace("\0", str(number), 1)
     return pattern
 
 
-def unstacked(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def unstack(key: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     pattern, axes = template(key)
     if axes and (tensor.ndim < axes or not tensor.numel):
         raise faults.MALFORMED.error(f"expected layers on its first axis, found shape {list(tensor.shape)}", tensor=key)
     for length in tensor.shape[:axes]:
         limits.check(length, limits.RANKS, f"the number of layers or experts in {key}")
     for numbers in product(*map(range, tensor.shape[:axes])):
-        yield filled(pattern, numbers), tensor[numbers] if axes else tensor
+        yield fill_template(pattern, numbers), tensor[numbers] if axes else tensor
 
 
 def key_of(name: Name, dialect: Dialect, has_experts: bool, layers_apart: bool) -> tuple[str, tuple[int, ...]]:
@@ -43,7 +43,7 @@ def key_of(name: Name, dialect: Dialect, has_experts: bool, layers_apart: bool) 
     if name.layer is None:
         return str(name), ()
     # The local spec uses Transformer Engine's fused keys, even for the norm before experts, which TE does not fuse.
-    inner = fused(name, has_experts and dialect.implementation == ENGINE)
+    inner = fuse_norm(name, has_experts and dialect.implementation == ENGINE)
     layer = f"{_LAYERS}{name.layer}." if layers_apart else _LAYERS
     place = () if layers_apart else (name.layer,)
     if name.expert is None:

@@ -15,12 +15,12 @@ from ..dcp.container import read_folder
 from ..torch.container import load_file
 from . import folders
 from .buffers import buffers_of
-from .common import args_of, described, finished
-from .dist_keys import filled, parse_object_key, template, unstacked
-from .grid import Grid, Rank, Shards, chunk_sizes, dealt, with_tied_head
+from .common import args_of, finish_reading, read_metadata
+from .dist_keys import fill_template, parse_object_key, template, unstack
+from .grid import Grid, Rank, Shards, assign_chunks, chunk_sizes, with_tied_head
 from .names import EMBEDDING, ENGINE, EXTRA_STATE, HEAD, LOCAL, Dialect, is_gated, layer_count, parse
 from .optimizer_reading import (
-    Stored,
+    SavedOptimizer,
     UnmatchedError,
     add_optimizer,
     add_unmatched,
@@ -59,7 +59,7 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
     common = loaded.tree if loaded else objects.pop(str(inside))
     args = args_of(common)
     grid = Grid.of_args(args)
-    checkpoint = described(common, grid, _dialect(args, tensors), folder, "megatron-dist")
+    checkpoint = read_metadata(common, grid, _dialect(args, tensors), folder, "megatron-dist")
     contents.into(checkpoint)
     if loaded:
         loaded.into(checkpoint)
@@ -70,7 +70,7 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
             if match := _PER_RANK.fullmatch(parse_object_key(key)[0]):
                 per_rank[int(match[1] or 0), int(match[2])][match[3]] = entries.pop(key)
     slots = {(match[1], match[2]): tensors.pop(key) for key in list(tensors) if (match := _SLOT.fullmatch(key))}
-    weights = _unstacked(tensors)
+    weights = _unstack_all(tensors)
     if all(parse(name).is_known for name in weights):
         weights = dict(sorted(weights.items(), key=lambda item: Dialect().position(parse(item[0]))))
     checkpoint.weights = weights
@@ -87,8 +87,8 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
     if per_rank:
         checkpoint = _with_flat_optimizer(checkpoint, per_rank, grid, folder)
     elif slots or trees:
-        _read_optimizer(checkpoint, [Stored.of(tree) for tree in trees], slots, tensors, grid, folder)
-    return finished(tie_head(checkpoint, not args.get("untie_embeddings_and_output_weights", True)), request)
+        _read_optimizer(checkpoint, [SavedOptimizer.of(tree) for tree in trees], slots, tensors, grid, folder)
+    return finish_reading(tie_head(checkpoint, not args.get("untie_embeddings_and_output_weights", True)), request)
 
 
 def _dialect(args: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Dialect:
@@ -97,9 +97,9 @@ def _dialect(args: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Dialect:
     return Dialect(ENGINE if engine else LOCAL, engine and bool(args.get("moe_grouped_gemm")))
 
 
-def _unstacked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _unstack_all(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Some releases store a gated layer's halves apart, as `_w` and `_v`."""
-    found = {name: part for key, tensor in tensors.items() for name, part in unstacked(key, tensor)}
+    found = {name: part for key, tensor in tensors.items() for name, part in unstack(key, tensor)}
     for name in [name[:-2] for name in found if name.endswith(("linear_fc1.weight_w", "linear_fc1.bias_w"))]:
         found[name] = concat([found.pop(f"{name}_w"), found.pop(f"{name}_v")])
     return found
@@ -124,7 +124,7 @@ def _read_objects(checkpoint: Checkpoint, objects: Mapping[str, Any], folder: Lo
         if key == "rng_state":
             rng[place], native["rng_shape"] = value, list(shape)
         elif key.endswith(EXTRA_STATE):
-            native["extra_state"][filled(template(key)[0], place)] = value
+            native["extra_state"][fill_template(template(key)[0], place)] = value
         else:
             native["objects"][stored] = value
     if rng and len(rng) != prod(native["rng_shape"]):
@@ -135,7 +135,7 @@ def _read_objects(checkpoint: Checkpoint, objects: Mapping[str, Any], folder: Lo
 
 def _read_optimizer(
     checkpoint: Checkpoint,
-    chain: list[Stored],
+    chain: list[SavedOptimizer],
     slots: Mapping[tuple[str, str], Tensor],
     tensors: Mapping[str, Tensor],
     grid: Grid,
@@ -147,10 +147,10 @@ def _read_optimizer(
             raise faults.MALFORMED.error(
                 f"the optimizer has its {slot}, but the model lacks it", file=folder, tensor=key
             )
-        by_slot[slot_name(slot, tensor)][key] = _shaped(tensor, tensors[key].shape, f"{slot} of {key}", folder)
+        by_slot[slot_name(slot, tensor)][key] = _restore_shape(tensor, tensors[key].shape, f"{slot} of {key}", folder)
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     for slot, stacked in by_slot.items():
-        for name, tensor in _unstacked(stacked).items():
+        for name, tensor in _unstack_all(stacked).items():
             state[name][slot] = tensor
     step = (chain[0].state or {}).get("common_step") if chain else None
     if step is not None:
@@ -164,7 +164,7 @@ def _read_optimizer(
         add_unmatched(checkpoint, chain, dict(state), why, folder)
 
 
-def _shaped(tensor: Tensor, shape: tuple[int, ...], what: str, folder: Location) -> Tensor:
+def _restore_shape(tensor: Tensor, shape: tuple[int, ...], what: str, folder: Location) -> Tensor:
     """`fully_sharded_model_space` stores a grid of shards, each of them flattened along a last axis."""
     if tensor.shape == shape:
         return tensor
@@ -180,8 +180,8 @@ def _shaped(tensor: Tensor, shape: tuple[int, ...], what: str, folder: Location)
 
 
 def _with_flat_optimizer(checkpoint: Checkpoint, per_rank: PerRank, grid: Grid, folder: Location) -> Checkpoint:
-    chain = [Stored.of(per_rank[place]) for place in sorted(per_rank) if not place[1]]
-    if len(steps := {Stored.of(saved).step() for saved in per_rank.values()}) > 1:
+    chain = [SavedOptimizer.of(per_rank[place]) for place in sorted(per_rank) if not place[1]]
+    if len(steps := {SavedOptimizer.of(saved).step() for saved in per_rank.values()}) > 1:
         raise faults.STEP_MISMATCH.error(f"its ranks' optimizers are at steps {sorted(steps, key=str)}", file=folder)
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     weights = checkpoint.weights
@@ -212,7 +212,7 @@ def _flat_entries(
         raise UnmatchedError("its args do not say which layers each pipeline stage had")
     gated, tied = is_gated(weights), HEAD in checkpoint.ties
     shards = {name: grid.shard(name, weights[name], gated) for name in names}
-    for (stage, ep), chunks in dealt(names, grid, native["chunks"], Dialect(**native["dialect"])).items():
+    for (stage, ep), chunks in assign_chunks(names, grid, native["chunks"], Dialect(**native["dialect"])).items():
         held = [(0, tp, tp + grid.tp * stage) for tp in range(grid.tp) if not ep]
         held += [(1, tp, tp + grid.expert_tp * (ep + grid.ep * stage)) for tp in range(grid.expert_tp) if grid.ep > 1]
         for position, tp, index in held:

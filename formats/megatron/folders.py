@@ -24,7 +24,7 @@ def tracker_file(step: int | None) -> OutputFile:
     return OutputFile(TRACKER, [str(RELEASE if step is None else step).encode()])
 
 
-def tracked(run: Location) -> str | None:
+def read_tracker(run: Location) -> str | None:
     """The folder that the run's tracker file names, if it names one."""
     text = (run / TRACKER).head().removeprefix(b"\xef\xbb\xbf").strip()
     if re.fullmatch(rb"[0-9]{1,15}", text):
@@ -41,7 +41,7 @@ def is_distributed(path: Location) -> bool:
 
 def saves(folder: Location) -> list[Save]:
     names = [path.name for _, path in folder.matches(SAVE_FOLDER) if path.is_dir()]
-    latest = tracked(folder) if TRACKER in folder.names() else None
+    latest = read_tracker(folder) if TRACKER in folder.names() else None
     # Other tools have folders with these names too.
     if TRACKER not in folder.names():
         names = [name for name in names if (folder / name).matches(RANK_FOLDER) or is_distributed(folder / name)]

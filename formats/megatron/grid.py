@@ -98,7 +98,9 @@ Chunk = dict[Name, str]
 """A model chunk's tensors in order, from the name with local layer and expert numbers to the global name."""
 
 
-def dealt(names: Iterable[str], grid: Grid, sizes: list[int], dialect: Dialect) -> dict[tuple[int, int], list[Chunk]]:
+def assign_chunks(
+    names: Iterable[str], grid: Grid, sizes: list[int], dialect: Dialect
+) -> dict[tuple[int, int], list[Chunk]]:
     """The chunks of each pipeline stage and expert rank."""
     names = sorted(names, key=lambda name: dialect.position(parse(name)))
     per_rank = expert_count(names) // grid.ep

@@ -118,11 +118,11 @@ def required_weights(names: Collection[str]) -> Iterator[str]:
             )
 
 
-def flattened(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_state_dict(state: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The entries of a state dict, which pre-core models nest."""
     for key, value in state.items():
         if isinstance(value, dict) and not key.endswith(EXTRA_STATE):
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flatten_state_dict(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -154,7 +154,7 @@ class Dialect(NamedTuple):
         if self.grouped and name.expert is not None:
             number = "" if name.kind == EXTRA_STATE else name.expert
             return str(Name(name.layer, None, f"mlp.experts.{name.module}", f"{name.kind}{number}"))
-        return str(fused(name, has_experts) if self.implementation == ENGINE else name)
+        return str(fuse_norm(name, has_experts) if self.implementation == ENGINE else name)
 
     def state_dict(self, entries: Mapping[Name, Any], tied: bool) -> dict[str, Any]:
         """A model chunk's state dict, from its entries under this rank's layer and expert numbers."""
@@ -198,7 +198,7 @@ class Dialect(NamedTuple):
         return (1, name.layer, order.index("linear_fc1"), *inside, kind)
 
 
-def fused(name: Name, keep_mlp_norm: bool) -> Name:
+def fuse_norm(name: Name, keep_mlp_norm: bool) -> Name:
     """Transformer Engine keeps a norm inside the linear layer that follows it."""
     if name.module not in _FUSED_NORMS or (keep_mlp_norm and name.module == "pre_mlp_layernorm"):
         return name

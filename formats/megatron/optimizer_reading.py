@@ -22,7 +22,7 @@ from ckpttool.architectures import tie
 
 from ..codecs.pickles.numpy_values import count, number
 from ..torch.optimizers import describe
-from ..torch.tensors import unwrapped
+from ..torch.tensors import unwrap_parameter
 from .buffers import Buffer
 from .grid import Grid
 from .groups import GROUP_SETTINGS, role_of_group, role_of_parameter, setting_of
@@ -39,7 +39,7 @@ class UnmatchedError(Exception):
     """The optimizer is not the one that Megatron builds for the model."""
 
 
-class Stored(NamedTuple):
+class SavedOptimizer(NamedTuple):
     """One optimizer of a chain, whichever of Megatron's classes saved it."""
 
     groups: list[dict[str, Any]]
@@ -49,7 +49,7 @@ class Stored(NamedTuple):
     grad_scaler: Any
 
     @classmethod
-    def of(cls, tree: Mapping[str, Any]) -> Stored:
+    def of(cls, tree: Mapping[str, Any]) -> SavedOptimizer:
         expect(tree, dict, "optimizer")
         inner = tree.get("optimizer") or tree.get("optimizer_state_dict") or tree
         masters = tree.get("fp32_from_fp16_params", tree.get("fp32_from_fp16"))
@@ -76,7 +76,7 @@ def slot_name(stored: str, tensor: Tensor) -> str:
     return ("master" if tensor.dtype.is_float else "master_remainder") if stored in _MASTERS else stored
 
 
-def grouped(
+def group_members(
     groups: Sequence[Mapping[str, Any]], shards: Mapping[str, Tensor], args: Mapping[str, Any]
 ) -> list[list[str]]:
     """The members of each group, from parameters in the model's order."""
@@ -96,12 +96,16 @@ def grouped(
     return members
 
 
-def entries_by_position(stored: Stored, shards: Mapping[str, Tensor], args: Mapping[str, Any]) -> Iterator[Entry]:
-    for position, (group, names) in enumerate(zip(stored.groups, grouped(stored.groups, shards, args), strict=True)):
+def entries_by_position(
+    stored: SavedOptimizer, shards: Mapping[str, Tensor], args: Mapping[str, Any]
+) -> Iterator[Entry]:
+    for position, (group, names) in enumerate(
+        zip(stored.groups, group_members(stored.groups, shards, args), strict=True)
+    ):
         if len(expect(group, {"params": list}, "an optimizer group")["params"]) != len(names):
             raise UnmatchedError(f"group {position} has {len(group['params'])} parameters, not {len(names)}")
         entries = [
-            (name, slot, unwrapped(value))
+            (name, slot, unwrap_parameter(value))
             for name, index in zip(names, group["params"], strict=True)
             for slot, value in expect((stored.state or {}).get(index, {}), dict, "an optimizer entry").items()
         ]
@@ -110,7 +114,9 @@ def entries_by_position(stored: Stored, shards: Mapping[str, Tensor], args: Mapp
             narrow, masters = [name for name in names if shards[name].dtype != dtypes.FLOAT32], stored.masters[position]
             if len(masters) != len(narrow):
                 raise UnmatchedError(f"group {position} has {len(masters)} master weights, not {len(narrow)}")
-            entries += [(name, "master", unwrapped(master)) for name, master in zip(narrow, masters, strict=True)]
+            entries += [
+                (name, "master", unwrap_parameter(master)) for name, master in zip(narrow, masters, strict=True)
+            ]
         for name, slot, value in entries:
             if isinstance(value, Tensor) and slot != "step" and not follows(value, shards[name]):
                 raise UnmatchedError(f"{name} has shape {list(shards[name].shape)}, but its {slot} {list(value.shape)}")
@@ -145,7 +151,7 @@ def entries_in_buffers(saved: Sequence[Mapping[str, Tensor]], expected: Iterable
 
 
 def add_optimizer(
-    checkpoint: Checkpoint, chain: Sequence[Stored], state: dict[str, dict[str, Any]], grid: Grid
+    checkpoint: Checkpoint, chain: Sequence[SavedOptimizer], state: dict[str, dict[str, Any]], grid: Grid
 ) -> None:
     """Give the checkpoint one optimizer for the whole chain. `state` has whole tensors."""
     args = checkpoint.native[NATIVE]["args"]
@@ -161,20 +167,24 @@ def add_optimizer(
     )
     for position, stored in enumerate(chain):
         own = {name: tensor for name, tensor in weights.items() if grid.chain_of(name) == position}
-        for group, names in zip(stored.groups, grouped(stored.groups, own, args), strict=True):
+        for group, names in zip(stored.groups, group_members(stored.groups, own, args), strict=True):
             optimizer.groups.append(Group(names, {key: value for key, value in group.items() if key != "params"}))
     _finish(checkpoint, optimizer, chain)
 
 
 def add_unmatched(
-    checkpoint: Checkpoint, chain: Sequence[Stored], state: dict[str, dict[str, Any]], why: Exception, file: object
+    checkpoint: Checkpoint,
+    chain: Sequence[SavedOptimizer],
+    state: dict[str, dict[str, Any]],
+    why: Exception,
+    file: object,
 ) -> None:
     """Keep state whose groups or parameters are unknown, so that only what needs them is refused."""
     checkpoint.findings.append(OPTIMIZER_UNMATCHED.finding(f"the optimizer does not fit the model: {why}", file=file))
     _finish(checkpoint, Optimizer(state=state, named_by=str(why)), chain)
 
 
-def _finish(checkpoint: Checkpoint, optimizer: Optimizer, chain: Sequence[Stored]) -> None:
+def _finish(checkpoint: Checkpoint, optimizer: Optimizer, chain: Sequence[SavedOptimizer]) -> None:
     describe(optimizer)
     # Fused Adam does not record that its decay is decoupled, but Megatron always builds it so.
     optimizer.rule.pop("decay_assumed", None)

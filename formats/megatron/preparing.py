@@ -24,7 +24,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import with_vocabulary
 
 from ..codecs.pickles.numpy_values import count
-from .config import OURS, derive_args, query_groups
+from .config import CONFIG_ARG, derive_args, query_groups
 from .grid import Grid, chunk_sizes
 from .names import (
     ATTENTION,
@@ -60,7 +60,7 @@ _STAGE_OPTIONS = {
 }
 
 
-def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
+def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
     report, source = request.report, checkpoint.native.get(NATIVE, {})
     distributed = target == "megatron-dist"
     if request.with_state and (missing := checkpoint.missing_optimizer):
@@ -71,7 +71,7 @@ def prepared(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Chec
     args = dict(source["args"]) if before else derive_args(checkpoint, report)
     grid = _grid(checkpoint, args, request, distributed)
     chunks = _chunks(checkpoint, args, request, before, grid)
-    checkpoint = _padded(checkpoint, args, request, before, distributed)
+    checkpoint = _pad_vocabulary(checkpoint, args, request, before, distributed)
     _require_divisible(checkpoint, args, grid, dialect, report)
     _set_format_args(checkpoint, args, dialect, distributed)
     checkpoint = with_megatron_optimizer(checkpoint, args, dialect, request)
@@ -201,7 +201,7 @@ def _chunks(
     return chunks
 
 
-def _padded(
+def _pad_vocabulary(
     checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, before: Grid | None, distributed: bool
 ) -> Checkpoint:
     """Megatron rounds the true vocabulary up to a multiple of a divisor times TP."""
@@ -212,7 +212,7 @@ def _padded(
     vocabulary = config.get("vocab_size") or (None if "padded_vocab_size" in checkpoint.facts else rows)
     if vocabulary:
         wanted = round_up(vocabulary, step)
-        args[OURS] = {**args.get(OURS, {}), "vocab_size": vocabulary}
+        args[CONFIG_ARG] = {**args.get(CONFIG_ARG, {}), "vocab_size": vocabulary}
     elif before and step == old_step:
         wanted = rows
     elif before and not rows % old_step and round_up(rows - old_step + 1, step) == round_up(rows, step):
@@ -263,7 +263,7 @@ def _set_format_args(checkpoint: Checkpoint, args: dict[str, Any], dialect: Dial
     args["use_legacy_models"] = dialect.implementation == PRE_CORE
     if not distributed:
         args["moe_grouped_gemm"] = dialect.grouped
-    args.setdefault(OURS, {})
+    args.setdefault(CONFIG_ARG, {})
 
 
 def _set_data_parallel(args: dict[str, Any], grid: Grid, request: WriteRequest) -> None:

@@ -22,11 +22,11 @@ from ckpttool.adapter import (
 from ckpttool.architectures import dimension
 
 from ..torch.container import Loaded, load_files
-from ..torch.tensors import unwrapped
+from ..torch.tensors import unwrap_parameter
 from . import folders
 from .buffers import buffers_of
-from .common import args_of, described, finished, is_model
-from .config import OURS
+from .common import args_of, finish_reading, is_model, read_metadata
+from .config import CONFIG_ARG
 from .grid import Grid, Rank, Shards
 from .names import (
     EMBEDDING,
@@ -36,14 +36,14 @@ from .names import (
     TIED_HEAD_KEY,
     Dialect,
     expert_count,
-    flattened,
+    flatten_state_dict,
     is_gated,
     layer_count,
     parse,
 )
 from .optimizer_reading import (
     Entry,
-    Stored,
+    SavedOptimizer,
     UnmatchedError,
     add_optimizer,
     add_unmatched,
@@ -83,7 +83,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     first = files[Rank(0, 0, 0)]
     keys = [key for rank, file in files.items() if not (rank.tp or rank.ep) for chunk in file.chunks for key in chunk]
     dialect = Dialect.of_keys(keys)
-    checkpoint = described(first.tree, grid, dialect, folder, "megatron")
+    checkpoint = read_metadata(first.tree, grid, dialect, folder, "megatron")
     for file in files.values():
         file.loaded.into(checkpoint)
     checkpoint.findings = list({(found.code, found.message): found for found in reversed(checkpoint.findings)}.values())
@@ -98,7 +98,7 @@ def read_ranks(folder: Location, request: ReadRequest) -> Checkpoint:
     tied = HEAD not in checkpoint.weights or not untied or any(key.startswith(TIED_HEAD_KEY) for key in keys)
     if not request.weights_only:
         _read_optimizer(checkpoint, files, parameters, grid, tied, reorder)
-    return finished(tie_head(checkpoint, tied), request)
+    return finish_reading(tie_head(checkpoint, tied), request)
 
 
 def _with_chunks(path: Location, loaded: Loaded) -> _File:
@@ -111,7 +111,7 @@ def _with_chunks(path: Location, loaded: Loaded) -> _File:
         file=path,
     )
     keys.sort(key=lambda key: int(key[5:] or 0))
-    return _File(path, loaded, [dict(flattened(loaded.tree[key])) for key in keys])
+    return _File(path, loaded, [dict(flatten_state_dict(loaded.tree[key])) for key in keys])
 
 
 def _grid(files: Mapping[str, _File], folder: Location) -> Grid:
@@ -157,8 +157,8 @@ def _require_one_save(files: Mapping[Rank, _File], grid: Grid) -> None:
         if Grid.of_args(args) != layout or len(file.chunks) != grid.vpp:
             raise faults.LAYOUT_MISMATCH.error("it was saved in another layout than the first rank", file=file.path)
         # Converters copy one rank's args into every file, so trust `args.rank` only if a trainer or we saved it.
-        if OURS in args or (file.tree.get("rng_state") and file.tree.get("optimizer")):
-            saver = _saver(args, grid) or rank
+        if CONFIG_ARG in args or (file.tree.get("rng_state") and file.tree.get("optimizer")):
+            saver = _saving_rank(args, grid) or rank
             if saver != rank:
                 message = f"it was saved by rank {args['rank']}, which belongs in {grid.folder(saver)}"
                 raise faults.RANK_DUPLICATE.error(message, file=file.path)
@@ -169,7 +169,7 @@ def _require_one_save(files: Mapping[Rank, _File], grid: Grid) -> None:
                 raise faults.RANK_DUPLICATE.error(f"it holds the same tensors as {twin.path}", file=file.path)
 
 
-def _saver(args: Mapping[str, Any], grid: Grid) -> Rank | None:
+def _saving_rank(args: Mapping[str, Any], grid: Grid) -> Rank | None:
     number, world = args.get("rank"), args.get("world_size")
     if not (isinstance(number, int) and isinstance(world, int)) or args.get("use_tp_pp_dp_mapping") or world < grid.pp:
         return None
@@ -191,7 +191,9 @@ class _QkvOrder(NamedTuple):
         heads = dimension(facts, "num_attention_heads") or args.get("num_attention_heads")
         if not heads:
             raise missing_fact("num_attention_heads", f"to order the QKV rows of checkpoint version {version}")
-        width = next(value.shape[1] for key, value in flattened(tree["model"]) if key.endswith("embeddings.weight"))
+        width = next(
+            value.shape[1] for key, value in flatten_state_dict(tree["model"]) if key.endswith("embeddings.weight")
+        )
         return cls(version, args.get("kv_channels") or width // heads)
 
     def __call__(self, name: str, shard: Tensor) -> Tensor:
@@ -211,7 +213,7 @@ def _read_weights(
     leaders = [files[Rank(stage, 0, 0)] for stage in range(grid.pp)]
     names = {key: dialect.name_of(key) for file in leaders for chunk in file.chunks for key in chunk}
     in_order = [
-        {names[key]: unwrapped(value) for key, value in file.chunks[chunk].items()}
+        {names[key]: unwrap_parameter(value) for key, value in file.chunks[chunk].items()}
         for chunk in range(grid.vpp)
         for file in leaders
     ]
@@ -230,7 +232,7 @@ def _read_weights(
                 message = f"only one of it and {leaders[rank.pp].path} holds {some(sorted(unmatched))}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=file.path)
             for key, stored in file.chunks[chunk].items():
-                local, value = parse(names[key]), unwrapped(stored)
+                local, value = parse(names[key]), unwrap_parameter(stored)
                 layer = None if local.layer is None else local.layer + starts[chunk * grid.pp + rank.pp]
                 expert = None if local.expert is None else local.expert + rank.ep * experts
                 name = str(local._replace(layer=layer, expert=expert))
@@ -254,7 +256,9 @@ def _read_optimizer(
     tied: bool,
     reorder: _QkvOrder,
 ) -> None:
-    chains = {rank: [Stored.of(tree) for tree in chain_of(file.tree.get("optimizer"))] for rank, file in files.items()}
+    chains = {
+        rank: [SavedOptimizer.of(tree) for tree in chain_of(file.tree.get("optimizer"))] for rank, file in files.items()
+    }
     if not any(chains.values()):
         return
     if bare := [files[rank].path for rank, chain in chains.items() if not chain]:
@@ -311,6 +315,6 @@ def _read_optimizer(
         add_unmatched(checkpoint, chain, pieces, why, files[rank].path)
 
 
-def _with_every_group(chains: list[list[Stored]]) -> list[Stored]:
+def _with_every_group(chains: list[list[SavedOptimizer]]) -> list[SavedOptimizer]:
     """Older releases leave out a group on the stages where it has no members."""
     return [max(saved, key=lambda stored: len(stored.groups)) for saved in zip(*chains, strict=True)]

@@ -12,7 +12,7 @@ from ..torch.container import save
 from . import folders
 from .buffers import Buffer, buffers_of
 from .common import header
-from .grid import Chunk, Grid, Rank, dealt, with_tied_head
+from .grid import Chunk, Grid, Rank, assign_chunks, with_tied_head
 from .names import HEAD, Dialect, is_gated, parse
 from .optimizer_writing import chained_groups, grad_scaler
 from .rules import NATIVE
@@ -35,7 +35,7 @@ class _Ranks:
         self.grid = grid = Grid.of_args(self.args)
         self.tied = HEAD in checkpoint.ties
         weights, gated = with_tied_head(checkpoint.weights, checkpoint.ties, grid), is_gated(checkpoint.weights)
-        self.chunks = dealt([*weights, *self.native["extra_state"]], grid, self.native["chunks"], self.dialect)
+        self.chunks = assign_chunks([*weights, *self.native["extra_state"]], grid, self.native["chunks"], self.dialect)
         self.weights = {name: grid.shard(name, tensor, gated) for name, tensor in weights.items()}
         self.slots = {
             name: {

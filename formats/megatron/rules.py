@@ -72,7 +72,7 @@ def findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding]:
 
 def _tracker_findings(path: Location) -> Iterator[Finding]:
     run = path.parent
-    latest, tracker = folders.tracked(run), run / folders.TRACKER
+    latest, tracker = folders.read_tracker(run), run / folders.TRACKER
     if latest is None:
         yield TRACKER.finding("it holds no iteration" if tracker.exists() else "it is missing", file=tracker)
         return

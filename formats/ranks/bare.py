@@ -35,7 +35,7 @@ from ..torch import Torch
 from ..torch.finding import RNG_KEY
 from ..torch.training import NATIVE as TORCH
 from . import KEPT_RULES
-from .reading import joined
+from .reading import join_shards
 
 _TENSOR_FILE_ENDINGS = (".pt", ".pth", ".bin", ".safetensors", ".ckpt")
 
@@ -150,7 +150,7 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
 
     def add(target: dict[str, Any], name: str, key: str, tensor: Tensor) -> None:
         copies = [("an earlier stage", target[name])] if name in target else []
-        target[name] = joined(key, [*copies, ("a later stage", tensor)], None, whole)
+        target[name] = join_shards(key, [*copies, ("a later stage", tensor)], None, whole)
 
     sizes = dimensions(whole)
     for local, weight in first.weights.items():
@@ -164,14 +164,14 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
             whole.weights,
             name,
             f"model/{name}",
-            joined(f"model/{name}", [(at, r.weights[local]) for at, r in stage.items()], split, whole),
+            join_shards(f"model/{name}", [(at, r.weights[local]) for at, r in stage.items()], split, whole),
         )
         for number, optimizer in enumerate(whole.optimizers):
             for slot, value in first.optimizers[number].state.get(local, {}).items():
                 entry, key = optimizer.state.setdefault(name, {}), f"optim/{name}/{slot}"
                 if follows(value, weight):
                     shards = [(at, rank.optimizers[number].state[local][slot]) for at, rank in stage.items()]
-                    add(entry, slot, key, joined(key, shards, split, whole))
+                    add(entry, slot, key, join_shards(key, shards, split, whole))
                 else:
                     if split:
                         require_scalar(name, slot, value)

@@ -48,12 +48,12 @@ Copy = tuple[str, Tensor]
 _TRAINED_PADDING = faults.TRAINED_PADDING._replace(remedy=f"To keep them, remove {MANIFEST} and pass --rules.")
 
 
-def stamp(rank: int, step: int | None) -> dict[str, Any]:
+def rank_stamp(rank: int, step: int | None) -> dict[str, Any]:
     """The rank and step stored in each file, which reveal swapped and stale files."""
     return {"rank": rank, "step": step}
 
 
-def joined(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint) -> Tensor:
+def join_shards(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint) -> Tensor:
     """Join tensor-parallel shards. With no `split` they are replicas, and are recorded in `found` for comparison."""
     label, first = shards[0]
     for other_label, other in shards:
@@ -91,9 +91,9 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
             is_split = "split" in entry and (
                 key.startswith("model/") or shards[0][1].shape == _weight(entry, ranks[first]).shape
             )
-            tensor = joined(key, shards, Split(entry["split"], entry["parts"]) if is_split else None, found)
+            tensor = join_shards(key, shards, Split(entry["split"], entry["parts"]) if is_split else None, found)
             if is_split and tensor.shape[entry["split"]] - entry["shape"][entry["split"]] > 0:
-                tensor = _unpadded(key, tensor, entry["split"], entry["shape"][entry["split"]], found)
+                tensor = _strip_padding(key, tensor, entry["split"], entry["shape"][entry["split"]], found)
             if key.startswith("model/") and (tensor.dtype.name, list(tensor.shape)) != (entry["dtype"], entry["shape"]):
                 made = f"{tensor.dtype} {list(tensor.shape)}"
                 message = f"the manifest says {entry['dtype']} {entry['shape']}, but the shards make {made}"
@@ -119,7 +119,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
             local_key = before + entry["name"] + after
             if holder == name or before == "model/" or local_key in ranks[entry["stage"] * dp * tp]:
                 copies += whole(key, holder, local_key)
-        return joined(key, copies, None, found)
+        return join_shards(key, copies, None, found)
 
     tensors = safetensors.load((folder / SHARED_STATE).open())[0] if manifest["shared_state"] else {}
     tensors |= {f"model/{name}": rebuilt(f"model/{name}", name, "model/") for name in description["weights"]}
@@ -148,7 +148,7 @@ def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -
             raise faults.MALFORMED.error(f"expected positive parts, found {entry['parts']}", file=file, tensor=name)
 
 
-def _unpadded(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
+def _strip_padding(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
     """Remove the padding, and check that it is still zero: a trainer may have updated it."""
     if key.startswith("model/"):
         padding = tensor.narrow(axis, length, tensor.shape[axis])
@@ -169,7 +169,7 @@ def _read_rank_files(
     places = list(product(range(count), ("model", "optimizer") if description["optimizers"] else ("model",)))
     paths = [folder / f"rank_{rank:06d}/{part}.{manifest['rank_files']}" for rank, part in places]
     for (rank, part), path in zip(places, read_ahead(paths, tails=manifest["rank_files"] == "pt"), strict=True):
-        expected = stamp(rank, description["trainer"].get("step"))
+        expected = rank_stamp(rank, description["trainer"].get("step"))
         if manifest["rank_files"] == "pt":
             named, mark = _read_torch(path, part, found)
         else:

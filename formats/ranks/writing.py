@@ -29,7 +29,7 @@ from ..codecs.model_folder import wants_torch_files
 from ..codecs.rank_files import RANK_KEY, stage_sizes
 from ..safetensors import container as safetensors
 from . import KEPT_RULES, MANIFEST, SHARED_STATE
-from .reading import VERSION, stamp
+from .reading import VERSION, rank_stamp
 
 
 def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
@@ -54,12 +54,12 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
                 "padded",
                 f"{name} from {checkpoint[name].shape[placement.split.axis]} to {placement.padded} rows, with zeros",
             )
-    shards = _share_out(checkpoint, placements, tp, pp)
+    shards = _shard_checkpoint(checkpoint, placements, tp, pp)
 
     as_torch, files = wants_torch_files(request), []
     for rank in range(mesh.size):
         at = mesh.coordinates(rank)
-        shard, mark = shards[at["pp"]][at["tp"]], stamp(rank, checkpoint.trainer.step)
+        shard, mark = shards[at["pp"]][at["tp"]], rank_stamp(rank, checkpoint.trainer.step)
         contents = _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
         files += [OutputFile(f"rank_{rank:06d}/{name}", segments) for name, segments in contents.items()]
 
@@ -88,7 +88,9 @@ def _entry(placement: Placement, weight: Tensor | None) -> dict[str, Any]:
     return {**entry, "split": placement.split.axis, "parts": placement.split.parts} if placement.split else entry
 
 
-def _share_out(checkpoint: Checkpoint, placements: dict[str, Placement], tp: int, pp: int) -> list[list[Checkpoint]]:
+def _shard_checkpoint(
+    checkpoint: Checkpoint, placements: dict[str, Placement], tp: int, pp: int
+) -> list[list[Checkpoint]]:
     """What each tensor-parallel rank of each stage holds. A stage with only a tie's alias gets its slots too."""
     shards = [
         [Checkpoint(optimizers=[replace(o, state={}, groups=[]) for o in checkpoint.optimizers]) for _ in range(tp)]

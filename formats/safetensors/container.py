@@ -38,7 +38,7 @@ _CODES = {
 _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     entries = dict(pairs)
     if len(entries) != len(pairs):
         raise ValueError("a name occurs twice")
@@ -50,7 +50,7 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     length = int.from_bytes(source.read(0, 8, "its header"), "little")
     limits.check(length, _MAX_HEADER_BYTES, "the header's size", source)
     try:
-        header = json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_no_repeats)
+        header = json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_reject_duplicate_keys)
     except (ValueError, RecursionError) as error:
         raise faults.MALFORMED.error(f"its header is not valid: {error}", file=source) from None
     metadata = expect(header, {"__metadata__?": dict}, "header", source).pop("__metadata__", None) or {}

@@ -34,7 +34,7 @@ from .optimizers import optimizer_tree, torch_groups
 from .state_dicts import is_tensor
 from .training import NATIVE, ORDER_LOST
 
-_GONE = Ref("gone")
+_REMOVED = Ref("gone")
 _LIGHTNING = "pytorch-lightning_version"
 
 
@@ -55,14 +55,15 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
     if native and not request.with_state:
         return _model_alone(native, checkpoint, request)
     if native and len(native["optimizers"]) == len(checkpoint.optimizers):
-        return _refilled(native, checkpoint, request)
+        return _fill_tree(native, checkpoint, request)
     if request.name.endswith(".ckpt") and any(_LIGHTNING in path for path, _ in walk(checkpoint.native)):
         request.report.lose(
             "Lightning saved this run, and would not load this file: its own entries cannot be put together yet",
             "Name the output .pt for a plain PyTorch file.",
         )
     optimizers = [
-        optimizer_tree(_loadable(o, checkpoint, request), with_names=True) | ({ORDER_LOST: True} if o.unnamed else {})
+        optimizer_tree(_complete_optimizer(o, checkpoint, request), with_names=True)
+        | ({ORDER_LOST: True} if o.unnamed else {})
         for o in checkpoint.optimizers
     ]
     tree = training_dict(checkpoint, optimizers, map_tree(checkpoint.trainer.rng, _array_as_list))
@@ -84,7 +85,7 @@ def training_dict(checkpoint: Checkpoint, optimizers: list[Any], rng: Any) -> di
     return {key: value for key, value in state.items() if value is not None}
 
 
-def _loadable(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
+def _complete_optimizer(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     optimizer = in_torch_terms(optimizer, request.report)
     # Leave unnamed or ungrouped slots unchanged: no script's optimizer could load them by position.
     if optimizer.unnamed or not optimizer.groups or not optimizer.presumed_kind():
@@ -99,7 +100,7 @@ def _model_alone(native: dict[str, Any], checkpoint: Checkpoint, request: WriteR
     node = reduce(getitem, path, native["tree"])
     if prefix != "" or not isinstance(node, Ordered) or node.state is None or native["wrapped"]:
         return state_dict(checkpoint)
-    return _refilled({**native, "tree": node, "models": [((), "")], "progress": {}}, checkpoint, request)
+    return _fill_tree({**native, "tree": node, "models": [((), "")], "progress": {}}, checkpoint, request)
 
 
 def _array_as_list(node: Any) -> Any:
@@ -108,7 +109,7 @@ def _array_as_list(node: Any) -> Any:
     return node if array is None else array.numpy().tolist()
 
 
-def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
+def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
     weights = state_dict(checkpoint)
     wrapped = {} if request.unwrap else native["wrapped"]
     same_model = (native["names"], native["ties"], native["wrapped"]) == (
@@ -130,13 +131,13 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
             supplied = bool(request.options.keys() & {"frozen", "param_order"})
             with_names = style["with_names"] or ((supplied or not same_model) and not style["by_name"])
             tree = optimizer_tree(
-                optimizer, by_name=style["by_name"], with_names=with_names, spell=spelling(style, wrapped)
+                optimizer, by_name=style["by_name"], with_names=with_names, spell=to_stored_name(style, wrapped)
             )
             return {**tree, **style["other"]}
-        return (checkpoint.extras if node.kind == "extra" else weights).get(node.key, _GONE)
+        return (checkpoint.extras if node.kind == "extra" else weights).get(node.key, _REMOVED)
 
-    tree = _without_gone(map_tree(native["tree"], fill))
-    _bring_up_to_date(tree, native.get("progress", {}), checkpoint.trainer)
+    tree = _drop_removed(map_tree(native["tree"], fill))
+    _update_progress(tree, native.get("progress", {}), checkpoint.trainer)
     if same_model:
         return tree
     models = native["models"] or [((), "")]
@@ -169,7 +170,7 @@ def _refilled(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequ
     return tree
 
 
-def spelling(style: Mapping[str, Any], wrapped: Mapping[str, str]) -> Callable[[str], str]:
+def to_stored_name(style: Mapping[str, Any], wrapped: Mapping[str, str]) -> Callable[[str], str]:
     """From our name of a parameter to the one that an optimizer of this style stores."""
 
     def spell(name: str) -> str:
@@ -179,7 +180,7 @@ def spelling(style: Mapping[str, Any], wrapped: Mapping[str, str]) -> Callable[[
     return spell
 
 
-def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState) -> None:
+def _update_progress(tree: Any, progress: dict[str, Any], trainer: TrainerState) -> None:
     """Update the step and the scheduler in `tree`, in place. Training may have continued since it was read."""
     if trainer.step is not None and progress.get("step") not in (None, trainer.step):
         for path, key in progress["counters"]:
@@ -192,11 +193,11 @@ def _bring_up_to_date(tree: Any, progress: dict[str, Any], trainer: TrainerState
             node.update(trainer.scheduler)
 
 
-def _without_gone(tree: Any) -> Any:
+def _drop_removed(tree: Any) -> Any:
     for node in [node for _, node in walk(tree) if isinstance(node, dict)]:
-        for key in [key for key, value in node.items() if value is _GONE]:
+        for key in [key for key, value in node.items() if value is _REMOVED]:
             del node[key]
-    return map_tree(tree, lambda node: None if node is _GONE else node)
+    return map_tree(tree, lambda node: None if node is _REMOVED else node)
 
 
 def _with_model(

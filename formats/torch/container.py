@@ -31,7 +31,7 @@ from .tensors import Rebuilder, storage_dtype, tensor_call
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NOTE_MEMBER = "ckpttool.json"
-_Twins = dict[tuple[bytes, int], tuple[Any, list[Instance]]]
+_PickleCache = dict[tuple[bytes, int], tuple[Any, list[Instance]]]
 """A cache of the last pickle that had no tensor data: its tree, and its calls."""
 
 
@@ -56,7 +56,7 @@ def load_file(path: Location, *, keep_parameters: bool = False) -> Loaded:
 
 def load_files(paths: Sequence[Location]) -> Iterator[Loaded]:
     """The files of many ranks. Those that hold no data and have the same pickle share one tree: do not change it."""
-    cache: _Twins = {}
+    cache: _PickleCache = {}
     for path in read_ahead(paths, tails=True):
         source = path.open()
         yield _load(source, 0, source.size, False, cache)
@@ -67,7 +67,7 @@ def load(source: Source, start: int = 0, stop: int | None = None, *, keep_parame
     return _load(source, start, source.size if stop is None else stop, keep_parameters, {})
 
 
-def _load(source: Source, start: int, stop: int, keep_parameters: bool, cache: _Twins) -> Loaded:
+def _load(source: Source, start: int, stop: int, keep_parameters: bool, cache: _PickleCache) -> Loaded:
     try:
         if source.read(start, min(4, stop - start), "a torch.save record") == zips.MAGIC:
             return _load_zip(zips.Archive(source, start, stop), keep_parameters, cache)
@@ -86,7 +86,7 @@ def _storage(kind: Global, source: Source, offset: int, count: int, big_endian: 
     return Instance(kind, (View(source, offset, dtype, (count,), (dtype.itemsize,), big_endian),), how="external")
 
 
-def _load_zip(archive: zips.Archive, keep_parameters: bool, cache: _Twins) -> Loaded:
+def _load_zip(archive: zips.Archive, keep_parameters: bool, cache: _PickleCache) -> Loaded:
     root = next(iter(archive.entries), "").partition("/")[0]
     if f"{root}/data.pkl" not in archive.entries:
         raise faults.UNRECOGNISED.error("unknown format: it is a zip archive, but torch.save did not write it")

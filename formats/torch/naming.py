@@ -32,12 +32,12 @@ from ckpttool.architectures import Order, parameter_orders, parameters, why_unkn
 
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
-_FORCED = ", which the entries' shapes fit in only one way"
+_UNIQUE_FIT = ", which the entries' shapes fit in only one way"
 _GIVEN = "the order given by --param-order"
 _LIKE_THE_WEIGHT = ("exp_avg_sq", "exp_avg", "momentum_buffer", "square_avg", "sum", "master", "state1")
 
 Shape = tuple[int, ...]
-Wanted = list[list[Shape | None]]
+EntryShapes = list[list[Shape | None]]
 """The shape of each entry of each group that has any; None for an entry with no state."""
 
 
@@ -68,7 +68,9 @@ def name_entries(
     else:
         orders = [Order(parameters(model), _STORED)] if stored_order else parameter_orders(model)
     alternatives = (
-        [alternative for order in orders for alternative in _reordered(order)] if by_script and not given else []
+        [alternative for order in orders for alternative in _alternative_orders(order)]
+        if by_script and not given
+        else []
     )
     if stored_order and not given and orders[0].names == sorted(orders[0].names):
         # A state dict that has been through safetensors is sorted, whatever order the model had.
@@ -156,7 +158,7 @@ def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
     return others.pop() if len(others) == 1 else None
 
 
-def _reordered(order: Order) -> list[Order]:
+def _alternative_orders(order: Order) -> list[Order]:
     """The other orders that scripts use. minGPT, for one, sorts its parameters by name."""
     return [
         Order(sorted(order.names), "the order of their names"),
@@ -175,7 +177,10 @@ def _only_fit(
     wanted = [
         [parameter_shape(optimizer.state.get(name, {})) for name in g.params] for g in optimizer.groups if g.params
     ]
-    searches: tuple[Callable[[Order, Wanted, Mapping[str, Shape]], Iterator[_Fit]], ...] = (_whole_fits, _partial_fits)
+    searches: tuple[Callable[[Order, EntryShapes, Mapping[str, Shape]], Iterator[_Fit]], ...] = (
+        _whole_fits,
+        _partial_fits,
+    )
     count, available = len(optimizer.params), len(orders[0].names)
     for search in searches:
         fits, others = (
@@ -190,11 +195,11 @@ def _only_fit(
             if count < available and not (conflict and conflict in others and fits[0].names):
                 return _Fit(None, f"it covers {count} of {available} parameters, and the files do not say which")
             ways = f": {fits[0].how}; or {conflict.how}" if conflict else ""
-            return _Fit(None, f"its groups fit the parameters in more than one way{ways}".replace(_FORCED, ""))
+            return _Fit(None, f"its groups fit the parameters in more than one way{ways}".replace(_UNIQUE_FIT, ""))
     return _Fit(None, f"{DOES_NOT_FIT}: {count} entries were tried on {available} parameters in {orders[0].source}")
 
 
-def _divisions(order: Order, count: int, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Sequence[list[str]]]]:
+def _groupings(order: Order, count: int, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Sequence[list[str]]]]:
     """The usual ways to divide parameters among `count` groups."""
     names = order.names
     if count == 1:
@@ -208,34 +213,37 @@ def _divisions(order: Order, count: int, shapes: Mapping[str, Shape]) -> Iterato
             yield f", grouped by {rule}", groups[::-1]
 
 
-def _whole_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
-    divisions = list(_divisions(order, len(wanted), shapes))
+def _whole_fits(order: Order, wanted: EntryShapes, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
+    divisions = list(_groupings(order, len(wanted), shapes))
     if order.source.startswith(_GIVEN) and len(order.names) == sum(map(len, wanted)):
         remaining = iter(order.names)
         divisions.append(("", [list(islice(remaining, len(group))) for group in wanted]))
     for rule, groups in divisions:
         if all(
-            len(names) == len(group) and _earliest(group, names, shapes)
+            len(names) == len(group) and _first_match(group, names, shapes)
             for names, group in zip(groups, wanted, strict=True)
         ):
             yield _Fit(tuple(name for names in groups for name in names), order.source + rule)
 
 
-def _partial_fits(order: Order, wanted: Wanted, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
+def _partial_fits(order: Order, wanted: EntryShapes, shapes: Mapping[str, Shape]) -> Iterator[_Fit]:
     """Match each group to a subsequence of the order. The match is unique if the earliest and latest are equal."""
     chosen: list[str] = []
     forced = True
     for group in wanted:
-        earliest, latest = _earliest(group, order.names, shapes), _earliest(group[::-1], order.names[::-1], shapes)
+        earliest, latest = (
+            _first_match(group, order.names, shapes),
+            _first_match(group[::-1], order.names[::-1], shapes),
+        )
         if not earliest:
             return
         forced &= earliest == latest[::-1]
         chosen += earliest
     if len(chosen) <= len(order.names) and (not forced or len(set(chosen)) == len(chosen)):
-        yield _Fit(tuple(chosen) if forced else None, order.source + _FORCED)
+        yield _Fit(tuple(chosen) if forced else None, order.source + _UNIQUE_FIT)
 
 
-def _earliest(group: list[Shape | None], names: list[str], shapes: Mapping[str, Shape]) -> list[str]:
+def _first_match(group: list[Shape | None], names: list[str], shapes: Mapping[str, Shape]) -> list[str]:
     """The first names, in order, that have these shapes; nothing if there are not enough."""
     remaining = iter(names)
     found = [next((name for name in remaining if shape in (None, shapes[name])), None) for shape in group]

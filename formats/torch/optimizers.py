@@ -21,9 +21,9 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.pickles.numpy_values import count, number
-from .tensors import unwrapped
+from .tensors import unwrap_parameter
 
-_ENGINES_MASTER = "master_param"
+_TE_MASTER_SLOT = "master_param"
 """Transformer Engine's slot name, for both a master weight and its remainder."""
 _STATE_DICT = {"state": dict, "param_groups": [{"params": list | tuple}]}
 
@@ -61,10 +61,10 @@ def read_optimizer(tree: Mapping[str, Any], renames: Mapping[str, str] | None = 
             optimizer.named_by = "it has state for an index that no group lists"
         name = names.get(key) or renames.get(key, key)
         entries = slots.items() if isinstance(slots, dict) else [("value", slots)]
-        entry = optimizer.state[name] = {str(slot): unwrapped(value) for slot, value in entries}
-        if isinstance(master := entry.get(_ENGINES_MASTER), Tensor) and entry.keys().isdisjoint(MASTER_SLOTS):
-            entry["master" if master.dtype.is_float else "master_remainder"] = entry.pop(_ENGINES_MASTER)
-            optimizer.rule["master_slot"] = _ENGINES_MASTER
+        entry = optimizer.state[name] = {str(slot): unwrap_parameter(value) for slot, value in entries}
+        if isinstance(master := entry.get(_TE_MASTER_SLOT), Tensor) and entry.keys().isdisjoint(MASTER_SLOTS):
+            entry["master" if master.dtype.is_float else "master_remainder"] = entry.pop(_TE_MASTER_SLOT)
+            optimizer.rule["master_slot"] = _TE_MASTER_SLOT
     if names and not optimizer.unnamed:
         optimizer.named_by = "names stored with the optimizer"
     describe(optimizer)
@@ -119,7 +119,7 @@ def optimizer_tree(
     stored = dict.fromkeys(MASTER_SLOTS, optimizer.rule["master_slot"]) if "master_slot" in optimizer.rule else {}
     return {
         "state": {
-            keys[name]: {stored.get(slot, slot): _own(value) for slot, value in slots.items()}
+            keys[name]: {stored.get(slot, slot): _unshare(value) for slot, value in slots.items()}
             for name, slots in optimizer.state.items()
         },
         "param_groups": [
@@ -133,6 +133,6 @@ def optimizer_tree(
     }
 
 
-def _own(value: Any) -> Any:
+def _unshare(value: Any) -> Any:
     """Copy a tensor. torch increments `step` in place, so entries must not share one."""
     return copy(value) if isinstance(value, Tensor) else value

@@ -29,14 +29,14 @@ from .tensors import Rebuilder, utility
 _ENTRIES_AT_ONCE = 1 << 18
 
 
-def unpacked(node: object) -> tuple[str, Tensor] | None:
+def to_dense(node: object) -> tuple[str, Tensor] | None:
     """The kind of a sparse or quantized tensor, and its dense values."""
     if isinstance(node, Instance) and node.maker == utility("_rebuild_sparse_tensor"):
         layout, data = node.args
-        source = _Densified(layout.args[0].removeprefix("torch.sparse_"), data)
+        source = _SparseSource(layout.args[0].removeprefix("torch.sparse_"), data)
         return "sparse", stored(source, 0, source.values.dtype, source.shape)
     if isinstance(node, Instance) and node.maker == utility("_rebuild_qtensor"):
-        return "quantized", _dequantized(*node.args[:5])
+        return "quantized", _dequantize(*node.args[:5])
     return None
 
 
@@ -46,7 +46,7 @@ class _Dequantize(Operation):
         out.view("f4")[...] = (levels.astype("f8") - zero) * scale
 
 
-def _dequantized(storage: Instance, offset: int, size: Any, stride: Any, quantizer: Sequence[Any]) -> Tensor:
+def _dequantize(storage: Instance, offset: int, size: Any, stride: Any, quantizer: Sequence[Any]) -> Tensor:
     if storage.maker.name.startswith(("QUInt4", "QUInt2")):
         raise UnsupportedError(f"{storage.maker} tensors, with several values in a byte, cannot be read")
     levels = Rebuilder(keep_parameters=False).view(storage, offset, size, stride)
@@ -63,7 +63,7 @@ def _broadcast(values: Tensor, shape: Sequence[int], steps: Sequence[int]) -> Te
     return stored(MemorySource(values.tobytes()), 0, values.dtype, shape, steps)
 
 
-class _Densified(Source):
+class _SparseSource(Source):
     """The row-major bytes of a sparse tensor. Each read goes through the entries, a bounded number at a time."""
 
     def __init__(self, layout: str, data: Sequence[Any]) -> None:

@@ -9,8 +9,8 @@ from ckpttool.adapter import Checkpoint, Instance, Packed, Tensor, UnsupportedEr
 
 from ..codecs.pickles.numpy_values import numpy_tensor
 from ..codecs.pickles.safety import FROM_TYPE
-from .packed import unpacked
-from .tensors import unwrapped, utility
+from .packed import to_dense
+from .tensors import unwrap_parameter, utility
 
 _PACKED = (utility("_rebuild_sparse_tensor"), utility("_rebuild_qtensor"))
 _WITHOUT_DATA = utility("_rebuild_meta_tensor_no_storage")
@@ -19,7 +19,7 @@ _UNREADABLE = (FROM_TYPE, utility("_rebuild_wrapper_subclass"), utility("_rebuil
 
 
 def is_tensor(node: object) -> bool:
-    node = unwrapped(node)
+    node = unwrap_parameter(node)
     return isinstance(node, Tensor) or (
         isinstance(node, Instance) and node.maker in (*_PACKED, _WITHOUT_DATA, *_UNREADABLE)
     )
@@ -39,9 +39,9 @@ def named_tensors(node: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in expect(node, dict, "a state dict").items():
         if is_tensor(value) or ((array := numpy_tensor(value)) is not None and array.ndim):
-            found[f"{key}#{len(found)}" if str(key) in found else str(key)] = unwrapped(value)
+            found[f"{key}#{len(found)}" if str(key) in found else str(key)] = unwrap_parameter(value)
         elif isinstance(value, tuple) and str(key).endswith("_packed_params"):
-            found |= {f"{key}.{index}": unwrapped(part) for index, part in enumerate(value) if is_tensor(part)}
+            found |= {f"{key}.{index}": unwrap_parameter(part) for index, part in enumerate(value) if is_tensor(part)}
     return found
 
 
@@ -59,7 +59,7 @@ def _module_tensors(
         state = {**state["_parameters"], **buffers, **state["_modules"]}
     for name, value in state.items():
         if is_tensor(value):
-            yield f"{prefix}{name}", unwrapped(value)
+            yield f"{prefix}{name}", unwrap_parameter(value)
         elif is_module(value) and value not in above:
             yield from _module_tensors(value, f"{prefix}{name}.", (*above, module), budget)
 
@@ -74,7 +74,7 @@ def add_weights(checkpoint: Checkpoint, named: Mapping[str, Any], file: object) 
         owners[id(node)] = name
         if isinstance(plain := numpy_tensor(node) or node, Tensor):
             checkpoint.weights[name] = plain
-        elif dense := unpacked(node):
+        elif dense := to_dense(node):
             checkpoint.packed[name] = Packed(dense[0], node)
             checkpoint.weights[name] = dense[1]
         elif node.maker == _WITHOUT_DATA:

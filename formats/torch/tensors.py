@@ -150,7 +150,7 @@ class Rebuilder:
         return Instance(FROM_TYPE, (function, kind, args, state))
 
 
-def unwrapped(node: Any) -> Any:
+def unwrap_parameter(node: Any) -> Any:
     """The tensor in a pickled `Parameter`; anything else as it is."""
     is_parameter = isinstance(node, Instance) and node.maker in map(utility, _PARAMETERS)
     return node.args[0] if is_parameter and node.args else node

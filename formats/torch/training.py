@@ -27,7 +27,7 @@ from .finding import Path, containers, dotted, find_model, is_bookkeeping
 from .naming import name_entries, parameter_shape
 from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
 from .state_dicts import add_weights, is_tensor
-from .tensors import unwrapped
+from .tensors import unwrap_parameter
 
 NATIVE = "torch"
 ORDER_LOST = "state_dict_is_unordered"
@@ -71,7 +71,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     for _, node in nodes:
         if is_optimizer(node):
             refs[id(node)] = Ref("optimizer", len(checkpoint.optimizers))
-            owners = _meanings(node, spellings, checkpoint)
+            owners = _networks_of_names(node, spellings, checkpoint)
             checkpoint.optimizers.append(
                 read_optimizer(node, {n: spellings[prefix][n] for n, prefix in owners.items()})
             )
@@ -109,7 +109,9 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
     return checkpoint
 
 
-def _meanings(node: dict[str, Any], spellings: dict[str, dict[str, str]], checkpoint: Checkpoint) -> dict[str, str]:
+def _networks_of_names(
+    node: dict[str, Any], spellings: dict[str, dict[str, str]], checkpoint: Checkpoint
+) -> dict[str, str]:
     """For each parameter name in an optimizer, the prefix of the network that it belongs to.
 
     If several networks have the name, such as `0.weight`, only one may have all the optimizer's names and shapes.
@@ -154,7 +156,7 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
     }
 
     def find(keys: tuple[str, ...], convert: Any) -> Any:
-        values = (convert(unwrapped(node[key])) for node in places.values() for key in keys if key in node)
+        values = (convert(unwrap_parameter(node[key])) for node in places.values() for key in keys if key in node)
         return next((value for value in values if value is not None), None)
 
     trainer.step = find(_STEP_KEYS, count)
@@ -171,6 +173,8 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
     counters = ((path, key) for path, node in places.items() for key in _STEP_KEYS if key in node)
     return {
         "step": trainer.step,
-        "counters": [(path, key) for path, key in counters if count(unwrapped(places[path][key])) == trainer.step],
+        "counters": [
+            (path, key) for path, key in counters if count(unwrap_parameter(places[path][key])) == trainer.step
+        ],
         "scheduler": next((path for path, node in shallow_first if node is trainer.scheduler), None),
     }

@@ -28,8 +28,8 @@ from ckpttool.adapter import (
 from ckpttool.engine.local import LocalFile
 from ckpttool.engine.location import locate
 from ckpttool.formats.dcp import Dcp, blobs
-from ckpttool.formats.dcp.container import Piece, Sharded, by_rows, flatten, nested, read_folder, write_folder
-from ckpttool.formats.dcp.dtensors import _held
+from ckpttool.formats.dcp.container import Piece, Sharded, by_rows, flatten, read_folder, unflatten, write_folder
+from ckpttool.formats.dcp.dtensors import _local_ranges
 from ckpttool.formats.dcp.index import Blob, index_bytes, read_index
 
 SAMPLES = FIXTURES / "dcp"
@@ -305,7 +305,7 @@ def test_blobs_on_slow_storage_cost_one_request_each(tmp_path):
     wide = {f"w{n}": full(dtypes.FLOAT32, (1 << 16,), n) for n in range(20)}
     entries = read_index(locate(write(tmp_path, wide) / ".metadata")).entries
     source = Remote((tmp_path / "__0_0.distcp").read_bytes())
-    wanted = [blobs.Wanted(key, entry.dtype, entry.blobs[0]) for key, entry in entries.items()]
+    wanted = [blobs.BlobRequest(key, entry.dtype, entry.blobs[0]) for key, entry in entries.items()]
     found = list(blobs.BlobReader().read(source, wanted))
     assert source.requests <= 22
     assert [tensor[-1].numpy() for _, tensor in found] == list(range(20))
@@ -315,12 +315,12 @@ def test_nesting_is_the_inverse_of_flattening():
     tree = {"a.b": {"c": [MATRIX, {"d": (1, 2)}], "e": [1, [2]]}, "f": Instance(None)}
     entries, paths = flatten(tree)
     assert list(entries) == ["a.b.c.0", "a.b.c.1.d", "a.b.e", "f"]
-    assert nested(entries, paths) == tree
+    assert unflatten(entries, paths) == tree
 
 
 @given(st.integers(0, 40), st.integers(1, 4), st.integers(1, 4), st.integers(1, 4))
 def test_placements_deal_out_every_index_once(length, dp, tp, stripes):
-    held = [_held(length, [(0, stripes), (1, 1)], (dp, tp), (d, t)) for t in range(tp) for d in range(dp)]
+    held = [_local_ranges(length, [(0, stripes), (1, 1)], (dp, tp), (d, t)) for t in range(tp) for d in range(dp)]
     indices = [index for runs in held for part in runs for index in part]
     assert (indices if stripes == tp else sorted(indices)) == list(range(length))
 

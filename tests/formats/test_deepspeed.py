@@ -352,20 +352,20 @@ def test_partitions_match_their_definition(lengths, ranks, data):
     whole = np.concatenate([array.ravel() for array in arrays.values()])
     each = [np.pad(array.ravel(), (0, -array.size % ranks)).reshape(ranks, -1) for array in arrays.values()]
     for layout, expected in (
-        (partitions.EndToEnd(shapes, ranks), np.pad(whole, (0, -whole.size % (2 * ranks))).reshape(ranks, -1)),
-        (partitions.SideBySide(shapes, ranks), np.concatenate(each, axis=1)),
+        (partitions.FlatGroup(shapes, ranks), np.pad(whole, (0, -whole.size % (2 * ranks))).reshape(ranks, -1)),
+        (partitions.Zero3SubGroup(shapes, ranks), np.concatenate(each, axis=1)),
     ):
         parts = layout.split({name: from_numpy(array) for name, array in arrays.items()})
         assert [part.numpy().tolist() for part in parts] == expected.tolist()
         for name, tensor in layout.join([from_numpy(row) for row in expected]).items():
             box = tuple(slice(data.draw(st.integers(0, n)), None, data.draw(st.integers(1, 2))) for n in tensor.shape)
             assert np.array_equal(tensor[box].transposed().numpy(), arrays[name][box].T)
-    assert partitions.before_round_robin(partitions.round_robin(list(shapes), ranks), ranks) == list(shapes)
+    assert partitions.undo_round_robin(partitions.round_robin(list(shapes), ranks), ranks) == list(shapes)
 
 
 @given(st.lists(st.integers(0, 50), min_size=2, max_size=9), st.integers(1, 9))
 def test_stage_boundaries_cover_the_layers(sizes, count):
-    for method in stages.balanced, stages.uniform:
+    for method in stages.partition_balanced, stages.partition_uniform:
         bounds = method(sizes, min(count, len(sizes)))
         assert bounds == sorted(set(bounds))
         assert (bounds[0], bounds[-1], len(bounds)) == (0, len(sizes), min(count, len(sizes)) + 1)

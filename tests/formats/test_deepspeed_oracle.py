@@ -21,7 +21,7 @@ from support.deepspeed_samples import (
 from support.ranks import ORACLES, Call, run_ranks
 
 import ckpttool
-from ckpttool.formats.deepspeed.stages import balanced
+from ckpttool.formats.deepspeed.stages import partition_balanced
 
 pytestmark = pytest.mark.oracle
 
@@ -244,7 +244,7 @@ def test_ds_to_universal_reads_the_output_and_is_read(results, folder, title):
 
 
 def test_layers_are_divided_as_deepspeed_divides_them(results):
-    assert [balanced(sizes, stages) for sizes, stages in PIPELINES] == results["boundaries"]
+    assert [partition_balanced(sizes, stages) for sizes, stages in PIPELINES] == results["boundaries"]
 
 
 @pytest.mark.parametrize(("sample", "tolerance"), [(REWARD, 1e-2), (OLD_REWARD, 1e-6)])

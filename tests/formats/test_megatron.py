@@ -17,8 +17,8 @@ from support.torch_files import load_tree
 
 import ckpttool
 from ckpttool.adapter import Tensor, dtypes, from_bytes, from_numpy, full, tree_json
-from ckpttool.formats.megatron.dist_reading import _shaped
-from ckpttool.formats.megatron.grid import Grid, chunk_sizes, dealt
+from ckpttool.formats.megatron.dist_reading import _restore_shape
+from ckpttool.formats.megatron.grid import Grid, assign_chunks, chunk_sizes
 from ckpttool.formats.megatron.names import Dialect
 
 FORMATS = ("megatron", "megatron-dist")
@@ -130,7 +130,7 @@ def test_every_tensor_is_dealt_once_for_each_holder(layers, pp, vpp, first, ep):
     experts = [
         f"decoder.layers.{n}.mlp.experts.local_experts.{e}.linear_fc2.weight" for n in range(layers) for e in range(4)
     ]
-    held = dealt([*experts, *routers], Grid.of_args(args), sizes, Dialect())
+    held = assign_chunks([*experts, *routers], Grid.of_args(args), sizes, Dialect())
     counts = Counter(name for chunks in held.values() for chunk in chunks for name in chunk.values())
     assert counts == dict.fromkeys(routers, ep) | dict.fromkeys(experts, 1)
     in_turn = [name for chunk in range(vpp) for stage in range(pp) for name in held[stage, 0][chunk].values()]
@@ -267,7 +267,9 @@ def test_a_pre_core_model_is_written_as_megatron_wrote_it(tmp_path):
 def test_flattened_shards_are_put_back_in_their_grid():
     whole = np.arange(2 * 6 * 4, dtype=np.float32).reshape(2, 6, 4)
     flattened = [[[whole[layer, row : row + 2].ravel()] for row in (0, 2, 4)] for layer in range(2)]
-    np.testing.assert_array_equal(_shaped(from_numpy(np.array(flattened)), whole.shape, "moment", None).numpy(), whole)
+    np.testing.assert_array_equal(
+        _restore_shape(from_numpy(np.array(flattened)), whole.shape, "moment", None).numpy(), whole
+    )
 
 
 def test_files_without_args_are_laid_out_by_their_names(tmp_path):
