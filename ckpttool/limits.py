@@ -25,9 +25,5 @@ def check(value: int, limit: int, what: str, file: object = None) -> int:
 
 
 def check_expansion(expanded: int, stored: int, what: str, file: object = None) -> None:
-    check(
-        expanded,
-        max(FREE_EXPANSION_BYTES, stored * EXPANSION),
-        f"the size of {what} from {stored:,} stored bytes",
-        file,
-    )
+    limit = max(FREE_EXPANSION_BYTES, stored * EXPANSION)
+    check(expanded, limit, f"the size of {what} from {stored:,} stored bytes", file)

@@ -43,7 +43,7 @@ def options() -> dict[str, Option]:
 
 
 def users_of(option: str) -> list[str]:
-    return [name for name, adapter in formats().items() if any(own.name == option for own in adapter.options)]
+    return [name for name, adapter in formats().items() if any(each.name == option for each in adapter.options)]
 
 
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:

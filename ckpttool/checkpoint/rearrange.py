@@ -44,9 +44,8 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
         raise RefusedError(f"sparse or quantized weights cannot be rearranged: {some(packed)}")
 
     def new_names(names: Iterable[str]) -> list[str]:
-        return list(
-            dict.fromkeys(new for name in names for new in (by_source[name].targets if name in by_source else [name]))
-        )
+        targets = (by_source[name].targets if name in by_source else [name] for name in names)
+        return list(dict.fromkeys(new for each in targets for new in each))
 
     for alias, owner in checkpoint.ties.items():
         _require_alike(

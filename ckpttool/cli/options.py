@@ -35,13 +35,13 @@ def pairs(_context: click.Context, _option: click.Parameter, values: Iterable[st
 def typed_pairs(context: click.Context, option: click.Parameter, values: Iterable[str]) -> dict[str, Any]:
     import json
 
-    def typed(text: str) -> Any:
+    def parse_value(text: str) -> Any:
         try:
             return json.loads(text.lower() if text in ("True", "False") else text)
         except ValueError:
             return text
 
-    return {key.strip(): typed(text.strip()) for key, text in pairs(context, option, values).items()}
+    return {key.strip(): parse_value(text.strip()) for key, text in pairs(context, option, values).items()}
 
 
 def format_names(_context: click.Context, _option: click.Parameter, start: str) -> list[str]:

@@ -75,9 +75,8 @@ class Staging:
             if not os.stat(os.path.join(self.parent, self.name)).st_mode & stat.S_IROTH:
                 os.chmod(self.new, stat.S_IMODE(os.stat(self.new).st_mode) & ~0o077)
         paths = [self.path_of(file) for file in work.files]
-        self._require_space(
-            sum(file.size for file, path in zip(work.files, paths, strict=True) if not os.path.exists(path))
-        )
+        sizes = [file.size for file, path in zip(work.files, paths, strict=True) if not os.path.exists(path)]
+        self._require_space(sum(sizes))
         results, self.reused = write_files(work, paths, self.journal, resources, self.sync)
         return results
 

@@ -133,9 +133,8 @@ def write_parts(
         for n, (_, _, whole) in enumerate(part.tensors):
             # A tensor that is written twice starts afresh once its first copy is complete.
             before = sums.get((index, id(whole)), Sum())
-            sums[index, id(whole)] = (before if before.length < whole.nbytes else Sum()).then(
-                results.values[first_job[place] + n]
-            )
+            before = before if before.length < whole.nbytes else Sum()
+            sums[index, id(whole)] = before.then(results.values[first_job[place] + n])
     crcs.update({id(s): 0 for file in work.files for s in file.segments if isinstance(s, Tensor)})
     crcs.update({identity: total.crc32 for (_, identity), total in sums.items()})
     last = run_tasks(list(map(task, late)), sending.single_threaded() if in_order else sending, work.on_loss)

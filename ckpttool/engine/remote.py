@@ -114,11 +114,11 @@ class RemoteStorage(Storage):
                 entries = with_retries(path, lambda: system.ls(url, detail=True))
             except FileNotFoundError:
                 entries = []
-            own = system._strip_protocol(path).rstrip("/")
+            folder = system._strip_protocol(path).rstrip("/")
             found = {
                 entry["name"].rstrip("/").rpartition("/")[2]: entry
                 for entry in entries
-                if entry["name"].rstrip("/") != own
+                if entry["name"].rstrip("/") != folder
             }
             self._listings[path] = [name for name in found if name not in ("", ".", "..")]
             # A web page's links have no sizes.

@@ -52,9 +52,8 @@ class RemoteStaging:
         return locate(f"{self.base}/{self.name}")
 
     def _relative(self, file: OutputFile) -> str:
-        return "/".join(
-            [*([] if file.beside else [self.name]), *(safe_parts(file.path, self.name) if file.path else [])]
-        )
+        parts = safe_parts(file.path, self.name) if file.path else []
+        return "/".join(parts if file.beside else [self.name, *parts])
 
     def write(self, work: Work, resources: Resources) -> Results:
         names = [self._relative(file) for file in work.files]

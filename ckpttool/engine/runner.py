@@ -91,9 +91,8 @@ def collect(
     actions = {number: job.action for number, job in enumerate(jobs)}
     for partial in merge_partials((partial for outcome in outcomes for partial in outcome.partials), actions):
         values[partial.job] = partial.result
-    corrupt = (
-        _verify(checksums, [piece for outcome in outcomes for piece in outcome.read], resources) if checksums else []
-    )
+    read = [piece for outcome in outcomes for piece in outcome.read]
+    corrupt = _verify(checksums, read, resources) if checksums else []
     require_unchanged(jobs)
     return Results(values, corrupt)
 

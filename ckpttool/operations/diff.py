@@ -75,9 +75,8 @@ def diff(
     opened = [
         opener(path, source_format, None, given_facts(config, assume, shared=assume or ()), options) for path in (a, b)
     ]
-    comparison = compare(
-        opened[0].checkpoint, opened[1].checkpoint, Resources(jobs, memory, progress, cluster), weights_only, atol, rtol
-    )
+    resources = Resources(jobs, memory, progress, cluster)
+    comparison = compare(opened[0].checkpoint, opened[1].checkpoint, resources, weights_only, atol, rtol)
     return comparison._replace(remarks=[*opened[0].remarks(), *opened[1].remarks(), *comparison.remarks])
 
 

@@ -78,8 +78,8 @@ def apply_facts(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     """Fill in what the checkpoint lacks. A fact that is unknown, or that its files contradict, is an error."""
     given = facts if isinstance(facts, GivenFacts) else given_facts(None, facts)
     # A reader may have a key of its own, for which it asked with `missing_fact`.
-    own = {key for key in given.used if key not in NAMES}
-    assumed = {key: value for key, value in given.assumed.items() if key not in own}
+    reader_keys = {key for key in given.used if key not in NAMES}
+    assumed = {key: value for key, value in given.assumed.items() if key not in reader_keys}
     of_model = {key: value for key, value in assumed.items() if is_about_model(key)}
     of_run = {key: value for key, value in assumed.items() if key not in of_model}
     if "optimizer" in of_run and "optimizer" in given.used:

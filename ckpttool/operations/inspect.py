@@ -22,12 +22,8 @@ if TYPE_CHECKING:
 
 _NUMBER = re.compile(r"(?<![^./#])[0-9]+(?![^./])")
 _SHOWN_SIZES = (
-    "num_hidden_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "num_local_experts",
-    "vocab_size",
+    *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"),
+    *("num_local_experts", "vocab_size"),
 )
 
 
@@ -154,12 +150,12 @@ def inspect(
     opened = open_sound(path, source_format, config, assume, options, metadata_only=not stats)
     checkpoint = opened.checkpoint
 
-    def wanted(*names: str) -> bool:
+    def matches(*names: str) -> bool:
         return match is None or any(name == match or fnmatchcase(name, match) for name in names)
 
-    weights = {name: tensor for name, tensor in checkpoint.weights.items() if wanted(name, f"model/{name}")}
+    weights = {name: tensor for name, tensor in checkpoint.weights.items() if matches(name, f"model/{name}")}
     state = {
-        key: tensor for key, tensor in checkpoint.tensors().items() if not key.startswith("model/") and wanted(key)
+        key: tensor for key, tensor in checkpoint.tensors().items() if not key.startswith("model/") and matches(key)
     }
     statistics = {}
     if stats:

@@ -143,9 +143,9 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
 def adopt(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> Opened:
     """A checkpoint that the caller opened, changed or built, as if it had just been opened."""
     require_sound(checkpoint)
-    own = replace(checkpoint)
-    apply_facts(own, facts)
-    return Opened(own, registry.formats().get(own.format, _InMemory()), locate(own.path))
+    copy = replace(checkpoint)
+    apply_facts(copy, facts)
+    return Opened(copy, registry.formats().get(copy.format, _InMemory()), locate(copy.path))
 
 
 class _InMemory(Format):

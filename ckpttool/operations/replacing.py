@@ -40,9 +40,9 @@ class Contents(NamedTuple):
 
     def files_elsewhere(self) -> list[str]:
         """Files of its tensors that deleting the save would leave behind."""
-        own = {file.path for member in members(self.save) for file in member.files()}
+        paths = {file.path for member in members(self.save) for file in member.files()}
         sources = sources_of(self.checkpoint.weights.values())
-        return sorted(s.name for s in sources if not isinstance(s, MemorySource) and s.name not in own)
+        return sorted(s.name for s in sources if not isinstance(s, MemorySource) and s.name not in paths)
 
 
 def _state(checkpoint: Checkpoint) -> Iterator[str]:

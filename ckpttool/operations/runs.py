@@ -96,9 +96,8 @@ class Run:
 
     def read_anyway(self, save: Save) -> Checkpoint:
         """What can be read of a save, even of an unfinished one."""
-        return open_save(
-            save._replace(problem=None), self.request._replace(metadata_only=True), self._forced
-        ).checkpoint
+        request = self.request._replace(metadata_only=True)
+        return open_save(save._replace(problem=None), request, self._forced).checkpoint
 
     @cached_property
     def frameworks(self) -> list[Format]:

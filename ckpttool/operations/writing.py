@@ -114,10 +114,8 @@ def execute(
             plan.require_replaceable(force)
             plan.check_results(stage.write(work, resources), report)
             if resume:
-                report.add(
-                    "note",
-                    f"resumed after {format_size(stage.reused)}" if stage.reused else "there was nothing to resume",
-                )
+                note = f"resumed after {format_size(stage.reused)}" if stage.reused else "there was nothing to resume"
+                report.add("note", note)
             for hook in before_commit:
                 hook(stage.output)
             stage.commit(plan.files, replaced)

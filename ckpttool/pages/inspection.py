@@ -58,13 +58,10 @@ def _norms(result: Inspection) -> str:
     squares: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
     for name, statistics in result.statistics.items():
         if name in result.tensors and (layer := layer_of(name)) is not None:
-            squares["matrices" if result.tensors[name].ndim > 1 else "vectors"][layer] += (
-                statistics.norm * statistics.norm
-            )
+            kind = "matrices" if result.tensors[name].ndim > 1 else "vectors"
+            squares[kind][layer] += statistics.norm * statistics.norm
     if not squares:
-        return bars(
-            {name: result.statistics[name].norm for name in result.tensors if result.statistics}, "{:.4g}".format
-        )
-    return chart(
-        {kind: [(n, math.sqrt(total)) for n, total in sorted(sums.items())] for kind, sums in squares.items()}, "layer"
-    )
+        norms = {name: result.statistics[name].norm for name in result.tensors if result.statistics}
+        return bars(norms, "{:.4g}".format)
+    series = {kind: [(n, math.sqrt(total)) for n, total in sorted(sums.items())] for kind, sums in squares.items()}
+    return chart(series, "layer")

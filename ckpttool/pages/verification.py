@@ -12,14 +12,12 @@ def page(result: Verification) -> str:
     rows = [[step.step, *(f"{value:.6g}" for value in step[1:])] for step in result.steps]
     headers = ["step", "loss", "gradient norm", "learning rate", "update", "of weights", "samples/s"]
     notes = [f"{entry.kind}: {entry.message}" for entry in result.report]
+    norms = {name: [(s.step, s.grad_norm) for s in steps] for name, steps in runs.items()}
     return document(
         result.path,
         [
             section("Loss", chart({name: [(s.step, s.loss) for s in steps] for name, steps in runs.items()}, "step")),
-            section(
-                "Gradient norm",
-                chart({name: [(s.step, s.grad_norm) for s in steps] for name, steps in runs.items()}, "step"),
-            ),
+            section("Gradient norm", chart(norms, "step")),
             section("Steps", table(headers, rows), wide=True),
             section(
                 "Summary", facts((key.replace("_", " "), getattr(result, key)) for key in about), *notes, wide=True

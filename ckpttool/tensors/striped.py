@@ -25,7 +25,7 @@ class Striped(Tensor):
         self.buffers, self.offset, self.width, self.first = buffers, offset, width, first
         self.dtype, self.shape = buffers[0].dtype, shape
 
-    def simplified(self) -> Tensor:
+    def simplify(self) -> Tensor:
         return self._concat() if len(self._ranks()) <= _FEW_RANKS else self
 
     def _ranks(self) -> range:
@@ -60,7 +60,7 @@ class Striped(Tensor):
         if indices.step != 1:
             return self._take_eagerly(axis, indices)
         first = self.first + indices.start * prod(self.shape[1:])
-        return Striped(self.buffers, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplified()
+        return Striped(self.buffers, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplify()
 
     def _take_eagerly(self, axis: int, indices: range) -> Tensor:
         return self._concat()._take_eagerly(axis, indices)
@@ -76,4 +76,4 @@ def striped(buffers: Sequence[Tensor], offset: int, width: int, shape: Shape) ->
     """Take `width` elements at `offset` from each flat buffer, concatenate them, and cut the result to `shape`."""
     if prod(shape) > width * len(buffers) or not 0 <= offset <= min(buffer.shape[0] for buffer in buffers) - width:
         raise ValueError(f"{len(buffers)} shares of {width} elements at {offset} cannot fill the shape {list(shape)}")
-    return Striped(buffers, offset, width, 0, shape).simplified() if prod(shape) else zeros(buffers[0].dtype, shape)
+    return Striped(buffers, offset, width, 0, shape).simplify() if prod(shape) else zeros(buffers[0].dtype, shape)

@@ -61,12 +61,8 @@ def encode(tree: object, key_of: Callable[[Tensor], str]) -> Any:
             return {"$": "same", "id": numbers[id(node)]}
         shared = {"id": numbers.setdefault(id(node), len(numbers))} if uses[id(node)] > 1 else {}
         if isinstance(node, Instance):
-            return {
-                "$": "object",
-                **shared,
-                "how": node.how,
-                **{field: visit(value) for field, value in children(node)},
-            }
+            fields = {field: visit(value) for field, value in children(node)}
+            return {"$": "object", **shared, "how": node.how, **fields}
         if isinstance(node, dict):
             if not shared and type(node) is dict and all(type(key) is str and key != "$" for key in node):
                 return {key: visit(value) for key, value in node.items()}

@@ -78,7 +78,7 @@ def test_a_narrow_terminal(arguments):
 
 
 def test_a_progress_bar_shows_only_on_a_terminal(tmp_path):
-    script = "from ckpttool.cli import console, main; console._QUIET_SECONDS = 0; main()"
+    script = "from ckpttool.cli import console, main; console._PROGRESS_DELAY_SECONDS = 0; main()"
     source = written(tmp_path / "in.pt")
     assert "%|" in on_terminal("convert", source, tmp_path / "a.pt", script=script, COLUMNS="80", LINES="24")
     assert run("convert", source, tmp_path / "b.pt").err == ""

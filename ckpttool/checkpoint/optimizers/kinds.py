@@ -128,13 +128,13 @@ def recognise(slots: Set[str], groups: Sequence[Settings]) -> str | None:
 
 def presume(slots: Set[str], groups: Sequence[Settings]) -> str | None:
     """For state that was stored without its settings: Adam's two moments, or a momentum, and nothing else."""
-    own, settings = slots - COMMON_SLOTS, {key for group in groups for key in group}
-    if not own:
+    history, settings = slots - COMMON_SLOTS, {key for group in groups for key in group}
+    if not history:
         return None if settings else "adamw"
     # Groups with these keys are complete, and `recognise` rejected them. Muon's can look like SGD's.
     if not settings.isdisjoint(("momentum", "foreach")):
         return None
-    name = "adamw" if own >= {*MOMENTS} else "sgd"
+    name = "adamw" if history >= {*MOMENTS} else "sgd"
     return name if _explains(KINDS[name], slots, groups) else None
 
 

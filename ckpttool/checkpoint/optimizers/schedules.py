@@ -43,10 +43,10 @@ def of_scheduler(state: Mapping[str, Any], updates: int, steps: int) -> Schedule
     if not (isinstance(peaks, list) and peaks and isinstance(peaks[0], float) and state.get("last_epoch") == updates):
         return None
     origin = {"peak": peaks[0], "position": updates}
-    own = {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
-    if own in ({"gamma"}, {"gamma", "step_size"}):
+    keys = {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
+    if keys in ({"gamma"}, {"gamma", "step_size"}):
         return {"shape": "step", "gamma": state["gamma"], "every": state.get("step_size", 1), **origin}
     # Past its end the cosine rises again, and above a floor the groups do not keep their ratio.
-    if own == {"T_max", "eta_min"} and updates + steps <= state["T_max"] and not (state["eta_min"] and peaks[1:]):
+    if keys == {"T_max", "eta_min"} and updates + steps <= state["T_max"] and not (state["eta_min"] and peaks[1:]):
         return {"shape": "cosine", "end": state["T_max"], "floor": state["eta_min"], **origin}
     return None

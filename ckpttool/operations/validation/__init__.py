@@ -99,12 +99,8 @@ def _verdict(path: Location, request: _Request) -> Verdict:
     except DamagedError as error:
         fatal = Finding.of(error)
         more = [*other_damaged_files(path, fatal), *seal_findings(path, request.resources, request.quick)]
-        return Verdict(
-            str(path),
-            [fatal, *(f for f in more if f.code not in request.ignore)],
-            request.strict,
-            skipped=[AFTER_DAMAGE],
-        )
+        findings = [fatal, *(f for f in more if f.code not in request.ignore)]
+        return Verdict(str(path), findings, request.strict, skipped=[AFTER_DAMAGE])
     found, stopped = [], []
     try:
         for finding in findings_of(opened, request.resources, request.quick):

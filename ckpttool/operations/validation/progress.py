@@ -82,21 +82,21 @@ def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Find
 
 
 def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Iterator[Finding]:
-    def doubt(what: str, count: int) -> Finding:
+    def finding(what: str, count: int) -> Finding:
         return rules.STEP_DOUBTFUL.finding(f"it is at step {step:,}, but {what} {count:,}", file=checkpoint.path)
 
     if (match := _STEP_IN_NAME.search(name)) and abs(int(match[1]) - step) > 1:
-        yield doubt("its name says", int(match[1]))
+        yield finding("its name says", int(match[1]))
     counts = [optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None]
     if counts and not any(
         _same_progress(step, n) or _may_be_skipped(checkpoint, n, step) for n in [*counts, sum(counts)]
     ):
-        yield doubt("the optimizer at", counts[0])
+        yield finding("the optimizer at", counts[0])
     scheduled, epoch = _scheduler_steps(checkpoint), checkpoint.trainer.epoch
     if scheduled is not None and not any(_same_progress(count, scheduled) for count in [step, *counts]):
         per_epoch = scheduled < step if epoch is None else abs(scheduled - epoch) <= 1
         if not per_epoch:
-            yield doubt("the scheduler at", scheduled)
+            yield finding("the scheduler at", scheduled)
 
 
 def _same_progress(step: int, count: int) -> bool:

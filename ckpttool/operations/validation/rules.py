@@ -151,6 +151,6 @@ def catalogue() -> dict[str, list[Rule]]:
     }
     for name, adapter in registry.formats().items():
         listed = {rule for rules in sections.values() for rule in rules}
-        if own := [rule for rule in dict.fromkeys(adapter.rules()) if rule not in listed]:
-            sections[name] = own
+        if new := [rule for rule in dict.fromkeys(adapter.rules()) if rule not in listed]:
+            sections[name] = new
     return sections

@@ -165,14 +165,14 @@ def tie_checks(checkpoint: Checkpoint) -> Iterator[Finding | Check]:
 def _tie_check(checkpoint: Checkpoint, alias: str, owner: str) -> Finding | Check:
     copy, original = checkpoint.weights[alias], checkpoint.weights[owner]
 
-    def broken(how: str) -> Finding:
+    def finding(how: str) -> Finding:
         message = f"the config ties it to {owner}, but {how}"
         return rules.TIE_BROKEN.finding(message, file=file_of(copy), tensor=f"model/{alias}")
 
     def judge(gaps: list[Gap]) -> Iterator[Finding]:
         if gaps[0].differing:
-            yield broken(f"{gaps[0].differing:,} of {copy.numel:,} elements differ, by up to {gaps[0].largest:.3g}")
+            yield finding(f"{gaps[0].differing:,} of {copy.numel:,} elements differ, by up to {gaps[0].largest:.3g}")
 
     if copy.shape != original.shape:
-        return broken(f"their shapes are {some([list(copy.shape), list(original.shape)])}")
+        return finding(f"their shapes are {some([list(copy.shape), list(original.shape)])}")
     return Check(Job(Compare(), [original, copy]), judge)

@@ -121,8 +121,8 @@ def _state_differences(first: RunRecord, second: RunRecord, tolerance: Tolerance
             gap, floor = norm(value - others[name]), typical * math.sqrt(value.numel())
             if slot == WEIGHT:
                 # Running statistics, which no optimizer moves, follow the activations.
-                own = tolerance.rounding if name in scales else max(tolerance.rounding, tolerance.state / 10)
-                allowed = own * sizes[name] + 2 * tolerance.state * max(scales.get(name, 0.0), floor)
+                rounding = tolerance.rounding if name in scales else max(tolerance.rounding, tolerance.state / 10)
+                allowed = rounding * sizes[name] + 2 * tolerance.state * max(scales.get(name, 0.0), floor)
             else:
                 allowed = tolerance.state * max(sizes[name], _NOISE_FLOOR * floor)
             if not gap <= allowed:

@@ -32,9 +32,11 @@ class Feed:
         positions = dimensions(checkpoint).get("max_position_embeddings")
         columns = data.columns if data and data.columns else _TOKENS
         self.seq_len = request.seq_len or min(columns, positions or columns)
-        own = trainer.batch_size or (data.length if data and not data.is_stream else None)
-        affordable = own and own <= _MOST_ROWS and (own * self.seq_len <= _MOST_TOKENS or positions is None)
-        self.rows = request.batch_size or (own if data and own and affordable else max(_ROWS, request.replicas or 1))
+        saved = trainer.batch_size or (data.length if data and not data.is_stream else None)
+        affordable = saved and saved <= _MOST_ROWS and (saved * self.seq_len <= _MOST_TOKENS or positions is None)
+        self.rows = request.batch_size or (
+            saved if data and saved and affordable else max(_ROWS, request.replicas or 1)
+        )
         if request.replicas and request.replicas > self.rows:
             raise UsageError(f"{self.rows} rows cannot be cut into {request.replicas} replicas")
         self.start = request.start or 0

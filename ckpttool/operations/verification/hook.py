@@ -52,11 +52,11 @@ class ResumeCheck:
 
         request = Request(model=self.model, weights_only=not self.request.with_state, reload=False)
         edits, renames = ([t for t in self.transforms if t.changes == what] for what in ("model", "names"))
-        own, report = apply_request(self.source, replace(request, transforms=edits), Report(True)), Report(True)
-        renamed = apply_transforms(own, renames, report)
+        edited, report = apply_request(self.source, replace(request, transforms=edits), Report(True)), Report(True)
+        renamed = apply_transforms(edited, renames, report)
         if not renames or any(entry.kind == "lost" for entry in report.entries):
-            return run_session([own, written], request)
+            return run_session([edited, written], request)
         with suppress(UnsupportedError):
-            if (result := run_session([own, written], request)).steps:
+            if (result := run_session([edited, written], request)).steps:
                 return result
         return run_session([renamed, written], request)

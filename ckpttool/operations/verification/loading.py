@@ -81,11 +81,8 @@ def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> 
 
         return LayerTask(checkpoint, report)
     if any(".lora_" in name for name in checkpoint.weights):
-        raise UnsupportedError(
-            "it holds LoRA adapters, which transformers alone cannot build",
-            file=checkpoint.path,
-            remedy=SUPPLY_MODEL,
-        )
+        message = "it holds LoRA adapters, which transformers alone cannot build"
+        raise UnsupportedError(message, file=checkpoint.path, remedy=SUPPLY_MODEL)
     if "model_type" not in config and not recognise(checkpoint):
         why = config.get("layers_unknown") or f"names like {some(checkpoint.weights, 2)} are of no known architecture"
         raise UnsupportedError(

@@ -85,7 +85,7 @@ def fit_to_model(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -
         if alias in checkpoint.weights and owner in checkpoint.weights:
             trained = {name for optimizer in checkpoint.optimizers for name in optimizer.state}
             checkpoint = tie(checkpoint, *((owner, alias) if alias in trained - {owner} else (alias, owner)))
-    # Of the names of a tied tensor, the model and the checkpoint may each prefer another.
+    # The model and the checkpoint may store a tied tensor under different names.
     for alias, owner in model.ties.items():
         if alias in checkpoint.weights and owner not in checkpoint.weights:
             ties = {name: first for name, first in checkpoint.ties.items() if name != owner}

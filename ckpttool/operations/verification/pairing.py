@@ -20,20 +20,20 @@ _SCRIPT_SETTINGS = ("max_grad_norm", "schedule")
 def with_facts_of(reference: Checkpoint, checkpoint: Checkpoint) -> Checkpoint:
     """Fill in what a checkpoint does not say about the model and the run."""
     checkpoint = replace(checkpoint, facts=Facts({**reference.facts.without(*_LAYOUT_FACTS), **checkpoint.facts}))
-    own = checkpoint.config
-    if "architectures" in own and "model_type" in own:
+    stored = checkpoint.config
+    if "architectures" in stored and "model_type" in stored:
         # A config.json is complete: its loader takes defaults for absent keys, so none is inherited.
         return checkpoint
     withheld = _SHOWN_BY_TENSORS if recognise(checkpoint) else ()
     # If the checkpoint has a value under a synonym, the reference's key gets that value.
     inherited = {
-        key: value if dimension(own, key) is None else dimension(own, key)
+        key: value if dimension(stored, key) is None else dimension(stored, key)
         for key, value in reference.config.items()
         if key not in withheld
     }
-    if "rope_theta" in own:
+    if "rope_theta" in stored:
         inherited.pop("rope_parameters", None)
-    return replace(checkpoint, config={**inherited, **own})
+    return replace(checkpoint, config={**inherited, **stored})
 
 
 def align_checkpoints(first: Checkpoint, second: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint]:

@@ -54,20 +54,20 @@ class Ranks(NamedTuple):
 def join_process_group(device_name: str) -> Iterator[Ranks]:
     """Use the caller's process group, or join the one that the environment describes, or work alone."""
     device = _device(device_name)
-    own = not (dist.is_available() and dist.is_initialized())
-    if own and not ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1):
+    creates_group = not (dist.is_available() and dist.is_initialized())
+    if creates_group and not ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1):
         yield Ranks(device)
         return
     if device.type == "cuda":
         index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-    if own:
+    if creates_group:
         with wrap_errors("joining the process group"):
             dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type), timeout=_TIMEOUT)
     size = dist.get_world_size()
     yield Ranks(device, dist.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-    if own:
+    if creates_group:
         dist.destroy_process_group()
 
 

@@ -83,9 +83,9 @@ def _complete_rule(
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
         rule.pop("schedule", None)
 
-    borrowed, groups = other.settings_of(), []
+    reference_settings, groups = other.settings_of(), []
     for group in optimizer.groups:
-        fallback = next((borrowed[name] for name in group.params if name in borrowed), {})
+        fallback = next((reference_settings[name] for name in group.params if name in reference_settings), {})
         settings = {**_numbers(fallback), **_numbers(group.settings)}
         if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
             raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_WEIGHTS_ONLY)
@@ -104,15 +104,15 @@ def _complete_rule(
         step = (source.trainer.step or 0) if has_history else 0
         if has_history:
             report.add("assumed", f"the optimizer has taken {step} steps")
-    own = schedules.of_scheduler(source.trainer.scheduler or {}, step, request.steps)
+    from_scheduler = schedules.of_scheduler(source.trainer.scheduler or {}, step, request.steps)
     # Use the scheduler only if it gives the stored rate. Otherwise something else, such as another one, set it.
     if (
-        own
+        from_scheduler
         and "schedule" not in optimizer.rule
-        and math.isclose(schedules.rate(own, step), groups[0].settings.get("lr", 0), rel_tol=1e-6)
-        and own["peak"]
+        and math.isclose(schedules.rate(from_scheduler, step), groups[0].settings.get("lr", 0), rel_tol=1e-6)
+        and from_scheduler["peak"]
     ):
-        rule["schedule"] = own
+        rule["schedule"] = from_scheduler
     completed = replace(optimizer, kind=kind, groups=groups, step=step, rule=rule)
     return UpdateRule(completed, _rates(completed, source.trainer.step or 0, request, report))
 
