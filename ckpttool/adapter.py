@@ -38,14 +38,7 @@ from .engine.jobs import Action, Block, Check, Job
 from .engine.location import Location, locate, read_ahead
 from .engine.measures import Compare, Gap
 from .engine.output import Crc32Of, Digest, OutputFile, Segment, json_file, size_of, stream
-from .errors import (
-    DamagedError,
-    RefusedError,
-    UnsupportedError,
-    UsageError,
-    missing_fact,
-    unknown_choice,
-)
+from .errors import DamagedError, RefusedError, UnsupportedError, UsageError, missing_fact, unknown_choice
 from .findings import Finding, Rule
 from .format import Format, Match, Option, ReadRequest, Save, WriteRequest
 from .report import Report

@@ -53,7 +53,7 @@ class Fact(NamedTuple):
     type: Type
     synonyms: tuple[str, ...] = ()
     overrides: bool = False
-    """It replaces a stored value, which the files cannot be relied on for. The tensors must still bear it out."""
+    """It may replace a stored value, because the files are often wrong. It must still fit the tensors."""
 
 
 FACTS = {

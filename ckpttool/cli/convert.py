@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -58,7 +59,7 @@ _degrees = options.combine(
 
 @click.command("convert")
 @_writing
-def convert_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
+def convert_command(**arguments: Any) -> None:
     """Write a checkpoint in another format.
 
     \b
@@ -66,15 +67,13 @@ def convert_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
       ckpttool convert model.pt model.safetensors
       ckpttool convert run/ exported/ --to hf --dtype bf16 --max-shard-size 5GB
     """
-    with progress_bar() as progress:
-        result = ckpttool.convert(sync=not no_sync, progress=progress, **arguments)
-    _show(result, as_json)
+    _run(ckpttool.convert, **arguments)
 
 
 @click.command("reshard")
 @_degrees
 @_writing
-def reshard_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
+def reshard_command(**arguments: Any) -> None:
     """Write a checkpoint for another parallel layout.
 
     The format stays the source's, and so does every degree that is not given.
@@ -84,12 +83,12 @@ def reshard_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
       ckpttool reshard llama/ shards/ --tp 4 --pp 2
       ckpttool reshard run/ resume/ --dp 3 --zero 2
     """
+    _run(ckpttool.reshard, **arguments)
+
+
+def _run(write: Callable[..., Conversion], as_json: bool, no_sync: bool, **arguments: Any) -> None:
     with progress_bar() as progress:
-        result = ckpttool.reshard(sync=not no_sync, progress=progress, **arguments)
-    _show(result, as_json)
-
-
-def _show(result: Conversion, as_json: bool) -> None:
+        result = write(sync=not no_sync, progress=progress, **arguments)
     if as_json:
         show_json(result.to_json())
         return

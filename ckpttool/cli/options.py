@@ -25,7 +25,7 @@ def combine(*decorators: Callable[[Any], Any]) -> Decorator[Any]:
 
 
 def pairs(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> dict[str, str]:
-    """The callback for a repeatable KEY=VALUE."""
+    """The click callback for a repeatable KEY=VALUE option."""
     for value in values:
         if "=" not in value[1:]:
             raise click.BadParameter(f"expected two parts joined by =, found {value!r}")

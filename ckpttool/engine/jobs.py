@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 class Block:
-    """A run of a tensor's elements, small enough to hold. What it returns is valid only during `Action.run`."""
+    """A contiguous range of a tensor's elements that fits in memory. Its data is valid only during `Action.run`."""
 
     def __init__(self, tensor: Tensor, reader: Reader) -> None:
         self.tensor, self.dtype, self._reader = tensor, tensor.dtype, reader
@@ -68,7 +68,7 @@ class Action(ABC, Generic[Result]):
 
     @abstractmethod
     def merge(self, first: Result, second: Result) -> Result:
-        """Combine the results of two neighbouring runs."""
+        """Combine the results of two adjacent ranges of elements."""
 
 
 class Job(NamedTuple):

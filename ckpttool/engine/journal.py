@@ -40,9 +40,8 @@ def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -
     tasks, footprint, _ = schedule
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
-        digest.update(
-            b"".join([ascii((file.path, file.size)).encode(), *(s for s in file.segments if isinstance(s, bytes))])
-        )
+        literals = (segment for segment in file.segments if isinstance(segment, bytes))
+        digest.update(b"".join([ascii((file.path, file.size)).encode(), *literals]))
     digest.update(repr([footprint.signature, *([piece[:2] for piece in task.pieces] for task in tasks)]).encode())
     for place, operation in walk_operations(s for file in files for s in file.segments if isinstance(s, Tensor)):
         digest.update(pickle.dumps((place, type(operation).__qualname__, vars(operation))))

@@ -26,7 +26,7 @@ Send = Callable[[int, bytearray], Any]
 class Part(NamedTuple):
     size: int
     tensors: list[tuple[int, Tensor, Tensor]]
-    """The offset in the part, a run of a tensor's elements, and the whole tensor."""
+    """For each tensor in the part: its offset there, the slice that lies in the part, and the whole tensor."""
     literals: list[tuple[int, Any]]
 
     @property
@@ -131,7 +131,7 @@ def write_parts(
     sums: dict[tuple[int, int], Sum] = {}
     for place, (index, _, part) in enumerate(parts):
         for n, (_, _, whole) in enumerate(part.tensors):
-            # A tensor that is written twice starts afresh once its first copy is complete.
+            # A tensor may be written twice. Restart its CRC once the first copy is complete.
             before = sums.get((index, id(whole)), Sum())
             before = before if before.length < whole.nbytes else Sum()
             sums[index, id(whole)] = before.then(results.values[first_job[place] + n])

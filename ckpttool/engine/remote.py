@@ -191,9 +191,8 @@ class RemoteFile(Source):
         def request() -> bytes:
             if protocol in _WEB or protocol == "hf":
                 # Unlike cat_file, this neither reads ahead nor downloads everything from a server that ignores ranges.
-                with system.open(
-                    self.name, cache_type="none", **({"size": self.size} if protocol in _WEB else {})
-                ) as file:
+                size = {"size": self.size} if protocol in _WEB else {}
+                with system.open(self.name, cache_type="none", **size) as file:
                     file.seek(start)
                     data = file.read(stop - start)
             else:

@@ -65,9 +65,8 @@ class RemoteStaging:
 
         def begin(index: int) -> None:
             url = f"{self.base}/{names[index]}"
-            self.uploads[names[index]] = (
-                Multipart(url, earlier.get(url)) if self.is_s3 else Stream(url, work.files[index].size)
-            )
+            upload = Multipart(url, earlier.get(url)) if self.is_s3 else Stream(url, work.files[index].size)
+            self.uploads[names[index]] = upload
 
         list(Threads(REQUESTS_AT_ONCE).map(begin, range(len(names))))
         senders = [self.uploads[name] for name in names]

@@ -98,7 +98,7 @@ def collect(
 
 
 def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Resources) -> list[tuple[Checksum, int]]:
-    """Chain the CRCs of the ranges already read, and read only the gaps between them."""
+    """Check stored checksums by combining the CRCs of the ranges already read. Only the gaps are read now."""
     known: dict[Source, list[tuple[int, int, int]]] = defaultdict(list)
     for source, start, stop, crc in read:
         known[source].append((start, stop, crc))

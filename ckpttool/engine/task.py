@@ -122,7 +122,7 @@ class Task(NamedTuple):
 
 
 def merge_partials(partials: Iterable[Partial], actions: dict[int, Action[Any]]) -> list[Partial]:
-    """Merge the results of neighbouring runs of each job."""
+    """Merge the results of adjacent ranges of each job."""
     result: list[Partial] = []
     for partial in sorted(partials, key=lambda item: item[:2]):
         if result and result[-1].job == partial.job and result[-1].stop == partial.start:

@@ -16,7 +16,7 @@ from .save_names import series_of
 SAME_TIME = 1.0
 """Times this many seconds apart count as equal. Copying reorders times, and object stores round them."""
 _RESTART = re.compile(r"20[0-9]{2}(?:[-_T.:]?[0-9]{2}){2,5}|-v[0-9]+(?=\.)")
-"""What a script adds to tell a restart's names from the earlier ones: the date, or a version."""
+"""The date or version that a script adds to the names of a restarted run."""
 
 
 def members(save: Save) -> list[Location]:

@@ -43,9 +43,9 @@ def _canonical_path(path: str) -> str:
 
 
 def require_replaceable(destination: Location, force: bool, written: Collection[str] = ()) -> None:
-    """What is there may be an empty folder or, with `force`, one file or one recognised checkpoint.
+    """Refuse an existing DST, unless it is an empty folder or, with `force`, one file or one checkpoint.
 
-    Its folder may also hold entries that are `written` anew.
+    The folder may also hold entries named in `written`, which this write replaces.
     """
     if not destination.exists():
         if destination.is_local and os.path.exists(destination.path):

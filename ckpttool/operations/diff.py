@@ -168,9 +168,8 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
     if a.with_aliases().keys() != b.with_aliases().keys():
         plain = [unwrapped_names(side.with_aliases()) for side in (a, b)]
         for index, names in enumerate(plain):
-            prefixes[index] = prefixes[index] or next(
-                (old.removesuffix(new) for old, new in names.items() if old != new), None
-            )
+            removed = (old.removesuffix(new) for old, new in names.items() if old != new)
+            prefixes[index] = prefixes[index] or next(removed, None)
         a, b = rename_weights(a, plain[0].__getitem__), rename_weights(b, plain[1].__getitem__)
     if prefixes[0] != prefixes[1]:
         remarks += [

@@ -51,7 +51,7 @@ def saves_in(folder: Location, request: ReadRequest = _METADATA) -> list[Save]:
 
 
 def _script_saves(folder: Location, request: ReadRequest) -> list[Save]:
-    """What a script of the user's own leaves: `step_100.pt`, `ckpt-100/`, `7.pt`, `epoch=1-step=100.ckpt`."""
+    """The saves of a custom script: `step_100.pt`, `ckpt-100/`, `7.pt`, `epoch=1-step=100.ckpt`."""
     named = [(name, folder / entry) for entry in folder.names() if not _RANK.search(entry) and (name := parse(entry))]
     # Some scripts count the steps of each epoch anew.
     named.sort(key=lambda item: (item[0].epoch, item[0].step))
@@ -61,7 +61,7 @@ def _script_saves(folder: Location, request: ReadRequest) -> list[Save]:
             series.setdefault(name.series, []).append((name, path))
     labelled = [found for found in series.values() if found[0][0].label in ("step", "checkpoint")]
     runs = list(filter(_is_run, labelled))
-    # The parts of one checkpoint are numbered too.
+    # Numbered files may also be the shards of one checkpoint, so require that no format reads the folder itself.
     if not runs and len(series) > len(labelled) and not match(folder, request):
         runs = [found for found in series.values() if found not in labelled and _is_run(found)]
     runs = [found for found in runs if not _COPY.search(found[0][1].name)] or runs
@@ -126,7 +126,7 @@ def progress(checkpoint: Checkpoint) -> tuple[float, int]:
 
 
 def _differ_at_same_step(first: Checkpoint, second: Checkpoint) -> bool:
-    """Other weights at the same step are another rank's, or another run's."""
+    """Different weights at the same step belong to another rank or another run."""
     return progress(first) == progress(second) != (0, 0) and not have_equal_weights(first, second)
 
 

@@ -20,7 +20,7 @@ _LOGGED = re.compile(r"(?!.*(best|min))(.*[_/])?(loss|losses|grad_norm)")
 
 
 def logs_divergence(checkpoint: Checkpoint) -> bool:
-    """Whether any recorded loss or gradient norm is not finite. A step that a loss scaler skipped logs that too."""
+    """Whether a recorded loss or gradient norm is not finite. It may only be a step that a loss scaler skipped."""
     logged = (
         value
         for where, value in walk(checkpoint.native)

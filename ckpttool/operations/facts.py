@@ -26,7 +26,7 @@ _MAY_VARY = re.compile(
     r"^(architectures|auto_map|max_position_embeddings|n_ctx|vocab_size|padded_vocab_size|problem_type)$|dtype$"
     r"|tie_word_embeddings$|token_id$|drop(out)?(_prob|_rate)?$|initializer_|id2label|label2id|^task_specific_params"
 )
-"""The settings that saves of one model differ in, which change no logit or which the tensors are checked against."""
+"""Config keys that may differ between saves of one model: they change no logit, or the tensors verify them."""
 _ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
 
 
@@ -235,7 +235,7 @@ def require_used(
     target: str,
     with_state: bool,
 ) -> None:
-    """Refuse a fact of --assume that the files do not bear out and that makes no difference to `files`.
+    """Refuse a fact of --assume that the source does not confirm and that makes no difference to `files`.
 
     Unless a reader or writer looked it up, the proof is that `lay_out` fails or gives other files without it.
     """

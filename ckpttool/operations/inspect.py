@@ -164,9 +164,8 @@ def inspect(
         from ..engine.runner import Resources, run
 
         tensors = {**weights, **state}
-        results = run(
-            [Job(Summarise(), [tensor]) for tensor in tensors.values()], Resources(jobs, memory, progress)
-        ).values
+        summaries = [Job(Summarise(), [tensor]) for tensor in tensors.values()]
+        results = run(summaries, Resources(jobs, memory, progress)).values
         statistics = {name: result or Statistics() for name, result in zip(tensors, results, strict=True)}
     return Inspection(checkpoint, _size_on_disk(opened), weights, state, statistics, opened.remarks())
 

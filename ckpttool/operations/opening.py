@@ -64,9 +64,8 @@ def open_path(
 ) -> Opened:
     """Open a file, checkpoint folder or run folder. Damage that did not stop the read is in the findings."""
     location = locate(path)
-    request = ReadRequest(
-        given_facts(config, assume), registry.given_options(options or {}), metadata_only, weights_only
-    )
+    facts = given_facts(config, assume)
+    request = ReadRequest(facts, registry.given_options(options or {}), metadata_only, weights_only)
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
         raise UsageError("there is no such file or folder", file=location)

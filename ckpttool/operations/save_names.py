@@ -68,7 +68,7 @@ def parse(name: str) -> SaveName | None:
 
 
 def series_of(save: Save) -> str:
-    """What the saves of one run share: their folder, and their name but for the step, epoch and scores."""
+    """A key that the saves of one run share: their folder, and their name without the step, epoch and scores."""
     if save.series:
         return save.series
     name = parse(save.path.name)

@@ -57,9 +57,8 @@ def seal(
     opened = open_sound(path, source_format, config, assume, options)
     files = files_of(_members(opened))
     is_one_folder = opened.path.is_dir() and all(_relative(file, opened.path) for file in files)
-    target, folder = (
-        (seal_inside(opened.path), opened.path) if is_one_folder else (seal_beside(opened.path), opened.path.parent)
-    )
+    target = seal_inside(opened.path) if is_one_folder else seal_beside(opened.path)
+    folder = opened.path if is_one_folder else opened.path.parent
     if target.exists() and not force:
         remedy = "`ckpttool validate` checks it. Pass --force to seal the files as they are now."
         raise RefusedError("the checkpoint is sealed already", file=target, remedy=remedy)

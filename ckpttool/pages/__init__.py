@@ -10,7 +10,7 @@ HEAD = (
     '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-"""How every page of ours starts, byte for byte."""
+"""Every page starts with exactly this, which is how `write_page` recognises one."""
 
 
 def write_page(path: str, page: str) -> None:

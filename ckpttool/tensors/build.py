@@ -26,7 +26,7 @@ _STRUCT_CODES = {
 }  # fmt: skip
 
 Box = tuple[Sequence[int], Tensor]
-"""Where a piece starts in the whole tensor, and the piece."""
+"""A shard: its offset on each axis of the whole tensor, and its data."""
 
 
 def check_shape(numbers: object, what: str, file: object = None) -> Shape:

@@ -1,7 +1,7 @@
 """What `validate` counts in a block of values.
 
-Each count has a cheap test that sound values pass, mostly integer maxima over the bits; only a block that fails it is
-looked at closely.
+Each count starts with a cheap test, mostly an integer maximum over the bits. Only a block that fails it is
+scanned in full.
 """
 
 from __future__ import annotations
@@ -118,7 +118,7 @@ def _beyond_bound(bits: list[Bits], dtypes: list[DType], bound: Bound) -> Excess
 
 
 def _holes(bits: Bits, start: int) -> list[Run] | None:
-    """The long runs of zeros, and those at the block's ends, which may go on in its neighbours."""
+    """The long runs of zeros, and any at the block's ends, which may continue in the next block."""
     shortest = SHORTEST_HOLE // bits.itemsize
     if bits[-1] and np.count_nonzero(probes := bits[::shortest]) == probes.size:
         return []

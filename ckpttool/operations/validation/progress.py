@@ -57,9 +57,8 @@ def _step_in_name(opened: Opened, step: int) -> Iterator[Finding]:
         saves = (save for adapter in registry.formats().values() for save in adapter.saves(parent))
         named = next((save.step for save in saves if save.path.name == name and save.step in numbers), None)
         if named is not None:
-            yield faults.STEP_MISMATCH.finding(
-                f"its name says step {named:,}, but it holds step {step:,}", file=opened.path
-            )
+            message = f"its name says step {named:,}, but it holds step {step:,}"
+            yield faults.STEP_MISMATCH.finding(message, file=opened.path)
 
 
 def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from ...findings import Finding
 from . import rules
 
-SCHEMA_VERSION = 1
 _SEVERITIES = ("error", "warning", "note")
 _FOLD_ABOVE = 3
 
@@ -84,7 +83,7 @@ class Validation(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "schema_version": SCHEMA_VERSION,
+            "schema_version": 1,
             "ok": self.ok,
             "quick": self.quick,
             "checkpoints": [

@@ -214,9 +214,8 @@ def _impossible_values(parameter: _Parameter, counts: Counts) -> Iterator[Findin
     for member, tally in zip(parameter.members, counts.tallies, strict=True):
         total, infinite = member.tensor.numel, tally.positive_infinity + tally.negative_infinity
         if tally.nan or (infinite and not _may_be_infinite(parameter, tally)):
-            yield member.finding(
-                rules.NON_FINITE, f"it holds {tally.nan:,} NaN and {infinite:,} Inf in {total:,} values"
-            )
+            message = f"it holds {tally.nan:,} NaN and {infinite:,} Inf in {total:,} values"
+            yield member.finding(rules.NON_FINITE, message)
         if tally.negative and member.slot in _SUMS_OF_SQUARES:
             yield member.finding(rules.NEGATIVE_MOMENT, f"{tally.negative:,} of its {total:,} values are negative")
 
@@ -257,7 +256,7 @@ def _holes(parameter: _Parameter, counts: Counts) -> Iterator[Finding]:
     weight, row = parameter.members[0], parameter.row
     size = weight.tensor.dtype.itemsize
     runs = [(low, high) for low, high in counts.holes or () if (high - low) * size >= SHORTEST_HOLE]
-    # A zero beside a padding row may be chance.
+    # Allow two elements of slack, since a value next to a padding row may be zero by chance.
     ragged = [(low, high) for low, high in runs if -low % row > 2 or high % row > 2]
     if 0 < len(ragged) <= MOST_HOLES:
         low, high = ragged[0]

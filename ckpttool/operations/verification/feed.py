@@ -34,9 +34,8 @@ class Feed:
         self.seq_len = request.seq_len or min(columns, positions or columns)
         saved = trainer.batch_size or (data.length if data and not data.is_stream else None)
         affordable = saved and saved <= _MOST_ROWS and (saved * self.seq_len <= _MOST_TOKENS or positions is None)
-        self.rows = request.batch_size or (
-            saved if data and saved and affordable else max(_ROWS, request.replicas or 1)
-        )
+        default_rows = saved if data and saved and affordable else max(_ROWS, request.replicas or 1)
+        self.rows = request.batch_size or default_rows
         if request.replicas and request.replicas > self.rows:
             raise UsageError(f"{self.rows} rows cannot be cut into {request.replicas} replicas")
         self.start = request.start or 0

@@ -18,14 +18,14 @@ from .tracing import Trace
 
 
 class RunSettings(NamedTuple):
-    """What all runs of one verification share."""
+    """The settings that all runs of one verification share."""
 
     request: Request
     seq_len: int
     softmax_rows: int | None = None
     """Where two checkpoints pad their vocabulary differently, the rows that both have."""
     vocabulary: int | None = None
-    """The real tokens among the rows."""
+    """The size of the vocabulary without padding."""
 
 
 class LoadedModel(NamedTuple):
@@ -60,9 +60,8 @@ def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> Loaded
 
     def to_model(checkpoint: Checkpoint) -> Checkpoint:
         silent = Report()
-        return naming.fit_to_model(
-            in_saved_names(naming.apply_request(checkpoint, request, silent), silent), moves, shapes
-        )
+        requested = naming.apply_request(checkpoint, request, silent)
+        return naming.fit_to_model(in_saved_names(requested, silent), moves, shapes)
 
     indices = {name: index for index, name in names.items()}
     return LoadedModel(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)

@@ -106,13 +106,10 @@ def _complete_rule(
             report.add("assumed", f"the optimizer has taken {step} steps")
     from_scheduler = schedules.of_scheduler(source.trainer.scheduler or {}, step, request.steps)
     # Use the scheduler only if it gives the stored rate. Otherwise something else, such as another one, set it.
-    if (
-        from_scheduler
-        and "schedule" not in optimizer.rule
-        and math.isclose(schedules.rate(from_scheduler, step), groups[0].settings.get("lr", 0), rel_tol=1e-6)
-        and from_scheduler["peak"]
-    ):
-        rule["schedule"] = from_scheduler
+    if from_scheduler and "schedule" not in optimizer.rule and from_scheduler["peak"]:
+        stored_rate = groups[0].settings.get("lr", 0)
+        if math.isclose(schedules.rate(from_scheduler, step), stored_rate, rel_tol=1e-6):
+            rule["schedule"] = from_scheduler
     completed = replace(optimizer, kind=kind, groups=groups, step=step, rule=rule)
     return UpdateRule(completed, _rates(completed, source.trainer.step or 0, request, report))
 

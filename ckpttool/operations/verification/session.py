@@ -273,9 +273,8 @@ class _Session:
         again = self._train(trainee, self.feed.batches[done:], self.result.reloaded_steps)
         # A format may add master weights, with which updates are no longer rounded; it may not lose them.
         had_masters = any(slot == "master" for *_, slot in outcome.view.slots())
-        tolerance = comparison.tolerance_of(
-            outcome.view, outcome.view if had_masters else again.view, request.tolerance
-        )
+        other = outcome.view if had_masters else again.view
+        tolerance = comparison.tolerance_of(outcome.view, other, request.tolerance)
         comparison.require_same(outcome, again, tolerance, what, same_start=False)
         expected = self.saved_state.trainer
         # A format may derive the position from the step, which holds only for the run's own batch size.

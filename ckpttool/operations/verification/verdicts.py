@@ -1,4 +1,4 @@
-"""What makes one run a failure."""
+"""The checks that a single resumed run must pass."""
 
 from __future__ import annotations
 
@@ -36,9 +36,8 @@ def require_finite(step: Step, trainee: Trainee) -> None:
     for what, figure in figures.items():
         if not math.isfinite(figure):
             stored, tensor = _first_stored_fault(trainee.loaded.view)
-            tensor = tensor or next(
-                (n for n, update in trainee.updates.items() if not math.isfinite(update.norm)), None
-            )
+            non_finite = (name for name, update in trainee.updates.items() if not math.isfinite(update.norm))
+            tensor = tensor or next(non_finite, None)
             where = stored or (f", first in {tensor}" if tensor else "")
             raise ResumeFailedError(f"the {what} of step {step.step} is {figure}{where}", step=step.step, tensor=tensor)
 
