@@ -46,6 +46,6 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     save, step = _llmc_save(folder / "llmc", scale), folder / "step"
     yield case("llm.c ZeRO-1, 4 to 8 ranks", save, "--dp", 8)
     prepare = ckpttool("reshard", save, step, "--to", "infinitrain", "--dp", 1, "--tp", 2, "--pp", 2, "--no-sync")
-    subprocess.run(list(map(str, prepare)), check=True, capture_output=True)
+    subprocess.run([*map(str, prepare), "--assume=adam_beta2=0.999"], check=True, capture_output=True)
     remove(save)
     yield case("InfiniTrain with Adam, TP 2 x PP 2 to TP 4", step, "--tp", 4, "--pp", 1, "--assume", "grad_accum=2")

@@ -14,6 +14,7 @@ from harness import Case, Peer, ckpttool
 
 _SLOTS = ("master", "exp_avg", "exp_avg_sq")
 _LAYERS = 4
+_FACTS = "step=100 learning_rate=1e-4 weight_decay=0 adam_beta1=0.9 adam_beta2=0.95 adam_epsilon=1e-8"
 
 
 def _write_flat(path: Path, model: dict) -> None:
@@ -45,7 +46,9 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     sources = {form: folder / form for form in ("megatron", "megatron-dist")}
     for form, source in sources.items():
         command = ckpttool("reshard", flat, source, "--to", form, "--tp", 2, "--pp", 2, "--config", config, "--no-sync")
-        subprocess.run([*map(str, command)], check=True, capture_output=True)
+        subprocess.run(
+            [*map(str, command), *(f"--assume={fact}" for fact in _FACTS.split())], check=True, capture_output=True
+        )
     flat.unlink()
     for form, source in sources.items():
         size = sum(path.stat().st_size for path in source.rglob("*")) / 1e9

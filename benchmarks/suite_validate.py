@@ -33,7 +33,7 @@ def _with_adam_state(scale: float) -> Checkpoint:
     config = llama.config(scale / _STATE_BYTES_PER_WEIGHT_BYTE)
     shapes = llama.shapes(config)
     state = {name: {slot: tiled(values, shape) for slot, values in patterns.items()} for name, shape in shapes.items()}
-    groups = [Group(list(shapes), {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8})]
+    groups = [Group(list(shapes), {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1})]
     return Checkpoint(
         {name: tiled(weight, shape) for name, shape in shapes.items()},
         optimizers=[Optimizer("adamw", groups, state, _STEP)],

@@ -84,6 +84,9 @@ STEPS_MERGED = Rule(
 LEFT_OUT = Rule("left-out", "warning", "Stored numbers cannot be read as a tensor, and a write would lose them.")
 ONE_RANK = Rule("one-rank", "warning", "The file is one rank's share of a checkpoint.", "Open the folder of all ranks.")
 ASSUMED = Rule("assumed", "note", "A fact that the files cannot confirm was taken from a default.")
+ORDER_ASSUMED = Rule(
+    "order-assumed", "note", "The files do not record the order of the layers, so the default was taken."
+)
 SOURCE_CHANGED = Rule(
     "source-changed",
     "error",

@@ -87,7 +87,8 @@ def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules:
 
 def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
     base = family.spec.base_prefix if naming == HF else ""
-    rules = [TensorRule([*family.spec.derived, *family.namings[naming].foreign], stage="first")]
+    copied = [*family.spec.derived, *family.namings[naming].foreign]
+    rules = [TensorRule(copied, stage="first")] if copied else []
     for template, _, _, module in family.mappings[naming]:
         style = family.namings[naming].rules[name].get(template, module.split)
         globs = [NUMBER.sub("*", each) for each in dict.fromkeys([template, template.removeprefix(base)])]

@@ -108,7 +108,7 @@ def convert(
     _require_supported(target, with_state, template is not None, names, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
-    _report_reading(opened, report, state, target is not opened.adapter or bool(include or exclude))
+    _report_reading(opened, target, report, state, bool(include or exclude))
     if opened.damage and dtype and widens(opened.checkpoint, dtype):
         report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
     template_path, config_path = None if template is None else locate(template), config_file(config)
@@ -258,7 +258,7 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
     return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})
 
 
-def _report_reading(opened: Opened, report: Report, with_state: bool, uses_names: bool) -> None:
+def _report_reading(opened: Opened, target: Format, report: Report, with_state: bool, selects: bool) -> None:
     for remark in opened.remarks():
         report.add("note", remark)
     is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
@@ -271,14 +271,22 @@ def _report_reading(opened: Opened, report: Report, with_state: bool, uses_names
             resumes = with_state and opened.checkpoint.has_state
             leave_behind(left, "which ckpttool does not read in the source's folder", report, resumes=resumes)
     for optimizer in opened.checkpoint.optimizers:
-        if with_state and uses_names and optimizer.names_assumed and not optimizer.unnamed:
+        if (
+            with_state
+            and (selects or target is not opened.adapter)
+            and optimizer.names_assumed
+            and not optimizer.unnamed
+        ):
             report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
-        if finding.code == faults.LEFT_OUT.code:
+        changes_framework = target is not opened.adapter and not target.is_container
+        if finding.code == faults.LEFT_OUT.code or (finding.code == faults.ORDER_ASSUMED.code and changes_framework):
             report.lose(message)
         else:
-            report.add("assumed" if finding.code == faults.ASSUMED.code else "note", message)
+            report.add(
+                "assumed" if finding.code in (faults.ASSUMED.code, faults.ORDER_ASSUMED.code) else "note", message
+            )
 
 
 def _pending(transforms: Sequence[Transform], inputs: Sequence[Checkpoint], planned: Sequence[Check]) -> list[str]:

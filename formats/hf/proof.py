@@ -12,6 +12,8 @@ from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantize
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
 _PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
+_MODULE = re.compile("att(n|ention)|embed|conv|mixer")
+"""Tensors with no such name and no config are no model that transformers could build, and are just sharded."""
 _LIVE_ADAPTER = re.compile(r"\.(lora_[AB]|modules_to_save)\.[^.]+\.(weight|bias)$|\.lora_embedding_[AB]\.")
 
 LIVE_ADAPTER = Rule(
@@ -35,7 +37,9 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
     _require_own_code(checkpoint, config, request)
     if best_fit(config, _shapes(checkpoint)) is not None or _is_like_a_loadable_model(checkpoint, config, request):
         return
-    if "model_type" not in config:
+    if not config and not any(_MODULE.search(name) for name in checkpoint.weights):
+        request.report.add("note", "only weight files are written; --config gives the config.json of a model folder")
+    elif "model_type" not in config:
         request.report.lose(
             "the model's type is unknown, and transformers loads no folder without it",
             f"Pass --config with the model's config.json. {_TENSORS_ALONE}",
@@ -67,7 +71,7 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
     if wrapped := [name for name in shapes if not _PEFT_PARTS.isdisjoint(name.split("."))]:
         if not request.with_state:
             raise RefusedError(
-                f"{some(wrapped, 2)} are the names of a model that PEFT wraps, and transformers loads none of them",
+                f"{some(wrapped, 2)} are a model's names with PEFT's adapter inside, which transformers cannot load",
                 remedy=f"Save it with PEFT's save_pretrained or merge_and_unload. {_TENSORS_ALONE}",
             )
         return

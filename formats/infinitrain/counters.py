@@ -132,7 +132,7 @@ def _unstored_facts(checkpoint: Checkpoint, target: Target, values: Mapping[str,
     facts = {
         "grad_accum": accumulation if accumulation and not rest and target.grid.pp > 1 else None,
         "global_batch_size": checkpoint.trainer.batch_size or None,
-        "vpp": target.vpp if target.vpp > 1 else None,
+        "vpp": target.vpp if target.grid.pp > 1 else None,
         "num_attention_heads": None if is_stated else model.heads,
         "vocab_size": config.get("vocab_size") if model.is_gpt2 and target.grid.tp > 1 else None,
         "tied": 1 if HEAD in checkpoint.ties and not target.build.on_cpu else None,

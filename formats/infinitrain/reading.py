@@ -67,7 +67,7 @@ def _virtual_stages(checkpoint: Checkpoint, model: Model, grid: Mesh, facts: Map
     vpp = facts.get("vpp") if grid.pp > 1 else 1
     if vpp is None and model.layers > grid.pp:
         message = "vpp = 1, InfiniTrain's default: the files do not record it, and it decides the order of the layers"
-        checkpoint.findings.append(faults.ASSUMED.finding(f"{message}; --assume vpp=N changes it"))
+        checkpoint.findings.append(faults.ORDER_ASSUMED.finding(f"{message}; --assume vpp=N gives it"))
     if vpp and vpp > 1 and vpp * grid.pp > model.layers:
         raise UsageError(f"{model.layers} layers cannot fill {grid.pp} stages of vpp {vpp}", remedy=_CHECK_FACTS)
     return vpp or 1

@@ -209,3 +209,12 @@ def test_query_norms_under_metas_names_are_never_taken_for_a_llamas(tmp_path):
     model.weights["layers.0.attention.q_norm.weight"] = from_numpy(np.ones(4, np.float32))
     with pytest.raises(ckpttool.UnsupportedError, match="how it is arranged under meta names is not known"):
         ckpttool.convert(model, tmp_path / "out", to="hf", allow_loss=True)
+
+
+def test_a_family_needs_no_derived_buffers(tmp_path, monkeypatch):
+    (tmp_path / "plain_variant.toml").write_text('extends = "llama"\nclass_name = "PlainForCausalLM"\nderived = []')
+    monkeypatch.setenv("CKPTTOOL_ARCHITECTURES", str(tmp_path))
+    model = ckpttool.open(hf_folder(tmp_path / "hf"))
+    model.config |= {"model_type": "plain_variant", "architectures": ["PlainForCausalLM"]}
+    ckpttool.reshard(model, tmp_path / "out", to="ranks", tp=2)
+    assert ckpttool.open(tmp_path / "out")["lm_head.weight"].tobytes() == model["lm_head.weight"].tobytes()

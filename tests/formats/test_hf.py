@@ -118,3 +118,10 @@ def test_tensors_nested_in_a_weight_file_are_not_dropped_silently(tmp_path):
     (tmp_path / "in").mkdir()
     torch.save({"a.weight": torch.ones(2), "head": {"weight": torch.ones(3)}}, tmp_path / "in" / "pytorch_model.bin")
     assert "nested in head" in run("convert", tmp_path / "in", tmp_path / "out.safetensors", status=2).err
+
+
+def test_loose_tensors_are_sharded_with_no_config(tmp_path):
+    save_file({f"w{n}": torch.ones(300) for n in range(2)}, tmp_path / "in.safetensors")
+    result = run("convert", tmp_path / "in.safetensors", tmp_path / "out", "--to", "hf", "--max-shard-size", "1KB")
+    assert "only weight files" in result.out
+    assert len(list((tmp_path / "out").glob("model-*"))) == 2

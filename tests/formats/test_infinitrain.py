@@ -200,9 +200,14 @@ def test_virtual_stages_take_layers_in_turn_and_are_remembered(tmp_path):
     assert contents(ckpttool.open(tmp_path / "back.safetensors")) == contents(original)
 
 
-def test_an_unrecorded_virtual_pipeline_is_said_to_be_assumed(tmp_path):
+def test_an_unrecorded_virtual_pipeline_is_assumed_only_within_the_framework(tmp_path):
     reshard(hf_llama(tmp_path / "hf", layers=4), tmp_path / "out", "--to", "infinitrain", "--pp", 2)
+    run("convert", tmp_path / "out", tmp_path / "noted", "--to", "hf")
+    for state in (tmp_path / "out").rglob("trainer_state.json"):
+        state.write_text(state.read_text().replace("vpp=1", ""))
     assert "--assume vpp=N" in run("convert", tmp_path / "out", tmp_path / "out.safetensors").text
+    assert "--assume vpp=N" in run("convert", tmp_path / "out", tmp_path / "model", "--to", "hf", status=2).err
+    run("convert", tmp_path / "out", tmp_path / "model", "--to", "hf", "--assume", "vpp=1")
 
 
 def test_zero_goes_between_rank_counts_with_tp_and_pp(tmp_path):

@@ -103,7 +103,7 @@ def test_an_optimizer_file_missing_from_one_rank_or_from_all(llama, tmp_path):
         path.unlink()
     assert "optimizer.ckpt is missing" in findings(llama, status=1)["will-not-load"]["message"]
     assert "moments" in run("reshard", llama, tmp_path / "out", status=2).err
-    run("convert", llama, tmp_path / "hf", "--to", "hf")
+    run("convert", llama, tmp_path / "hf", "--to", "hf", "--assume=rope_theta=5e5", "--assume=rms_norm_eps=1e-5")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ import ckpttool
 
 pytestmark = pytest.mark.oracle
 
+LLAMA_FACTS = {"rope_theta": 5e5, "rms_norm_eps": 1e-5}
+
 
 def exported(source, folder, assume=None):
     import torch
@@ -62,13 +64,15 @@ def recorded(source):
     return pytest.approx(json.loads((source.parent / "run.json").read_text())["losses"][3:], abs=1e-5)
 
 
-@pytest.mark.parametrize(("source", "assume"), [(LLAMA_RUN, None), (GPT2_RUN, {"vocab_size": 101}), (SEED_RUN, None)])
+@pytest.mark.parametrize(
+    ("source", "assume"), [(LLAMA_RUN, LLAMA_FACTS), (GPT2_RUN, {"vocab_size": 101}), (SEED_RUN, None)]
+)
 def test_training_goes_on_as_in_infinitrain(tmp_path, source, assume):
     assert continued(source, source.parent / "tokens.bin", tmp_path, assume) == recorded(source)
 
 
 @pytest.mark.parametrize("middle", ["hf-trainer", "megatron"])
-@pytest.mark.parametrize(("source", "assume"), [(LLAMA_RUN, None), (GPT2_RUN, {"vocab_size": 101})])
+@pytest.mark.parametrize(("source", "assume"), [(LLAMA_RUN, LLAMA_FACTS), (GPT2_RUN, {"vocab_size": 101})])
 def test_training_goes_on_after_another_framework(tmp_path, source, assume, middle):
     facts = {"global_batch_size": 4, "max_position_embeddings": 16, **(assume or {})}
     ckpttool.convert(source, tmp_path / middle, to=middle, assume=facts, sync=False)
@@ -84,6 +88,7 @@ def test_every_real_run_goes_on_as_it_did(tmp_path):
     for case in cases:
         truth = json.loads((case / "truth.json").read_text())
         assume = {"vpp": truth["vpp"], **{key: truth["model"][key] for key in ("vocab_size", "n_head")}}
+        assume |= LLAMA_FACTS if "llama" in case.name else {}
         source, tokens = case / "checkpoint" / STEP, case / "inputs/tokens.bin"
         losses = continued(source, tokens, tmp_path / case.name, assume, truth.get("lr_per_step"))
         assert losses == pytest.approx(truth["losses_resumed_steps_4_to_6"], abs=1e-5), case.name

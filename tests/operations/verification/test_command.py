@@ -131,13 +131,13 @@ def test_a_saved_schedule_and_position_go_on(tmp_path):
 
 
 def test_a_writer_that_loses_state_fails_the_reload(llama, monkeypatch):
-    from ckpttool.operations.verification import session
+    from ckpttool.operations import verification
 
     def forgetful(state, *arguments, **keywords):
         del state.optimizers[0].state["model.norm.weight"]
         return ckpttool.convert(state, *arguments, **keywords)
 
-    monkeypatch.setattr(session, "convert", forgetful)
+    monkeypatch.setattr(verification, "convert", forgetful)
     result = ckpttool.verify(llama)
     assert (result.ok, result.failed_tensor) == (False, "model.norm.weight")
 
