@@ -34,7 +34,7 @@ def loaders(checkpoint: Checkpoint, old: SourceRanks, request: WriteRequest) -> 
     if first.shuffles:
         report.add("dropped", "the shuffled order, as asked: some samples of this epoch are repeated, and some skipped")
     elif not first.shard and (
-        per_update := micro_batches(first.sample * len(old), first.step, len(old), checkpoint.config)
+        per_update := micro_batches(first.sample * len(old), first.step, len(old), checkpoint.facts)
     ):
         batching = Batching.of(per_update, ranks, trainer)
         if ranks != len(old):

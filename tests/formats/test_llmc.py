@@ -165,6 +165,12 @@ def test_an_ordered_loader_goes_on_at_the_same_token(tmp_path, ranks, sample):
     assert ("divided by 2" in result.text) == (ranks == 4)
 
 
+def test_a_given_accumulation_does_not_move_the_loader(tmp_path):
+    run("reshard", LLMC_RUN, tmp_path / "ordered", "--llmc-unshuffled")
+    run("reshard", tmp_path / "ordered", tmp_path / "out", "--dp", 1, "--assume", "grad_accum=3")
+    assert words(tmp_path / "out" / STATE.format(0))[30:34] == (0, 0, 6, 0)
+
+
 def test_ranks_that_stop_shuffling_share_one_position(save, tmp_path):
     set_word(save / STATE.format(1), 30, 1)
     set_word(save / STATE.format(1), 32, 0)
