@@ -3,9 +3,7 @@
 from ckpttool.adapter import Rule
 
 NO_HISTORY = Rule(
-    "bigdl-no-history",
-    "note",
-    "The snapshot holds no momentum or Adam moments, as is normal for BigDL's trainers.",
+    "bigdl-no-history", "note", "The snapshot holds no momentum or Adam moments, as is normal for BigDL's trainers."
 )
 HISTORY_IGNORED = Rule(
     "bigdl-history-ignored", "note", "The snapshot holds optimizer history, which BigDL clears when it resumes."

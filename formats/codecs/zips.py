@@ -187,13 +187,8 @@ def archive(members: Iterable[tuple[str, bytes | Tensor]]) -> list[Segment]:
         unknown = _ZIP64 if large else 0
         fields = (45 if large else 20, _DESCRIPTOR_FLAG | _UTF8_FLAG, 0, 0, _EPOCH_DATE, 0, unknown, unknown)
         header = _LOCAL_HEADER.pack(MAGIC, *fields, len(entry.name), len(extra)) + entry.name + extra
-        record: list[Segment] = [
-            header,
-            content,
-            DESCRIPTOR,
-            crc,
-            struct.pack("<QQ" if large else "<II", *[entry.size] * 2),
-        ]
+        sizes = struct.pack("<QQ" if large else "<II", entry.size, entry.size)
+        record: list[Segment] = [header, content, DESCRIPTOR, crc, sizes]
         segments += record
         written.append(entry)
         offset += size_of(record)

@@ -6,17 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ckpttool.adapter import (
-    Checkpoint,
-    Group,
-    Optimizer,
-    ReadRequest,
-    Replicas,
-    Tensor,
-    cast,
-    faults,
-    some,
-)
+from ckpttool.adapter import Checkpoint, Group, Optimizer, ReadRequest, Replicas, Tensor, cast, faults, some
 
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors

@@ -7,17 +7,7 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from ckpttool.adapter import (
-    Checkpoint,
-    Group,
-    Optimizer,
-    Tensor,
-    View,
-    concat,
-    dtypes,
-    faults,
-    walk,
-)
+from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, View, concat, dtypes, faults, walk
 
 from ..torch.optimizers import is_optimizer, optimizer_tree, read_optimizer
 from . import rules

@@ -12,15 +12,7 @@ from ckpttool.architectures import LiveNames, parameter_orders
 
 from ..codecs.model_folder import ADAPTER_FILES
 from ..torch.naming import DOES_NOT_FIT
-from . import (
-    FSDP_OPTIMIZER_FILE,
-    FSDP_OPTIMIZER_FOLDER,
-    NATIVE,
-    OPTIMIZER_FILE,
-    RNG_FILE,
-    SCHEDULER_FILE,
-    STATE_FILE,
-)
+from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, NATIVE, OPTIMIZER_FILE, RNG_FILE, SCHEDULER_FILE, STATE_FILE
 from .arguments import fields
 from .experts import FROM_PRETRAINED, GIVE_TYPE, has_unknown_fusion
 from .models import adapter_file, is_adapter

@@ -213,7 +213,7 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
         checkpoint.details["kind"] = "accelerate's save_state; its RNG and sampler files are not read"
         if _ACCELERATE_SCHEDULER in names:
             checkpoint.trainer.scheduler = dict(load_file(folder / _ACCELERATE_SCHEDULER).into(checkpoint))
-    elif ARGUMENTS_FILE in names or folder.matches(RNG_FILE) or _is_step_folder(folder):
+    elif ARGUMENTS_FILE in names or folder.matches(RNG_FILE) or re.fullmatch(STEP_FOLDER, folder.name):
         checkpoint.findings.append(
             faults.UNFINISHED.finding(
                 "the file is missing; Trainer writes it last, and cannot resume without it",
@@ -229,7 +229,3 @@ def _require_finished(folder: Location, checkpoint: Checkpoint) -> None:
 def _is_accelerate_save(folder: Location) -> bool:
     names = folder.names()
     return STATE_FILE not in names and (_ACCELERATE_SCHEDULER in names or bool(folder.glob("random_states_*.pkl")))
-
-
-def _is_step_folder(folder: Location) -> bool:
-    return bool(re.fullmatch(STEP_FOLDER, folder.name))

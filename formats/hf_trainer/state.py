@@ -23,15 +23,7 @@ from ..codecs.pickles.numpy_values import count, number
 from ..torch.container import load_file, save
 from ..torch.optimizers import learning_rate
 from . import ARGUMENTS_FILE, NATIVE, RNG_FILE, SCALER_FILE, SCHEDULER_FILE, STATE_FILE
-from .arguments import (
-    arguments_for,
-    fields,
-    for_processes,
-    positive,
-    process_count,
-    schedule_of,
-    splits_batches,
-)
+from .arguments import arguments_for, fields, for_processes, positive, process_count, schedule_of, splits_batches
 from .batches import Batch, batch_for
 from .rng import states_for
 

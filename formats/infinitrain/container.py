@@ -7,17 +7,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import (
-    Segment,
-    Source,
-    Tensor,
-    UnsupportedError,
-    check_shape,
-    dtypes,
-    faults,
-    limits,
-    stored,
-)
+from ckpttool.adapter import Segment, Source, Tensor, UnsupportedError, check_shape, dtypes, faults, limits, stored
 
 from ..codecs.cursor import Cursor
 from ..llmc.header import shortest_decimal

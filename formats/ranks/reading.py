@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
     Location,
+    Optimizer,
     Replicas,
     Split,
     Tensor,
@@ -127,9 +128,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
         for name, slots in optimizer["slots"].items():
             for slot, at in slots.items():
                 if "key" in at and name in manifest["placements"]:
-                    tensors[at["key"]] = rebuilt(
-                        at["key"], name, f"optim/{f'@{number}/' if number else ''}", f"/{slot}"
-                    )
+                    tensors[at["key"]] = rebuilt(at["key"], name, _slot_prefix(number), f"/{slot}")
     checkpoint = unflatten(tensors, description, folder / MANIFEST)
     checkpoint.files = {name: bytes_of((folder / name).source()) for name in manifest["files"]}
     checkpoint.replicas, checkpoint.checksums, checkpoint.findings = found.replicas, found.checksums, found.findings
@@ -194,10 +193,18 @@ def _read_torch(path: Location, part: str, found: Checkpoint) -> tuple[dict[str,
     tree, mark = loaded.into(found), tree_json.parse(loaded.note or "{}", file=path).get(RANK_KEY)
     if part == "model":
         return {name: value for name, value in expect(tree, dict, file=path).items() if isinstance(value, Tensor)}, mark
+    return slot_tensors(map(read_optimizer, tree if isinstance(tree, list) else [tree])), mark
+
+
+def slot_tensors(optimizers: Iterable[Optimizer]) -> dict[str, Tensor]:
     return {
-        f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
-        for number, state_dict in enumerate(tree if isinstance(tree, list) else [tree])
-        for name, slots in read_optimizer(state_dict).state.items()
+        f"{_slot_prefix(number)}{name}/{slot}": value
+        for number, optimizer in enumerate(optimizers)
+        for name, slots in optimizer.state.items()
         for slot, value in slots.items()
         if isinstance(value, Tensor)
-    }, mark
+    }
+
+
+def _slot_prefix(number: int) -> str:
+    return f"optim/@{number}/" if number else "optim/"

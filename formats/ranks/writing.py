@@ -29,7 +29,7 @@ from ..codecs.model_folder import wants_torch_files
 from ..codecs.rank_files import RANK_KEY, stage_sizes
 from ..safetensors import container as safetensors
 from . import KEPT_RULES, MANIFEST, SHARED_STATE
-from .reading import VERSION, rank_stamp
+from .reading import VERSION, rank_stamp, slot_tensors
 
 
 def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
@@ -133,13 +133,7 @@ def _groups(optimizer: Optimizer, names: dict[str, str]) -> list[Group]:
 
 def _safetensors_files(shard: Checkpoint, mark: dict[str, Any]) -> dict[str, list[Segment]]:
     metadata = {RANK_KEY: json.dumps(mark)}
-    slots = {
-        f"optim/{f'@{number}/' if number else ''}{name}/{slot}": value
-        for number, optimizer in enumerate(shard.optimizers)
-        for name, entry in optimizer.state.items()
-        for slot, value in entry.items()
-        if isinstance(value, Tensor)
-    }
+    slots = slot_tensors(shard.optimizers)
     files = {"model.safetensors": safetensors.save(shard.weights, metadata)}
     return {**files, "optimizer.safetensors": safetensors.save(slots, metadata)} if shard.optimizers else files
 
