@@ -101,10 +101,10 @@ class InfiniTrain(Format):
         return sorted((save._replace(series=self.name) for save in saves), key=lambda save: save.step)
 
     def unexpected_files(self, folder: Location) -> list[str]:
-        inner = [(leaf, name) for _, leaf in folder.matches(RANK_FOLDER) for name in leaf.names()]
+        inner = [(rank, name) for _, rank in folder.matches(RANK_FOLDER) for name in rank.names()]
         return [
             *super().unexpected_files(folder),
-            *(f"{leaf.name}/{name}" for leaf, name in inner if name not in _RANK_FILES),
+            *(f"{rank.name}/{name}" for rank, name in inner if name not in _RANK_FILES),
         ]
 
     def rules(self) -> Iterable[Rule]:
@@ -132,7 +132,7 @@ class InfiniTrain(Format):
 
 def _problem(step: Location) -> str | None:
     """The trainer state is the last file that a rank writes."""
-    unfinished = next((leaf for leaf in _rank_folders(step) if STATE_FILE not in leaf.names()), None)
+    unfinished = next((rank for rank in _rank_folders(step) if STATE_FILE not in rank.names()), None)
     if unfinished is None:
         return None
     return f"{STATE_FILE} is missing" + ("" if unfinished == step else f" from {unfinished.name}")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ckpttool.adapter import Tensor, concat, faults, item
 
 from ..llmc.transformer import Shape
-from .leaves import RankFiles
 from .order import Build, Stage
+from .rank_files import RankFiles
 from .sharding import zero_pieces
 
 SLOTS = {"exp_avg": "m", "exp_avg_sq": "v"}
@@ -53,8 +53,8 @@ class AdamFile(NamedTuple):
         return found
 
 
-def load(leaf: RankFiles) -> AdamFile:
-    path, tensors = leaf.optimizer_path, leaf.optimizer.tensors if leaf.optimizer else {}
+def load(worker: RankFiles) -> AdamFile:
+    path, tensors = worker.optimizer_path, worker.optimizer.tensors if worker.optimizer else {}
     count = tensors.get(STEP_KEY)
     if count is None or count.numel != 1 or count.dtype.kind not in ("int", "uint") or (step := item(count)) < 0:
         raise faults.MALFORMED.error(f"expected Adam's step count as {STEP_KEY}, found {count}", file=path)

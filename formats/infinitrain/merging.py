@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ckpttool.adapter import Checkpoint, Finding, Mesh, Replicas, Tensor, UnsupportedError, faults, limits, some
 
 from ..llmc.transformer import EMBEDDING, HEAD, MASK, MAX_LAYERS, POSITIONS, Model, Shape, in_layer
-from .leaves import RankFiles
 from .order import Stage
+from .rank_files import RankFiles
 from .rules import UNKNOWN_TENSOR
 from .sharding import shard_shapes, split_of, stages, stored_names
 
@@ -18,14 +18,14 @@ _MATRICES = ("attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 _SWAPPED = "If rank folders were renamed, put them back; a single rank's model file is only part of the model."
 
 
-def layer_count(leaf: RankFiles) -> int:
-    numbers = (re.match(r"transformer\.h\.([0-9]{1,9})\.ln_1\.", name) for name in leaf.weights())
+def layer_count(worker: RankFiles) -> int:
+    numbers = (re.match(r"transformer\.h\.([0-9]{1,9})\.ln_1\.", name) for name in worker.weights())
     return 1 + max((int(match[1]) for match in numbers if match), default=-1)
 
 
-def model_of(leaves: Sequence[RankFiles], grid: Mesh) -> Model:
+def model_of(workers: Sequence[RankFiles], grid: Mesh) -> Model:
     """The model's dimensions, from the first rank's shapes and the layer count of each stage."""
-    first, weights = leaves[0], leaves[0].weights()
+    first, weights = workers[0], workers[0].weights()
     if first.header:
         if grid.size != grid.dp:
             raise faults.LAYOUT_MISMATCH.error("an llm.c model file cannot be a share of TP or PP", file=first.path)
@@ -44,7 +44,7 @@ def model_of(leaves: Sequence[RankFiles], grid: Mesh) -> Model:
     if width % grid.tp or key_width % grid.tp:
         message = f"tp_size is {grid.tp}, which does not divide a width of {width} and {key_width} key rows"
         raise faults.LAYOUT_MISMATCH.error(message, file=first.path)
-    layers = sum(layer_count(leaf) for leaf in leaves[:: grid.size // grid.pp])
+    layers = sum(layer_count(worker) for worker in workers[:: grid.size // grid.pp])
     limits.check(layers, MAX_LAYERS, "the number of layers", first.path)
     mlp = matrix(in_layer(0, "mlp.c_fc.weight"))[0] * grid.tp
     positions = matrix(POSITIONS)[0] if is_gpt2 else None
@@ -52,10 +52,12 @@ def model_of(leaves: Sequence[RankFiles], grid: Mesh) -> Model:
 
 
 class Merger:
-    def __init__(self, checkpoint: Checkpoint, leaves: Sequence[RankFiles], grid: Mesh, model: Model, vpp: int) -> None:
-        self.checkpoint, self.leaves, self.grid, self.model = checkpoint, leaves, grid, model
+    def __init__(
+        self, checkpoint: Checkpoint, workers: Sequence[RankFiles], grid: Mesh, model: Model, vpp: int
+    ) -> None:
+        self.checkpoint, self.workers, self.grid, self.model = checkpoint, workers, grid, model
         self.stages = stages(model, grid.pp, vpp)
-        self.drifts = leaves[0].state.degree("sp") > 1
+        self.drifts = workers[0].state.degree("sp") > 1
         self._shapes = shard_shapes(model, grid.tp)
 
     def ranks_of(self, stage: int) -> range:
@@ -83,44 +85,44 @@ class Merger:
     def add_weights(self) -> None:
         found: dict[str, Tensor] = {}
         for number, stage in enumerate(self.stages):
-            held = {rank: self.leaves[rank].weights() for rank in self.ranks_of(number)}
+            held = {rank: self.workers[rank].weights() for rank in self.ranks_of(number)}
             shapes, first = self.local_shapes(stage), self.ranks_of(number)[0]
             for rank, weights in held.items():
-                self._require_stage(self.leaves[rank], weights, shapes, held[first])
+                self._require_stage(self.workers[rank], weights, shapes, held[first])
             names = stored_names(stage)
             for local in held[first]:
-                name = names.get(local) or self._unexpected_name(local, stage, self.leaves[first])
+                name = names.get(local) or self._unexpected_name(local, stage, self.workers[first])
                 found[name] = self.merge(f"model/{name}", name, {rank: held[rank][local] for rank in held})
         self.checkpoint.weights = {name: found[name] for name in self._shapes if name in found} | found
         self.checkpoint.findings += self._duplicates()
 
     def _require_stage(
-        self, leaf: RankFiles, weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], first: Mapping[str, Tensor]
+        self, worker: RankFiles, weights: Mapping[str, Tensor], shapes: Mapping[str, Shape], first: Mapping[str, Tensor]
     ) -> None:
-        optional = (HEAD, MASK) if leaf.header else (MASK,)
+        optional = (HEAD, MASK) if worker.header else (MASK,)
         needed = dict.fromkeys([*(name for name in shapes if not name.endswith(optional)), *first])
         if absent := [name for name in needed if name not in weights]:
             message = f"it lacks {some(absent)}, which its rank must hold"
-            raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=absent[0], remedy=_SWAPPED)
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=worker.path, tensor=absent[0], remedy=_SWAPPED)
         for name, tensor in weights.items():
             if name not in first:
                 message = "the other ranks of its stage do not hold it"
-                raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=worker.path, tensor=name, remedy=_SWAPPED)
             expected = first[name].dtype, shapes.get(name, first[name].shape)
             if (tensor.dtype, tensor.shape) != expected:
                 message = f"expected {expected[0]} {list(expected[1])}, found {tensor.dtype} {list(tensor.shape)}"
-                raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=name, remedy=_SWAPPED)
+                raise faults.SHARDS_DO_NOT_TILE.error(message, file=worker.path, tensor=name, remedy=_SWAPPED)
 
-    def _unexpected_name(self, local: str, stage: Stage, leaf: RankFiles) -> str:
+    def _unexpected_name(self, local: str, stage: Stage, worker: RankFiles) -> str:
         match = re.fullmatch(r"transformer\.h\.([0-9]{1,9})\.(.+)", local)
         if local in self._shapes or (match and int(match[1]) >= len(stage.layers)):
             message = "it belongs to no layer or end of this pipeline stage"
-            raise faults.SHARDS_DO_NOT_TILE.error(message, file=leaf.path, tensor=local, remedy=_SWAPPED)
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=worker.path, tensor=local, remedy=_SWAPPED)
         if self.grid.tp > 1 and (is_lora_matrix(local) or split_of(local, self.model)):
-            raise UnsupportedError("how tensor parallelism splits it is not known", file=leaf.path, tensor=local)
+            raise UnsupportedError("how tensor parallelism splits it is not known", file=worker.path, tensor=local)
         name = in_layer(stage.layers[int(match[1])], match[2]) if match else local
         if not is_lora_matrix(name):
-            finding = UNKNOWN_TENSOR.finding("it is no part of the model", file=leaf.path, tensor=name)
+            finding = UNKNOWN_TENSOR.finding("it is no part of the model", file=worker.path, tensor=name)
             self.checkpoint.findings.append(finding)
         return name
 
@@ -128,7 +130,7 @@ class Merger:
         """Detect a duplicated rank, which no file records, by equal first elements in all of a layer's matrices."""
         grid, seen = self.grid, dict[bytes, int]()
         for stage in range(grid.pp if grid.pp * grid.tp > 1 else 0):
-            if not self.leaves[0].state.step:
+            if not self.workers[0].state.step:
                 # Until they are trained, layers may be copies of each other by design.
                 seen.clear()
             for rank in self.ranks_of(stage)[: grid.tp]:
@@ -137,10 +139,10 @@ class Merger:
                 twin = seen.setdefault(probe, rank)
                 if is_varied and twin != rank and all(self._probe(twin, m) == self._probe(rank, m) for m in _MATRICES):
                     message = f"rank {rank} holds the same weights as rank {twin}, where it should hold another share"
-                    yield faults.RANK_DUPLICATE.finding(message, file=self.leaves[rank].path)
+                    yield faults.RANK_DUPLICATE.finding(message, file=self.workers[rank].path)
 
     def _probe(self, rank: int, module: str) -> bytes:
-        tensor = self.leaves[rank].weights().get(in_layer(0, f"{module}.weight"))
+        tensor = self.workers[rank].weights().get(in_layer(0, f"{module}.weight"))
         return tensor.flatten()[:_PROBE_ELEMENTS].tobytes() if tensor else b""
 
 

@@ -25,11 +25,11 @@ from ckpttool.architectures import dimension, tie
 from ..codecs.data_position import micro_batches, position_findings, set_position
 from ..llmc.model_file import header_findings
 from ..llmc.transformer import EMBEDDING, HEAD, Model, resize_vocabulary
-from . import STATE_FILE, adam, leaves
+from . import STATE_FILE, adam, rank_files
 from .adam import AdamFile
-from .leaves import RankFiles
 from .merging import Merger, is_lora_matrix, model_of
 from .order import Build
+from .rank_files import RankFiles
 from .rules import HEAD_LOST, PADDED, STOCK_DIMENSIONS, ZERO_MISALIGNED
 from .sharding import MisalignedError, stored_names
 from .trainer_state import DIMENSIONS, NOTE, State
@@ -39,12 +39,12 @@ _CHECK_FACTS = "Check --config and --assume."
 
 
 def read(path: Location, request: ReadRequest) -> Checkpoint:
-    found = leaves.load(path, request.weights_only) if path.is_dir() else [leaves.load_model_file(path)]
-    first, grid = found[0], leaves.grid_of(found[0].state)
+    found = rank_files.load(path, request.weights_only) if path.is_dir() else [rank_files.load_model_file(path)]
+    first, grid = found[0], rank_files.grid_of(found[0].state)
     noted = first.state.noted()
     of_run = Facts({key: noted[key] for key in ("vpp", "grad_accum", "global_batch_size") if key in noted})
     facts = {**noted, **request.facts, **of_run}
-    checkpoint = Checkpoint(naming="llmc", facts=of_run, findings=list(leaves.findings(found, grid)))
+    checkpoint = Checkpoint(naming="llmc", facts=of_run, findings=list(rank_files.findings(found, grid)))
     model = model_of(found, grid)
     vpp = _virtual_stages(checkpoint, model, grid, facts)
     merger = Merger(checkpoint, found, grid, model, vpp)
@@ -116,7 +116,7 @@ def _add_trainer(checkpoint: Checkpoint, found: Sequence[RankFiles], grid: Mesh,
         "state": {key: value for key, value in state.values.items() if key != NOTE},
         "micro_batches": per_update,
         "prefixes": sorted(
-            {"module." if name.startswith("module.") else "" for leaf in found for name in leaf.model.tensors}
+            {"module." if name.startswith("module.") else "" for worker in found for name in worker.model.tensors}
         ),
     }
     if first.header:
@@ -138,7 +138,7 @@ def _position(state: State, grid: Mesh, facts: Mapping[str, Any]) -> tuple[int |
 
 
 def _add_optimizer(checkpoint: Checkpoint, merger: Merger) -> None:
-    first, model, rate = merger.leaves[0], merger.model, checkpoint.trainer.learning_rate
+    first, model, rate = merger.workers[0], merger.model, checkpoint.trainer.learning_rate
     stated = first.state.values.get("optimizer_type")
     if first.optimizer and first.optimizer.tensors:
         optimizer = _adam(checkpoint, merger)
@@ -162,7 +162,7 @@ def _add_optimizer(checkpoint: Checkpoint, merger: Merger) -> None:
 
 
 def _adam(checkpoint: Checkpoint, merger: Merger) -> Optimizer:
-    files = [adam.load(leaf) for leaf in merger.leaves]
+    files = [adam.load(worker) for worker in merger.workers]
     for file in files:
         if file.step != files[0].step:
             message = f"Adam has taken {file.step} steps here, but {files[0].step} in {files[0].path}"

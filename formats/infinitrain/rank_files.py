@@ -65,11 +65,11 @@ def load(folder: Location, weights_only: bool) -> list[RankFiles]:
         remedy = "Open the step folder that holds every rank_* folder."
         raise faults.RANK_MISSING.error(f"these are the files of one rank of {size}", file=folder, remedy=remedy)
     require_ranks([rank for rank, _ in ranks] or [0], size, folder)
-    leaves = [_load_rank(path, state, weights_only) for path, state in zip(folders, states, strict=True)]
-    for leaf in leaves:
-        _require_same_files(leaf, leaves[0])
-        _require_same_files(leaves[0], leaf)
-    return leaves
+    workers = [_load_rank(path, state, weights_only) for path, state in zip(folders, states, strict=True)]
+    for worker in workers:
+        _require_same_files(worker, workers[0])
+        _require_same_files(workers[0], worker)
+    return workers
 
 
 def _require_same_run(path: Location, state: State, first: State, first_name: str) -> None:
@@ -100,32 +100,32 @@ def _load_rank(folder: Location, state: State, weights_only: bool) -> RankFiles:
     )
 
 
-def _require_same_files(leaf: RankFiles, other: RankFiles) -> None:
-    if other.optimizer and not leaf.optimizer:
-        raise faults.FILE_MISSING.error("the file is missing, though other ranks have one", file=leaf.optimizer_path)
-    if other.scheduler is not None and leaf.scheduler is None:
+def _require_same_files(worker: RankFiles, other: RankFiles) -> None:
+    if other.optimizer and not worker.optimizer:
+        raise faults.FILE_MISSING.error("the file is missing, though other ranks have one", file=worker.optimizer_path)
+    if other.scheduler is not None and worker.scheduler is None:
         message = "the file is missing, though other ranks have one"
-        raise faults.FILE_MISSING.error(message, file=leaf.beside(SCHEDULER_FILE))
-    if None not in (leaf.scheduler, other.scheduler) and leaf.scheduler != other.scheduler:
+        raise faults.FILE_MISSING.error(message, file=worker.beside(SCHEDULER_FILE))
+    if None not in (worker.scheduler, other.scheduler) and worker.scheduler != other.scheduler:
         message = f"it differs from {other.beside(SCHEDULER_FILE)}"
-        raise faults.STEP_MISMATCH.error(message, file=leaf.beside(SCHEDULER_FILE))
+        raise faults.STEP_MISMATCH.error(message, file=worker.beside(SCHEDULER_FILE))
 
 
-def findings(leaves: Sequence[RankFiles], grid: Mesh) -> Iterator[Finding]:
-    first = leaves[0].state
-    for rank, leaf in enumerate(leaves):
+def findings(workers: Sequence[RankFiles], grid: Mesh) -> Iterator[Finding]:
+    first = workers[0].state
+    for rank, worker in enumerate(workers):
         dp = grid.coordinates(rank)["dp"]
-        if first.counter is not None and leaf.state.counter != (expected := first.counter + dp):
+        if first.counter is not None and worker.state.counter != (expected := first.counter + dp):
             message = (
-                f"its next batch is {leaf.state.counter}, but with rank 0 at {first.counter}, "
+                f"its next batch is {worker.state.counter}, but with rank 0 at {first.counter}, "
                 f"data-parallel rank {dp} must be at {expected}"
             )
-            yield RANK_COUNTER.finding(message, file=leaf.beside(STATE_FILE))
+            yield RANK_COUNTER.finding(message, file=worker.beside(STATE_FILE))
             break
     if first.values.get("data_batch_stride", grid.dp) != grid.dp:
         message = f"data_batch_stride is {first.values['data_batch_stride']}, but ddp_size is {grid.dp}"
-        yield DATA_POSITION.finding(message, file=leaves[0].beside(STATE_FILE))
-    for leaf in leaves:
-        for path, loaded in ((leaf.path, leaf.model), (leaf.optimizer_path, leaf.optimizer)):
+        yield DATA_POSITION.finding(message, file=workers[0].beside(STATE_FILE))
+    for worker in workers:
+        for path, loaded in ((worker.path, worker.model), (worker.optimizer_path, worker.optimizer)):
             if loaded and loaded.trailing:
                 yield TRAILING_BYTES.finding(f"{loaded.trailing:,} bytes follow its last tensor", file=path)
