@@ -26,7 +26,7 @@ from .checkpoint.optimizers.state import adam_step, in_torch_terms, merge_optimi
 from .checkpoint.rearrange import (
     Move,
     drop_weights,
-    follows,
+    has_shape_of,
     rearrange,
     rename_weights,
     require_names,
@@ -65,4 +65,4 @@ from .tensors.sharding import Split, even_sizes, require_ranks, stage_layers
 from .tensors.source import MemorySource, Reader, Source
 from .tensors.striped import striped
 from .tensors.tensor import Tensor, View, concat, zeros
-from .text import counted, natural_order, parse_size, some
+from .text import natural_order, parse_size, pluralize, shorten

@@ -36,14 +36,14 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     ]
 
 
-def some(items: Iterable[object], shown: int = 3) -> str:
+def shorten(items: Iterable[object], shown: int = 3) -> str:
     """The first few items, and how many more there are."""
     names = [str(item) for item in items]
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -17,7 +17,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import Move, rearrange, require_names
 from ..report import Report
 from ..tensors.tensor import Tensor, concat, stack
-from ..text import some
+from ..text import shorten
 from .catalogue import ModelClass, class_with_names, model_classes, release_of
 from .catalogue.model_class import Conversion
 from .loading import has_own_code
@@ -90,7 +90,7 @@ def _pieces(row: Conversion, experts: int) -> Iterator[str]:
 def _joining(row: Conversion, found: int, names: Mapping[str, Tensor]) -> Move:
     sources = list(_pieces(row, -(-found // len(row.saved)) if row.how == "experts" else 1))
     if absent := [name for name in sources if name not in names]:
-        raise faults.SHARDS_DO_NOT_TILE.error(f"it is saved in pieces, and lacks {some(absent)}", tensor=row.live)
+        raise faults.SHARDS_DO_NOT_TILE.error(f"it is saved in pieces, and lacks {shorten(absent)}", tensor=row.live)
     return Move(sources, [row.live], partial(_join, row) if row.how in ("experts", "split") else None)
 
 
@@ -120,7 +120,7 @@ def as_saved(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     saved = LiveNames(checkpoint).to_saved(checkpoint)
     if saved is not checkpoint:
         require_names(checkpoint, "to give the weights the names that transformers saves")
-        changed = some((name for name in checkpoint.with_aliases() if name not in saved.weights), 2)
+        changed = shorten((name for name in checkpoint.with_aliases() if name not in saved.weights), 2)
         report.add("note", f"{changed} get the names that transformers saves, not those that it has in memory")
     return saved
 

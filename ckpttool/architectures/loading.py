@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..text import some
+from ..text import shorten
 from .catalogue import ModelClass, float32_names, is_between_releases, model_classes
 from .catalogue.entry import NUMBER, Node, template_of
 
@@ -45,8 +45,8 @@ class Fit(NamedTuple):
 
     def __str__(self) -> str:
         problems = [
-            f"needs {some(self.missing)}, which the checkpoint lacks" if self.missing else "",
-            f"has no place for {some(self.unexpected)}" if self.unexpected else "",
+            f"needs {shorten(self.missing)}, which the checkpoint lacks" if self.missing else "",
+            f"has no place for {shorten(self.unexpected)}" if self.unexpected else "",
             *(f"does not fit {name}: {why}" for name, why in list(self.mismatched.items())[:1]),
         ]
         return f"the config's {self.model.name} {', and '.join(filter(None, problems))}"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import RefusedError, missing_fact
 from ..tensors.tensor import Tensor
-from ..text import natural_order, some
+from ..text import natural_order, shorten
 from .catalogue import ModelClass, any_model, classes_that_saved, is_between_releases
 from .catalogue.entry import Node, template_of
 from .loading import has_own_code
@@ -109,7 +109,7 @@ def order_to_write(checkpoint: Checkpoint, groups: Iterable[Collection[str]]) ->
 
 def why_unknown(checkpoint: Checkpoint) -> str:
     model_type = checkpoint.config.get("model_type")
-    model = f"this {model_type} model" if model_type else f"a model with names like {some(checkpoint.weights, 2)}"
+    model = f"this {model_type} model" if model_type else f"a model with names like {shorten(checkpoint.weights, 2)}"
     return f"the parameter order of {model} is not known"
 
 

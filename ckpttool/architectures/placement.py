@@ -11,7 +11,7 @@ from ..errors import RefusedError, UsageError, missing_fact
 from ..tensors.shapes import round_up
 from ..tensors.sharding import Split, stage_layers
 from ..tensors.tensor import Tensor
-from ..text import some
+from ..text import shorten
 from .quantized import quantized_sets
 from .recognition import dimensions
 from .rules import SplitRules, TensorRule, shipped_names
@@ -68,7 +68,7 @@ def place(
     if tp == 1:
         return homes
     if bound := [*checkpoint.packed, *(names[0] for names in quantized_sets(checkpoint))]:
-        message = f"quantized weights cannot be split apart from their scales: {some(bound)}"
+        message = f"quantized weights cannot be split apart from their scales: {shorten(bound)}"
         raise RefusedError(message, remedy="--tp 1 would work, with any --pp or --dp.")
     chosen = {name: rules.rule_for(name) for name in tensors}
     _require_covered(
@@ -105,7 +105,7 @@ def place(
         common = gcd(*divisors.values())
         possible = [degree for degree in range(1, min(common, 4096) + 1) if common % degree == 0]
         raise RefusedError(
-            f"--tp {tp} does not divide {culprit}", remedy=f"These degrees would work: {some(possible, 12)}."
+            f"--tp {tp} does not divide {culprit}", remedy=f"These degrees would work: {shorten(possible, 12)}."
         )
     return homes
 
@@ -145,8 +145,8 @@ def _require_covered(uncovered: list[str], rules: SplitRules, otherwise: str) ->
         shipped = ", ".join(shipped_names())
         remedy = f"{otherwise}. Otherwise pass --rules with a TOML file that covers it, or one of: {shipped}."
         raise RefusedError(
-            f"no rule in {rules.name} covers {some(uncovered)}"
+            f"no rule in {rules.name} covers {shorten(uncovered)}"
             if rules.tensors
-            else f"no rules are shipped for this model, with tensors like {some(uncovered, 2)}",
+            else f"no rules are shipped for this model, with tensors like {shorten(uncovered, 2)}",
             remedy=remedy,
         )

@@ -13,7 +13,7 @@ from ..engine.location import Location
 from ..report import Report
 from ..tensors.build import bytes_of, from_bytes
 from ..tensors.tensor import Tensor
-from ..text import some
+from ..text import shorten
 
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_FILES = (
@@ -75,16 +75,18 @@ def with_files_beside(checkpoint: Checkpoint, config_file: Location, report: Rep
     found = files_in(folder, (name for name in folder.names() if _matches(name, patterns)))
     added = {name: data for name, data in found.items() if name not in checkpoint.files}
     if added:
-        report.add("note", f"{some(added, 6)} come from {folder}, beside --config")
+        report.add("note", f"{shorten(added, 6)} come from {folder}, beside --config")
     return replace(checkpoint, files=checkpoint.files | added)
 
 
 def leave_behind(paths: Collection[str], why: str, report: Report, *, resumes: bool) -> None:
     """Account for files that a write does not keep. If the output `resumes`, one that may hold state is a loss."""
     if needed := [path for path in paths if resumes and may_hold_state(path)]:
-        report.lose(f"a resume may need {some(needed, 6)}, {why}", "Pass --weights-only if only the model is wanted.")
+        report.lose(
+            f"a resume may need {shorten(needed, 6)}, {why}", "Pass --weights-only if only the model is wanted."
+        )
     if others := [path for path in paths if path not in needed]:
-        report.add("dropped", f"{some(others, 6)}, {why}")
+        report.add("dropped", f"{shorten(others, 6)}, {why}")
 
 
 def drop_files(checkpoint: Checkpoint, report: Report, *, resumes: bool) -> Checkpoint:

@@ -11,12 +11,12 @@ from typing import Any
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint, Replicas
 from ..checkpoint.optimizers.state import sort_groups
-from ..checkpoint.rearrange import Move, drop_weights, follows, rearrange, rename_weights, require_names
+from ..checkpoint.rearrange import Move, drop_weights, has_shape_of, rearrange, rename_weights, require_names
 from ..errors import RefusedError, UnsupportedError, unknown_choice
 from ..findings import Rule
 from ..report import Report
 from ..tensors.tensor import Tensor, zeros
-from ..text import some
+from ..text import shorten
 from .config import dimension
 from .families import HF, Family, find_family, shipped_families
 from .families.family import pattern
@@ -52,7 +52,9 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         return _with_config_ties(checkpoint)
     if found is None or naming not in found.family.namings:
         what = (
-            f"a {found.family.model_type} model" if found else f"a model with names like {some(checkpoint.weights, 2)}"
+            f"a {found.family.model_type} model"
+            if found
+            else f"a model with names like {shorten(checkpoint.weights, 2)}"
         )
         raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=_who_can(naming))
     if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
@@ -111,7 +113,7 @@ def _with_biases(checkpoint: Checkpoint, found: Architecture, report: Report) ->
         if name.endswith(".weight") and name not in unbiased:
             bias = name.removesuffix("weight") + "bias"
             weights[bias] = checkpoint.weights.get(bias, zeros(weight.dtype, (weight.shape[output_axis],)))
-    added = some(name for name in weights if name not in checkpoint.weights)
+    added = shorten(name for name in weights if name not in checkpoint.weights)
     if checkpoint.optimizers:
         report.lose(
             f"the target would train {added}, which the source lacks", "Pass --weights-only for the model alone."
@@ -129,7 +131,7 @@ def to_hf_names(
     """
     family = found.family
     if derived := list(filter(family.is_derived, checkpoint.with_aliases())):
-        report.add("dropped", f"buffers that the model computes for itself: {some(derived)}")
+        report.add("dropped", f"buffers that the model computes for itself: {shorten(derived)}")
         checkpoint = drop_weights(checkpoint, derived)
     head, embedding = (family.hf_name(role) for role in ("head", "embedding"))
     if found.naming == HF:
@@ -140,7 +142,7 @@ def to_hf_names(
     _require_model_type(checkpoint, family, found.naming)
     naming, config = family.namings[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):
-        report.lose(f"the model uses {some(differences, 6)}, so the target would compute other results")
+        report.lose(f"the model uses {shorten(differences, 6)}, so the target would compute other results")
     config |= unrecorded_settings(checkpoint, found)
     if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or naming.pads_vocabulary:
         checkpoint = with_vocabulary(
@@ -179,13 +181,13 @@ def _apply_mappings(
                 [t.format(**match.groupdict()) + match["leaf"] for t in side] for side in (before, after)
             )
             if absent := [source for source in sources if source not in names]:
-                raise RefusedError(f"it must be fused with {some(absent)}, which is absent", tensor=sources[0])
+                raise RefusedError(f"it must be fused with {shorten(absent)}, which is absent", tensor=sources[0])
             moves.append(Move(sources, targets, partial(_run_steps, steps, size, from_hf) if steps else None))
     placed = {source for move in moves for source in move.sources}
     unexpected = [] if keep_unexpected else [name for name in names if name not in placed]
     if unexpected:
         remedy = "If the model's results do not depend on them, leave them out with --exclude."
-        report.lose(f"the target has no place for {some(unexpected)}", remedy)
+        report.lose(f"the target has no place for {shorten(unexpected)}", remedy)
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in unexpected)])
 
 
@@ -237,7 +239,7 @@ def tie(checkpoint: Checkpoint, alias: str, owner: str, rule: Rule = faults.REPL
         copies += [
             Replicas(f"optim/{owner}/{slot}", [(owner, kept[slot]), (alias, value)], rule)
             for slot, value in optimizer.state.get(alias, {}).items()
-            if slot in kept and follows(value, checkpoint.weights[alias])
+            if slot in kept and has_shape_of(value, checkpoint.weights[alias])
         ]
     ties = {name: owner if held_by == alias else held_by for name, held_by in checkpoint.ties.items()}
     result = rearrange(replace(checkpoint, ties=ties), [Move([alias], [])])

@@ -12,7 +12,7 @@ from ..errors import RefusedError
 from ..tensors.elementwise import Mapped, changes_values
 from ..tensors.inert import walk
 from ..tensors.tensor import Tensor
-from ..text import some
+from ..text import shorten
 from .checkpoint import Checkpoint, Group, Optimizer, Replicas
 
 _STEP_SLOTS = ("step", "mu_product", "eta", "mu")
@@ -33,7 +33,7 @@ class Move(NamedTuple):
     transform: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
 
 
-def follows(slot: object, weight: Tensor) -> bool:
+def has_shape_of(slot: object, weight: Tensor) -> bool:
     return isinstance(slot, Tensor) and slot.shape == weight.shape
 
 
@@ -41,7 +41,7 @@ def rearrange(checkpoint: Checkpoint, moves: Iterable[Move]) -> Checkpoint:
     """Apply the moves all at once. Weights that no move names stay as they are."""
     by_source = {name: move for move in moves for name in move.sources}
     if packed := [name for name, move in by_source.items() if name in checkpoint.packed and move.transform]:
-        raise RefusedError(f"sparse or quantized weights cannot be rearranged: {some(packed)}")
+        raise RefusedError(f"sparse or quantized weights cannot be rearranged: {shorten(packed)}")
 
     def new_names(names: Iterable[str]) -> list[str]:
         targets = (by_source[name].targets if name in by_source else [name] for name in names)
@@ -106,7 +106,7 @@ def _require_alike(ties: Mapping[str, str], alias: Move, owner: Move) -> None:
     """Refuse to fuse or split the two names of a tied weight in different ways."""
     same_sources = [ties.get(name) for name in alias.sources] == list(owner.sources)
     if alias.targets and owner.targets and not (same_sources and len(alias.targets) == len(owner.targets)):
-        message = f"{some(alias.sources)} and {some(owner.sources)} are tied, but would not be arranged alike"
+        message = f"{shorten(alias.sources)} and {shorten(owner.sources)} are tied, but would not be arranged alike"
         raise RefusedError(message, remedy="Keep the source's names, or save the model without that tie.")
 
 
@@ -144,16 +144,16 @@ def _move_slots(
     if any(entry.keys() != entries[0].keys() for entry in entries) or any(
         settings.get(name) != settings.get(first) for name in move.sources
     ):
-        message = f"{some(move.sources)} must be fused, but the optimizer does not treat them alike"
+        message = f"{shorten(move.sources)} must be fused, but the optimizer does not treat them alike"
         raise RefusedError(message, remedy=_WEIGHTS_ONLY)
     moved: list[dict[str, Any]] = [{} for _ in move.targets]
     for slot, value in entries[0].items():
-        if follows(value, weights[first]):
+        if has_shape_of(value, weights[first]):
             results: Sequence[Any] = _move_slot(move, slot, [entry[slot] for entry in entries])
         else:
             require_scalar(first, slot, value)
             if len(entries) > 1 and slot not in _STEP_SLOTS and value is not None:
-                message = f"{some(move.sources)} must be fused, but the optimizer keeps a {slot} of its own for each"
+                message = f"{shorten(move.sources)} must be fused, but the optimizer keeps a {slot} of its own for each"
                 raise RefusedError(message, remedy=_WEIGHTS_ONLY)
             results = [value] * len(moved)
         for entry, result in zip(moved, results, strict=True):
@@ -196,7 +196,7 @@ def require_names(checkpoint: Checkpoint, why: str) -> None:
                 "--config, or pass --weights-only."
             )
             raise RefusedError(
-                f"the optimizer's entries {some(unnamed)} have no parameter names{reason}, which are needed {why}",
+                f"the optimizer's entries {shorten(unnamed)} have no parameter names{reason}, which are needed {why}",
                 remedy="Give the model's type, or pass --weights-only." if "model_type" in reason else flags,
             )
 
@@ -204,7 +204,7 @@ def require_names(checkpoint: Checkpoint, why: str) -> None:
 def _refuse_collisions(names: list[str]) -> None:
     if len(set(names)) != len(names):
         twice = [name for name, count in Counter(names).items() if count > 1]
-        raise RefusedError(f"two tensors would both be named {some(twice)}", remedy="Rename or exclude one of them.")
+        raise RefusedError(f"two tensors would both be named {shorten(twice)}", remedy="Rename or exclude one of them.")
 
 
 def rename_weights(checkpoint: Checkpoint, new_name: Callable[[str], str]) -> Checkpoint:

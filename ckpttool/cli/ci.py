@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..text import printable, some
+from ..text import printable, shorten
 
 if TYPE_CHECKING:
     from ..operations.validation.results import FindingGroup, Validation
@@ -17,7 +17,7 @@ def describe(folded: FindingGroup) -> str:
     if not folded.others:
         return str(folded.finding)
     places = dict.fromkeys(filter(None, (finding.tensor or finding.file for finding in folded.others)))
-    return f"{str(folded.finding).rstrip('.')}. The same goes for {len(folded.others):,} more: {some(places)}"
+    return f"{str(folded.finding).rstrip('.')}. The same goes for {len(folded.others):,} more: {shorten(places)}"
 
 
 def junit(validation: Validation) -> bytes:

@@ -10,7 +10,7 @@ import click
 import ckpttool
 
 from ..operations.convert import Conversion
-from ..text import counted, format_size
+from ..text import format_size, pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table
 
@@ -92,7 +92,7 @@ def _run(write: Callable[..., Conversion], as_json: bool, no_sync: bool, **argum
     if as_json:
         show_json(result.to_json())
         return
-    what = ", ".join(filter(None, (result.format, str(result.layout), counted(len(result.files), "file"))))
+    what = ", ".join(filter(None, (result.format, str(result.layout), pluralize(len(result.files), "file"))))
     size = format_size(sum(result.files.values()))
     show(f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what}, {size})")
     if result.dry_run:

@@ -9,7 +9,7 @@ import click
 
 import ckpttool
 
-from ..text import counted
+from ..text import pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table
 
@@ -60,7 +60,7 @@ def diff_command(context: click.Context, /, as_json: bool, html: str | None, **a
         show(remark, "note")
     same = "equal within the tolerance" if arguments["atol"] or arguments["rtol"] else "identical"
     same += " in what was compared" if result.not_compared else ""
-    verdict = same if result.identical else counted(len(result.differences), "difference")
+    verdict = same if result.identical else pluralize(len(result.differences), "difference")
     left_out = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
-    show(f"{verdict} ({counted(result.compared, 'tensor')} compared){left_out}")
+    show(f"{verdict} ({pluralize(result.compared, 'tensor')} compared){left_out}")
     context.exit(int(not result.identical))

@@ -10,7 +10,7 @@ import ckpttool
 
 from ..operations.inspect import Inspection, fold_names, summary
 from ..operations.overview import overview
-from ..text import counted, format_size
+from ..text import format_size, pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table, tell
 
@@ -63,7 +63,7 @@ def _show_folded(result: Inspection) -> None:
     show_table(cells, ["weights", "dtype", "shape", "count", "size"], right=[3, 4])
     if len(rows) > _FOLDED_ROWS:
         hidden = sum(count for _, count, _ in rows[_FOLDED_ROWS:])
-        show(f"... and {counted(hidden, 'more tensor')}; --tensors lists them all")
+        show(f"... and {pluralize(hidden, 'more tensor')}; --tensors lists them all")
 
 
 def _show_tensors(result: Inspection) -> None:

@@ -11,7 +11,7 @@ import click
 import ckpttool
 
 from ..errors import RefusedError
-from ..text import counted, format_size
+from ..text import format_size, pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table, tell
 
@@ -155,7 +155,7 @@ def _show_plan(pruning: Pruning) -> None:
 
 def _amount(pruning: Pruning) -> str:
     to_delete = pruning.to_delete
-    return f"{counted(len(to_delete), 'checkpoint')} ({format_size(sum(entry.size for entry in to_delete))})"
+    return f"{pluralize(len(to_delete), 'checkpoint')} ({format_size(sum(entry.size for entry in to_delete))})"
 
 
 @click.command("seal")
@@ -180,5 +180,5 @@ def seal_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
     if as_json:
         show_json(seal.to_json())
     else:
-        files = f"{counted(len(seal.digests), 'file')} ({format_size(seal.size)}) of {seal.checkpoint}"
+        files = f"{pluralize(len(seal.digests), 'file')} ({format_size(seal.size)}) of {seal.checkpoint}"
         show(f"{'would seal' if arguments['dry_run'] else 'sealed'} {files} in {seal.path}")

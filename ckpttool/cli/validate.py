@@ -12,7 +12,7 @@ import click
 import ckpttool
 
 from ..errors import RefusedError
-from ..text import counted
+from ..text import pluralize
 from . import ci, options
 from .console import progress_bar, show, show_json, tell
 from .settings import with_settings
@@ -96,7 +96,7 @@ def _show(verdict: Verdict, quick: bool) -> None:
     facts = [
         verdict.format,
         None if verdict.step is None else f"step {verdict.step}",
-        *(counted(counts[severity], severity) for severity in ("error", "warning") if counts[severity]),
+        *(pluralize(counts[severity], severity) for severity in ("error", "warning") if counts[severity]),
         "metadata only" if quick else None,
     ]
     skipped = f". Not checked: {'; '.join(verdict.skipped)}" if verdict.skipped else ""

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from ..errors import DamagedError, RefusedError
-from ..text import format_size, some
+from ..text import format_size, shorten
 from . import local, permissions
 from .crc import crc32
 from .location import STAGING_SUFFIX, locate, safe_parts
@@ -36,7 +36,7 @@ def require_unchanged(before: Listing, now: Listing, parent: str) -> None:
     """A commit removes only what was there when DST was checked."""
     if arrived := [name for name, stamp in now.items() if name not in before or before[name] != stamp]:
         raise RefusedError(
-            f"{some(arrived)} appeared or changed while the output was being written, and would be lost",
+            f"{shorten(arrived)} appeared or changed while the output was being written, and would be lost",
             file=parent,
             remedy="Write to another place, or move that away and run the command again.",
         )

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import CkptError, DamagedError, RefusedError, UnsupportedError
-from ..text import some
+from ..text import shorten
 from .commit import Listing, require_unchanged
 from .executors import REQUESTS_AT_ONCE, Threads
 from .location import STAGING_SUFFIX, Location, locate, safe_parts
@@ -211,7 +211,7 @@ def open_staging(destination: str, *, readable: bool, resume: bool, force: bool)
     staging = RemoteStaging(destination, readable, resume)
     if (foreign := staging.recover()) and not force:
         raise RefusedError(
-            f"it already exists, and {some(foreign)} arrived after an interrupted write to it",
+            f"it already exists, and {shorten(foreign)} arrived after an interrupted write to it",
             file=destination,
             remedy=f"Pass --force to replace it. What that write was replacing is in {staging.folder}/old.",
         )

@@ -10,7 +10,7 @@ from ..engine.location import Location
 from ..engine.storage import Status
 from ..errors import RefusedError
 from ..format import Save
-from ..text import some
+from ..text import shorten
 from .save_names import series_of
 
 SAME_TIME = 1.0
@@ -41,7 +41,7 @@ def require_one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
     ordinary = [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
     newest = {_run_of(save): save.path.name for save in ordinary}
     if len(newest) > 1:
-        message = f"it holds {len(newest)} series of checkpoints, which end in {some(newest.values(), 5)}"
+        message = f"it holds {len(newest)} series of checkpoints, which end in {shorten(newest.values(), 5)}"
         raise RefusedError(message, file=folder, remedy="Give the path of the checkpoint that you mean.")
     return ordinary
 

@@ -11,7 +11,7 @@ from ..engine.location import STAGING_SUFFIX, Location, locate
 from ..engine.output import OutputFile
 from ..errors import RefusedError
 from ..format import ReadRequest
-from ..text import some
+from ..text import shorten
 from .discovery import detect, saves_in
 
 
@@ -73,17 +73,17 @@ def _require_unused(folder: Location) -> None:
         name for name in folder.storage.names(folder.path) if name.endswith((STAGING_SUFFIX, ".ipynb_checkpoints"))
     )
     if in_use := [name for name in hidden if folder.storage.names((folder / name).path)]:
-        raise RefusedError(f"it holds {some(in_use)}, which would be lost", file=folder, remedy=remedy)
+        raise RefusedError(f"it holds {shorten(in_use)}, which would be lost", file=folder, remedy=remedy)
 
 
 def _more_than_a_checkpoint(folder: Location, written: Collection[str]) -> str | None:
     saves = saves_in(folder)
     if len(saves) > 1:
-        return f"it holds several checkpoints: {some(save.path.name for save in saves)}"
+        return f"it holds several checkpoints: {shorten(save.path.name for save in saves)}"
     detected = detect(folder, ReadRequest({}, {}))
     owners = [detected] if detected else [adapter for adapter in registry.formats().values() if adapter.saves(folder)]
     if not owners:
-        return f"it is no checkpoint; it holds {some(folder.names())}"
+        return f"it is no checkpoint; it holds {shorten(folder.names())}"
     unexpected = min((adapter.unexpected_files(folder) for adapter in owners), key=len)
     unexpected = [name for name in unexpected if name not in written]
-    return f"it also holds {some(unexpected)}" if unexpected else None
+    return f"it also holds {shorten(unexpected)}" if unexpected else None

@@ -18,7 +18,7 @@ from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, UsageError
 from ..report import Report
 from ..tensors.tensor import Tensor
-from ..text import counted, some
+from ..text import pluralize, shorten
 from ..transforms.naming import Translate
 from .differences import Difference, Outcome
 from .differences.configs import compare_configs
@@ -95,7 +95,7 @@ def compare(
     structure += [Difference("only in B", key, "only in B") for key in theirs if key not in ours]
     if one_sided := a.ties.items() ^ b.ties.items():
         remarks.append(
-            f"only one side records the tie of {some(sorted(f'{alias} to {owner}' for alias, owner in one_sided))}"
+            f"only one side records the tie of {shorten(sorted(f'{alias} to {owner}' for alias, owner in one_sided))}"
         )
     pairs, recast = {}, []
     for key in (key for key in ours if key in theirs):
@@ -107,7 +107,7 @@ def compare(
             recast.append(Difference("dtype", key, f"dtype {x.dtype} against {y.dtype}"))
         pairs[key] = (x, y)
     if recast and (atol or rtol):
-        remarks.append(f"{counted(len(recast), 'tensor')} differ in dtype, and were compared by value")
+        remarks.append(f"{pluralize(len(recast), 'tensor')} differ in dtype, and were compared by value")
     else:
         structure += recast
     results = run([Job(Compare(atol, rtol), pair) for pair in pairs.values()], resources).values

@@ -10,7 +10,7 @@ from ..engine.jobs import Check, Job
 from ..engine.measures import Compare, Gap
 from ..findings import Finding
 from ..tensors.build import file_of
-from ..text import some
+from ..text import shorten
 
 
 def replica_checks(checkpoint: Checkpoint) -> list[Check]:
@@ -32,8 +32,8 @@ def _replica_check(replicas: Replicas) -> Check:
         elif differing:
             _, other, gap = max(differing, key=lambda item: item[2].largest)
             yield replicas.rule.finding(
-                f"the copies on {first} and {some(label for label, _, _ in differing)} differ in {gap.differing:,} of "
-                f"{tensor.numel:,} elements, by up to {gap.largest:.3g}",
+                f"the copies on {first} and {shorten(label for label, _, _ in differing)} differ in "
+                f"{gap.differing:,} of {tensor.numel:,} elements, by up to {gap.largest:.3g}",
                 file=file_of(other),
                 tensor=replicas.key,
             )
@@ -52,5 +52,5 @@ def checksum_findings(checkpoint: Checkpoint, corrupt: Iterable[tuple[Checksum, 
             f"bytes {checksum.start:,} to {checksum.stop:,} have the CRC-32 {found:08x}, "
             f"but the stored checksum is {checksum.crc32:08x}",
             file=checksum.source,
-            tensor=some(keys) or None,
+            tensor=shorten(keys) or None,
         )

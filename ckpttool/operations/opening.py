@@ -14,7 +14,7 @@ from ..errors import DamagedError, MissingFactError, UnknownFormatError, Unsuppo
 from ..format import Format, Match, ReadRequest, Save
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
-from ..text import some
+from ..text import shorten
 from .chronology import require_newest, require_one_series
 from .discovery import detect, saves_in
 from .facts import apply_facts, given_facts
@@ -122,7 +122,7 @@ def open_save(save: Save, request: ReadRequest, forced: Format | None = None) ->
 def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opened:
     if adapter is None:
         if path.is_dir():
-            holds = f"it holds {some(path.names(), 5)}" if path.names() else "it is empty"
+            holds = f"it holds {shorten(path.names(), 5)}" if path.names() else "it is empty"
             raise UnknownFormatError(
                 f"no checkpoint is in this folder; {holds}", file=path, remedy=faults.UNRECOGNISED.remedy
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..checkpoint.checkpoint import Optimizer, TrainerState
-from ..text import counted, format_size, some
+from ..text import format_size, pluralize, shorten
 from .inspect import Inspection, describe_optimizer
 
 _SIZE_WORDS = {
@@ -28,17 +28,17 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("path", checkpoint.path),
         ("format", checkpoint.format),
         ("size", format_size(result.size)),
-        ("parameters", f"{result.parameters:,} in {counted(len(checkpoint.weights), 'tensor')}"),
+        ("parameters", f"{result.parameters:,} in {pluralize(len(checkpoint.weights), 'tensor')}"),
         ("dtypes", ", ".join(shares)),
         ("architecture", ", ".join([str(model["name"]), *sizes])),
         ("layout", str(checkpoint.layout) or "not sharded, or not recorded"),
         ("step", "not recorded" if checkpoint.trainer.step is None else f"{checkpoint.trainer.step:,}"),
         ("trainer", ", ".join(_trainer(checkpoint.trainer))),
         *(optimizers or [("optimizer", "none")]),
-        ("tied", some(f"{alias} = {owner}" for alias, owner in checkpoint.ties.items())),
-        ("packed", some(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
-        ("other tensors", some(checkpoint.extras)),
-        ("files", some(checkpoint.files)),
+        ("tied", shorten(f"{alias} = {owner}" for alias, owner in checkpoint.ties.items())),
+        ("packed", shorten(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
+        ("other tensors", shorten(checkpoint.extras)),
+        ("files", shorten(checkpoint.files)),
         *((label, str(value)) for label, value in checkpoint.details.items()),
     ]
     return [(label, text) for label, text in lines if text]
@@ -51,13 +51,13 @@ def _trainer(trainer: TrainerState) -> Iterator[str]:
     if trainer.scheduler:
         yield "scheduler"
     if trainer.rng:
-        yield f"RNG state of {counted(len(trainer.rng), 'rank')}"
+        yield f"RNG state of {pluralize(len(trainer.rng), 'rank')}"
 
 
 def _optimizer(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
     about = describe_optimizer(optimizer)
     slots = (
-        f"{', '.join(about['slots'])} for {counted(about['entries'], 'parameter')}" if about["slots"] else "no state"
+        f"{', '.join(about['slots'])} for {pluralize(about['entries'], 'parameter')}" if about["slots"] else "no state"
     )
-    yield "optimizer", f"{about['kind'] or 'unknown kind'}, {counted(about['groups'], 'group')}; {slots}"
+    yield "optimizer", f"{about['kind'] or 'unknown kind'}, {pluralize(about['groups'], 'group')}; {slots}"
     yield "its names", "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"])))

@@ -19,7 +19,7 @@ from ..errors import CkptError, InternalError, RefusedError, UsageError
 from ..format import Match, Save
 from ..tensors.build import file_of
 from ..tensors.inert import walk
-from ..text import some
+from ..text import shorten
 from . import seals
 from .chronology import members
 from .discovery import match
@@ -158,7 +158,7 @@ class _Planner:
         # Damage is no reason to keep it. This call is here to raise if it cannot be validated at all.
         self.run.fault(old.save, self.resources, quick=True)
         if elsewhere := old.files_elsewhere():
-            return f"its tensors are also in {some(elsewhere)}"
+            return f"its tensors are also in {shorten(elsewhere)}"
         for new in later:
             if not what_is_lost(old, new) and not self._fault(new.save, self.quick):
                 self.relied_on.add(new.save.path)
@@ -236,12 +236,12 @@ def _why_unsafe_to_delete(run: Run, save: Save, entry: Entry) -> str | None:
         if member.is_local and os.path.islink(member.path):
             return f"{member.name} is a link"
         if busy := [name for name in member.storage.names(member.path) if name.endswith(_UNFINISHED)]:
-            return f"it may still be being written: it holds {some(busy)}"
+            return f"it may still be being written: it holds {shorten(busy)}"
     # What is left of a broken save may be detected as a simpler format than the one that wrote it.
     unexpected = min((owner.unexpected_files(save.path) for owner in (adapter, *run.frameworks)), key=len)
     # Allow a script's own state files. The save that replaces this one is known to have them too.
     unexpected = [name for name in unexpected if run.frameworks or not _SCRIPT_STATE.fullmatch(name)]
-    return f"it also holds {some(unexpected)}, which is no part of a checkpoint" if unexpected else None
+    return f"it also holds {shorten(unexpected)}, which is no part of a checkpoint" if unexpected else None
 
 
 def _canonical_path(path: Location) -> str:

@@ -13,7 +13,7 @@ from ..format import Save
 from ..tensors.build import sources_of
 from ..tensors.inert import walk
 from ..tensors.source import MemorySource
-from ..text import some
+from ..text import shorten
 from .chronology import SAME_TIME, members, written_at
 from .discovery import Sample, have_equal_weights, match, name_tracks_progress, progress
 from .opening import open_sound
@@ -80,7 +80,7 @@ def why_unrelated(old: Contents, new: Contents, order: str | None) -> str | None
     name = new.save.path.name
     ours, theirs = ({key: t.shape for key, t in each.checkpoint.with_aliases().items()} for each in (old, new))
     if odd := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
-        return f"{name} has other tensors: {some(odd, 2)}"
+        return f"{name} has other tensors: {shorten(odd, 2)}"
     if order is None and old.written > new.written + SAME_TIME:
         return f"it was written after {name}; if that is only because the run was copied, pass --order step"
     stored = [(a, b) for a, b in zip(progress(old.checkpoint), progress(new.checkpoint), strict=True) if a and b]
@@ -111,5 +111,5 @@ def what_is_lost(old: Contents, new: Contents) -> str | None:
         return f"{name} has no {lost}"
     weights = old.checkpoint.weights.items()
     if narrower := [key for key, tensor in weights if theirs[key].dtype.itemsize < tensor.dtype.itemsize]:
-        return f"{name} has less precise weights: {some(narrower, 2)}"
+        return f"{name} has less precise weights: {shorten(narrower, 2)}"
     return None

@@ -12,7 +12,7 @@ from ..engine.location import PathLike, locate, seals_of
 from ..engine.resources import Progress, Resources
 from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, UsageError, unknown_choice
 from ..format import Format, Match, ReadRequest, Save
-from ..text import some
+from ..text import shorten
 from .chronology import members, require_newest, require_one_series, written_at
 from .discovery import detect, saves_in
 from .divergence import require_finite
@@ -72,7 +72,7 @@ class Run:
             raise UsageError(problem, file=self.folder)
         self.saves = saves_in(self.folder, self.request)
         if not self.saves:
-            holds = f"it holds {some(self.folder.names(), 5)}" if self.folder.names() else "it is empty"
+            holds = f"it holds {shorten(self.folder.names(), 5)}" if self.folder.names() else "it is empty"
             remedy = (
                 "Give the folder that the trainer saves into. Numbers that may count ranks or models, as in ckpt_0.pt, "
                 "are taken for steps only if the stored step or epoch grows with them."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..operations.diff import Comparison
-from ..text import counted
+from ..text import pluralize
 from .elements import bars, document, facts, layer_of, section, table
 
 
@@ -18,7 +18,7 @@ def page(result: Comparison) -> str:
         [d.name, d.message, *(None if x is None else f"{x:.3g}" for x in (d.max_abs, d.max_rel))]
         for d in result.differences
     ]
-    summary = facts([("A", result.a), ("B", result.b), ("compared", counted(result.compared, "tensor"))])
+    summary = facts([("A", result.a), ("B", result.b), ("compared", pluralize(result.compared, "tensor"))])
     left_out = [f"Not compared: {what}" for what in result.not_compared]
     same = "No differences in what was compared" if left_out else "No differences"
     return document(
@@ -28,7 +28,7 @@ def page(result: Comparison) -> str:
             *(section(f"Largest gap by layer: {kind}", _bars(by_layer)) for kind, by_layer in gaps.items()),
             section("Differences", table(["name", "difference", "largest gap", "relative"], rows), wide=True),
         ],
-        (result.identical, same if result.identical else counted(len(rows), "difference")),
+        (result.identical, same if result.identical else pluralize(len(rows), "difference")),
     )
 
 

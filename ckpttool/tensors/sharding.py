@@ -7,7 +7,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from .. import faults, limits
-from ..text import some
+from ..text import shorten
 from .tensor import Tensor, concat
 
 
@@ -63,8 +63,8 @@ def require_ranks(found: Iterable[int], count: int, folder: object, what: str = 
             raise faults.RANK_DUPLICATE.error(f"{what} {rank} is there twice", file=folder)
         present.add(rank)
     if missing := list(islice((rank for rank in range(count) if rank not in present), 10_000)):
-        raise faults.RANK_MISSING.error(f"{what} {some(missing, 8)} of {count} is missing", file=folder)
+        raise faults.RANK_MISSING.error(f"{what} {shorten(missing, 8)} of {count} is missing", file=folder)
     if extra := sorted(present.difference(range(count))):
         raise faults.LAYOUT_MISMATCH.error(
-            f"there are files of {what} {some(extra, 8)}, but only {count} {what}s", file=folder
+            f"there are files of {what} {shorten(extra, 8)}, but only {count} {what}s", file=folder
         )

@@ -16,7 +16,7 @@ from ..report import Report
 from ..tensors import dtypes
 from ..tensors.elementwise import cast
 from ..tensors.tensor import Tensor
-from ..text import counted, some
+from ..text import pluralize, shorten
 from . import Transform
 
 _OVERFLOW = ("casts do not overflow",)
@@ -67,13 +67,13 @@ class Cast(Transform):
 
         weights = {name: convert(name, tensor) for name, tensor in checkpoint.weights.items()}
         if sparse := [name for name in changed if name in checkpoint.packed]:
-            report.lose(f"the sparse tensors {some(sparse)} must be densified to be cast")
+            report.lose(f"the sparse tensors {shorten(sparse)} must be densified to be cast")
         if changed:
-            report.add("cast", f"{counted(len(changed), 'tensor')} to {dtype}")
+            report.add("cast", f"{pluralize(len(changed), 'tensor')} to {dtype}")
         if kept:
-            report.add("note", f"{some(kept)} stay in float32, as the model keeps them when it runs in {dtype}")
+            report.add("note", f"{shorten(kept)} stay in float32, as the model keeps them when it runs in {dtype}")
         if from_master:
-            report.add("cast", f"{counted(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
+            report.add("cast", f"{pluralize(len(from_master), 'tensor')} to {dtype}, taken from the master weights")
         elif changed and any(
             MASTER_SLOTS.intersection(o.state.get(name, ())) for o in checkpoint.optimizers for name in o.unnamed
         ):
@@ -81,11 +81,11 @@ class Cast(Transform):
         if changed and dtype.itemsize == 1:
             report.add("note", "every float weight is rounded with no scales, which is not quantization")
         if changed and checkpoint.extras:
-            report.add("note", f"tensors beside the model are not cast: {some(checkpoint.extras)}")
+            report.add("note", f"tensors beside the model are not cast: {shorten(checkpoint.extras)}")
         if changed and (parts := [path for path in checkpoint.files if path.endswith((".safetensors", ".bin", ".pt"))]):
-            report.add("note", f"the files {some(parts)} are copied as they are, and not cast")
+            report.add("note", f"the files {shorten(parts)} are copied as they are, and not cast")
         if quantized:
-            report.add("note", f"quantized weights and their scales are not cast: {some(sorted(quantized))}")
+            report.add("note", f"quantized weights and their scales are not cast: {shorten(sorted(quantized))}")
         config = _with_dtype_fields(checkpoint.config, dtype.name)
         packed = {name: form for name, form in checkpoint.packed.items() if name not in sparse}
         result = replace(
@@ -135,7 +135,7 @@ class CastState(Transform):
             key for key, o, parameter, slot in checkpoint.slots() if o.state[parameter][slot].dtype == dtypes.UINT8
         )
         if quantized := [*checkpoint.nested_state(), *codes]:
-            message = f"the optimizer keeps {some(quantized, 2)} in a form of its own, which cannot be cast"
+            message = f"the optimizer keeps {shorten(quantized, 2)} in a form of its own, which cannot be cast"
             raise RefusedError(message, remedy="Leave out --state-dtype.")
         optimizers = [
             replace(old, state={name: dict(slots) for name, slots in old.state.items()})
@@ -148,5 +148,5 @@ class CastState(Transform):
                 optimizer.state[parameter][slot] = cast(tensor, dtype, key, keep_nonzero=slot in DIVISOR_SLOTS)
                 count += 1
         if count:
-            report.add("cast", f"{counted(count, 'optimizer tensor')} to {dtype}")
+            report.add("cast", f"{pluralize(count, 'optimizer tensor')} to {dtype}")
         return result

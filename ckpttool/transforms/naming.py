@@ -12,7 +12,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import drop_weights, rename_weights, unwrapped_names, wrapper_entries
 from ..errors import UsageError
 from ..report import Report
-from ..text import some
+from ..text import shorten
 from . import Transform
 
 
@@ -22,7 +22,7 @@ class Unwrap(Transform):
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         if entries := wrapper_entries(checkpoint.with_aliases()):
-            report.add("dropped", f"{some(entries)}, which belongs to the wrapper and not to the model")
+            report.add("dropped", f"{shorten(entries)}, which belongs to the wrapper and not to the model")
         plain = unwrapped_names(checkpoint.with_aliases())
         return rename_weights(drop_weights(checkpoint, entries), plain.__getitem__)
 
@@ -57,7 +57,7 @@ class Rename(Transform):
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         result = rename_weights(checkpoint, self._new_name)
         if list(result.with_aliases()) == list(checkpoint.with_aliases()):
-            report.add("note", f"--rename changed nothing; the names are like {some(checkpoint.weights, 2)}")
+            report.add("note", f"--rename changed nothing; the names are like {shorten(checkpoint.weights, 2)}")
         return result
 
     def _new_name(self, name: str) -> str:

@@ -11,7 +11,7 @@ from ..checkpoint.checkpoint import Checkpoint, TrainerState
 from ..checkpoint.rearrange import drop_weights, require_names
 from ..errors import RefusedError, UsageError
 from ..report import Report
-from ..text import counted, some
+from ..text import pluralize, shorten
 from . import Transform
 
 
@@ -46,15 +46,17 @@ class Select(Transform):
         gone = {key: name for key, name in names.items() if key not in kept}
         if not kept:
             raise UsageError(
-                "no tensor is left by --include and --exclude", remedy=f"The names are like {some(names.values())}."
+                "no tensor is left by --include and --exclude", remedy=f"The names are like {shorten(names.values())}."
             )
         for members in quantized_sets(checkpoint):
             if 0 < sum(f"model/{name}" in gone for name in members) < len(members):
-                raise RefusedError(f"{some(members, 5)} are one quantized weight", remedy="Keep all of them, or none.")
+                raise RefusedError(
+                    f"{shorten(members, 5)} are one quantized weight", remedy="Keep all of them, or none."
+                )
         if gone and self.with_state:
             require_names(checkpoint, "to leave out the state of excluded weights")
         if gone:
-            report.add("dropped", f"{counted(len(gone), 'tensor')}, as asked: {some(gone.values())}")
+            report.add("dropped", f"{pluralize(len(gone), 'tensor')}, as asked: {shorten(gone.values())}")
         extras = {name: tensor for name, tensor in checkpoint.extras.items() if f"extra/{name}" in kept}
         weights = dict.fromkeys(name for key, name in gone.items() if key.startswith("model/"))
         return replace(drop_weights(checkpoint, weights), extras=extras)
@@ -73,7 +75,7 @@ class WeightsOnly(Transform):
             "the scheduler": checkpoint.trainer.scheduler,
             "RNG state": checkpoint.trainer.rng,
             "the step": checkpoint.trainer.step is not None,
-            f"other tensors ({some(checkpoint.extras)})": checkpoint.extras,
+            f"other tensors ({shorten(checkpoint.extras)})": checkpoint.extras,
         }
         if left := [what for what, present in state.items() if present]:
             report.add("dropped", f"{', '.join(left)}: only weights are written")

@@ -12,7 +12,7 @@ from ..checkpoint.optimizers.masters import with_whole_masters
 from ..engine.location import Location
 from ..format import Format
 from ..report import Report
-from ..text import some
+from ..text import shorten
 from . import Transform
 
 
@@ -45,7 +45,8 @@ class FitToTarget(Transform):
         cannot = f"{target.name} cannot store"
         if checkpoint.packed and "packed" not in target.keeps:
             report.lose(
-                f"{cannot} sparse or quantized tensors, so {some(checkpoint.packed)} must be densified or dequantized"
+                f"{cannot} sparse or quantized tensors, so {shorten(checkpoint.packed)} must be densified or "
+                "dequantized"
             )
             checkpoint = replace(checkpoint, packed={})
         if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
@@ -53,17 +54,19 @@ class FitToTarget(Transform):
         if "masters" in target.keeps:
             checkpoint = with_whole_masters(checkpoint, checkpoint.weights)
         if checkpoint.extras and "extras" not in target.keeps:
-            report.lose(f"{cannot} the tensors {some(checkpoint.extras)}", "Leave them out with --exclude.")
+            report.lose(f"{cannot} the tensors {shorten(checkpoint.extras)}", "Leave them out with --exclude.")
         if checkpoint.format != target.name and target.name not in checkpoint.native:
             if checkpoint.trainer.scheduler and "scheduler" not in target.keeps:
                 report.add("dropped", f"the scheduler's state, which {cannot}")
             if checkpoint.trainer.rng and "rng" not in target.keeps:
                 report.add("dropped", f"RNG state, which {cannot}")
         if checkpoint.ties and not with_state and target.state == "on request":
-            report.add("note", f"tied tensors are stored once, and recorded in the metadata: {some(checkpoint.ties)}")
+            report.add(
+                "note", f"tied tensors are stored once, and recorded in the metadata: {shorten(checkpoint.ties)}"
+            )
         if checkpoint.files and not keeps_files(target, with_state):
             checkpoint = drop_files(checkpoint, report, resumes=with_state and checkpoint.has_state)
         foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
         if with_state and foreign and "native" not in target.keeps:
-            report.add("dropped", f"whatever only {some(foreign)} has a place for")
+            report.add("dropped", f"whatever only {shorten(foreign)} has a place for")
         return translate(checkpoint, target.naming, report, strict=False) if self.rename else checkpoint

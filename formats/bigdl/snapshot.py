@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckpttool.adapter import Location, UsageError, View, faults, some
+from ckpttool.adapter import Location, UsageError, View, faults, shorten
 
 from ..codecs.patching import Original
 from . import files, java, protobuf, rules, scala
@@ -69,7 +69,7 @@ def _model_in(folder: Location) -> Location:
     if not models:
         raise faults.FILE_MISSING.error("it holds no BigDL model", file=folder)
     if len(models) > 1:
-        message = f"it holds several BigDL models: {some(model.name for model in models)}"
+        message = f"it holds several BigDL models: {shorten(model.name for model in models)}"
         raise UsageError(message, file=folder, remedy="Give the path of one.")
     return models[0]
 
@@ -85,7 +85,7 @@ def _weight_file(model: Location, ids: set[int], chosen: str | None) -> Location
         weights = [file for file in candidates if files.encoding_of(file) == "weights"]
         fitting = [file for file in weights if ids <= protobuf.weight_arrays(file.open()).keys()]
         if len(fitting) > 1:
-            message = f"the weight files {some(file.name for file in fitting)} all fit it"
+            message = f"the weight files {shorten(file.name for file in fitting)} all fit it"
             raise UsageError(message, file=model, remedy="Choose one with --bigdl-weights.")
         if fitting:
             return fitting[0]

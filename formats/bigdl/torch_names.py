@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Report, Tensor, concat, some
+from ckpttool.adapter import Checkpoint, Report, Tensor, concat, shorten
 
 from ..codecs.links import TensorMapping, layer_description, to_torch_form
 from .layers import UnknownLayerError, torch_layers
@@ -130,7 +130,9 @@ def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     found = plan(tree)
     result = to_torch_form(checkpoint, found.links, report)
     if found.foreign:
-        report.add("note", f"PyTorch has no layer like {some(found.foreign)}, whose tensors keep BigDL's arrangement")
+        report.add(
+            "note", f"PyTorch has no layer like {shorten(found.foreign)}, whose tensors keep BigDL's arrangement"
+        )
     if any(module["settings"].get("format") == "NHWC" for module in tree):
         report.add("note", "the model takes channels last; a layer after a flattening still expects that order")
     if any(module["kind"] == "LookupTable" for module in tree):
@@ -138,7 +140,7 @@ def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     special = [module["name"] for module in tree if _trains_differently(module["settings"]) and module["shapes"]]
     if special:
         report.add(
-            "note", f"{some(special)} have a regularizer or a gradient scale of their own, which is not exported"
+            "note", f"{shorten(special)} have a regularizer or a gradient scale of their own, which is not exported"
         )
     try:
         description = {"layers": torch_layers(tree, found.prefixes, found.lstms)}

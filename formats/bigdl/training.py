@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, TrainerState, faults, some
+from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, TrainerState, faults, shorten
 
 from . import rules, scala
 from .java import JavaObject
@@ -107,7 +107,7 @@ def add_training(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
         message = f"no state.{snapshot.number} or optimMethod-*.{snapshot.number} is beside it; the epoch is unknown"
         checkpoint.findings.append(rules.NO_PARTNER.finding(message, file=model))
     elif owned and unowned:
-        checkpoint.findings.append(rules.NO_PARTNER.finding(f"no optimizer file covers {some(unowned)}", file=model))
+        checkpoint.findings.append(rules.NO_PARTNER.finding(f"no optimizer file covers {shorten(unowned)}", file=model))
     if any(optimizer.state for optimizer in checkpoint.optimizers):
         message = "it has optimizer history, which BigDL itself discards when it resumes"
         checkpoint.findings.append(rules.HISTORY_IGNORED.finding(message, file=model))

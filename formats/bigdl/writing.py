@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     concat,
     dtypes,
     faults,
-    some,
+    shorten,
     zeros,
 )
 
@@ -159,7 +159,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
     history = [key for key, *_, slot in checkpoint.slots() if slot not in COMMON_SLOTS]
     if lost := [key for key in (*history, *checkpoint.nested_state()) if key not in kept]:
         report.lose(
-            f"BigDL starts every run without optimizer history, so {some(lost)} cannot be kept",
+            f"BigDL starts every run without optimizer history, so {shorten(lost)} cannot be kept",
             "Pass --weights-only to leave it, and the step, behind.",
         )
     if table := template.state or next((method.fields["state"] for method in template.methods.values()), None):

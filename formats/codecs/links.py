@@ -15,7 +15,7 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     rearrange,
-    some,
+    shorten,
     sort_groups,
     weighted_sum,
     zeros,
@@ -123,7 +123,7 @@ def from_torch_form(
     used = {*owner_of.values(), *addends.values()}
     unexpected = [name for name in checkpoint.weights if name not in used]
     if counters := [name for name in unexpected if name.endswith(BATCH_COUNTER)]:
-        report.add("dropped", f"{some(counters)}, which only PyTorch's batch norm keeps")
+        report.add("dropped", f"{shorten(counters)}, which only PyTorch's batch norm keeps")
     _check_keys(missing, [name for name in unexpected if not name.endswith(BATCH_COUNTER)], report)
     for alias, owner in ties.items():
         if owner_of.get(alias, owner_of[owner]) != owner_of[owner]:
@@ -144,13 +144,13 @@ def from_torch_form(
 def _check_keys(missing: list[str], unexpected: list[str], report: Report) -> None:
     """Refuse missing keys, so that no template value survives, and report unexpected keys as a loss."""
     if missing:
-        others = f" The source has {some(unexpected)}, for which the template has no place." if unexpected else ""
+        others = f" The source has {shorten(unexpected)}, for which the template has no place." if unexpected else ""
         raise RefusedError(
-            f"the source lacks {some(missing)}, which the template needs",
+            f"the source lacks {shorten(missing)}, which the template needs",
             remedy=f"Use a template of the same model, or match the names with --names torch or --rename.{others}",
         )
     if unexpected:
-        report.lose(f"the template has no place for {some(unexpected)}", "Leave them out with --exclude.")
+        report.lose(f"the template has no place for {shorten(unexpected)}", "Leave them out with --exclude.")
 
 
 def _untie(checkpoint: Checkpoint) -> Checkpoint:

@@ -30,8 +30,8 @@ from ckpttool.adapter import (
     faults,
     read_ahead,
     require_ranks,
+    shorten,
     size_of,
-    some,
     tree_json,
     zeros,
 )
@@ -105,7 +105,7 @@ class Contents:
         (first, self.entries[key]), *others = by_rank
         if differing := [rank for rank, value in others if comparable(value) != comparable(self.entries[key])]:
             self.variants[key] = by_rank
-            message = f"rank {some(differing)} stored another value than rank {first}, whose value is used"
+            message = f"rank {shorten(differing)} stored another value than rank {first}, whose value is used"
             is_step = re.search(r"(^|[._])(step|iteration|last_epoch)$", key) and not re.search("data|load", key)
             rule = faults.STEP_MISMATCH if is_step else faults.REPLICAS_DRIFTED
             self.findings.append(rule.finding(message, file=folder, tensor=key))
@@ -140,13 +140,15 @@ def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
             by_file[blob.file].append(BlobRequest(key, entry.dtype, blob))
     ranks = {name: _rank_of(name) for name in by_file}
     if missing := sorted((name for name in by_file if not (folder / name).is_file()), key=ranks.__getitem__):
-        message = f"the index needs {some(missing)}, of rank {some(dict.fromkeys(ranks[name] for name in missing))}"
+        message = (
+            f"the index needs {shorten(missing)}, of rank {shorten(dict.fromkeys(ranks[name] for name in missing))}"
+        )
         raise faults.RANK_MISSING.error(f"the file is missing: {message}", file=folder / missing[0])
     # A rank with nothing to store leaves an empty file.
     idle = [int(m[1]) for m, file in folder.matches(DATA_FILE) if m[0] not in ranks and not file.source().size]
     contents.ranks = max([0, *ranks.values(), *idle]) + 1
     if stray := [file for file in folder.glob("*.distcp") if file.name not in ranks and file.source().size]:
-        message = f"the index does not use {some(file.name for file in stray)}"
+        message = f"the index does not use {shorten(file.name for file in stray)}"
         contents.findings.append(UNINDEXED_FILE.finding(message, file=stray[0]))
 
     reader = BlobReader(_cannot_be_tied if metadata_only and not folder.is_local else None)

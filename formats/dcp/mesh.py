@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, some
+from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, shorten
 from ckpttool.architectures import place, rules_for
 
 from ..codecs.rank_files import stage_sizes
@@ -29,7 +29,9 @@ class Chunker:
             if rule and rule.split is not None and self._shapes[name]:
                 self._axes[name] = rule.split % len(self._shapes[name])
         if uncovered := [name for name, rule in chosen.items() if rule is None]:
-            message = f"no split rule covers {some(uncovered)}, so --tp does not cut them; they still load on any mesh"
+            message = (
+                f"no split rule covers {shorten(uncovered)}, so --tp does not cut them; they still load on any mesh"
+            )
             request.report.add("note", message)
 
     def cut(self, tensor: Tensor, weight: str | None) -> Sharded:

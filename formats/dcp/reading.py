@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     faults,
     item,
     map_tree,
-    some,
+    shorten,
     tree_json,
     walk,
 )
@@ -177,7 +177,8 @@ def _stale_ranks(contents: Contents, folder: Location) -> Iterator[Finding]:
             usual = max(Counter(step_of.values()).items(), key=lambda pair: pair[::-1])[0]
             stale = sorted(rank for rank, step in step_of.items() if step != usual)
             message = (
-                f"the optimizer is at step {step_of[stale[0]]:g} on rank {some(stale)}, and at {usual:g} on the others"
+                f"the optimizer is at step {step_of[stale[0]]:g} on rank {shorten(stale)}, and at {usual:g} on "
+                "the others"
             )
             rule = faults.STEP_MISMATCH if sum(len(by_rank[rank]) for rank in stale) > 1 else STEPS_BY_RANK
             yield rule.finding(message, file=next(by_rank[stale[0]][0].views()).source)

@@ -23,7 +23,7 @@ from ckpttool.adapter import (
     map_tree,
     merge_optimizers,
     require_names,
-    some,
+    shorten,
     unknown_choice,
     with_masters_as_weights,
 )
@@ -80,7 +80,7 @@ def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
 def _complete_optimizer(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     report, groups = request.report, torch_groups(optimizer, checkpoint, "dcp.load", request.report)
     if len(groups) > 1:
-        sizes = some(len(group.params) for group in groups)
+        sizes = shorten(len(group.params) for group in groups)
         report.add(
             "note", f"the optimizer has groups of {sizes} parameters; the one that loads it needs the same groups"
         )
@@ -226,7 +226,7 @@ def _apply_nesting(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
         before, after = (tuple(key.split(".")) if key else () for key in (old, new))
         below = [key for key, path in paths.items() if tuple(map(str, path[: len(before)])) == before]
         if not (equals and below) or any(not after and len(paths[key]) == len(before) for key in below):
-            tops = some(dict.fromkeys(path[0] for path in paths.values()), 8)
+            tops = shorten(dict.fromkeys(path[0] for path in paths.values()), 8)
             raise UsageError(f"--nest {move} is not OLD=NEW with OLD a key of the output", remedy=f"Its keys: {tops}.")
         result |= {key: (*after, *paths[key][len(before) :]) for key in below}
     return result
@@ -237,7 +237,7 @@ def _require_every_rank(entries: Mapping[str, Any], request: WriteRequest) -> No
     ranks = {match[0]: int(match[1]) for key in entries if (match := re.match(r".*\bdp_rank_([0-9]{1,9})\b", key))}
     if request.resharding and request.layout.dp and ranks and set(ranks.values()) != set(range(request.layout.dp)):
         request.report.lose(
-            f"{some(ranks)} hold each rank's own state, which cannot be divided among {request.layout.dp} ranks",
+            f"{shorten(ranks)} hold each rank's own state, which cannot be divided among {request.layout.dp} ranks",
             "The resumed run must leave these keys out of what it loads.",
         )
 
@@ -246,7 +246,7 @@ def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: Writ
     report = request.report
     lost = [name for name in checkpoint.native if name != NATIVE or native is None]
     if request.with_state and [name for name in lost if name != NATIVE or checkpoint.optimizers]:
-        report.add("dropped", f"whatever only {some(lost)} has a place for")
+        report.add("dropped", f"whatever only {shorten(lost)} has a place for")
     if native and len(checkpoint.trainer.rng) > 1 and not isinstance(native["tree"].get("rng"), tuple):
         report.add("dropped", "the RNG state of every rank but the first: DCP has one value for a key")
     if checkpoint.naming:

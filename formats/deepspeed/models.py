@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     faults,
     limits,
     require_ranks,
-    some,
+    shorten,
 )
 
 from ..torch.container import load_file, load_files
@@ -225,7 +225,7 @@ class ModelFiles:
                 if name in buffers and all(getattr(copy, "shape", None) == stored.shape for _, copy in copies):
                     checkpoint.replicas.append(Replicas(f"model/{name}", copies, faults.STATISTICS_DIFFER))
         if lacking := [name for name in (*masters, *frozen) if name not in named]:
-            raise faults.MALFORMED.error(f"its module lacks the parameter {some(lacking)}", file=path)
+            raise faults.MALFORMED.error(f"its module lacks the parameter {shorten(lacking)}", file=path)
 
     def _join_frozen(self, name: str, shape: Shape) -> Tensor:
         layout = Zero3SubGroup({name: shape}, self.ranks)

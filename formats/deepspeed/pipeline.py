@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, ReadRequest, Replicas, Tensor, cast, faults, some
+from ckpttool.adapter import Checkpoint, Group, Optimizer, ReadRequest, Replicas, Tensor, cast, faults, shorten
 
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors
@@ -148,7 +148,7 @@ def _require_layers(optimizer: Optimizer, models: ModelFiles) -> None:
     shapes = (_shape(optimizer.state.get(name, {})) for name in optimizer.unnamed)
     if lacking := Counter(filter(None, shapes)) - Counter(tensor.shape for tensor in weights.values()):
         message = (
-            f"the optimizer has state of shape {some(map(list, lacking))} for no weight: a layer's file is missing"
+            f"the optimizer has state of shape {shorten(map(list, lacking))} for no weight: a layer's file is missing"
         )
         raise faults.FILE_MISSING.error(message, file=models.tag)
 

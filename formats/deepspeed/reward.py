@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     missing_fact,
     rename_weights,
     require_names,
-    some,
+    shorten,
     sort_groups,
 )
 from ckpttool.architectures import model_classes
@@ -98,7 +98,7 @@ def _classifier_prefix(checkpoint: Checkpoint) -> str:
     prefixes = {name.partition(".")[0] + "." for name in checkpoint.weights if name != _SCORE}
     if score is None or len(prefixes) != 1:
         expected = f"{_VALUE_HEAD} or {_SCORE}, with no bias, beside one backbone"
-        raise RefusedError(f"it is no reward model: expected {expected}, found {some(sorted(prefixes), 5)}")
+        raise RefusedError(f"it is no reward model: expected {expected}, found {shorten(sorted(prefixes), 5)}")
     if score.ndim != 2 or score.shape[0] != 1:
         raise RefusedError(f"a reward model has one label, but its shape is {list(score.shape)}", tensor=_SCORE)
     return prefixes.pop()

@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     expect,
     faults,
     load_into_memory,
-    some,
+    shorten,
     walk,
 )
 
@@ -224,13 +224,13 @@ def _slots(
                 if isinstance(node, Tensor) and path[0] != "master" and (len(path) > 1 or path[0] in flat)
             }
         message = (
-            f"the optimizer's {some(opaque)} cannot be divided among parameters, so its state is shown rank by rank"
+            f"the optimizer's {shorten(opaque)} cannot be divided among parameters, so its state is shown rank by rank"
         )
         checkpoint.findings.append(rules.OPAQUE_STATE.finding(message, file=paths[0]))
     state: dict[str, dict[str, Any]] = {name: {} for name in buffer.shapes}
     for slot in ["master"] if opaque else dict.fromkeys(slot for entry in entries for slot in entry):
         if slot in flat or slot == "master" or slot not in first:
-            what = f"{slot} of the group with {some(buffer.shapes, 1)}"
+            what = f"{slot} of the group with {shorten(buffer.shapes, 1)}"
             values = buffer.join(check_partitions([entry.get(slot) for entry in entries], paths, lengths, what))
         else:
             values = dict.fromkeys(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
-from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, follows, require_scalar, some, zeros
+from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, has_shape_of, require_scalar, shorten, zeros
 
 from ..codecs.pickles.numpy_values import number
 from .target import Target
@@ -14,7 +14,7 @@ from .target import Target
 
 def master_of(name: str, target: Target) -> Tensor:
     weight, master = target.checkpoint.weights[name], target.optimizer.state.get(name, {}).get("master")
-    return cast(master if master and follows(master, weight) else weight, dtypes.FLOAT32, name)
+    return cast(master if master and has_shape_of(master, weight) else weight, dtypes.FLOAT32, name)
 
 
 def flat_slots(names: Sequence[str], target: Target) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:
@@ -25,11 +25,11 @@ def flat_slots(names: Sequence[str], target: Target) -> tuple[dict[str, Any], di
     tensors = {"master": {name: master_of(name, target) for name in names}}
     for slot in dict.fromkeys(slot for entry in entries.values() for slot in entry if slot != "master"):
         values = {name: entry[slot] for name, entry in entries.items() if slot in entry}
-        if slot != "step" and all(follows(value, weights[name]) for name, value in values.items()):
+        if slot != "step" and all(has_shape_of(value, weights[name]) for name, value in values.items()):
             types = {value.dtype for value in values.values()}
             dtype = types.pop() if len(types) == 1 else dtypes.FLOAT32
             if lacking := [name for name in names if name not in values]:
-                report.add("made up", f"zero {slot} for {some(lacking)}, which had no gradient yet")
+                report.add("made up", f"zero {slot} for {shorten(lacking)}, which had no gradient yet")
             tensors[slot] = {
                 name: cast(values[name], dtype, name) if name in values else zeros(dtype, weights[name].shape)
                 for name in names
@@ -47,7 +47,7 @@ def _one_scalar(slot: str, values: dict[str, Any], target: Target) -> Any:
         require_scalar(name, slot, value)
     distinct = {number(value): value for value in {id(value): value for value in values.values()}.values()}
     if len(distinct) > 1:
-        listed = some(sorted(map(str, distinct)))
+        listed = shorten(sorted(map(str, distinct)))
         target.request.report.lose(
             f"a flat buffer has one {slot}, but its parameters have {listed}; the highest is kept"
         )

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from ckpttool.adapter import Ordered, OutputFile, RefusedError, UsageError, even_sizes, limits, require_names, some
+from ckpttool.adapter import Ordered, OutputFile, RefusedError, UsageError, even_sizes, limits, require_names, shorten
 
 from ..torch.container import save
 from .layer_names import TIED, prefix_of, state_dict_name
@@ -92,7 +92,7 @@ class Layers:
     def _require_places(self) -> None:
         if unplaced := [prefix for prefix in self.prefixes if prefix not in self.uses]:
             raise RefusedError(
-                f"nothing says which layers use {some(unplaced)}", remedy="Pass --tied-layers, like 0,8."
+                f"nothing says which layers use {shorten(unplaced)}", remedy="Pass --tied-layers, like 0,8."
             )
 
     def stage_members(self) -> Members:
@@ -159,7 +159,7 @@ class Layers:
         (prefix, *others) = hidden
         on_stages = sum(prefix in held for held in self.stage_prefixes)
         if others or prefix not in self.stage_prefixes[-1] or on_stages > len(self.uses[prefix]) + 1:
-            message = f"nothing says at which layers {some(sorted(hidden))} is used again"
+            message = f"nothing says at which layers {shorten(sorted(hidden))} is used again"
             raise RefusedError(message, remedy="Pass --tied-layers for each tie, like 0,8.")
         last = bounds[-1] - 1 if bounds else count
         self.uses[prefix] = [*self.uses[prefix], last]

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     locate,
     rename_weights,
     require_names,
-    some,
+    shorten,
     sort_groups,
 )
 from ckpttool.architectures import LiveNames, order_to_write, parameters
@@ -133,7 +133,7 @@ class Target:
             # DeepSpeed's own optimizers read this from each group, with no default.
             groups = [Group(p, {"bias_correction": s.get("correct_bias", True), **s}) for p, s in groups]
         if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
-            raise RefusedError(f"the optimizer trains {some(unknown)}, which the model lacks")
+            raise RefusedError(f"the optimizer trains {shorten(unknown)}, which the model lacks")
         groups = [Group(names, g.settings) for g in groups if (names := self._trainable_params(g, optimizer))]
         return self._sort_params(replace(optimizer, groups=groups))
 
@@ -142,7 +142,7 @@ class Target:
         stateless = [name for name in group.params if not optimizer.state.get(name)]
         if not (stateless and optimizer.state and self.stage) or TRAINER in self.checkpoint.native:
             return group.params
-        self.request.report.add("assumed", f"{some(stateless)} is frozen, since the optimizer has no state for it")
+        self.request.report.add("assumed", f"{shorten(stateless)} is frozen, since the optimizer has no state for it")
         return [name for name in group.params if optimizer.state.get(name)]
 
     def _sort_params(self, optimizer: Optimizer) -> Optimizer:

@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     cast,
     faults,
     file_of,
-    some,
+    shorten,
 )
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
@@ -115,7 +115,7 @@ def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Findi
         ours, theirs = pairs[wrong[0]]
         rule = faults.REPLICAS_DIFFER if theirs.numel else rules.UNGATHERED
         cause = "" if theirs.numel else ": ZeRO-3 saved its placeholders without gathering them"
-        message = f"the folder's copy of {some(wrong)} has shape {list(theirs.shape)}, not {list(ours.shape)}{cause}"
+        message = f"the folder's copy of {shorten(wrong)} has shape {list(theirs.shape)}, not {list(ours.shape)}{cause}"
         yield rule.finding(message, file=file_of(theirs) or folder, tensor=wrong[0], remedy=remedy)
     for name, (ours, theirs) in pairs.items():
         if ours.shape == theirs.shape and ours.dtype.is_float == theirs.dtype.is_float:

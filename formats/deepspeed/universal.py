@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     cast,
     dtypes,
     faults,
-    some,
+    shorten,
 )
 
 from ..torch.container import load_files, save
@@ -88,7 +88,7 @@ def parameter_files(target: Target) -> Iterator[OutputFile]:
                 "a stage 3 universal checkpoint holds Adam's two moments only", remedy="Use --to deepspeed."
             )
         if others := scalars.keys() - {"step"}:
-            request.report.lose(f"a universal checkpoint has no place for the optimizer's {some(sorted(others))}")
+            request.report.lose(f"a universal checkpoint has no place for the optimizer's {shorten(sorted(others))}")
         for name in buffer.shapes:
             if "/" in name or "\0" in name or not name.strip("."):
                 raise RefusedError(
@@ -107,7 +107,9 @@ def parameter_files(target: Target) -> Iterator[OutputFile]:
         if len(steps) > 1 and isinstance(steps[0]["step"], Tensor):
             request.report.add("note", SHARED_STEP)
     if frozen := frozen_weights(target.checkpoint, target.buffers()):
-        request.report.add("note", f"DeepSpeed's universal loader leaves frozen weights as initialised: {some(frozen)}")
+        request.report.add(
+            "note", f"DeepSpeed's universal loader leaves frozen weights as initialised: {shorten(frozen)}"
+        )
     yield OutputFile("zero/optimizer_state.pt", save(shared, request))
 
 
@@ -115,7 +117,7 @@ def _common_settings(param_groups: list[dict[str, Any]], target: Target) -> list
     """Only the settings that all groups share, since stage 3's loader applies the first group's to all."""
     if differing := differing_settings(param_groups):
         message = (
-            f"the groups differ in {some(differing)}, which the resuming script must set, as stage 3 cannot load it"
+            f"the groups differ in {shorten(differing)}, which the resuming script must set, as stage 3 cannot load it"
         )
         target.request.report.add("note", message)
     return [{key: value for key, value in group.items() if key not in differing} for group in param_groups]

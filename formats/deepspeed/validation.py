@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ckpttool.adapter import Check, Checkpoint, Finding, Location, Tensor, some
+from ckpttool.adapter import Check, Checkpoint, Finding, Location, Tensor, shorten
 
 from . import folders, rules
 from .settings import setting
@@ -29,12 +29,12 @@ def findings(checkpoint: Checkpoint, path: Location, universal: bool) -> Iterato
         return
     stored = {stored: ours for ours, stored in native["wrapped"].items()}
     if frozen := frozen_weights(checkpoint, {stored.get(name, name) for name in native["buffers"]}):
-        yield rules.UNIVERSAL_LOADER.finding(f"the frozen {some(frozen)} will keep their initial values", file=path)
+        yield rules.UNIVERSAL_LOADER.finding(f"the frozen {shorten(frozen)} will keep their initial values", file=path)
     entries = (slots for optimizer in checkpoint.optimizers for slots in optimizer.state.values())
     if checkpoint.layout.zero == 3 and len(groups) > 1 and isinstance(next(entries, {}).get("step"), Tensor):
         yield rules.UNIVERSAL_LOADER.finding(SHARED_STEP, file=path)
     if overridden := native.get("overridden_settings"):
-        message = f"the groups differ in {some(overridden)}, but at stage 3 all will get the first group's"
+        message = f"the groups differ in {shorten(overridden)}, but at stage 3 all will get the first group's"
         yield rules.UNIVERSAL_LOADER.finding(message, file=path)
 
 

@@ -15,8 +15,8 @@ from ckpttool.adapter import (
     Tensor,
     WriteRequest,
     dtypes,
-    follows,
-    some,
+    has_shape_of,
+    shorten,
     zeros,
 )
 from ckpttool.architectures import drop_files
@@ -75,10 +75,10 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
         for name, weight in weights.items()
         if weight
         and weight.dtype != dtypes.FLOAT32
-        and not follows(optimizer.state.get(name, {}).get("master"), weight)
+        and not has_shape_of(optimizer.state.get(name, {}).get("master"), weight)
     ]
     if rounded:
-        report.add("made up", f"fp32 master weights, widened from the 16-bit weights, for {some(rounded)}")
+        report.add("made up", f"fp32 master weights, widened from the 16-bit weights, for {shorten(rounded)}")
 
 
 def _tag_files(target: Target) -> Iterator[OutputFile]:

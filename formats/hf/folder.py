@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, read_ahead, some, walk
+from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, read_ahead, shorten, walk
 from ckpttool.architectures import implied_ties
 
 from ..codecs.magic import is_torch_file
@@ -54,7 +54,7 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
         )
     dcp_shards.require_consolidated(folder)
     others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".h5"))]
-    remedy = f"If {some(others)} holds them, give that file as the path." if others else None
+    remedy = f"If {shorten(others)} holds them, give that file as the path." if others else None
     raise faults.FILE_MISSING.error(
         f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder, remedy=remedy
     )
@@ -97,7 +97,7 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
         wanted.setdefault(file, []).append(name)
     if absent := [file for file in wanted if not (folder / file).is_file()]:
         raise faults.FILE_MISSING.error(
-            f"{index.name} names the shard {some(absent)}, which is missing", file=folder / absent[0]
+            f"{index.name} names the shard {shorten(absent)}, which is missing", file=folder / absent[0]
         )
     file_of_name: dict[str, str] = {}
     files = sorted(wanted)
@@ -106,7 +106,7 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
         found = read_weight_file(path, checkpoint)
         remedy = "The shard is from another save; copy the folder again."
         if lacking := sorted(set(wanted[file]).difference(found)):
-            message = f"{index.name} puts {some(lacking)} in this shard, which lacks it"
+            message = f"{index.name} puts {shorten(lacking)} in this shard, which lacks it"
             raise faults.INDEX_CONFLICT.error(message, file=folder / file, tensor=lacking[0], remedy=remedy)
         for name in found:
             if file_of_name.setdefault(name, file) != file:
@@ -115,5 +115,5 @@ def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> N
                 )
     counted = {match[1] for file in wanted if (match := re.search(r"-of-0*(\d+)\.", file))}
     if counted and counted != {str(len(wanted))}:
-        message = f"it names {len(wanted)} shards, whose own names count {some(sorted(counted))}"
+        message = f"it names {len(wanted)} shards, whose own names count {shorten(sorted(counted))}"
         checkpoint.findings.append(faults.INDEX_CONFLICT.finding(message, file=index))

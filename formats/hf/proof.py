@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, some
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, shorten
 from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
@@ -27,7 +27,7 @@ LIVE_ADAPTER = Rule(
 
 def adapter_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
     if live := [name for name in checkpoint.weights if _LIVE_ADAPTER.search(name)]:
-        message = f"{some(live, 2)} have the adapter's name in them, so PEFT would leave the adapter untrained"
+        message = f"{shorten(live, 2)} have the adapter's name in them, so PEFT would leave the adapter untrained"
         yield LIVE_ADAPTER.finding(message, file=checkpoint.path)
 
 
@@ -60,7 +60,7 @@ def _require_own_code(checkpoint: Checkpoint, config: Mapping[str, Any], request
     absent = sorted(files - checkpoint.files.keys())
     if absent and best_fit({**config, "auto_map": None}, _shapes(checkpoint)) is None:
         request.report.lose(
-            f"the config builds the model from {some(absent)}, which the output would lack",
+            f"the config builds the model from {shorten(absent)}, which the output would lack",
             "Pass --config with the model's original folder.",
         )
 
@@ -71,7 +71,7 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
     if wrapped := [name for name in shapes if not _PEFT_PARTS.isdisjoint(name.split("."))]:
         if not request.with_state:
             raise RefusedError(
-                f"{some(wrapped, 2)} are a model's names with PEFT's adapter inside, which transformers cannot load",
+                f"{shorten(wrapped, 2)} are a model's names with PEFT's adapter inside, which transformers cannot load",
                 remedy=f"Save it with PEFT's save_pretrained or merge_and_unload. {_TENSORS_ALONE}",
             )
         return

@@ -14,7 +14,7 @@ from ckpttool.adapter import (
     WriteRequest,
     json_file,
     parse_size,
-    some,
+    shorten,
 )
 from ckpttool.architectures import complete_config, implied_ties, portable_config
 
@@ -47,7 +47,7 @@ def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         return tied
     if checkpoint.optimizers and "scale_decoder_outputs" not in config:
         raise RefusedError(
-            f"tie_word_embeddings is false, but {some(dict(shared))} was trained as one with the embedding",
+            f"tie_word_embeddings is false, but {shorten(dict(shared))} was trained as one with the embedding",
             remedy="Pass --assume tie_word_embeddings=true to resume, or --weights-only for an untied copy.",
         )
     return config
@@ -69,7 +69,9 @@ def weight_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFi
     # safetensors cannot tie: a name that transformers ties by itself is left out, and any other is a copy.
     aliases = {alias: owner for alias, owner in checkpoint.ties.items() if as_torch or restored.get(alias) != owner}
     if aliases and not as_torch:
-        request.report.add("note", f"tied tensors that the config does not tie are written as copies: {some(aliases)}")
+        request.report.add(
+            "note", f"tied tensors that the config does not tie are written as copies: {shorten(aliases)}"
+        )
     shards = _shards(checkpoint.weights, parse_size(request.options.get("max_shard_size", _DEFAULT_SHARD_SIZE)))
     for alias, owner in aliases.items():
         next(shard for shard in shards if owner in shard)[alias] = checkpoint.weights[owner]

@@ -7,7 +7,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 
-from ckpttool.adapter import ADAMS, Checkpoint, Finding, Location, Rule, Tensor, faults, some
+from ckpttool.adapter import ADAMS, Checkpoint, Finding, Location, Rule, Tensor, faults, shorten
 from ckpttool.architectures import LiveNames, parameter_orders
 
 from ..codecs.model_folder import ADAPTER_FILES
@@ -112,8 +112,8 @@ def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
     if skipped := native["not loadable"] or native["not loaded"]:
         rewrite = f"`ckpttool convert {shlex.quote(str(folder))} DST --to hf-trainer` writes a copy that resumes."
         yield NOT_LOADED.finding(
-            f"Trainer saved {some(skipped, 2)} under other names than it loads, so a resume leaves them as the script "
-            "built them",
+            f"Trainer saved {shorten(skipped, 2)} under other names than it loads, so a resume leaves them as "
+            "the script built them",
             file=folder,
             remedy=FROM_PRETRAINED if native["not loadable"] else rewrite,
         )
@@ -155,7 +155,9 @@ def _optimizer_entries(checkpoint: Checkpoint, folder: Location) -> Iterator[Fin
         shapes = Counter(moment.shape for moment in moments if isinstance(moment, Tensor))
         surplus = min((shapes - Counter(t.shape for t in model.weights.values()) for model in models), key=len)
         if surplus and parameter_orders(checkpoint) and optimizer.kind in ADAMS and _is_plain(checkpoint):
-            message = f"the optimizer has more entries than the model has weights of shape {some(map(list, surplus))}"
+            message = (
+                f"the optimizer has more entries than the model has weights of shape {shorten(map(list, surplus))}"
+            )
             yield OTHER_MODEL.finding(message, file=folder)
         else:
             yield OTHER_ORDER.finding(str(optimizer.named_by), file=folder)
@@ -170,7 +172,7 @@ def _is_plain(checkpoint: Checkpoint) -> bool:
 def _state(checkpoint: Checkpoint, file: Location) -> Iterator[Finding]:
     state = checkpoint.native[NATIVE]["state"]
     if unknown := sorted(state.keys() - _STATE_KEYS):
-        yield UNKNOWN_STATE_KEY.finding(f"Trainer does not know {some(unknown)}", file=file)
+        yield UNKNOWN_STATE_KEY.finding(f"Trainer does not know {shorten(unknown)}", file=file)
     if type(state.get("train_batch_size")) is not int:
         yield faults.MALFORMED.finding("it has no train_batch_size, which Trainer needs to resume", file=file)
     norms = [fields(entry)["grad_norm"] for entry in state.get("log_history") or () if "grad_norm" in fields(entry)]

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     dtypes,
     full,
     require_names,
-    some,
+    shorten,
     torch_switches,
     zero_moments,
 )
@@ -84,16 +84,17 @@ def _regroup(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest
     if unexpected := [
         name for name in {**settings, **optimizer.state} if checkpoint.ties.get(name, name) not in placed
     ]:
-        report.lose(f"the optimizer has state for {some(unexpected)}, which Trainer's model has no parameter for")
+        report.lose(f"the optimizer has state for {shorten(unexpected)}, which Trainer's model has no parameter for")
     if frozen := [name for names in lists for name in names if name not in settings]:
-        report.add("note", f"the optimizer leaves out {some(frozen)}: freeze the same parameters to resume")
+        report.add("note", f"the optimizer leaves out {shorten(frozen)}: freeze the same parameters to resume")
     groups = []
     for names in ([name for name in names if name in settings] for names in lists):
         first = settings[names[0]] if names else {**converted[0].settings, "weight_decay": 0.0}
         if other := next((name for name in names if settings[name] != first), None):
             keys = [key for key in {**first, **settings[other]} if first.get(key) != settings[other].get(key)]
             report.lose(
-                f"Trainer puts {names[0]} and {other} in one group, but their {some(keys)} differ; the first's is kept",
+                f"Trainer puts {names[0]} and {other} in one group, but their {shorten(keys)} differ; the "
+                "first's is kept",
                 "For an optimizer of your own, give its groups with --param-order.",
             )
         groups.append(Group(names, dict(first)))
@@ -147,7 +148,8 @@ def _groups_by_name(checkpoint: Checkpoint, names: list[str]) -> tuple[list[str]
     vectors = [name for name in decayed if name.endswith(".weight") and name in weights and weights[name].ndim == 1]
     if unclear := [name for name in vectors if name.removesuffix("weight") + "running_mean" not in weights]:
         raise RefusedError(
-            f"Trainer's groups depend on whether {some(unclear)} belongs to a LayerNorm, which the files do not show",
+            f"Trainer's groups depend on whether {shorten(unclear)} belongs to a LayerNorm, which the files "
+            "do not show",
             remedy="Pass --param-order with two JSON lists: the decayed parameters, then the biases and LayerNorms.",
         )
     return decayed, not_decayed

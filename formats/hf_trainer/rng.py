@@ -7,7 +7,7 @@ import random
 import struct
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Report, Tensor, counted, from_bytes, some
+from ckpttool.adapter import Checkpoint, Report, Tensor, from_bytes, pluralize, shorten
 
 _HOST = ("python", "numpy", "cpu")
 _TWISTER_WORDS = 624
@@ -41,7 +41,7 @@ def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[
     if checkpoint.trainer.rng and not known:
         report.add("dropped", "RNG state, which is in another framework's terms")
     elif len(old) > count:
-        report.add("dropped", f"the RNG state of {counted(len(old) - count, 'rank')} that the new run does not have")
+        report.add("dropped", f"the RNG state of {pluralize(len(old) - count, 'rank')} that the new run does not have")
     origin = hashlib.sha256(known[0]["cpu"].tobytes() if known else b"").hexdigest()
     first_seed = int(hashlib.sha256(f"{origin} {checkpoint.trainer.step}".encode()).hexdigest()[:8], 16)
     states, new, streams = [], [], set()
@@ -55,7 +55,7 @@ def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[
             states.append(_new_state((first_seed + rank) % 2**32, tree or (known[0] if known else {}), count, report))
             new.append(rank)
     if new:
-        report.add("made up", f"RNG state for rank {some(new, 6)}, each seeded differently")
+        report.add("made up", f"RNG state for rank {shorten(new, 6)}, each seeded differently")
     if len(old) != count or new:
         report.add("note", "random numbers, such as dropout masks, will not be those of the uninterrupted run")
     return states

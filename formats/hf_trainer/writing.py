@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     in_torch_terms,
     json_file,
     require_names,
-    some,
+    shorten,
     unknown_choice,
     with_masters_as_weights,
 )
@@ -144,7 +144,7 @@ def _to_live_names(checkpoint: Checkpoint, target: _Target, request: WriteReques
     source_version = checkpoint.native.get(NATIVE, {}).get("version")
     live = names.to_live(checkpoint)
     if skipped := [name for name in names.unknown if name not in live.weights]:
-        message = f"a resume skips {some(skipped, 2)}, which ckpttool cannot put together from the saved tensors"
+        message = f"a resume skips {shorten(skipped, 2)}, which ckpttool cannot put together from the saved tensors"
         request.report.lose(message, FROM_PRETRAINED)
     newest = live if target.version == 5 else LiveNames(checkpoint).to_live(checkpoint)
     if newest is checkpoint:
@@ -154,7 +154,8 @@ def _to_live_names(checkpoint: Checkpoint, target: _Target, request: WriteReques
     if live is not checkpoint:
         request.report.add(
             "note",
-            f"{some((name for name in live.weights if name not in checkpoint.weights), 2)} are written as transformers "
+            f"{shorten((name for name in live.weights if name not in checkpoint.weights), 2)} are written as "
+            "transformers "
             f"{target.version} holds them in memory, since a resume loads no other names; --transformers changes that",
         )
     return live

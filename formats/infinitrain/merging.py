@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from ckpttool.adapter import Checkpoint, Finding, Mesh, Replicas, Tensor, UnsupportedError, faults, limits, some
+from ckpttool.adapter import Checkpoint, Finding, Mesh, Replicas, Tensor, UnsupportedError, faults, limits, shorten
 
 from ..llmc.transformer import EMBEDDING, HEAD, MASK, MAX_LAYERS, POSITIONS, Model, Shape, in_layer
 from .order import Stage
@@ -102,7 +102,7 @@ class Merger:
         optional = (HEAD, MASK) if worker.header else (MASK,)
         needed = dict.fromkeys([*(name for name in shapes if not name.endswith(optional)), *first])
         if absent := [name for name in needed if name not in weights]:
-            message = f"it lacks {some(absent)}, which its rank must hold"
+            message = f"it lacks {shorten(absent)}, which its rank must hold"
             raise faults.SHARDS_DO_NOT_TILE.error(message, file=worker.path, tensor=absent[0], remedy=_SWAPPED)
         for name, tensor in weights.items():
             if name not in first:

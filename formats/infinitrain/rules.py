@@ -17,7 +17,7 @@ from ckpttool.adapter import (
     dtypes,
     faults,
     file_of,
-    some,
+    shorten,
 )
 
 from ..llmc.transformer import infer_model
@@ -98,9 +98,9 @@ def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding 
         message = f"with {layout} every model key must {'have' if expected else 'lack'} the prefix `module.`"
         yield WILL_NOT_LOAD.finding(message, file=path)
     if narrow := [key for key, tensor in checkpoint.tensors().items() if tensor.dtype != dtypes.FLOAT32]:
-        yield WILL_NOT_LOAD.finding(f"InfiniTrain's tensors are float32, unlike {some(narrow)}", file=path)
+        yield WILL_NOT_LOAD.finding(f"InfiniTrain's tensors are float32, unlike {shorten(narrow)}", file=path)
     if absent := [name for name in model.masks() if name not in checkpoint.weights]:
-        yield WILL_NOT_LOAD.finding(f"the attention mask {some(absent)} is missing", file=path)
+        yield WILL_NOT_LOAD.finding(f"the attention mask {shorten(absent)} is missing", file=path)
     if stored := {name: checkpoint.weights[name] for name in model.masks() if name in checkpoint.weights}:
         mask = causal_mask(model.positions or 0)
         for name, tensor in stored.items():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Mesh, RefusedError, UsageError, WriteRequest, limits, some, unknown_choice
+from ckpttool.adapter import Checkpoint, Mesh, RefusedError, UsageError, WriteRequest, limits, shorten, unknown_choice
 
 from ..llmc.transformer import HEAD, Model, infer_model
 from .order import Build
@@ -90,5 +90,5 @@ def _require_supported(model: Model, grid: Mesh, vpp: int, zero: int) -> None:
         possible = [tp for tp in range(1, min(known.values()) + 1) if not any(count % tp for count in known.values())]
         raise RefusedError(
             f"--tp {grid.tp} does not divide the {known[culprit]} {culprit}",
-            remedy=f"These degrees would work: {some(possible, 12)}.",
+            remedy=f"These degrees would work: {shorten(possible, 12)}.",
         )

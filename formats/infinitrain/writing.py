@@ -17,9 +17,9 @@ from ckpttool.adapter import (
     WriteRequest,
     adam_moments,
     cast,
-    counted,
     dtypes,
     full,
+    pluralize,
     round_up,
     zero_moments,
 )
@@ -117,12 +117,12 @@ def _weights(checkpoint: Checkpoint, target: Target, report: Report) -> dict[str
     precise = checkpoint.masters()
     wide = {name: cast(precise.get(name, t), dtypes.FLOAT32, name) for name, t in checkpoint.weights.items()}
     if precise:
-        report.add("cast", f"{counted(len(precise), 'tensor')} to float32, taken from the master weights")
+        report.add("cast", f"{pluralize(len(precise), 'tensor')} to float32, taken from the master weights")
     if count := sum(t.dtype != dtypes.FLOAT32 and name not in precise for name, t in checkpoint.weights.items()):
-        report.add("cast", f"{counted(count, 'tensor')} to float32")
+        report.add("cast", f"{pluralize(count, 'tensor')} to float32")
     absent = [name for name in target.model.masks() if name not in wide and target.mode != "bin"]
     if absent:
-        report.add("made up", f"{counted(len(absent), 'causal mask')}, which {NAME} stores as if they were weights")
+        report.add("made up", f"{pluralize(len(absent), 'causal mask')}, which {NAME} stores as if they were weights")
         wide |= dict.fromkeys(absent, causal_mask(target.model.positions or 0))
     return replace(checkpoint, weights=wide).with_aliases()
 

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     faults,
     item,
     natural_order,
-    some,
+    shorten,
     tree_json,
 )
 
@@ -78,7 +78,7 @@ def _shards(index: Location) -> Contents:
         shard = load((index.parent / name).open())
         if twice := shard.tensors.keys() & contents.tensors.keys():
             raise faults.INDEX_CONFLICT.error(
-                f"{some(sorted(twice))} is in another shard too", file=index.parent / name
+                f"{shorten(sorted(twice))} is in another shard too", file=index.parent / name
             )
         contents.tensors.update(shard.tensors)
         contents.findings.extend(shard.findings)
@@ -143,7 +143,7 @@ def _missing_variables(
     absent = min((shapes - available for shapes in wanted), key=Counter.total)
     # LoRA's factors have slots too, but are merged into their kernel when it is saved.
     if vectors := [list(shape) for shape in absent if len(shape) == 1]:
-        message = f"the optimizer has slots for more variables of shape {some(vectors)} than the file holds"
+        message = f"the optimizer has slots for more variables of shape {shorten(vectors)} than the file holds"
         yield VARIABLE_MISSING.finding(message, file=file)
 
 

@@ -20,7 +20,7 @@ from ckpttool.adapter import (
     file_of,
     missing_fact,
     require_ranks,
-    some,
+    shorten,
     stored,
     zeros,
 )
@@ -42,7 +42,7 @@ def read_dump(folder: Location, facts: Mapping[str, Any]) -> Checkpoint:
     if found := folder.matches(SAVED_WEIGHTS):
         form, matrices = "save_model", _read_save_model(found)
         if others := [name for name in folder.names() if name.startswith("train")]:
-            checkpoint.findings.append(rules.OLD_LAYOUT.finding(f"{some(others)} are not read", file=folder))
+            checkpoint.findings.append(rules.OLD_LAYOUT.finding(f"{shorten(others)} are not read", file=folder))
     elif (found := folder.matches(r"(.+)_rank(\d{1,9})\.bin")) and len(found) == len(folder.glob("*.bin")):
         form, matrices = "dump_weights, distributed_binary", _read_distributed(found, folder, facts)
     elif found := folder.matches(r"(.+)\.bin"):
@@ -138,7 +138,7 @@ def _choose_grids(grids: list[Grid], vector_blocks: set[int], facts: Mapping[str
     # Sharded weights look like a one-column grid, with a block on every rank, but are split by columns.
     ambiguous = len(grids) > 1 and all(grid.width == 1 and grid != default_grid(grid.ranks) for grid in matching)
     if ambiguous:
-        raise missing_fact(HEIGHT_FACT, f"to choose between the grids {some(grids)}")
+        raise missing_fact(HEIGHT_FACT, f"to choose between the grids {shorten(grids)}")
     return matching or [grid for grid in grids if vector_blocks <= {grid.ranks}]
 
 

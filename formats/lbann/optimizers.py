@@ -16,9 +16,9 @@ from ckpttool.adapter import (
     Report,
     Tensor,
     dtypes,
-    follows,
     full,
-    some,
+    has_shape_of,
+    shorten,
     to_number,
     weighted_sum,
 )
@@ -84,7 +84,7 @@ def _count_updates(checkpoint: Checkpoint, optimizer: Optimizer, members: Sequen
         if count is not None and count != optimizer.step:
             optimizer.state[name]["step"] = full(dtypes.FLOAT32, (), count)
     if step is not None and (other := [name for name in trained if counts[name] != step]):
-        message = f"Adam has made {counts[other[0]]} updates of {some(other)}, and the trainer {step}"
+        message = f"Adam has made {counts[other[0]]} updates of {shorten(other)}, and the trainer {step}"
         checkpoint.findings.append(rules.ADAM_POWERS.finding(message))
 
 
@@ -118,15 +118,19 @@ class SourceState:
                 tensor=record.name,
                 remedy="Use a template with the same optimizer, or pass --weights-only.",
             )
-        if unexpected := [slot for slot in present if slot not in record.slots or not follows(state[slot], weight)]:
-            self.report.lose(f"the template has no place for the optimizer's {some(unexpected)} of {record.name}")
+        if unexpected := [
+            slot for slot in present if slot not in record.slots or not has_shape_of(state[slot], weight)
+        ]:
+            self.report.lose(f"the template has no place for the optimizer's {shorten(unexpected)} of {record.name}")
         slots = {slot: state[slot] for slot in record.slots if slot in present and slot not in unexpected}
         if owner and "momentum_buffer" in slots and (scale := owner.rule.get("momentum_scale", 1)) != 1:
             if not scale:
                 self.report.lose("the momentum was scaled by a learning rate that is zero or unknown")
             slots["momentum_buffer"] = weighted_sum([slots["momentum_buffer"]], [1 / scale if scale else 0])
         if slots and (absent := [slot for slot in record.slots if slot not in slots]):
-            self.report.lose(f"the optimizer's {some(slots)} of {record.name} is of no use without its {some(absent)}")
+            self.report.lose(
+                f"the optimizer's {shorten(slots)} of {record.name} is of no use without its {shorten(absent)}"
+            )
             return []
         return list(slots.values())
 
@@ -152,12 +156,12 @@ class SourceState:
             self.report.lose("the source adds weight decay to the gradient, and LBANN's Adam cannot")
             given["weight_decay"] = 0.0
         if lost := [key for key in _UPDATE_SETTINGS if given.get(key) and key not in record.settings]:
-            self.report.lose(f"the template's {record.optimizer} has no setting for the source's {some(lost)}")
+            self.report.lose(f"the template's {record.optimizer} has no setting for the source's {shorten(lost)}")
         if owner and "beta1" in record.settings and not owner.rule.get("eps_before_correction"):
             self.report.add("note", "LBANN adds eps before Adam's bias correction: updates will differ slightly")
         settings = {key: given[key] for key in record.settings if isinstance(given.get(key), int | float)}
         if unknown := [key for key in record.settings if key not in settings and key not in _POWERS]:
-            self.report.add("assumed", f"the template's {some(unknown, 6)} for {record.optimizer}")
+            self.report.add("assumed", f"the template's {shorten(unknown, 6)} for {record.optimizer}")
         return settings
 
     def _updates(self, record: Weights) -> int:

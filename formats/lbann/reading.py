@@ -17,7 +17,7 @@ from ckpttool.adapter import (
     bytes_of,
     faults,
     require_ranks,
-    some,
+    shorten,
 )
 
 from ..codecs.patching import original_of
@@ -62,7 +62,7 @@ def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool
 
 def _require_one(found: list[Location], what: str, path: Location) -> Location:
     if len(found) > 1:
-        message = f"it holds several {what}: {some(folder.name for folder in found)}"
+        message = f"it holds several {what}: {shorten(folder.name for folder in found)}"
         raise UsageError(message, file=path, remedy=f"Give the folder of one, such as {found[0]}.")
     return found[0]
 
@@ -177,7 +177,9 @@ def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step)
     missing = [f"{name}.bin" for name in ("training_dc", "training_dr") if name not in small]
     missing += [f"{folders.RNG_FOLDER}/{name}" for name in rng.missing_files(trainer.rng, count or 1, step.distributed)]
     if missing:
-        message = f"{some(missing)} cannot be found; an exact resume needs every generator's state and the data order"
+        message = (
+            f"{shorten(missing)} cannot be found; an exact resume needs every generator's state and the data order"
+        )
         checkpoint.findings.append(rules.STATE_MISSING.finding(message, file=ranks[0]))
     parent = ranks[0].parent
     is_trainer = re.fullmatch(folders.DEFAULT_TRAINER, parent.name) or folders.Trainer([parent]).pointers()
@@ -202,7 +204,7 @@ def _context(folder: Location, ident: CheckpointId | None) -> small_files.Contex
 
 def _note_what_lbann_cannot_load(checkpoint: Checkpoint, files: Files) -> None:
     if sharded := [record.name for record in files[0][1].weights if record.sharded]:
-        message = f"{some(sharded)} are sharded; LBANN loads such weights, and crashes in the first step"
+        message = f"{shorten(sharded)} are sharded; LBANN loads such weights, and crashes in the first step"
         checkpoint.findings.append(rules.CANNOT_TRAIN.finding(message, file=files[0][0]))
     elif padded := [source for source, model in files if model.dialect.get("filler")]:
         message = "an empty block is followed by filler, where LBANN's loader loses its place"

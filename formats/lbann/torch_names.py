@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Report, some
+from ckpttool.adapter import Checkpoint, Report, shorten
 
 from ..codecs.links import TensorMapping, layer_description, to_torch_form
 
@@ -21,7 +21,7 @@ def from_tree(tree: Iterable[Sequence[Any]]) -> list[TensorMapping]:
 def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     links = from_tree(layer_description(checkpoint, "lbann", "links"))
     if unknown := [link.framework for link in links if link.framework == link.torch]:
-        report.add("note", f"{some(unknown)} belong to no layer that is known in PyTorch, and stay as they are")
+        report.add("note", f"{shorten(unknown)} belong to no layer that is known in PyTorch, and stay as they are")
     if frozen := checkpoint.native["lbann"]["frozen"]:
-        report.add("note", f"{some(link.torch for link in links if link.framework in frozen)} were frozen")
+        report.add("note", f"{shorten(link.torch for link in links if link.framework in frozen)} were frozen")
     return to_torch_form(checkpoint, links, report)

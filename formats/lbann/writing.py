@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     dtypes,
     faults,
     require_names,
-    some,
+    shorten,
     zeros,
 )
 
@@ -124,7 +124,7 @@ class _Model:
                 self.matrices.append((matrix, typed.reshape(*matrix.shape)))
             self.settings += entries.patches(record, native["step"], restarted=not slots)
         if restarted:
-            report.add("made up", f"zeros for the optimizer state of {some(restarted)}, which starts afresh")
+            report.add("made up", f"zeros for the optimizer state of {shorten(restarted)}, which starts afresh")
         if any(record.sharded for record in records):
             report.add("note", "LBANN crashes when it trains on from sharded weights, in its own checkpoints too")
 
@@ -183,7 +183,7 @@ def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int |
     size = batch_size or checkpoint.fact("mini_batch_size", "for the trainer's file")
     seeds = [checkpoint.facts.get(name, 0) for name in small_files.SEEDS]
     if unknown := [name for name in small_files.SEEDS if name not in checkpoint.facts]:
-        report.add("made up", f"0 for {some(unknown)}, which LBANN did not save; --assume gives them")
+        report.add("made up", f"0 for {shorten(unknown)}, which LBANN did not save; --assume gives them")
     return small_files.new_trainer(context_file, size, seeds)
 
 

@@ -14,9 +14,9 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     cast,
-    counted,
     faults,
     missing_fact,
+    pluralize,
     stored,
     zeros,
 )
@@ -100,6 +100,6 @@ def segments(checkpoint: Checkpoint, header: Header, report: Report) -> list[Seg
     weights, entries = checkpoint.with_aliases(), header.entries()
     for dtype in dict.fromkeys(entry.dtype for entry in entries):
         if count := sum(bool(e.name and e.dtype == dtype != weights[e.name].dtype) for e in entries):
-            report.add("cast", f"{counted(count, 'tensor')} to {dtype}, as version {header.version} stores them")
+            report.add("cast", f"{pluralize(count, 'tensor')} to {dtype}, as version {header.version} stores them")
     body = [cast(weights[e.name], e.dtype, e.name) if e.name else zeros(e.dtype, e.shape) for e in entries]
     return [header.pack(), *body]

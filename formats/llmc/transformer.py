@@ -15,7 +15,7 @@ from ckpttool.adapter import (
     drop_weights,
     missing_fact,
     rearrange,
-    some,
+    shorten,
 )
 from ckpttool.architectures import (
     LLAMA3_ROPE,
@@ -135,7 +135,7 @@ def infer_model(checkpoint: Checkpoint, framework: str) -> Model:
     found = recognise(checkpoint)
     if found is None or "llmc" not in found.family.namings:
         raise UnsupportedError(
-            f"{framework} holds only whole GPT-2 and Llama models, and {some(checkpoint.weights, 2)} are neither",
+            f"{framework} holds only whole GPT-2 and Llama models, and {shorten(checkpoint.weights, 2)} are neither",
             remedy="Do not rename or exclude the model's own tensors.",
         )
     sizes = dimensions(checkpoint)
@@ -159,19 +159,21 @@ def fit_to_model(checkpoint: Checkpoint, framework: str, report: Report) -> Chec
         checkpoint = replace(checkpoint, ties={**checkpoint.ties, HEAD: EMBEDDING})
     shapes, weights = model.shapes(), checkpoint.with_aliases()
     if absent := [name for name in shapes if name not in weights]:
-        raise RefusedError(f"{framework} needs the whole model, and {some(absent)} is absent")
+        raise RefusedError(f"{framework} needs the whole model, and {shorten(absent)} is absent")
     for name, shape in shapes.items():
         if weights[name].shape != shape or not weights[name].dtype.is_float:
             found = f"{weights[name].dtype} {list(weights[name].shape)}"
             raise RefusedError(f"{framework} needs floats of shape {list(shape)}, not {found}", tensor=name)
     if shared := [alias for alias in checkpoint.ties if alias in shapes and alias != HEAD]:
-        report.add("made up", f"copies for the tied {some(shared)}, which {framework} trains apart from here on")
+        report.add("made up", f"copies for the tied {shorten(shared)}, which {framework} trains apart from here on")
     known = {*shapes, *model.masks()}
     if unexpected := [name for name in weights if name not in known]:
         if all(name.endswith(".bias") for name in unexpected):
-            report.lose(f"{framework} would compute another model: it has no place for the biases {some(unexpected)}")
+            report.lose(
+                f"{framework} would compute another model: it has no place for the biases {shorten(unexpected)}"
+            )
         else:
-            report.lose(f"{framework} has no place for {some(unexpected)}", "Leave them out with --exclude.")
+            report.lose(f"{framework} has no place for {shorten(unexpected)}", "Leave them out with --exclude.")
         checkpoint = drop_weights(checkpoint, unexpected)
     family = architecture.family if (architecture := recognise(checkpoint)) else get_family(model.family)
     for key, value in unsupported_settings(checkpoint.config, family, "llmc").items():

@@ -18,12 +18,12 @@ from ckpttool.adapter import (
     WriteRequest,
     adam_moments,
     cast,
-    counted,
     drop_weights,
     dtypes,
     has_trained_state,
+    pluralize,
     round_up,
-    some,
+    shorten,
     unknown_choice,
 )
 from ckpttool.architectures import rope_scaling, tie
@@ -46,7 +46,7 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     checkpoint = fit_to_model(checkpoint, _NAME, report)
     model = infer_model(checkpoint, _NAME)
     if masks := [name for name in model.masks() if name in checkpoint.weights]:
-        report.add("dropped", f"buffers that the model computes for itself: {some(masks)}")
+        report.add("dropped", f"buffers that the model computes for itself: {shorten(masks)}")
         checkpoint = drop_weights(checkpoint, masks)
     checkpoint = _with_storable_state(checkpoint, model, request)
     if not model.is_gpt2:
@@ -166,7 +166,7 @@ def _state_files(checkpoint: Checkpoint, moments: Moments, request: WriteRequest
 def _masters(checkpoint: Checkpoint, names: list[str], report: Report) -> dict[str, Tensor]:
     found, weights = checkpoint.masters(), checkpoint.with_aliases()
     if rebuilt := [name for name in names if name not in found]:
-        what = counted(len(rebuilt), "master weight")
+        what = pluralize(len(rebuilt), "master weight")
         report.add("made up", f"{what}, rebuilt from the model's own, because llm.c expects them by default")
     return {name: cast(found.get(name, weights[name]), dtypes.FLOAT32, name) for name in names}
 

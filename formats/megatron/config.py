@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, some
+from ckpttool.adapter import Checkpoint, RefusedError, Report, UnsupportedError, missing_fact, shorten
 from ckpttool.architectures import (
     LLAMA3_ROPE,
     Naming,
@@ -95,7 +95,9 @@ def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if built_in is None or not built_in.items() <= rope.items() or "partial_rotary_factor" in lost:
         lost |= {key: config[key] for key in ("rope_scaling", "rope_parameters") if config.get(key)}
     if differences := [*(f"{key}={value}" for key, value in lost.items()), *checkpoint.facts.get(DIFFERENCES, ())]:
-        report.lose(f"the model uses {some(differences, 6)}, so Megatron would compute other results from its weights")
+        report.lose(
+            f"the model uses {shorten(differences, 6)}, so Megatron would compute other results from its weights"
+        )
     if "rope_parameters" in lost:
         config = {**config, "rope_theta": dimension(config, "rope_theta")}
     config = {key: value for key, value in config.items() if key not in lost}
@@ -126,7 +128,7 @@ def _bias_args(checkpoint: Checkpoint) -> dict[str, bool]:
     if biased not in ([], linears, [name for name in linears if name.module == QKV]):
         raise RefusedError(
             "Megatron gives a bias to every linear layer, to QKV alone or to none, but this model to "
-            + some(dict.fromkeys(name.module for name in biased))
+            + shorten(dict.fromkeys(name.module for name in biased))
         )
     return {"add_bias_linear": biased == linears, "add_qkv_bias": bool(biased)}
 

@@ -20,14 +20,14 @@ from ckpttool.adapter import (
     adam_step,
     cast,
     complete_groups,
-    counted,
     dtypes,
-    follows,
     full,
+    has_shape_of,
     in_torch_terms,
     merge_optimizers,
+    pluralize,
     require_names,
-    some,
+    shorten,
     zeros,
 )
 
@@ -72,7 +72,9 @@ def with_megatron_optimizer(
     is_own = bool(source.groups) and all("wd_mult" in group.settings for group in source.groups)
     step = adam_step(source, checkpoint.trainer.step if adam else checkpoint.trainer.step or 0, "Megatron")
     if len(steps := _steps(source)) > 1:
-        report.lose(f"its parameters are at steps {some(sorted(steps))}, but Megatron's all get {step}", WEIGHTS_ONLY)
+        report.lose(
+            f"its parameters are at steps {shorten(sorted(steps))}, but Megatron's all get {step}", WEIGHTS_ONLY
+        )
     groups = _groups(checkpoint, source, parameters, args, is_own, report)
     state = _state(source, parameters, zero, report)
     if adam:
@@ -142,7 +144,7 @@ def _groups(
         if setting_of(given.get(name, {}), key) not in (None, setting_of(settings[role], key))
     ]
     if changed:
-        message = f"Megatron would change the {some(changed)}: it has one set of settings, and decays only matrices"
+        message = f"Megatron would change the {shorten(changed)}: it has one set of settings, and decays only matrices"
         report.lose(message, WEIGHTS_ONLY)
     return [Group(members[role], settings[role]) for role in sorted(members)]
 
@@ -180,11 +182,11 @@ def _state(
     stored = {slot for slots in source.state.values() for slot, value in slots.items() if value is not None}
     kept = MOMENTS if source.kind != "sgd" else [slot for slot in stored if slot == "momentum_buffer"]
     if others := sorted(stored - {*kept, "master", "step"}):
-        report.lose(f"Megatron's optimizer has no place for {some(others)}", WEIGHTS_ONLY)
+        report.lose(f"Megatron's optimizer has no place for {shorten(others)}", WEIGHTS_ONLY)
     state: dict[str, dict[str, Any]] = {}
     fresh, rebuilt = [], []
     for name, weight in parameters.items():
-        slots = {slot: value for slot, value in source.state.get(name, {}).items() if follows(value, weight)}
+        slots = {slot: value for slot, value in source.state.get(name, {}).items() if has_shape_of(value, weight)}
         if not slots.keys() >= {*kept}:
             fresh.append(name)
         state[name] = {slot: slots.get(slot, zeros(dtypes.FLOAT32, weight.shape)) for slot in kept}
@@ -194,7 +196,9 @@ def _state(
                 rebuilt.append(name)
         state[name] = {slot: cast(value, dtypes.FLOAT32, name) for slot, value in state[name].items()}
     if fresh:
-        report.lose(f"{some(fresh)} has no optimizer state, but Megatron trains it, starting from zeros", WEIGHTS_ONLY)
+        report.lose(
+            f"{shorten(fresh)} has no optimizer state, but Megatron trains it, starting from zeros", WEIGHTS_ONLY
+        )
     if rebuilt:
-        report.add("made up", f"fp32 masters for {counted(len(rebuilt), 'weight')}, from their rounded values")
+        report.add("made up", f"fp32 masters for {pluralize(len(rebuilt), 'weight')}, from their rounded values")
     return state

@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     expect,
     faults,
     file_of,
-    follows,
+    has_shape_of,
 )
 from ckpttool.architectures import tie
 
@@ -118,7 +118,7 @@ def entries_by_position(
                 (name, "master", unwrap_parameter(master)) for name, master in zip(narrow, masters, strict=True)
             ]
         for name, slot, value in entries:
-            if isinstance(value, Tensor) and slot != "step" and not follows(value, shards[name]):
+            if isinstance(value, Tensor) and slot != "step" and not has_shape_of(value, shards[name]):
                 raise UnmatchedError(f"{name} has shape {list(shards[name].shape)}, but its {slot} {list(value.shape)}")
         yield from entries
 
@@ -209,7 +209,7 @@ def find_remainders(checkpoint: Checkpoint) -> None:
         narrow = {
             name: weight
             for name, weight in checkpoint.weights.items()
-            if weight.dtype == dtypes.BFLOAT16 and follows(optimizer.state.get(name, {}).get("master"), weight)
+            if weight.dtype == dtypes.BFLOAT16 and has_shape_of(optimizer.state.get(name, {}).get("master"), weight)
         }
         sample = next((name for name, weight in narrow.items() if weight.ndim == 2 and weight.numel), None)
         if sample is None:
@@ -228,7 +228,7 @@ def placement_checks(checkpoint: Checkpoint) -> Iterator[Replicas]:
     for optimizer in checkpoint.optimizers:
         for name, weight in checkpoint.weights.items():
             master = optimizer.state.get(name, {}).get("master")
-            if isinstance(master, Tensor) and follows(master, weight) and weight.numel:
+            if isinstance(master, Tensor) and has_shape_of(master, weight) and weight.numel:
                 row, master = (weight[-1], master[-1]) if weight.ndim > 1 else (weight, master)
                 copies = [("the model", row), ("the optimizer", cast(master, weight.dtype, name))]
                 yield Replicas(f"optim/{name}/master", copies, OPTIMIZER_DISPLACED)

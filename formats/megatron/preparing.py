@@ -18,7 +18,7 @@ from ckpttool.adapter import (
     drop_weights,
     missing_fact,
     round_up,
-    some,
+    shorten,
     unknown_choice,
 )
 from ckpttool.architectures import with_vocabulary
@@ -90,7 +90,7 @@ def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: st
     same_files = source.get("format") == target and source["dialect"] == dialect._asdict()
     objects = source.get("objects", {}) if same_files and same_ranks and request.with_state else {}
     if request.with_state and source.get("objects") and not objects:
-        report.add("dropped", f"{some(source['objects'])}, which belong to the source's ranks")
+        report.add("dropped", f"{shorten(source['objects'])}, which belong to the source's ranks")
     keeps_extra_state = same_files and before is not None and (before.ep == grid.ep or not dialect.grouped)
     if args.get("fp8") and not keeps_extra_state:
         report.add("dropped", "Transformer Engine's FP8 scaling history, which it builds up again")
@@ -143,10 +143,10 @@ def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
     if HEAD not in weights and checkpoint.config.get("tie_word_embeddings") is not False:
         ties = {**ties, HEAD: EMBEDDING}
     if shared := [alias for alias, owner in ties.items() if (alias, owner) != (HEAD, EMBEDDING)]:
-        raise UnsupportedError(f"Megatron ties only the output layer to the embedding, not {some(shared)}")
+        raise UnsupportedError(f"Megatron ties only the output layer to the embedding, not {shorten(shared)}")
     if unexpected := [name for name in weights if parse(name).kind == EXTRA_STATE or not dialect.can_hold(parse(name))]:
         raise UnsupportedError(
-            f"Megatron's {dialect.implementation} GPT model has no place for {some(unexpected)}",
+            f"Megatron's {dialect.implementation} GPT model has no place for {shorten(unexpected)}",
             remedy="Leave them out with --exclude.",
         )
     if absent := next((name for name in required_weights(weights) if name not in weights and name not in ties), None):

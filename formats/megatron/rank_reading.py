@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     expect,
     faults,
     missing_fact,
-    some,
+    shorten,
     walk,
 )
 from ckpttool.architectures import dimension
@@ -122,10 +122,10 @@ def _grid(files: Mapping[str, _File], folder: Location) -> Grid:
     if missing := list(islice((name for name in map(grid.folder, grid.ranks()) if name not in files), 1000)):
         layout = f"TP {grid.tp} x PP {grid.pp} x EP {grid.ep}"
         if len(missing) == grid.tp * grid.pp * grid.ep:
-            raise faults.LAYOUT_MISMATCH.error(f"its args say {layout}, but it has {some(files)}", file=folder)
-        raise faults.RANK_MISSING.error(f"{some(missing, 8)} of {layout} is missing", file=folder)
+            raise faults.LAYOUT_MISMATCH.error(f"its args say {layout}, but it has {shorten(files)}", file=folder)
+        raise faults.RANK_MISSING.error(f"{shorten(missing, 8)} of {layout} is missing", file=folder)
     if extra := sorted(files.keys() - set(map(grid.folder, grid.ranks()))):
-        message = f"{some(extra)} is no rank of TP {grid.tp} x PP {grid.pp} x EP {grid.ep}, which its args record"
+        message = f"{shorten(extra)} is no rank of TP {grid.tp} x PP {grid.pp} x EP {grid.ep}, which its args record"
         raise faults.LAYOUT_MISMATCH.error(message, file=folder, remedy="Remove the folders left by another save.")
     if args.get("num_experts") and grid.expert_tp != grid.tp:
         raise UnsupportedError(
@@ -229,7 +229,7 @@ def _read_weights(
     for chunk in range(grid.vpp):
         for rank, file in files.items():
             if unmatched := file.chunks[chunk].keys() ^ leaders[rank.pp].chunks[chunk].keys():
-                message = f"only one of it and {leaders[rank.pp].path} holds {some(sorted(unmatched))}"
+                message = f"only one of it and {leaders[rank.pp].path} holds {shorten(sorted(unmatched))}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=file.path)
             for key, stored in file.chunks[chunk].items():
                 local, value = parse(names[key]), unwrap_parameter(stored)

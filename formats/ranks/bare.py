@@ -19,11 +19,11 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     faults,
-    follows,
+    has_shape_of,
     require_names,
     require_ranks,
     require_scalar,
-    some,
+    shorten,
     tree_json,
 )
 from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise, shipped_names, split_of, with_facts
@@ -52,7 +52,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         )
     ranks = [(Safetensors() if is_safetensors_file(path) else Torch()).read(path, request) for path in paths]
     if len(steps := {rank.trainer.step for rank in ranks}) > 1:
-        raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {some(steps)}", file=folder)
+        raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {shorten(steps)}", file=folder)
     tp = len(paths) // rules.pp
     whole = Checkpoint(
         trainer=replace(ranks[0].trainer, rng=_rng_states(ranks)),
@@ -68,7 +68,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         whole.checksums += rank.checksums
         whole.findings += [finding for finding in rank.findings if finding.code != faults.ONE_RANK.code]
         if rank.extras or rank.packed:
-            raise RefusedError(f"no rule can join {some([*rank.extras, *rank.packed])}", file=rank.path or folder)
+            raise RefusedError(f"no rule can join {shorten([*rank.extras, *rank.packed])}", file=rank.path or folder)
     layers_before = 0
     for first in range(0, len(paths), tp):
         stage = dict(
@@ -113,7 +113,7 @@ def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
         and (name.endswith(_TENSOR_FILE_ENDINGS) or is_torch_file(path) or is_safetensors_file(path))
     }
     if len({re.sub(r"[0-9]+", "#", name) for name in paths}) != 1:
-        message = f"expected files whose names differ only in a number, found {some(paths, 5) or 'none'}"
+        message = f"expected files whose names differ only in a number, found {shorten(paths, 5) or 'none'}"
         raise UsageError(message, file=folder, remedy='Choose them with `files = "GLOB"` in the rules.')
     columns = [
         column for column in zip(*(re.findall(r"[0-9]+", name) for name in paths), strict=True) if len(set(column)) > 1
@@ -125,7 +125,9 @@ def _rank_paths(folder: Location, rules: SplitRules) -> list[Location]:
         rows = [tuple(map(int, row)) for row in zip(*columns, strict=True)]
         by_stage = list(product(range(rules.pp), range(len(rows) // rules.pp)))
         if rows != by_stage and [row[0] for row in rows] != list(range(len(rows))):
-            message = f"the numbers of {some(paths, 5)} count neither ranks, nor {rules.pp} stages and then their ranks"
+            message = (
+                f"the numbers of {shorten(paths, 5)} count neither ranks, nor {rules.pp} stages and then their ranks"
+            )
             remedy = 'Choose one save with `files = "GLOB"` in the rules, and check `pp` and that no file is missing.'
             raise UsageError(message, file=folder, remedy=remedy)
     return list(paths.values())
@@ -142,7 +144,7 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
     first = next(iter(stage.values()))
     for label, rank in stage.items():
         if unmatched := rank.weights.keys() ^ first.weights.keys():
-            raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {some(sorted(unmatched))}", file=label)
+            raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {shorten(sorted(unmatched))}", file=label)
 
     def global_name(name: str) -> str:
         match = rules.layer_in(name)
@@ -169,7 +171,7 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
         for number, optimizer in enumerate(whole.optimizers):
             for slot, value in first.optimizers[number].state.get(local, {}).items():
                 entry, key = optimizer.state.setdefault(name, {}), f"optim/{name}/{slot}"
-                if follows(value, weight):
+                if has_shape_of(value, weight):
                     shards = [(at, rank.optimizers[number].state[local][slot]) for at, rank in stage.items()]
                     add(entry, slot, key, join_shards(key, shards, split, whole))
                 else:

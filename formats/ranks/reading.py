@@ -19,7 +19,7 @@ from ckpttool.adapter import (
     file_of,
     read_ahead,
     require_ranks,
-    some,
+    shorten,
     tree_json,
     zeros,
 )
@@ -105,7 +105,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
     placed = {(entry["stage"], f"model/{entry['name']}") for entry in manifest["placements"].values()}
     for rank, held in enumerate(ranks):
         if unlisted := [key for key in held if key.startswith("model/") and (rank // (dp * tp), key) not in placed]:
-            message = f"it holds {some(unlisted)}, which the manifest does not place"
+            message = f"it holds {shorten(unlisted)}, which the manifest does not place"
             remedy = f"Remove {MANIFEST}, and read the files with --rules."
             raise faults.INDEX_CONFLICT.error(message, file=folder / f"rank_{rank:06d}", remedy=remedy)
 
@@ -138,7 +138,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
 def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -> None:
     description, placements = manifest["checkpoint"], manifest["placements"]
     if unplaced := [name for name in (*description["weights"], *description["ties"]) if name not in placements]:
-        raise faults.MALFORMED.error(f"it does not say where {some(unplaced)} is", file=file)
+        raise faults.MALFORMED.error(f"it does not say where {shorten(unplaced)} is", file=file)
     for name, entry in placements.items():
         split = expect(entry, {"split": int, "parts": [int]}, name, file)["split"] if "split" in entry else None
         if entry["stage"] not in range(stages) or split not in (None, *range(len(entry["shape"]))):

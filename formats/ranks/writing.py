@@ -17,7 +17,7 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
-    follows,
+    has_shape_of,
     json_file,
     require_names,
     require_scalar,
@@ -110,7 +110,7 @@ def _shard_checkpoint(
         local_names[placement.stage][owner] = placement.name
         for number, optimizer in enumerate(checkpoint.optimizers):
             for slot, value in optimizer.state.get(owner, {}).items():
-                if weight is not None and follows(value, weight):
+                if weight is not None and has_shape_of(value, weight):
                     pieces: list[Any] = placement.shards(value, tp)
                 else:
                     if placement.split:

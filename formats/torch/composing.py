@@ -21,7 +21,7 @@ from ckpttool.adapter import (
     full,
     in_torch_terms,
     map_tree,
-    some,
+    shorten,
     walk,
     wrapper_entries,
 )
@@ -145,7 +145,7 @@ def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteReq
     for name, tensor in weights.items():
         prefix = max((prefix for prefix in shares if name.startswith(prefix)), key=len, default=None)
         if prefix is None:
-            message = f"its new name belongs to none of the file's networks ({some(shares)})"
+            message = f"its new name belongs to none of the file's networks ({shorten(shares)})"
             raise RefusedError(
                 message, tensor=name, remedy="Keep that prefix, or pass --weights-only for one state dict."
             )
@@ -166,7 +166,7 @@ def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteReq
         if not any(where[: len(path)] == path for path, _ in models)
     ]
     if elsewhere:
-        request.report.add("dropped", f"{some(elsewhere)}, which shared storage with renamed or excluded weights")
+        request.report.add("dropped", f"{shorten(elsewhere)}, which shared storage with renamed or excluded weights")
     return tree
 
 

@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     UsageError,
     locate,
     natural_order,
-    some,
+    shorten,
     unwrapped_names,
     walk,
 )
@@ -117,10 +117,12 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
     # A saved adapter lacks the frozen model that `named_parameters()` lists around it.
     is_adapter = any(".lora_" in name for name in known)
     if absent := [name for name in names if ours[name] not in known and (".lora_" in name or not is_adapter)]:
-        raise UsageError(f"the model has no {some(absent)}", file=path, remedy=f"Its names are like {some(known)}.")
+        raise UsageError(
+            f"the model has no {shorten(absent)}", file=path, remedy=f"Its names are like {shorten(known)}."
+        )
     owners = [[checkpoint.ties.get(ours[n], ours[n]) for n in group if ours[n] in known] for group in groups]
     if twice := [name for name, times in Counter(n for group in owners for n in set(group)).items() if times > 1]:
-        raise UsageError(f"{some(twice)} is in two groups", file=path, remedy=remedy)
+        raise UsageError(f"{shorten(twice)} is in two groups", file=path, remedy=remedy)
     return [list(dict.fromkeys(group)) for group in owners]
 
 
@@ -138,7 +140,7 @@ def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         names = [n for n in checkpoint.with_aliases() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not names:
-            remedy = f"The names are like {some(checkpoint.weights)}."
+            remedy = f"The names are like {shorten(checkpoint.weights)}."
             raise UsageError(f"--frozen {pattern} matches no weight", remedy=remedy)
         frozen |= {checkpoint.ties.get(name, name) for name in names}
     return frozen

@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     complete_groups,
     expect,
     faults,
-    some,
+    shorten,
     torch_switches,
 )
 
@@ -101,7 +101,7 @@ def torch_groups(optimizer: Optimizer, checkpoint: Checkpoint, loader: str, repo
     for index, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, loader)):
         settings = {**switches, **stored}
         if added := [key for key in switches if key not in stored]:
-            report.add("made up", f"the optimizer's {some(added, 8)}, which {loader} asks for")
+            report.add("made up", f"the optimizer's {shorten(added, 8)}, which {loader} asks for")
         if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
             settings.setdefault("initial_lr", base_rates[index])
         groups.append(Group(params, settings))

@@ -12,7 +12,7 @@ from ckpttool.adapter import (
     Ref,
     Tensor,
     map_tree,
-    some,
+    shorten,
     tree_json,
     unwrapped_names,
     walk,
@@ -96,7 +96,7 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         prefix = name.removesuffix(plain) if name.endswith(plain) else name
         checkpoint.wrapper_prefix = checkpoint.details["wrapper prefix"] = prefix
     if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
-        checkpoint.details["model key"] = some(keys)
+        checkpoint.details["model key"] = shorten(keys)
     checkpoint.native[NATIVE] = {
         "tree": map_tree(tree, lambda node: refs.get(id(node), node)),
         "models": list(prefixes.items()),

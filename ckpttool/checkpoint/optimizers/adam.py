@@ -9,9 +9,9 @@ from ...report import Report
 from ...tensors import dtypes
 from ...tensors.elementwise import cast
 from ...tensors.tensor import Tensor
-from ...text import counted, some
+from ...text import pluralize, shorten
 from ..checkpoint import Checkpoint
-from ..rearrange import follows, require_names
+from ..rearrange import has_shape_of, require_names
 from .kinds import ADAMS, MOMENTS
 from .state import adam_step, zero_moments
 
@@ -46,25 +46,25 @@ def adam_moments(
         tensor = optimizer.state[name][slot]
         if slot in found.get(name, ()):
             lost["those of a second optimizer of the same parameter"] = None
-        elif slot in MOMENTS and optimizer in adams and follows(tensor, weights.get(name, tensor)):
+        elif slot in MOMENTS and optimizer in adams and has_shape_of(tensor, weights.get(name, tensor)):
             found.setdefault(name, {})[slot] = tensor
             steps.add(adam_step(optimizer, checkpoint.trainer.step, framework))
         elif not slot.startswith("master") and tensor.numel > 1:
             lost[f"{slot} of {optimizer.kind or 'an unknown optimizer'}"] = None
     if lost:
-        report.lose(f"{framework} stores only Adam's two moments, not {some(lost)}", WEIGHTS_ONLY)
+        report.lose(f"{framework} stores only Adam's two moments, not {shorten(lost)}", WEIGHTS_ONLY)
     if not found:
         return None
     if len(steps) > 1:
-        report.lose(f"{framework} has one step count, and the optimizers have {some(sorted(steps))}")
+        report.lose(f"{framework} has one step count, and the optimizers have {shorten(sorted(steps))}")
     chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}
     if bare := [name for name, slots in chosen.items() if len(slots) < len(MOMENTS)]:
         report.lose(
-            f"{framework} trains every parameter, and {some(bare)} would start with empty moments", WEIGHTS_ONLY
+            f"{framework} trains every parameter, and {shorten(bare)} would start with empty moments", WEIGHTS_ONLY
         )
         chosen |= {name: zero_moments(weights[name]) for name in bare}
     if count := sum(tensor.dtype != dtypes.FLOAT32 for slots in chosen.values() for tensor in slots.values()):
-        report.add("cast", f"{counted(count, 'optimizer tensor')} to float32")
+        report.add("cast", f"{pluralize(count, 'optimizer tensor')} to float32")
     _report_settings(checkpoint, framework, fixed, report)
     wide = {n: {s: cast(t, dtypes.FLOAT32, f"optim/{n}/{s}") for s, t in slots.items()} for n, slots in chosen.items()}
     return Moments(max(steps), wide)

@@ -13,7 +13,7 @@ from ...tensors import dtypes
 from ...tensors.elementwise import Mapped, Operation, map_elements
 from ...tensors.source import Reader
 from ...tensors.tensor import Tensor
-from ...text import counted
+from ...text import pluralize
 from .kinds import MASTER_SLOTS
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ def with_masters_as_weights(checkpoint: Checkpoint, report: Report) -> Checkpoin
     dtype = next(iter(taken.values())).dtype
     report.add(
         "cast",
-        f"{counted(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
+        f"{pluralize(len(taken), 'tensor')} to {dtype}, taken from the master weights. To keep their precision, build "
         f"the model in {dtype} and train under mixed precision",
     )
     config = {key: dtype.name if key in ("dtype", "torch_dtype") else value for key, value in checkpoint.config.items()}

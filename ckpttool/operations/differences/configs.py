@@ -10,7 +10,7 @@ from ...architectures.config import spellings
 from ...architectures.portability import portable_config
 from ...checkpoint.checkpoint import Checkpoint
 from ...report import Report
-from ...text import some
+from ...text import shorten
 from . import Outcome, against, is_same
 
 _BOOKKEEPING = frozenset(
@@ -47,7 +47,7 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
             one_sided["A" if y is None else "B"].append(key)
     for label, keys in one_sided.items():
         if keys:
-            what = f"the config's {some(keys)}" if ours and theirs else "the config"
+            what = f"the config's {shorten(keys)}" if ours and theirs else "the config"
             outcome.not_compared.append(f"{what}, which only {label} records")
 
 

@@ -12,7 +12,7 @@ from ...engine.runner import Resources, run
 from ...errors import DamagedError
 from ...tensors import tree_json
 from ...tensors.tensor import Tensor
-from ...text import some
+from ...text import shorten
 from . import Outcome, against, can_store, format_of
 from .configs import differing_settings, settings_of
 
@@ -30,7 +30,7 @@ def compare_files(a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Res
         for name in lost:
             outcome.add("file", name, f"only in {label}")
         if rest := sorted(names.difference(lost)):
-            outcome.not_compared.append(f"{some(rest)}, which only {label} holds")
+            outcome.not_compared.append(f"{shorten(rest)}, which only {label} holds")
     shared = [name for name in ours if name in theirs]
     alike = [name for name in shared if ours[name].shape == theirs[name].shape]
     results = run([Job(Compare(), (ours[name], theirs[name])) for name in alike], resources).values if alike else []

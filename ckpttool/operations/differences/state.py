@@ -13,7 +13,7 @@ from ...tensors import tree_json
 from ...tensors.build import item
 from ...tensors.inert import Ref, children, walk
 from ...tensors.tensor import Tensor
-from ...text import some
+from ...text import shorten
 from . import Outcome, against, can_store, format_of, is_same
 
 _SHARED_SETTINGS = (
@@ -49,7 +49,7 @@ def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
             differing.setdefault(field, []).append((name, x, y))
     for field, cases in differing.items():
         name, x, y = cases[0]
-        where = f" for {some(case[0] for case in cases)}" if name else ""
+        where = f" for {shorten(case[0] for case in cases)}" if name else ""
         outcome.add("state", field, against(x, y) + where)
     for label, known, other, side in ("A", ours, theirs, b), ("B", theirs, ours, a):
         has_place = {
@@ -65,7 +65,7 @@ def compare_state(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> None:
             outcome.add("state", field, f"{part}only in {label}; --weights-only ignores it")
         rest = [f for f in fields if not has_place.get(f) and (side.optimizers or not f.startswith("optimizer"))]
         if rest:
-            outcome.not_compared.append(f"{some(rest, 8)}, which only {label} records")
+            outcome.not_compared.append(f"{shorten(rest, 8)}, which only {label} records")
     _compare_native(a, b, outcome, same_ranks and a.layout == b.layout)
 
 
@@ -141,7 +141,7 @@ def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout:
         for part in parts:
             outcome.add("state", part.removeprefix("tree."), "the states differ")
         if unknown := [key for key in keys if not _AFFECTS_RESUME.search(key)]:
-            outcome.not_compared.append(f"{name}'s own fields, which differ in {some(unknown)}")
+            outcome.not_compared.append(f"{name}'s own fields, which differ in {shorten(unknown)}")
 
 
 def _leaves(tree: Any) -> dict[str, Any]:

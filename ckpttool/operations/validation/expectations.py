@@ -12,7 +12,7 @@ from ...checkpoint.checkpoint import Checkpoint, Layout
 from ...errors import UsageError, unknown_choice
 from ...findings import Finding
 from ...tensors import dtypes
-from ...text import some
+from ...text import shorten
 from ..opening import Opened
 from . import rules
 
@@ -93,7 +93,7 @@ def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Findi
         if None in kinds:
             yield rules.EXPECT_UNKNOWN.finding(f"the files do not say if the optimizer is {kind}", file=checkpoint.path)
         else:
-            yield _failure(checkpoint, f"the optimizer is {some(kinds)}, not {kind}", drop)
+            yield _failure(checkpoint, f"the optimizer is {shorten(kinds)}, not {kind}", drop)
 
 
 def _degrees(opened: Opened, degrees: dict[str, int], source: str) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from ...checkpoint.optimizers.kinds import KINDS, MOMENTS, slots_of
 from ...findings import Finding
 from ...tensors.build import file_of
 from ...tensors.tensor import Tensor
-from ...text import counted, some
+from ...text import pluralize, shorten
 from . import rules
 
 _STANDARD = {slot for kind in KINDS.values() for slot in slots_of(kind)}
@@ -29,7 +29,7 @@ def slot_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def _orphaned_state(checkpoint: Checkpoint, optimizer: Optimizer, weights: dict[str, Tensor]) -> Iterator[Finding]:
     def finding(names: list[str], why: str) -> Finding:
-        message = f"the optimizer has state for {some(names)}, but {why}"
+        message = f"the optimizer has state for {shorten(names)}, but {why}"
         return rules.ORPHANED_STATE.finding(message, file=checkpoint.path, tensor=f"optim/{names[0]}")
 
     grouped = optimizer.settings_of()
@@ -66,7 +66,7 @@ def _missing_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Fin
             if len(absent) == len(needed):
                 fresh.append(name)
             else:
-                message = f"it has {some(slot for slot in needed if slot not in absent)} but no {some(absent)}"
+                message = f"it has {shorten(slot for slot in needed if slot not in absent)} but no {shorten(absent)}"
                 yield rules.SLOT_MISSING.finding(message, file=checkpoint.path, tensor=f"optim/{name}/{absent[0]}")
     updates = checkpoint.trainer.step if optimizer.step is None else optimizer.step
     if not fresh or not updates or optimizer.rule.get("saves_no_history"):
@@ -74,10 +74,10 @@ def _missing_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[Fin
     # PyTorch's optimizers keep their state once they have stepped; other frameworks may not save any.
     scheduled = "last_epoch" in (checkpoint.trainer.scheduler or ()) and len(checkpoint.optimizers) == 1
     if len(fresh) == len(names) and scheduled:
-        message = f"the optimizer has no state at all after {counted(updates, 'update')}"
+        message = f"the optimizer has no state at all after {pluralize(updates, 'update')}"
         yield rules.SLOT_MISSING.finding(message, file=checkpoint.path)
     else:
-        message = f"{len(fresh):,} of {len(names):,} parameters have no moments at step {updates:,}: {some(fresh)}"
+        message = f"{len(fresh):,} of {len(names):,} parameters have no moments at step {updates:,}: {shorten(fresh)}"
         yield rules.NO_HISTORY.finding(message, file=checkpoint.path, tensor=f"optim/{fresh[0]}")
 
 

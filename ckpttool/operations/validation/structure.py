@@ -19,7 +19,7 @@ from ...errors import UsageError
 from ...findings import Finding
 from ...format import Format
 from ...tensors.build import file_of
-from ...text import some
+from ...text import shorten
 from . import rules
 
 _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
@@ -174,5 +174,5 @@ def _tie_check(checkpoint: Checkpoint, alias: str, owner: str) -> Finding | Chec
             yield finding(f"{gaps[0].differing:,} of {copy.numel:,} elements differ, by up to {gaps[0].largest:.3g}")
 
     if copy.shape != original.shape:
-        return finding(f"their shapes are {some([list(copy.shape), list(original.shape)])}")
+        return finding(f"their shapes are {shorten([list(copy.shape), list(original.shape)])}")
     return Check(Job(Compare(), [original, copy]), judge)

@@ -16,7 +16,7 @@ from ...tensors.build import file_of
 from ...tensors.shapes import Shape
 from ...tensors.tensor import Reshaped, Tensor
 from ...tensors.values import SPACING, UNDERFLOW
-from ...text import counted, some
+from ...text import pluralize, shorten
 from . import adam, rules
 from .numbers import MOST_HOLES, SHORTEST_HOLE, Bound, Count, Counts, Read, Tally
 from .structure import known_family
@@ -152,7 +152,7 @@ class ValueScan:
                     if no_mean and not no_square and limit.beta1 ** min(abs(optimizer.step), 10**6) > 1e-20:
                         yield mean.finding(rules.ZERO_MOMENTS, "exp_avg is all zeros, but exp_avg_sq is not")
         if squares and all(squares):
-            message = f"every exp_avg_sq is all zeros after {counted(optimizer.step, 'update')}"
+            message = f"every exp_avg_sq is all zeros after {pluralize(optimizer.step, 'update')}"
             yield rules.ZERO_MOMENTS.finding(message, file=self._checkpoint.path)
 
     def _uneven_steps(self, optimizer: Optimizer, values: list[float]) -> Iterator[Finding]:
@@ -164,7 +164,7 @@ class ValueScan:
                 yield counter.finding(rules.NON_FINITE, f"the step count is {value}")
         latest = max((value for _, value in steps), default=0)
         if behind := [(counter, value) for counter, value in steps if 0 < value < latest]:
-            found = some(f"{value:.0f}" for value in sorted({value for _, value in behind}))
+            found = shorten(f"{value:.0f}" for value in sorted({value for _, value in behind}))
             message = (
                 f"{len(behind):,} of {len(steps):,} parameters are at step {found} and the others at {latest:.0f}: "
                 "they had no gradient in some steps, or their file is from an earlier save"

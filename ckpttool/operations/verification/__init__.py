@@ -8,7 +8,7 @@ from typing import Any
 from ...checkpoint.facts import FACTS, check_facts
 from ...engine.location import PathLike
 from ...errors import UsageError
-from ...text import some
+from ...text import shorten
 from ...transforms.naming import name_transforms
 from ...transforms.selection import Select
 from ..convert import convert
@@ -61,7 +61,7 @@ def verify(
     facts, other_facts = check_facts(assume or {}), check_facts(against_assume or {})
     if other_settings := _optimizer_facts(other_facts):
         remedy = "Give it with --assume, which applies to both."
-        raise UsageError(f"--against-assume cannot set {some(other_settings)}", remedy=remedy)
+        raise UsageError(f"--against-assume cannot set {shorten(other_settings)}", remedy=remedy)
     request = Request(
         steps=steps,
         model=model,

@@ -9,7 +9,7 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.optimizers.masters import with_whole_masters
 from ...errors import UnsupportedError
 from ...report import Report
-from ...text import some
+from ...text import shorten
 from . import naming
 from .request import Request, require_extra
 from .results import ResumeFailedError
@@ -83,7 +83,9 @@ def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> 
         message = "it holds LoRA adapters, which transformers alone cannot build"
         raise UnsupportedError(message, file=checkpoint.path, remedy=SUPPLY_MODEL)
     if "model_type" not in config and not recognise(checkpoint):
-        why = config.get("layers_unknown") or f"names like {some(checkpoint.weights, 2)} are of no known architecture"
+        why = (
+            config.get("layers_unknown") or f"names like {shorten(checkpoint.weights, 2)} are of no known architecture"
+        )
         raise UnsupportedError(
             f"the model cannot be built: {why}",
             file=checkpoint.path,

@@ -15,7 +15,7 @@ from ...checkpoint.rearrange import Move, drop_weights, rearrange
 from ...errors import RefusedError, UnsupportedError
 from ...faults import TRAINED_PADDING
 from ...report import Report
-from ...text import counted, some
+from ...text import pluralize, shorten
 from ...transforms import apply_transforms
 from ...transforms.naming import Translate
 from .request import Request
@@ -93,7 +93,7 @@ def fit_to_model(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -
     weights = checkpoint.weights
     if weights and weights.keys().isdisjoint(model.tensors):
         raise UnsupportedError(
-            f"its names are like {some(weights, 2)}, but the model's are like {some(model.tensors, 2)}",
+            f"its names are like {shorten(weights, 2)}, but the model's are like {shorten(model.tensors, 2)}",
             file=checkpoint.path,
             remedy="Match them with --names or --rename, or supply the model with --model.",
         )
@@ -102,10 +102,11 @@ def fit_to_model(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -
             raise ResumeFailedError(f"the checkpoint ties {alias} to {owner}, but the model does not", tensor=alias)
     if missing := [name for name in model.tensors if name not in weights and not name.endswith(BATCH_COUNTER)]:
         raise ResumeFailedError(
-            f"the checkpoint lacks {counted(len(missing), 'tensor')} of the model: {some(missing)}", tensor=missing[0]
+            f"the checkpoint lacks {pluralize(len(missing), 'tensor')} of the model: {shorten(missing)}",
+            tensor=missing[0],
         )
     if unused := [name for name in weights if name not in model.tensors]:
-        raise ResumeFailedError(f"the model does not use {some(unused)}; {_EXCLUDE}", tensor=unused[0])
+        raise ResumeFailedError(f"the model does not use {shorten(unused)}; {_EXCLUDE}", tensor=unused[0])
     for name, weight in weights.items():
         if weight.shape != model.tensors[name]:
             shapes = f"{list(weight.shape)} in the checkpoint but {list(model.tensors[name])} in the model"
@@ -120,7 +121,7 @@ def names_by_order(checkpoint: Checkpoint, groups: Sequence[Sequence[str]] | Non
     stored = [group.params for optimizer in checkpoint.optimizers for group in optimizer.groups]
     if groups is None or list(map(len, stored)) != list(map(len, groups)) or len(checkpoint.optimizers) > 1:
         raise RefusedError(
-            f"the optimizer's groups of {some(map(len, stored))} entries have no parameter names",
+            f"the optimizer's groups of {shorten(map(len, stored))} entries have no parameter names",
             file=checkpoint.path,
             remedy="Give a --model factory that returns the groups' names, or pass --weights-only.",
         )

@@ -13,7 +13,7 @@ from ...checkpoint.optimizers.kinds import KINDS, MASTER_SLOTS, UPDATE_SETTINGS,
 from ...checkpoint.optimizers.settings import facts_of, fill_settings, to_number
 from ...errors import UnsupportedError, unknown_choice
 from ...report import Report
-from ...text import some
+from ...text import shorten
 from .request import Request
 
 _DEFAULT_RATE = 1e-5
@@ -56,7 +56,7 @@ def update_rules(
         if not optimizer.state:
             report.add("assumed", "no optimizer history is stored, so it starts empty")
         elif optimizer.kind != "sgd" and (new := [n for n in optimizer.settings_of() if n not in optimizer.state]):
-            report.add("assumed", f"the optimizer has no history for {some(new)}, so it starts empty there")
+            report.add("assumed", f"the optimizer has no history for {shorten(new)}, so it starts empty there")
         if not any(group.params for group in optimizer.groups):
             with_history = [name for name in trainable if name in optimizer.state]
             settings = optimizer.groups[0].settings if optimizer.groups else {}
@@ -79,7 +79,7 @@ def _complete_rule(
     if rule.get("assumed_betas"):
         report.add("assumed", "the betas are the framework's usual ones; --assume adam_beta2=VALUE changes one")
     if ignored := [key for key, value in rule.items() if value and key not in _SUPPORTED_KEYS]:
-        report.add("note", f"the update rule's {some(ignored)} cannot be applied, so updates may differ a little")
+        report.add("note", f"the update rule's {shorten(ignored)} cannot be applied, so updates may differ a little")
     if (rule.get("schedule") or {}).get("shape") not in schedules.SHAPES:
         rule.pop("schedule", None)
 
@@ -127,13 +127,17 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
     slots = sorted(_slots(optimizer) - MASTER_SLOTS)
     if kind is None or kind not in KINDS:
         settings = [key for group in optimizer.groups[:1] for key in group.settings]
-        what = kind or f"an unknown optimizer, with the slots {some(slots, 6)} and the settings {some(settings, 12)}"
+        what = (
+            kind or f"an unknown optimizer, with the slots {shorten(slots, 6)} and the settings {shorten(settings, 12)}"
+        )
         remedy = (
             _WEIGHTS_ONLY if kind else f"{_WEIGHTS_ONLY} If it is one of those, say so with --assume optimizer=KIND."
         )
         raise UnsupportedError(f"verify trains with {', '.join(KINDS)}, and not with {what}", remedy=remedy)
     if foreign := sorted(optimizer.slot_names() - slots_of(KINDS[kind])):
-        raise UnsupportedError(f"the optimizer stores {some(foreign)}, which {kind} does not use", remedy=_WEIGHTS_ONLY)
+        raise UnsupportedError(
+            f"the optimizer stores {shorten(foreign)}, which {kind} does not use", remedy=_WEIGHTS_ONLY
+        )
     return kind
 
 

@@ -17,7 +17,7 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
 from ...report import Report
-from ...text import counted
+from ...text import pluralize
 from ..destination import require_no_overlap, require_replaceable
 from ..opening import reopen
 from . import comparison, memory, pairing, verdicts
@@ -97,7 +97,7 @@ class _Session:
     def run(self) -> str:
         request, result = self.request, self.result
         outcome = self._resume_first()
-        proofs = [f"{counted(request.steps, 'step')} ran soundly"]
+        proofs = [f"{pluralize(request.steps, 'step')} ran soundly"]
         if request.expected:
             tolerance = (2e-2 if self.is_narrow else 1e-4) if request.tolerance is None else request.tolerance
             verdicts.require_expected(result.steps, request.expected, tolerance)
@@ -170,7 +170,7 @@ class _Session:
         if not self.dropout:
             self.report.add("assumed", "dropout is off, because no stored RNG state can reproduce its masks")
         elif self.parts > 1 and self.parts != saved_ranks:
-            ranks = counted(saved_ranks, "rank")
+            ranks = pluralize(saved_ranks, "rank")
             self.report.add("note", f"batches are cut as for the saved run's {ranks}, whose dropout masks they use")
 
     def _train(

@@ -15,7 +15,7 @@ from ...checkpoint.checkpoint import Checkpoint
 from ...report import Report
 from ...tensors import dtypes
 from ...tensors.tensor import Tensor
-from ...text import counted, some
+from ...text import pluralize, shorten
 from .loading import LoadedModel
 from .parameters import TrainedParameter, Update, norm
 from .ranks import Ranks
@@ -59,7 +59,9 @@ class Trainee:
         if not names:
             raise ResumeFailedError("the optimizer holds none of the model's parameters")
         if frozen:
-            report.add("assumed", f"{counted(len(frozen), 'parameter')} in no optimizer stay frozen: {some(frozen)}")
+            report.add(
+                "assumed", f"{pluralize(len(frozen), 'parameter')} in no optimizer stay frozen: {shorten(frozen)}"
+            )
         self.objective = _Objective(self.task)
         if ranks.size > 1:
             with ranks.communication():
@@ -75,7 +77,7 @@ class Trainee:
         known = self.task.tensors()
         if unexpected := [name for name in {**optimizer.settings_of(), **optimizer.state} if name not in known]:
             raise ResumeFailedError(
-                f"the optimizer holds {some(unexpected)}, which the model lacks", tensor=unexpected[0]
+                f"the optimizer holds {shorten(unexpected)}, which the model lacks", tensor=unexpected[0]
             )
         return [
             [

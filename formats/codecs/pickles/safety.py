@@ -6,7 +6,7 @@ import re
 import sys
 from typing import Any
 
-from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, some, walk
+from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, shorten, walk
 
 _DANGEROUS_MODULES = re.compile(
     r"""os|posix|nt|subprocess|_posixsubprocess|popen2|pty|shutil|tempfile|sys|_?ctypes
@@ -89,7 +89,7 @@ def _only_numbers(args: tuple[Any, ...]) -> bool:
 
 def call_findings(objects: list[Instance], file: object) -> list[Finding]:
     names = sorted({node.class_name for node in objects if not is_safe(node)})
-    return [faults.UNKNOWN_CALL.finding(f"loading its pickle would call {some(names)}", file=file)] if names else []
+    return [faults.UNKNOWN_CALL.finding(f"loading its pickle would call {shorten(names)}", file=file)] if names else []
 
 
 def drop_unsafe_calls(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -> Any:
@@ -97,7 +97,7 @@ def drop_unsafe_calls(tree: Any, report: Report, keep_calls: bool, *, needed: bo
     unknown = [node for _, node in walk(tree) if isinstance(node, Instance) and not is_safe(node)]
     if not unknown:
         return tree
-    names = some(sorted({node.class_name for node in unknown}))
+    names = shorten(sorted({node.class_name for node in unknown}))
     if keep_calls:
         report.add("note", f"kept calls of {names}, which whoever loads the output will run")
         return tree
