@@ -51,6 +51,10 @@ class FitToTarget(Transform):
             checkpoint = replace(checkpoint, packed={})
         if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
             report.lose(f"{cannot} optimizer state", "Pass --weights-only if only the weights are wanted.")
+        if with_state and (missing := checkpoint.missing_optimizer):
+            report.lose(
+                f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant."
+            )
         if "masters" in target.keeps:
             checkpoint = with_whole_masters(checkpoint, checkpoint.weights)
         if checkpoint.extras and "extras" not in target.keeps:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import replace
 from typing import Any
@@ -30,7 +29,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import LiveNames, order_to_write, parameters
 
 from ..codecs.model_folder import ADAPTER_CONFIG
-from ..torch.naming import given_order
+from ..torch.naming import given_order, live_adapter_name
 from . import settings
 from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
@@ -52,7 +51,7 @@ class Target:
             checkpoint = rename_weights(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
-            checkpoint = rename_weights(checkpoint, _live_adapter_name)
+            checkpoint = rename_weights(checkpoint, live_adapter_name)
         elif not self.native and checkpoint.native.get(TRAINER, {}).get("version") == 5:
             checkpoint = LiveNames(checkpoint).to_live(checkpoint)
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
@@ -243,14 +242,6 @@ class Target:
             raise RefusedError(message, remedy="Write --to deepspeed with --zero 1 or 2, or pass --weights-only.")
         if self.is_sharded or settings.precision_of(self.native.get("config") or {}) != self.precision:
             require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
-
-
-def _live_adapter_name(name: str) -> str:
-    """Insert the adapter name, which PEFT removes when it saves and DeepSpeed does not."""
-    live, found = re.subn(r"\.lora_(A|B|embedding_A|embedding_B)(?=\.|$)", r"\g<0>.default", name)
-    if not found:
-        raise RefusedError("only a plain LoRA adapter's names in the live model are known", tensor=name)
-    return live
 
 
 def _given_config(request: WriteRequest) -> dict[str, Any]:

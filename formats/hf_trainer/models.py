@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from ckpttool.adapter import (
     Ordered,
     OutputFile,
     ReadRequest,
-    RefusedError,
     Replicas,
     UnsupportedError,
     WriteRequest,
@@ -27,12 +25,11 @@ from ..hf.folder import read_weight_file, read_weights
 from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
-from ..torch.naming import saved_adapter_name
+from ..torch.naming import LORA_PART, live_adapter_name, saved_adapter_name
 from ..torch.state_dicts import add_weights, named_tensors
 from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
 
 _PER_RANK_FILE = r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|optimizer\.pt_.*"
-_LORA = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
 
 
 def fsdp_form(folder: Location) -> str:
@@ -42,7 +39,7 @@ def fsdp_form(folder: Location) -> str:
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """Whether the weights are those that PEFT saves, without the model around them."""
     names = checkpoint.weights
-    has_peft_names = ADAPTER_CONFIG in checkpoint.files or any(map(_LORA.search, names))
+    has_peft_names = ADAPTER_CONFIG in checkpoint.files or any(map(LORA_PART.search, names))
     return has_peft_names and all(saved_adapter_name(name) == name for name in names)
 
 
@@ -117,14 +114,6 @@ def add_second_copy(folder: Location, checkpoint: Checkpoint, config: Mapping[st
         if first is not None and first.dtype == tensor.dtype:
             copies = [(FSDP_MODEL_FILE, first), ("the model folder", tensor)]
             checkpoint.replicas.append(Replicas(f"model/{name}", copies))
-
-
-def live_adapter_name(name: str) -> str:
-    """A saved adapter's name as `named_parameters()` has it, which is how FSDP stores it."""
-    if not _LORA.search(name):
-        remedy = "Pass --fsdp none."
-        raise RefusedError("only LoRA's own weights can be given FSDP's names", tensor=name, remedy=remedy)
-    return _LORA.sub(r"\g<0>.default", name) + (".weight" if name.endswith("magnitude_vector") else "")
 
 
 def model_files(saved: Checkpoint, live: Checkpoint, form: str, request: WriteRequest) -> list[OutputFile]:

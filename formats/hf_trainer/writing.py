@@ -26,12 +26,13 @@ from ..codecs.model_folder import wants_torch_files
 from ..hf.proof import require_fit
 from ..hf.writing import companion_files, model_config
 from ..torch.container import save
+from ..torch.naming import live_adapter_name
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
 from .experts import FROM_PRETRAINED, check_expert_layout
 from .groups import complete_for_dcp, for_trainer
-from .models import is_adapter, live_adapter_name, model_files, sharded_files
+from .models import is_adapter, model_files, sharded_files
 from .rng import is_trainer_rng
 from .state import trainer_files
 

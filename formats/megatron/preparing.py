@@ -63,8 +63,6 @@ _STAGE_OPTIONS = {
 def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: str) -> Checkpoint:
     report, source = request.report, checkpoint.native.get(NATIVE, {})
     distributed = target == "megatron-dist"
-    if request.with_state and (missing := checkpoint.missing_optimizer):
-        report.lose(f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant.")
     dialect = _dialect(checkpoint, request, distributed)
     checkpoint = _whole_model(checkpoint, dialect)
     before = Grid.of_args(source["args"]) if "num_layers" in source.get("args", ()) else None

@@ -20,6 +20,7 @@ from ckpttool.adapter import (
     Group,
     Optimizer,
     ReadRequest,
+    RefusedError,
     Tensor,
     UsageError,
     locate,
@@ -30,6 +31,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import Order, parameter_orders, parameters, why_unknown
 
+LORA_PART = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
 _STORED = "the order of the state dict"
 _UNIQUE_FIT = ", which the entries' shapes fit in only one way"
@@ -124,6 +126,14 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
     if twice := [name for name, times in Counter(n for group in owners for n in set(group)).items() if times > 1]:
         raise UsageError(f"{shorten(twice)} is in two groups", file=path, remedy=remedy)
     return [list(dict.fromkeys(group)) for group in owners]
+
+
+def live_adapter_name(name: str) -> str:
+    """A saved adapter's name as `named_parameters()` has it, which is how FSDP and DeepSpeed store it."""
+    if not LORA_PART.search(name):
+        message = "only of LoRA's own weights is the name in the live model known"
+        raise RefusedError(message, tensor=name, remedy="Write it for Trainer without FSDP or DeepSpeed.")
+    return LORA_PART.sub(r"\g<0>.default", name) + (".weight" if name.endswith("magnitude_vector") else "")
 
 
 def saved_adapter_name(name: str) -> str:

@@ -129,6 +129,7 @@ def test_missing_optimizer_files(llama, tmp_path):
     rank_file(llama, "mp_rank_00", "distrib_optim.pt").unlink()
     assert "distrib_optim.pt" in finding(llama, "file-missing")
     assert "distrib_optim.pt" in run("reshard", llama, tmp_path / "out", "--pp", 2, status=2).err
+    assert "distrib_optim.pt" in run("convert", llama, tmp_path / "out", "--to", "dcp", status=2).err
     run("convert", llama, tmp_path / "weights.safetensors")
 
 
