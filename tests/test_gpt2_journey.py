@@ -23,8 +23,12 @@ def gpt2():
 def test_to_each_container_and_back(gpt2, tmp_path, to):
     run("convert", gpt2, tmp_path / "there", "--to", to, "--no-sync")
     run("convert", tmp_path / "there", tmp_path / "back", "--to", "hf", "--max-shard-size", "200MB", "--no-sync")
-    for name in ("there", "back"):
-        assert "identical" in run("diff", gpt2, tmp_path / name).out
+    assert "identical" in run("diff", gpt2, tmp_path / "there").out
+    # A file of weights has no place for the tokenizer.
+    differences = run("diff", gpt2, tmp_path / "back", "--json", status=1).json["differences"]
+    assert {difference["kind"] for difference in differences} == {"file"}
+    run("convert", tmp_path / "there", tmp_path / "back", "--to", "hf", "--config", gpt2, "--force", "--no-sync")
+    assert run("diff", gpt2, tmp_path / "back").out.startswith("identical (")
     shutil.rmtree(tmp_path)
 
 

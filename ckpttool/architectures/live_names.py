@@ -7,7 +7,7 @@ It fuses experts and renames modules, then undoes that in the weight file but no
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -52,19 +52,18 @@ class LiveNames:
     def to_live(self, checkpoint: Checkpoint) -> Checkpoint:
         """The same object if no name changes."""
         names = checkpoint.with_aliases()
-        pieces: dict[str, int] = defaultdict(int)
-        for name in names if self.model and self.rows else ():
-            for row in self.model.loaded_from(name) if self.model else ():
-                pieces[row.live] += 1
+        if self.model is None or not self.rows:
+            return checkpoint
+        pieces = Counter(row.live for name in names for row in self.model.loaded_from(name))
         rows = (row for row in self.rows.values() if row.how != "other" and pieces[row.live] and row.live not in names)
-        moves = [_joining(row, pieces[row.live], names) for row in rows]
+        moves = [_move_to_live(row, pieces[row.live], names) for row in rows]
         return rearrange(checkpoint, moves) if moves else checkpoint
 
     def to_saved(self, checkpoint: Checkpoint) -> Checkpoint:
         """The same object if no name changes."""
         names = checkpoint.with_aliases()
         rows = (row for row in self.rows.values() if row.how != "other" and row.live in names)
-        moves = [_parting(row, names[row.live]) for row in rows]
+        moves = [_move_to_saved(row, names[row.live]) for row in rows]
         return rearrange(checkpoint, moves) if moves else checkpoint
 
 
@@ -87,14 +86,14 @@ def _pieces(row: Conversion, experts: int) -> Iterator[str]:
     return (name.replace("*", str(expert)) for expert in range(experts) for name in row.saved)
 
 
-def _joining(row: Conversion, found: int, names: Mapping[str, Tensor]) -> Move:
+def _move_to_live(row: Conversion, found: int, names: Mapping[str, Tensor]) -> Move:
     sources = list(_pieces(row, -(-found // len(row.saved)) if row.how == "experts" else 1))
     if absent := [name for name in sources if name not in names]:
         raise faults.SHARDS_DO_NOT_TILE.error(f"it is saved in pieces, and lacks {shorten(absent)}", tensor=row.live)
     return Move(sources, [row.live], partial(_join, row) if row.how in ("experts", "split") else None)
 
 
-def _parting(row: Conversion, tensor: Tensor) -> Move:
+def _move_to_saved(row: Conversion, tensor: Tensor) -> Move:
     targets = list(_pieces(row, tensor.shape[0] if row.how == "experts" and tensor.ndim else 1))
     return Move([row.live], targets, partial(_cut, row, len(targets)) if row.how in ("experts", "split") else None)
 

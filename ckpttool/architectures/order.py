@@ -56,7 +56,7 @@ def decay_groups(names: Iterable[str]) -> tuple[list[str], list[str]]:
 def parameters(checkpoint: Checkpoint) -> list[str]:
     """The weights in their stored order, without those that are plainly buffers or second copies of a tied weight."""
     weights = checkpoint.weights
-    copies = config_ties(checkpoint.config, weights) if checkpoint.config else {}
+    copies = config_ties(checkpoint.config, weights)
     return [
         name
         for name, tensor in weights.items()

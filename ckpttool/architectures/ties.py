@@ -12,7 +12,9 @@ _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
 def config_ties(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
     """Alias to owner, even if an alias is among `names`."""
-    model = class_with_names(classes_that_saved(config) or model_classes(config), names) if config else None
+    if not config:
+        return {}
+    model = class_with_names(classes_that_saved(config) or model_classes(config), names)
     if model is None:
         return _usual_ties(config, names)
     # A class that the config does not name may not be the model's, and so tells nothing of absent tensors.

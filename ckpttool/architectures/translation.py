@@ -59,7 +59,8 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=_who_can(naming))
     if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
         checkpoint = _with_biases(checkpoint, found, report)
-    for key, value in unrecorded_settings(checkpoint, found).items() if found.naming != naming or not strict else ():
+    unrecorded = {} if strict and found.naming == naming else unrecorded_settings(checkpoint, found)
+    for key, value in unrecorded.items():
         report.lose(
             f"the files do not record {key}, and the model computes other results if it was not {value}",
             f"Pass --assume {key}={value} or the run's own value, or --config with the model's config.json.",
@@ -248,7 +249,7 @@ def tie(checkpoint: Checkpoint, alias: str, owner: str, rule: Rule = faults.REPL
 
 def _with_config_ties(checkpoint: Checkpoint) -> Checkpoint:
     """A loader that ties by the config would silently overwrite one of two different copies."""
-    for alias, owner in config_ties(checkpoint.config, checkpoint.weights).items() if checkpoint.config else ():
+    for alias, owner in config_ties(checkpoint.config, checkpoint.weights).items():
         if checkpoint.ties.get(owner) == alias or alias not in checkpoint.weights:
             continue
         checkpoint = tie(checkpoint, alias, owner, _TIED_COPIES_DIFFER)

@@ -156,8 +156,8 @@ def _to_live_names(checkpoint: Checkpoint, target: _Target, request: WriteReques
         request.report.add(
             "note",
             f"{shorten((name for name in live.weights if name not in checkpoint.weights), 2)} are written as "
-            "transformers "
-            f"{target.version} holds them in memory, since a resume loads no other names; --transformers changes that",
+            f"transformers {target.version} holds them in memory, since a resume loads no other names; "
+            "--transformers changes that",
         )
     return live
 

@@ -99,8 +99,10 @@ class ModelClass:
             # What the outer model does to the inner one's names shows in the prefix that they share when saved.
             steps = zip(*(row.saved[0].split(".") for row in rows if row.how == how), strict=False)
             shared = takewhile(lambda step: len(set(step)) == 1, steps)
-            outer_prefix = "".join(f"{step[0]}." for step in shared) or start * (how == "renamed")
-            for name, node in nodes_of(part) if outer_prefix else ():
+            outer_prefix = "".join(f"{step[0]}." for step in shared) or start
+            if outer_prefix == start and how == "formerly":
+                continue
+            for name, node in nodes_of(part):
                 row = own.get(name, SavedAs(name, [name], "renamed"))
                 if "children" not in node and (outer_prefix != start or name in own):
                     names = [outer_prefix + name for name in row.saved]
