@@ -33,6 +33,9 @@ def class_ties(model: ModelClass, names: Collection[str]) -> Iterator[tuple[str,
     groups: dict[str, dict[str, bool]] = {}
     for alias, owner, when in (tie for tie in model.ties() if "#" not in tie.alias + tie.owner):
         is_certain = when if isinstance(when, bool) else bool(model.holds(when))
+        # Within an inner model its own switch counts too.
+        inner = (path for prefix, (path, *_) in model.parts() if alias.startswith(prefix) and owner.startswith(prefix))
+        is_certain &= all(model.setting(f"{path}tie_word_embeddings") is not False for path in inner)
         groups.setdefault(owner, {owner: True})[alias] = is_certain
     for group in groups.values():
         stored = {_stored_name(model, name, names, are_live): is_certain for name, is_certain in group.items()}

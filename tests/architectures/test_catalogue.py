@@ -54,6 +54,8 @@ def shapes(checkpoint):
         ("T5ForConditionalGeneration", {"feed_forward_proj": "gated-gelu"}),
         ("SwinForImageClassification", {"qkv_bias": False}),
         ("LlavaForConditionalGeneration", TOWERS),
+        ("BlipForConditionalGeneration", {"text_config": {"tie_word_embeddings": False}}),
+        ("BlipForConditionalGeneration", {"tie_word_embeddings": False}),
     ],
 )
 def test_a_real_model_fits_in_its_order_and_misses_a_lost_weight(name, settings):
