@@ -26,6 +26,7 @@ from .order import why_unknown as why_unknown
 from .placement import Placement as Placement
 from .placement import place as place
 from .placement import split_of as split_of
+from .portability import hides_untied_head as hides_untied_head
 from .portability import portable_config as portable_config
 from .recognition import dimensions as dimensions
 from .recognition import fits_added_family as fits_added_family

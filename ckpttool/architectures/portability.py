@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..report import Report
-from .catalogue import look_up
+from .catalogue import look_up, release_of
 
 _GLOBAL_THETA = ("rope_theta", "rotary_emb_base", "global_rope_theta", "memory_attention_rope_theta")
 _LOCAL_THETA = ("rope_local_base_freq", "local_rope_theta")
@@ -27,8 +27,7 @@ def portable_config(config: Mapping[str, Any], report: Report) -> dict[str, Any]
     for new, old in (*_RENAMED.items(), *((key, other) for other, key in known.synonyms.items())):
         if config.get(new) is not None and (old == "torch_dtype" or old in old_keys):
             result.setdefault(old, config[new])
-    # Version 5 derives this from tie_word_embeddings as it loads, and then saves that as true.
-    if config.get("scale_decoder_outputs") is False:
+    if hides_untied_head(config):
         result["tie_word_embeddings"] = False
     if "global_attn_every_n_layers" in old_keys and isinstance(kinds := config.get("layer_types"), list):
         period = [*kinds, "full_attention"].index("full_attention", 1)
@@ -41,6 +40,12 @@ def portable_config(config: Mapping[str, Any], report: Report) -> dict[str, Any]
                 message = f"transformers 4 takes {key} = {config[key]} from the config, and 5 takes {value}"
                 report.lose(message, "Correct the config, so that it agrees with its rope_parameters.")
     return result
+
+
+def hides_untied_head(config: Mapping[str, Any]) -> bool:
+    """Version 5 saves tie_word_embeddings as true for Flan-T5 and mT5. Version 4 would then tie and scale the head."""
+    is_mt5 = config.get("model_type") == "mt5" and (release_of(config) or (0, 0)) >= (5, 0)
+    return is_mt5 or config.get("scale_decoder_outputs") is False
 
 
 def _flat_rope(parameters: Mapping[str, Any], old_keys: set[str], report: Report) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from .catalogue import ModelClass, class_with_names, classes_that_saved, model_classes, names_class
+from .portability import hides_untied_head
 
 _EMBEDDINGS = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
 
@@ -36,6 +37,7 @@ def class_ties(model: ModelClass, names: Collection[str]) -> Iterator[tuple[str,
         # Within an inner model its own switch counts too.
         inner = (path for prefix, (path, *_) in model.parts() if alias.startswith(prefix) and owner.startswith(prefix))
         is_certain &= all(model.setting(f"{path}tie_word_embeddings") is not False for path in inner)
+        is_certain &= not (alias == "lm_head.weight" and hides_untied_head(model.config))
         groups.setdefault(owner, {owner: True})[alias] = is_certain
     for group in groups.values():
         stored = {_stored_name(model, name, names, are_live): is_certain for name, is_certain in group.items()}

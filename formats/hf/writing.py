@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     parse_size,
     shorten,
 )
-from ckpttool.architectures import complete_config, implied_ties, portable_config
+from ckpttool.architectures import complete_config, hides_untied_head, implied_ties, portable_config
 
 from ..codecs.model_folder import ADAPTER_FILES, wants_torch_files
 from ..safetensors import container as safetensors
@@ -40,12 +40,14 @@ def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """The config to write. With no facts at all there is none, since even the model's type would be a guess."""
     config = portable_config(complete_config(checkpoint, report), report) if checkpoint.config else {}
     tied = {**config, "tie_word_embeddings": True}
+    if checkpoint.optimizers and hides_untied_head(config):
+        return tied
     shared = implied_ties(tied, checkpoint.weights).items() & checkpoint.ties.items() if config else set()
     if shared <= implied_ties(config, checkpoint.weights).items():
         return config
     if "tie_word_embeddings" not in config:
         return tied
-    if checkpoint.optimizers and "scale_decoder_outputs" not in config:
+    if checkpoint.optimizers:
         raise RefusedError(
             f"tie_word_embeddings is false, but {shorten(dict(shared))} was trained as one with the embedding",
             remedy="Pass --assume tie_word_embeddings=true to resume, or --weights-only for an untied copy.",

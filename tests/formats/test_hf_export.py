@@ -352,3 +352,23 @@ def test_phi3s_scaling_has_only_the_three_keys_that_transformers_4_accepts(tmp_p
     assert config_of(tmp_path / "out")["rope_scaling"] == {"type": "longrope", **factors}
     assert torch.equal(logits(tmp_path / "out"), logits(tmp_path / "in"))
     run("diff", tmp_path / "in", tmp_path / "out")
+
+
+@pytest.mark.parametrize("has_own_head", [True, False])
+@pytest.mark.parametrize("model_type", ["t5", "mt5"])
+def test_flan_t5_keeps_its_head_though_the_saved_config_ties_it(tmp_path, model_type, has_own_head):
+    sizes = {"vocab_size": 64, "d_model": 16, "d_ff": 24, "d_kv": 4, "num_layers": 1, "num_heads": 2}
+    config = transformers.AutoConfig.for_model(model_type, **sizes, tie_word_embeddings=False, decoder_start_token_id=0)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    if has_own_head:
+        model.lm_head.weight = torch.nn.Parameter(torch.randn(64, 16))
+    train(model, tmp_path / "run", 2)
+    run("validate", tmp_path / "run")
+    assert not ckpttool.open(tmp_path / "run").optimizers[0].unnamed
+    run("convert", tmp_path / "run", tmp_path / "again", "--to", "hf-trainer")
+    export(tmp_path / "run", tmp_path / "out")
+    assert config_of(tmp_path / "out")["tie_word_embeddings"] is False
+    assert "lm_head.weight" in load_file(tmp_path / "out/model.safetensors")
+    run("diff", tmp_path / "run", tmp_path / "out", "--weights-only")
+    loaded, rows = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out"), torch.arange(8)[None]
+    assert torch.equal(loaded(rows, labels=rows).logits, model.eval()(rows, labels=rows).logits)

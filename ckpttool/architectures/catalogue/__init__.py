@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -83,7 +84,7 @@ def classes_that_saved(config: Mapping[str, Any]) -> list[ModelClass]:
         later = [each for each in known if each > release]
         earlier = [each for each in known if each < release]
         known = earlier and earlier[-1 if later else -_RECENT :] + later[:1]
-    return [model for model in models if not set(known).isdisjoint(model.releases)]
+    return [replace(model, config=config) for model in models if not set(known).isdisjoint(model.releases)]
 
 
 def class_with_names(models: Sequence[ModelClass], names: Iterable[str]) -> ModelClass | None:
