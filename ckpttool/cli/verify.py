@@ -46,7 +46,7 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
 @click.option(
     "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
 )
-@click.option("--reload/--no-reload", default=True, help="Save on the way, reload and continue (default).")
+@click.option("--reload/--no-reload", default=None, help="Save on the way, reload and continue (default: with --save).")
 @click.option("--save", type=options.PATH, metavar="DST", help="Keep that checkpoint, in the source's format.")
 @click.option("--save-after", type=int, metavar="N", help="Save after N of the steps (default: half).")
 @click.option("--force", is_flag=True, help="Replace the checkpoint at --save.")

@@ -75,7 +75,7 @@ class Source(ABC):
 
 
 class MemorySource(Source):
-    def __init__(self, data: bytes, name: str = "memory") -> None:
+    def __init__(self, data: bytes | memoryview, name: str = "memory") -> None:
         self.data, self.name, self.size = data, name, len(data)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

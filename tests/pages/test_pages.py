@@ -63,7 +63,8 @@ def test_a_page_never_replaces_a_checkpoint(tmp_path):
 
 @pytest.mark.oracle
 def test_the_verification_page_has_the_loss_curve(tmp_path):
-    losses = run("verify", FIXTURES / "hf" / "llama", "--json", "--html", tmp_path / "page.html").json["losses"]
+    flags = ["--json", "--reload", "--html", tmp_path / "page.html"]
+    losses = run("verify", FIXTURES / "hf" / "llama", *flags).json["losses"]
     page = Page(tmp_path / "page.html")
     assert all(f"{loss:.6g}" in page.text for loss in losses)
     assert "polyline" in page.tags

@@ -50,7 +50,7 @@ class ResumeCheck:
         """Resume the source under its own names if possible, so that a renaming that changes the model fails."""
         from .session import run_session
 
-        request = Request(model=self.model, weights_only=not self.request.with_state, reload=False)
+        request = Request(model=self.model, weights_only=not self.request.with_state)
         edits, renames = ([t for t in self.transforms if t.changes == what] for what in ("model", "names"))
         edited, report = apply_request(self.source, replace(request, transforms=edits), Report(True)), Report(True)
         renamed = apply_transforms(edited, renames, report)

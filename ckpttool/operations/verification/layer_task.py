@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,6 @@ from ...errors import UnsupportedError, UsageError, missing_fact
 from ...report import Report
 from .task import SUPPLY_MODEL, Arrays, Batch, Task, wrap_errors
 
-_CUSTOM_LAYERS: dict[str, Callable[..., Any]] = {
-    "Reshape": lambda x, shape: x.reshape(len(x), *shape),
-    "Select": lambda x, dim, index: x.select(dim, index),
-}
 _SEQUENCE_LENGTH = 8
 _LARGEST_SIDE = 256
 
@@ -29,8 +26,8 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
         self._steps: list[Any] = []
         for layer in layers:
             kind, arguments = layer["type"], layer.get("args", {})
-            if kind in _CUSTOM_LAYERS:
-                self._steps.append(lambda x, kind=kind, arguments=arguments: _CUSTOM_LAYERS[kind](x, **arguments))
+            if kind == "Select":
+                self._steps.append(partial(torch.select, **arguments))
                 continue
             build = getattr(torch.nn, kind, None)
             if not (isinstance(build, type) and issubclass(build, torch.nn.Module)):
@@ -127,7 +124,7 @@ class LayerTask(Task):
                 yield _SEQUENCE_LENGTH, arguments["input_size"]
             elif "in_features" in arguments:
                 yield (arguments["in_features"],)
-            elif shape := arguments.get("shape") or arguments.get("unflattened_size"):
+            elif shape := arguments.get("unflattened_size"):
                 yield from (tuple(shape), (torch.Size(shape).numel(),))
             else:
                 continue

@@ -11,10 +11,12 @@ from ...errors import UnsupportedError
 from ...report import Report
 from ...text import shorten
 from . import naming
+from .layer_task import LayerTask
 from .request import Request, require_extra
 from .results import ResumeFailedError
 from .task import SUPPLY_MODEL, Task
 from .tracing import Trace
+from .user_task import UserTask
 
 
 class RunSettings(NamedTuple):
@@ -41,13 +43,8 @@ class LoadedModel(NamedTuple):
 def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> LoadedModel:
     request, source = terms.request, with_whole_masters(source, source.weights)
     chosen = naming.apply_request(source, request, report)
-    task: Task | None = None
-    translates = True
-    if request.model is not None:
-        from .user_task import UserTask
-
-        task = UserTask(request.model, source)
-        translates = not _has_names_of(task, chosen)
+    task: Task | None = None if request.model is None else UserTask(request.model, source)
+    translates = task is None or not _has_names_of(task, chosen)
 
     def in_saved_names(checkpoint: Checkpoint, report: Report) -> Checkpoint:
         return naming.in_torch_names(checkpoint, report, terms.softmax_rows) if translates else checkpoint
@@ -76,18 +73,14 @@ def _has_names_of(task: Task, checkpoint: Checkpoint) -> bool:
 def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> Task:
     config = checkpoint.config
     if isinstance(config.get("layers"), list) and config["layers"] and "model_type" not in config:
-        from .layer_task import LayerTask
-
         return LayerTask(checkpoint, report)
     if any(".lora_" in name for name in checkpoint.weights):
         message = "it holds LoRA adapters, which transformers alone cannot build"
         raise UnsupportedError(message, file=checkpoint.path, remedy=SUPPLY_MODEL)
     if "model_type" not in config and not recognise(checkpoint):
-        why = (
-            config.get("layers_unknown") or f"names like {shorten(checkpoint.weights, 2)} are of no known architecture"
-        )
+        unknown = f"names like {shorten(checkpoint.weights, 2)} are of no known architecture"
         raise UnsupportedError(
-            f"the model cannot be built: {why}",
+            f"the model cannot be built: {config.get('layers_unknown') or unknown}",
             file=checkpoint.path,
             remedy="Pass --config with a config.json of transformers, or --model package.module:factory.",
         )

@@ -40,7 +40,7 @@ def require_memory(needed: int, limit: int | str | None, ranks: Ranks) -> None:
         raise RefusedError(
             f"the resume needs about {format_size(needed)} of memory, and {format_size(free)} is "
             + ("free" if limit is None else "allowed by --memory"),
-            remedy="Try --no-reload, a smaller --batch-size or --seq-len, or more --replicas; or use validate.",
+            remedy="Try a smaller --batch-size or --seq-len, or more --replicas; or use validate.",
         )
 
 
@@ -54,9 +54,7 @@ def _free_memory(ranks: Ranks) -> int | None:
         figures.append(available * 1024)
     elif hasattr(os, "sysconf"):
         figures.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    if (
-        limit := _read_number(_CGROUP / "memory.max") or _read_number(_CGROUP / "memory/memory.limit_in_bytes")
-    ) is not None:
+    if limit := _read_number(_CGROUP / "memory.max") or _read_number(_CGROUP / "memory/memory.limit_in_bytes"):
         figures.append(limit - (_read_number(_CGROUP / "memory.stat", "anon") or 0))
     return min(figures) // ranks.on_this_machine if figures else None
 

@@ -46,7 +46,7 @@ class Request:
     weights_only: bool = False
     dropout: bool = True
     transforms: Sequence[Transform] = ()
-    reload: bool = True
+    reload: bool = False
     save: PathLike | None = None
     save_after: int | None = None
     force: bool = False

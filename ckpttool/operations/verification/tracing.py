@@ -11,12 +11,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...faults import TRAINED_PADDING
 from ...tensors import dtypes
 from ...tensors.build import stored
-from ...tensors.source import Source
+from ...tensors.source import MemorySource, Source
 from ...tensors.tensor import Tensor, View
 
 _POSITION = dtypes.FLOAT64
@@ -33,22 +34,10 @@ class _Positions(Source):
         np.frombuffer(buffer, np.float64)[:] = np.arange(start, start + len(buffer) // _POSITION.itemsize)
 
 
-class _TorchMemory(Source):
-    """The memory of a torch tensor, without a copy."""
-
-    def __init__(self, data: Any) -> None:
-        self.name, self.data, self.size = "memory", memoryview(data), len(data)
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self.data[offset : offset + len(buffer)]
-
-
 def view_of_torch(value: Any) -> Tensor:
     """A torch tensor as one of ours. It changes when the torch tensor does."""
-    import torch
-
-    data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    return stored(_TorchMemory(data), 0, dtypes.parse(str(value.dtype)), tuple(value.shape))
+    data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+    return stored(MemorySource(data), 0, dtypes.parse(str(value.dtype)), tuple(value.shape))
 
 
 class Trace:
@@ -73,8 +62,6 @@ class Trace:
 
     def to_stored_names(self, values: Mapping[str, Any], old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The model's tensors in the stored names and shapes. What the model lacks, such as padding, is `old`'s."""
-        import torch
-
         result: dict[str, Tensor] = {}
         flat = None
         for name, value in values.items():

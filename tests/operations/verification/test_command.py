@@ -35,23 +35,23 @@ def llama(tmp_path_factory):
 
 def test_the_report_has_each_step_and_what_was_assumed():
     flags = ["--data", TOKENS["data"], "--eval-data", TOKENS["data"], "--batch-size", 4, "--seq-len", 8]
-    text = run("verify", STEP, *flags).out
+    text = run("verify", STEP, *flags, "--reload").out
     for expected in ("grad norm", "samples/s", "load time", "evaluation loss", "assumed: rope_theta", "ok: 3 steps"):
         assert expected in text
     assert f"{LOSSES[3]:.5f}" in text
-    result = run("verify", STEP, *flags, "--json").json
+    result = run("verify", STEP, *flags, "--json", "--reload").json
     assert [step["step"] for step in result["steps"]] == [4, 5, 6]
     assert result["eval_after"] < result["eval_before"]
 
 
 def test_expected_losses():
-    assert ckpttool.verify(STEP, expect_loss=LOSSES[3:], reload=False, **TOKENS).ok
-    result = ckpttool.verify(STEP, expect_loss=f"{LOSSES[3]},{LOSSES[4] + 1e-3}", reload=False, **TOKENS)
+    assert ckpttool.verify(STEP, expect_loss=LOSSES[3:], **TOKENS).ok
+    result = ckpttool.verify(STEP, expect_loss=f"{LOSSES[3]},{LOSSES[4] + 1e-3}", **TOKENS)
     assert (result.ok, result.failed_step) == (False, 5)
 
 
 def test_synthetic_data_follows_the_seed(llama):
-    first, again, other = (ckpttool.verify(llama, seed=seed, reload=False).losses for seed in (1, 1, 2))
+    first, again, other = (ckpttool.verify(llama, seed=seed).losses for seed in (1, 1, 2))
     assert first == again != other
 
 
@@ -64,7 +64,7 @@ def test_every_kind_of_token_file_is_continued(tmp_path):
     header = struct.pack("<3i", 20240520, 1, len(tokens)).ljust(1024, b"\0")
     (tmp_path / "d.bin").write_bytes(header + tokens.astype("<u2").tobytes())
     for path in tmp_path.iterdir():
-        result = ckpttool.verify(STEP, **{**TOKENS, "data": path}, reload=False)
+        result = ckpttool.verify(STEP, **{**TOKENS, "data": path})
         assert result.losses == pytest.approx(LOSSES[3:], abs=1e-5), path
 
 
@@ -77,7 +77,7 @@ def test_text_goes_through_the_checkpoints_tokenizer(tmp_path):
     assert "no tokenizer" in run("verify", folder, "--data", tmp_path / "text.txt", status=2).err
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
     np.save(tmp_path / "tokens.npy", tokens)
-    text, numbers = (ckpttool.verify(folder, data=tmp_path / name, reload=False) for name in ("text.txt", "tokens.npy"))
+    text, numbers = (ckpttool.verify(folder, data=tmp_path / name) for name in ("text.txt", "tokens.npy"))
     assert text.losses == numbers.losses
 
 
@@ -85,7 +85,7 @@ def test_uneven_replicas_are_weighted_by_their_tokens(llama, tmp_path):
     tokens = torch.randint(50, (7, 9), generator=torch.Generator().manual_seed(0))
     mask = (torch.arange(9) < torch.tensor([9, 2, 3, 9, 1, 1, 5])[:, None]).long()
     save_file({"input_ids": tokens, "attention_mask": mask}, tmp_path / "rows.safetensors")
-    arguments = {"data": tmp_path / "rows.safetensors", "lr": 1e-2, "reload": False}
+    arguments = {"data": tmp_path / "rows.safetensors", "lr": 1e-2}
     whole, *cut = (ckpttool.verify(llama, replicas=count, **arguments) for count in (1, 3, 7))
     model = transformers.AutoModelForCausalLM.from_pretrained(llama)
     assert whole.losses[0] == pytest.approx(model(tokens, mask, labels=tokens.masked_fill(mask == 0, -100)).loss.item())
@@ -125,7 +125,7 @@ def test_weights_go_back_exactly_where_they_came_from(source, config, tmp_path):
 def test_a_saved_schedule_and_position_go_on(tmp_path):
     arguments = {"data": formula_tokens(tmp_path / "rows.npy", 64, 9), "seq_len": 8}
     whole = ckpttool.verify(FIXTURES / "megatron/moe_dist_ep2", save=tmp_path / "saved", save_after=1, **arguments)
-    rest = ckpttool.verify(tmp_path / "saved", steps=2, reload=False, **arguments)
+    rest = ckpttool.verify(tmp_path / "saved", steps=2, **arguments)
     assert rest.losses == whole.losses[1:]
     assert rest.steps[1].learning_rate == pytest.approx(whole.steps[2].learning_rate)
 
@@ -138,7 +138,10 @@ def test_a_writer_that_loses_state_fails_the_reload(llama, monkeypatch):
         return ckpttool.convert(state, *arguments, **keywords)
 
     monkeypatch.setattr(verification, "convert", forgetful)
-    result = ckpttool.verify(llama)
+    unasked = ckpttool.verify(llama)
+    assert (unasked.ok, unasked.saved_step) == (True, None)
+    assert not ckpttool.verify(llama, save_after=1).ok
+    result = ckpttool.verify(llama, reload=True)
     assert (result.ok, result.failed_tensor) == (False, "model.norm.weight")
 
 
@@ -159,7 +162,7 @@ def test_a_writer_that_loses_state_fails_the_reload(llama, monkeypatch):
 )
 def test_the_users_model_continues_with_each_optimizer(make, tmp_path):
     losses = trained_perceptron(tmp_path / "run.pt", make)
-    result = run("verify", tmp_path / "run.pt", "--model", FACTORY, "--json").json
+    result = run("verify", tmp_path / "run.pt", "--model", FACTORY, "--json", "--reload").json
     assert result["losses"] == pytest.approx(losses, abs=1e-6)
 
 
@@ -175,7 +178,9 @@ def test_a_factory_names_the_groups_and_supplies_a_frozen_part(tmp_path):
         optimizer.zero_grad()
         (last := loss(model, batches(step, 4))).backward()
         optimizer.step()
-    result = ckpttool.verify(tmp_path / "run.pt", model=lambda: Setup(*perceptron(), groups, ["0.weight"]), steps=2)
+    result = ckpttool.verify(
+        tmp_path / "run.pt", model=lambda: Setup(*perceptron(), groups, ["0.weight"]), steps=2, reload=True
+    )
     assert result.ok, result.reason
     assert result.losses[1] == pytest.approx(last.item(), abs=1e-6)
     assert "lacks 1 tensor" in ckpttool.verify(tmp_path / "run.pt", model=perceptron).reason
@@ -210,7 +215,7 @@ def test_remote_code_is_never_run(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     (folder / "config.json").write_text(json.dumps(config))
-    assert ckpttool.verify(folder, steps=1, reload=False).ok
+    assert ckpttool.verify(folder, steps=1).ok
     (folder / "config.json").write_text(json.dumps({**config, "model_type": "own"}))
     assert "remote code is never run" in run("verify", folder, status=2).err
     assert not (tmp_path / "ran").exists()
@@ -297,7 +302,7 @@ def test_a_first_group_with_no_rate_does_not_stop_the_others(tmp_path):
 
     losses = trained_perceptron(tmp_path / "run.pt", make)
     groups = [["0.weight"], ["0.bias", "2.weight", "2.bias"]]
-    result = ckpttool.verify(tmp_path / "run.pt", model=lambda: (*perceptron(), groups))
+    result = ckpttool.verify(tmp_path / "run.pt", model=lambda: (*perceptron(), groups), reload=True)
     assert result.losses == pytest.approx(losses, abs=1e-6)
 
 
@@ -316,14 +321,16 @@ def test_a_pytorch_scheduler_goes_on(name, arguments, tmp_path):
         loss(model, batches(step, 4)).backward()
         optimizer.step()
         scheduler.step()
-    result = ckpttool.verify(tmp_path / "run.pt", model=perceptron)
+    result = ckpttool.verify(tmp_path / "run.pt", model=perceptron, reload=True)
     assert result.ok, result.reason
     assert [step.learning_rate for step in result.steps] == pytest.approx(rates[4:])
 
 
 def test_a_factory_keeps_its_default_arguments(tmp_path):
     losses = trained_perceptron(tmp_path / "run.pt", torch.optim.Adam)
-    assert ckpttool.verify(tmp_path / "run.pt", model=lambda make=perceptron: make(), expect_loss=losses).ok
+    assert ckpttool.verify(
+        tmp_path / "run.pt", model=lambda make=perceptron: make(), expect_loss=losses, reload=True
+    ).ok
 
 
 def test_a_wrong_tokenizer_folder_is_named(llama, tmp_path):
@@ -336,6 +343,6 @@ def test_a_new_optimizer_may_differ_from_the_stored_one_and_be_regrouped_by_the_
     source, facts = FIXTURES / "hf-trainer/llama-ddp2", {"optimizer": "sgd", "sgd_momentum": 0.9, "lr": 0.01}
     with pytest.raises(ckpttool.UsageError, match="the files store"):
         ckpttool.verify(source, assume=facts)
-    result = ckpttool.verify(source, assume=facts, weights_only=True)
+    result = ckpttool.verify(source, assume=facts, weights_only=True, reload=True)
     assert result.ok
     assert (result.optimizer[:3], result.reloaded_steps[0].learning_rate) == ("sgd", 0.01)

@@ -26,7 +26,7 @@ class Run:
         return path
 
     def verify(self, path=None, **arguments):
-        return ckpttool.verify(path or self.path, config=self.folder, **{"reload": False, **arguments})
+        return ckpttool.verify(path or self.path, config=self.folder, **arguments)
 
     def resharded(self, path, to, **degrees):
         ckpttool.reshard(self.path, path, to=to, config=self.folder, allow_loss=True, **degrees)
@@ -85,7 +85,7 @@ def test_a_wrong_qkv_order(trained, tmp_path):
 
 def test_a_wrong_virtual_pipeline_size(trained, tmp_path):
     out = trained.resharded(tmp_path / "out", "infinitrain", pp=2, vpp=2)
-    flags = ["verify", trained.path, "--config", trained.folder, "--against", out, "--no-reload", "--json"]
+    flags = ["verify", trained.path, "--config", trained.folder, "--against", out, "--json"]
     assert "the files store 2" in run(*flags, "--against-assume", "vpp=1", status=2).text
     for path in out.rglob("trainer_state.json"):
         path.write_text(path.read_text().replace("vpp=2", ""))
@@ -191,7 +191,7 @@ def test_a_scheduler_that_was_saved_as_none(tmp_path):
             state = torch.load(path, weights_only=False)
             state["ds_config"]["scheduler"] = warm_up
             torch.save({**state, "lr_scheduler": scheduler}, path)
-    result = ckpttool.verify(tmp_path / "sound", against=tmp_path / "bad", config=folder, reload=False)
+    result = ckpttool.verify(tmp_path / "sound", against=tmp_path / "bad", config=folder)
     assert [step.learning_rate for step in result.steps] == pytest.approx([0.0085, 0.0102, 0.0119])
     assert result.failed_step == 5
     assert "the learning rate is 0.0102 against 0.0017" in result.reason
@@ -248,7 +248,7 @@ def test_a_key_that_a_config_json_has_lost_is_not_borrowed(tmp_path):
     sound = models.saved(tmp_path / "sound", "llama", hidden_act="relu")
     path = shutil.copytree(sound, tmp_path / "bad") / "config.json"
     path.write_text(path.read_text().replace('"hidden_act": "relu",', ""))
-    assert not ckpttool.verify(sound, against=path.parent, reload=False).ok
+    assert not ckpttool.verify(sound, against=path.parent).ok
 
 
 def test_a_factory_that_returns_one_model_twice_hides_nothing(tmp_path):

@@ -36,7 +36,9 @@ def assert_continues(result, losses, tolerance=FP32):
 def test_infinitrain(case, facts):
     folder = FIXTURES / "infinitrain" / case
     flags = ["--data", folder / "tokens.bin", "--batch-size", 4, "--seq-len", 8, "--steps", 3, "--json"]
-    result = run("verify", folder / "checkpoint_step_000003", *flags, *(f"--assume={fact}" for fact in facts)).json
+    result = run(
+        "verify", folder / "checkpoint_step_000003", *flags, "--reload", *(f"--assume={fact}" for fact in facts)
+    ).json
     assert result["ok"]
     assert result["losses"] == pytest.approx(read(folder / "run.json")["losses"][3:], abs=FP32)
     assert [step["loss"] for step in result["reloaded_steps"]] == result["losses"][2:]
@@ -47,14 +49,14 @@ def test_infinitrain(case, facts):
 def test_deepspeed(case, tmp_path):
     folder = FIXTURES / "deepspeed" / case
     data = formula_tokens(tmp_path / "rows.npy", read(folder / "config.json")["vocab_size"], 8)
-    result = ckpttool.verify(folder / "checkpoint", config=folder, data=data, lr=DEEPSPEED_RATES)
+    result = ckpttool.verify(folder / "checkpoint", config=folder, data=data, lr=DEEPSPEED_RATES, reload=True)
     assert_continues(result, read(folder / "truth.json")["next_losses"], FP32 if "fp32" in case else NARROW)
 
 
 @pytest.mark.parametrize(("case", "tolerance"), [("moe_dist_ep2", FP32), ("llama_legacy_distopt_tp2_dp2", NARROW)])
 def test_megatron_with_its_own_schedule_and_position(case, tolerance, tmp_path):
     data = formula_tokens(tmp_path / "rows.npy", 64, 9)
-    result = ckpttool.verify(FIXTURES / "megatron" / case, data=data, seq_len=8)
+    result = ckpttool.verify(FIXTURES / "megatron" / case, data=data, seq_len=8, reload=True)
     assert_continues(result, read(FIXTURES / "megatron/next_losses.json")[case], tolerance)
     assert result.steps[0].learning_rate > result.steps[1].learning_rate > result.steps[2].learning_rate
 
@@ -65,7 +67,9 @@ def test_megatron_with_its_own_schedule_and_position(case, tolerance, tmp_path):
 )
 def test_bigdl_from_its_stored_layers(case, assume):
     folder = FIXTURES / "verify" / case
-    result = ckpttool.verify(folder / "checkpoint", data=folder / "batch.safetensors", steps=5, assume=assume)
+    result = ckpttool.verify(
+        folder / "checkpoint", data=folder / "batch.safetensors", steps=5, assume=assume, reload=True
+    )
     # Adding eps as PyTorch does would be 3e-6 off.
     assert_continues(result, RECORDED[case], 5e-7)
 
@@ -81,7 +85,7 @@ def test_bigdl_from_its_stored_layers(case, assume):
 def test_trainer(case, assume, tolerance, tmp_path):
     folder = FIXTURES / "hf-trainer" / case / "checkpoint-5"
     data = trainer_tokens(tmp_path / "rows.npy", read(folder / "config.json")["vocab_size"])
-    assert_continues(ckpttool.verify(folder, data=data, assume=assume), RECORDED[case], tolerance)
+    assert_continues(ckpttool.verify(folder, data=data, assume=assume, reload=True), RECORDED[case], tolerance)
 
 
 def cases(group, key):
@@ -97,6 +101,7 @@ def test_every_infinitrain_case():
             data=folder / "inputs/tokens.bin",
             batch_size=4,
             seq_len=8,
+            reload=True,
             lr=truth["lr_per_step"][3:] if "lr_per_step" in truth else None,
             assume={"vpp": truth["vpp"], "vocab_size": model["vocab_size"], "num_attention_heads": model["n_head"]},
         )
@@ -114,6 +119,7 @@ def test_every_deepspeed_case(tmp_path):
             config=folder,
             data=formula_tokens(tmp_path / "rows.npy", read(folder / "config.json")["vocab_size"], 8),
             lr=DEEPSPEED_RATES,
+            reload=True,
             exclude=truth["buffers"],
             rename=prefixes and {**prefixes, **PIPELINE_NAMES},
         )
@@ -124,7 +130,7 @@ def test_every_deepspeed_case(tmp_path):
 def test_every_megatron_case(tmp_path):
     for folder, truth in cases("megatron", "next_losses"):
         data = formula_tokens(tmp_path / "rows.npy", truth["vocab_size"], 9)
-        result = ckpttool.verify(folder / "checkpoint", data=data, seq_len=8)
+        result = ckpttool.verify(folder / "checkpoint", data=data, seq_len=8, reload=True)
         assert_continues(result, truth["next_losses"], FP32 if truth["precision"] == "fp32" else NARROW)
 
 
@@ -134,7 +140,9 @@ def test_more_trainer_cases(case, tmp_path):
     folder = corpus(f"hf-trainer/{case}")
     truth = read(folder / "truth.json")
     data = trainer_tokens(tmp_path / "rows.npy", truth["config_args"]["vocab_size"])
-    result = ckpttool.verify(folder / "checkpoint", data=data, assume=SIXTEEN_LABELS if "gpt2" in case else {})
+    result = ckpttool.verify(
+        folder / "checkpoint", data=data, assume=SIXTEEN_LABELS if "gpt2" in case else {}, reload=True
+    )
     assert_continues(result, list(truth["next_losses"].values())[:3])
 
 
@@ -144,6 +152,6 @@ def test_more_trainer_cases(case, tmp_path):
     ["local_lenet_bn_sgd_v24", "local_lstm_adam_v24", "local_mlp_f64_unnamed_v24", "distri_two_optims_overwrite_v24"],
 )
 def test_bigdl_layers_train_on_made_up_data(case):
-    result = ckpttool.verify(corpus(f"bigdl/{case}/checkpoint"))
+    result = ckpttool.verify(corpus(f"bigdl/{case}/checkpoint"), reload=True)
     assert result.ok, result.reason
     assert all(step.update_norm > 0 for step in result.steps)

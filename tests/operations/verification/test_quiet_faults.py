@@ -27,7 +27,7 @@ def with_settings(**settings):
 
 def reasons(one, other, model=perceptron, **arguments):
     """Why the comparison fails, in both orders. Each checkpoint passes against itself."""
-    verify = partial(ckpttool.verify, model=model, reload=False, **arguments)
+    verify = partial(ckpttool.verify, model=model, **arguments)
     assert all(verify(path, against=path).ok for path in (one, other))
     results = verify(one, against=other), verify(other, against=one)
     assert [result.ok for result in results] == [False, False]
@@ -97,7 +97,7 @@ def test_buffers_of_any_type_must_agree(ours, theirs, tmp_path):
     for name, values in ("a.pt", ours), ("b.pt", theirs):
         factory = with_tensors(table=torch.tensor(values))
         torch.save(factory()[0].state_dict(), tmp_path / name)
-    assert ckpttool.verify(tmp_path / "a.pt", model=factory).ok
+    assert ckpttool.verify(tmp_path / "a.pt", model=factory, reload=True).ok
     assert all("table differs" in reason for reason in reasons(tmp_path / "a.pt", tmp_path / "b.pt", factory))
 
 
@@ -110,7 +110,7 @@ def test_a_running_statistic_that_is_nan(tmp_path):
     model = normed()[0]
     model[3].running_mean[1] = math.nan
     torch.save(model.state_dict(), tmp_path / "bad.pt")
-    result = ckpttool.verify(tmp_path / "bad.pt", model=normed, reload=False)
+    result = ckpttool.verify(tmp_path / "bad.pt", model=normed)
     assert (result.ok, result.failed_tensor) == (False, "3.running_mean")
 
 
@@ -122,7 +122,7 @@ def test_an_evaluation_that_is_not_finite(tmp_path):
     arguments = dict.fromkeys(("data", "eval_data"), tmp_path / "rows.safetensors")
     model = factory()[0]
     torch.save(model.state_dict(), tmp_path / "sound.pt")
-    assert ckpttool.verify(tmp_path / "sound.pt", model=factory, **arguments).ok
+    assert ckpttool.verify(tmp_path / "sound.pt", model=factory, **arguments, reload=True).ok
     model[3].running_var[1] = -5
     torch.save(model.state_dict(), tmp_path / "bad.pt")
     result = ckpttool.verify(tmp_path / "bad.pt", model=factory, **arguments)

@@ -31,7 +31,7 @@ def factory():
 
 def torchrun(ranks, *arguments):
     launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", "ckpttool", "verify"]
+    launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", "ckpttool", "verify", "--reload"]
     command = [sys.executable, *launch, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
 
