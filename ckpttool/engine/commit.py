@@ -42,6 +42,12 @@ def require_unchanged(before: Listing, now: Listing, parent: str) -> None:
         )
 
 
+def path_from_parent(file: OutputFile, name: str) -> str:
+    """The file's path from the folder that holds DST, whose name is `name`."""
+    parts = safe_parts(file.path, name) if file.path else []
+    return "/".join(parts if file.beside else [name, *parts])
+
+
 class Staging:
     def __init__(self, destination: str, sync: bool, resume: bool) -> None:
         self.sync, self.resume, self.reused = sync, resume, 0
@@ -54,10 +60,6 @@ class Staging:
         self.new, self.old = os.path.join(self.folder, "new"), os.path.join(self.folder, "old")
         self.output = locate(os.path.join(self.new, self.name))
         self.journal = os.path.join(self.folder, "journal")
-
-    def path_of(self, file: OutputFile) -> str:
-        parts = safe_parts(file.path, self.name) if file.path else []
-        return os.path.join(self.new if file.beside else self.output.path, *parts)
 
     def _names(self, files: Sequence[OutputFile]) -> list[str]:
         return list(dict.fromkeys(file.path if file.beside else self.name for file in files))
@@ -74,7 +76,7 @@ class Staging:
         with suppress(OSError):
             if not os.stat(os.path.join(self.parent, self.name)).st_mode & stat.S_IROTH:
                 os.chmod(self.new, stat.S_IMODE(os.stat(self.new).st_mode) & ~0o077)
-        paths = [self.path_of(file) for file in work.files]
+        paths = [os.path.join(self.new, path_from_parent(file, self.name)) for file in work.files]
         sizes = [file.size for file, path in zip(work.files, paths, strict=True) if not os.path.exists(path)]
         self._require_space(sum(sizes))
         results, self.reused = write_files(work, paths, self.journal, resources, self.sync)

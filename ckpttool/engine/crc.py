@@ -6,13 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32 as crc32
-from zlib_ng.zlib_ng import crc32_combine
+from zlib_ng.zlib_ng import crc32_combine as crc32_combine
 
 from .jobs import Action, Block
-
-
-def combine(first: int, second: int, second_length: int) -> int:
-    return int(crc32_combine(first, second, second_length))
 
 
 class Sum(NamedTuple):
@@ -30,7 +26,7 @@ class Sum(NamedTuple):
         return cls(crc, length)
 
     def then(self, other: Sum) -> Sum:
-        return Sum(combine(self.crc32, other.crc32, other.length), self.length + other.length)
+        return Sum(crc32_combine(self.crc32, other.crc32, other.length), self.length + other.length)
 
 
 class Crc32(Action[Sum]):

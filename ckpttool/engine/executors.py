@@ -51,3 +51,7 @@ class Threads:
                     yield running.pop(future), result
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def for_each(action: Callable[[Item], object], items: Sequence[Item], threads: int = REQUESTS_AT_ONCE) -> None:
+    list(Threads(threads).map(action, items))

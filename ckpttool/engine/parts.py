@@ -47,15 +47,12 @@ def split_into_parts(file: OutputFile, size: int) -> Iterator[Part]:
                 part = Part(0, [], [])
             stop = min(count, position - (part.size - size) // unit)
             if isinstance(whole, Tensor):
-                part.tensors.append((part.size, _elements(whole, position, stop), whole))
+                inside = whole if stop - position == count else whole.flatten().narrow(0, position, stop)
+                part.tensors.append((part.size, inside, whole))
             else:
                 part.literals.append((part.size, whole[position:stop] if isinstance(whole, bytes) else whole))
             part, position = part._replace(size=part.size + (stop - position) * unit), stop
     yield part
-
-
-def _elements(tensor: Tensor, start: int, stop: int) -> Tensor:
-    return tensor if stop - start == tensor.numel else tensor.flatten().narrow(0, start, stop)
 
 
 class _Render(Crc32):
@@ -137,7 +134,8 @@ def write_parts(
             sums[index, id(whole)] = before.then(results.values[first_job[place] + n])
     crcs.update({id(s): 0 for file in work.files for s in file.segments if isinstance(s, Tensor)})
     crcs.update({identity: total.crc32 for (_, identity), total in sums.items()})
-    last = run_tasks(list(map(task, late)), sending.single_threaded() if in_order else sending, work.on_loss)
+    one_local_thread = Resources(1, resources.memory, resources.progress)
+    last = run_tasks(list(map(task, late)), one_local_thread if in_order else sending, work.on_loss)
     require_unchanged(jobs)
 
     receipts: list[list[Any]] = [[] for _ in work.files]

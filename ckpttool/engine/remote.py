@@ -89,10 +89,6 @@ class RemoteStorage(Storage):
         if self.protocol in _WEB and url.endswith("/"):
             self._info[url.rstrip("/")] = {"type": "directory"}
 
-    def forget(self) -> None:
-        self._info.clear()
-        self._listings.clear()
-
     def status(self, path: str) -> Status | None:
         info = self._lookup(path)
         if info is None:
@@ -137,7 +133,8 @@ class RemoteStorage(Storage):
 
     def remove(self, path: str) -> None:
         with_retries(path, lambda: file_system(self.protocol).rm(path, recursive=True))
-        self.forget()
+        self._info.clear()
+        self._listings.clear()
 
     def split(self, path: str) -> tuple[str, str]:
         parent, _, name = path.rpartition("/")

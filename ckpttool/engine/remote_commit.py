@@ -9,15 +9,15 @@ commit's output.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from ..errors import CkptError, DamagedError, RefusedError, UnsupportedError
 from ..text import shorten
-from .commit import Listing, require_unchanged
-from .executors import REQUESTS_AT_ONCE, Threads
+from .commit import Listing, path_from_parent, require_unchanged
+from .executors import for_each
 from .location import STAGING_SUFFIX, Location, locate, safe_parts
 from .output import OutputFile
 from .parts import write_parts
@@ -51,30 +51,23 @@ class RemoteStaging:
     def output(self) -> Location:
         return locate(f"{self.base}/{self.name}")
 
-    def _relative(self, file: OutputFile) -> str:
-        parts = safe_parts(file.path, self.name) if file.path else []
-        return "/".join(parts if file.beside else [self.name, *parts])
-
     def write(self, work: Work, resources: Resources) -> Results:
-        names = [self._relative(file) for file in work.files]
-        sizes = [
-            part_size(f"{self.parent}/{n}", file.size, resources.memory)
-            for n, file in zip(names, work.files, strict=True)
-        ]
+        names = [path_from_parent(file, self.name) for file in work.files]
+        totals = {name: file.size for name, file in zip(names, work.files, strict=True)}
+        sizes = [part_size(f"{self.parent}/{name}", totals[name], resources.memory) for name in names]
         earlier = self._resume_uploads(names) if self.is_s3 else {}
 
-        def begin(index: int) -> None:
-            url = f"{self.base}/{names[index]}"
-            upload = Multipart(url, earlier.get(url)) if self.is_s3 else Stream(url, work.files[index].size)
-            self.uploads[names[index]] = upload
+        def begin(name: str) -> None:
+            url = f"{self.base}/{name}"
+            self.uploads[name] = Multipart(url, earlier.get(url)) if self.is_s3 else Stream(url, totals[name])
 
-        list(Threads(REQUESTS_AT_ONCE).map(begin, range(len(names))))
+        for_each(begin, names)
         senders = [self.uploads[name] for name in names]
         results, receipts = write_parts(work, senders, sizes, resources.for_remote(), in_order=not self.is_s3)
         self.receipts = dict(zip(names, receipts, strict=True))
         self.reused = sum(size for file in receipts for _, size in file)
         if self.base != self.parent:
-            self._each(self._finish, names)
+            for_each(self._finish, names)
         return results
 
     def _resume_uploads(self, names: Sequence[str]) -> dict[str, str]:
@@ -94,11 +87,11 @@ class RemoteStaging:
         del self.uploads[name]
 
     def listing(self, files: Sequence[OutputFile]) -> Listing:
-        tops = dict.fromkeys(self._relative(file).partition("/")[0] for file in files)
+        tops = dict.fromkeys(path_from_parent(file, self.name).partition("/")[0] for file in files)
         return {name: _stamp(info) for top in tops for name, info in self._list_files(self.parent, top).items()}
 
     def commit(self, files: Sequence[OutputFile], replaced: Listing) -> None:
-        names, now = [self._relative(file) for file in files], self.listing(files)
+        names, now = [path_from_parent(file, self.name) for file in files], self.listing(files)
         require_unchanged(replaced, now, self.parent)
         old = list(now)
         # Drop the backup of an earlier, interrupted commit. DST is replaced in the state that it has now.
@@ -109,14 +102,14 @@ class RemoteStaging:
             self._publish(names[0])
             return
         if old:
-            self._each(partial(self._copy, self.parent, f"{self.folder}/old"), old)
+            for_each(partial(self._copy, self.parent, f"{self.folder}/old"), old)
             require_unchanged(replaced, self.listing(files), self.parent)
         if self.base == self.parent:
             self._put("etags", [etag_of(self.receipts[name]) for name in names])
         self._put("replacing", list(dict.fromkeys(name.partition("/")[0] for name in names)))
         self._delete(self.parent, [name for name in old if name == names[-1]])
         self._delete(self.parent, [name for name in old if name != names[-1]])
-        self._each(self._publish, names[:-1])
+        for_each(self._publish, names[:-1])
         self._publish(names[-1])
         self._last_file = names[-1], None
         self._delete(self.folder, ["replacing"])
@@ -151,7 +144,7 @@ class RemoteStaging:
             self._last_file = None
             self._delete(self.parent, list(present))
             old = [name for top in tops for name in self._list_files(f"{self.folder}/old", top)]
-            self._each(partial(self._copy, f"{self.folder}/old", self.parent), old)
+            for_each(partial(self._copy, f"{self.folder}/old", self.parent), old)
             self._delete(self.folder, ["replacing"])
         return foreign
 
@@ -194,11 +187,7 @@ class RemoteStaging:
         with_retries(f"{target}/{name}", lambda: self.system.cp_file(f"{source}/{name}", f"{target}/{name}"))
 
     def _delete(self, base: str, names: Sequence[str]) -> None:
-        self._each(lambda name: with_retries(f"{base}/{name}", lambda: self.system.rm_file(f"{base}/{name}")), names)
-
-    @staticmethod
-    def _each(action: Callable[[str], object], names: Sequence[str]) -> None:
-        list(Threads(REQUESTS_AT_ONCE).map(action, names))
+        for_each(lambda name: with_retries(f"{base}/{name}", lambda: self.system.rm_file(f"{base}/{name}")), names)
 
 
 def _stamp(info: dict[str, Any]) -> object:

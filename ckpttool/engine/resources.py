@@ -62,10 +62,6 @@ class Resources:
         fewer.jobs = max(1, min(self.jobs, self.memory // max(3 * size, 1)))
         return fewer
 
-    def single_threaded(self) -> Resources:
-        """One thread, on this machine."""
-        return Resources(1, self.memory, self.progress)
-
     @property
     def executor(self) -> Executor:
         if self.cluster is None:

@@ -13,7 +13,7 @@ from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of, sources_of
 from ..tensors.source import Source
 from .crc import Crc32, Sum
-from .executors import REQUESTS_AT_ONCE, Threads
+from .executors import REQUESTS_AT_ONCE, for_each
 from .jobs import Job
 from .local import close_idle_files
 from .plan import plan
@@ -81,7 +81,7 @@ def run_tasks(
 def require_unchanged(jobs: Iterable[Job]) -> None:
     sources = list(sources_of(tensor for job in jobs for tensor in job.tensors))
     threads = REQUESTS_AT_ONCE if any(source.is_remote for source in sources) else 1
-    list(Threads(threads).map(methodcaller("require_unchanged"), sources))
+    for_each(methodcaller("require_unchanged"), sources, threads)
 
 
 def collect(

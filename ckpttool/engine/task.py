@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..checkpoint.checkpoint import Checksum
 from ..tensors.shapes import round_up
 from ..tensors.source import Reader, Source, Span
-from .crc import combine, crc32
+from .crc import crc32, crc32_combine
 from .jobs import Action, Block
 from .schedule import Piece, batches, merge_spans
 
@@ -111,7 +111,7 @@ class Task(NamedTuple):
                 if source in self.checksummed and (window := reader.window(source, start, stop)):
                     crc = reader.crcs[Span(source, start, stop)] = crc32(window)
                     if before := read.pop((source, start), None):
-                        start, crc = before.start, combine(before.crc32, crc, stop - start)  # noqa: PLW2901
+                        start, crc = before.start, crc32_combine(before.crc32, crc, stop - start)  # noqa: PLW2901
                     read[source, stop] = Checksum(source, start, stop, crc)
             for job, start, action, tensors in pieces:
                 reader.scratch_used = 0

@@ -11,7 +11,7 @@ from ..tensors.build import bytes_of
 from ..tensors.tensor import Tensor
 from . import local
 from .crc import Crc32, Sum
-from .executors import Threads
+from .executors import for_each
 from .jobs import Block, Job
 from .journal import Journal, read_task_sizes
 from .output import OutputFile, render_segment
@@ -77,7 +77,7 @@ def write_files(
     finally:
         local.close_idle_files()
     if sync:
-        list(Threads(resources.jobs).map(local.sync, paths))
+        for_each(local.sync, paths, resources.jobs)
     reused = sum(
         part.result.length for outcome in finished.values() for part in outcome.partials if part.job < len(writes)
     )

@@ -14,7 +14,7 @@ from . import dtypes
 from .dtypes import DType
 from .shapes import Shape, row_major
 from .source import MemorySource, Source
-from .tensor import Tensor, View, concat, contiguous, zeros
+from .tensor import Tensor, View, concat, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -99,7 +99,7 @@ def item(tensor: Tensor) -> Any:
 
 def load_into_memory(tensor: Tensor) -> Tensor:
     """A small tensor read into memory, so that it no longer depends on its file."""
-    return contiguous(MemorySource(tensor.tobytes()), 0, tensor.dtype, tensor.shape)
+    return from_bytes(tensor.tobytes(), tensor.dtype, tensor.shape)
 
 
 def assemble(dtype: DType, shape: Sequence[int], boxes: Iterable[Box], name: str, file: object = None) -> Tensor:

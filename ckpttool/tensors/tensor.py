@@ -15,7 +15,7 @@ from operator import mul
 from typing import TYPE_CHECKING, Any
 
 from .dtypes import DType
-from .shapes import Shape, axis_groups, reshaped_strides, row_major, with_axis
+from .shapes import Shape, axis_groups, reshaped_strides, with_axis
 from .source import MemorySource, Reader, Source, Span
 
 if TYPE_CHECKING:
@@ -442,7 +442,3 @@ def zeros(dtype: DType, shape: Sequence[int]) -> Tensor:
     if any(length < 0 for length in shape):
         raise ValueError(f"{list(shape)} is not a shape")
     return View(_ZEROS, 0, dtype, tuple(shape), (0,) * len(shape))
-
-
-def contiguous(source: Source, offset: int, dtype: DType, shape: Shape) -> View:
-    return View(source, offset, dtype, shape, row_major(shape, dtype.itemsize))
