@@ -198,14 +198,8 @@ def _tensors(top: Mapping[str, Any], source: Source) -> tuple[dict[str, Tensor],
             )
         shape, by_column = check_shape(entry["shape"], name), _choice(entry, "order", _COLUMN_MAJOR)
         big_endian = _choice(entry, "byte_order", _BIG_ENDIAN)
-        tensor = stored(
-            source,
-            offset,
-            dtypes.parse(entry["dtype"]),
-            shape[::-1] if by_column else shape,
-            big_endian=big_endian,
-            name=name,
-        )
+        dtype = dtypes.parse(entry["dtype"])
+        tensor = stored(source, offset, dtype, shape[::-1] if by_column else shape, big_endian=big_endian, name=name)
         tensors[name] = tensor.transposed() if by_column else tensor
         if tensor.nbytes:
             ranges.append((offset, offset + tensor.nbytes, name))

@@ -148,14 +148,8 @@ def _tensor(dataset: Any, dtype: DType, name: str, source: Source, start: int, s
             raise UnsupportedError(
                 f"it is compressed with HDF5 filter {code}, which h5py lacks", file=source, tensor=name, remedy=remedy
             )
-    return stored(
-        _DecodedDataset(source, start, stop, dataset.name, size),
-        0,
-        dtype,
-        dataset.shape,
-        big_endian=big_endian,
-        name=name,
-    )
+    decoded = _DecodedDataset(source, start, stop, dataset.name, size)
+    return stored(decoded, 0, dtype, dataset.shape, big_endian=big_endian, name=name)
 
 
 @lru_cache(maxsize=2)

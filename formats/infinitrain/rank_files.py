@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ckpttool.adapter import Finding, Location, Mesh, Tensor, faults, require_ranks
 
 from ..codecs.data_position import DATA_POSITION
-from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of, model_file
+from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of
 from ..llmc import header as llmc_header
 from ..llmc.header import Header
 from . import MODES, RANK_FOLDER, SCHEDULER_FILE, STATE_FILE, container, trainer_state
@@ -93,7 +93,7 @@ def _load_rank(folder: Location, state: State, weights_only: bool) -> RankFiles:
     return RankFiles(
         path,
         state,
-        Container(model_file.tensors_of(source, header), False, 0) if header else container.load(source),
+        Container(header.tensors(source), False, 0) if header else container.load(source),
         header,
         container.load(optimizer.open()) if optimizer.name in names else None,
         container.load_scheduler((folder / SCHEDULER_FILE).open()) if SCHEDULER_FILE in names else None,
@@ -101,10 +101,10 @@ def _load_rank(folder: Location, state: State, weights_only: bool) -> RankFiles:
 
 
 def _require_same_files(worker: RankFiles, other: RankFiles) -> None:
+    message = "the file is missing, though other ranks have one"
     if other.optimizer and not worker.optimizer:
-        raise faults.FILE_MISSING.error("the file is missing, though other ranks have one", file=worker.optimizer_path)
+        raise faults.FILE_MISSING.error(message, file=worker.optimizer_path)
     if other.scheduler is not None and worker.scheduler is None:
-        message = "the file is missing, though other ranks have one"
         raise faults.FILE_MISSING.error(message, file=worker.beside(SCHEDULER_FILE))
     if None not in (worker.scheduler, other.scheduler) and worker.scheduler != other.scheduler:
         message = f"it differs from {other.beside(SCHEDULER_FILE)}"

@@ -215,12 +215,8 @@ def _optimizer_files(
         raise RefusedError(f"{NAME}'s ZeRO would train this model wrongly: {error}", remedy="Pass --zero 0.") from None
     if not all(owned):
         raise RefusedError(f"{NAME}'s ZeRO would leave a rank with no parameters", remedy="Pass a smaller --dp.")
+    flat = {name: {slot: tensor.flatten() for slot, tensor in entry.items()} for name, entry in held.items()}
     return [
-        file(
-            {
-                name: {s: t.flatten().narrow(0, start, stop) for s, t in held[name].items()}
-                for name, start, stop in pieces
-            }
-        )
+        file({name: {slot: flat[name][slot].narrow(0, start, stop) for slot in slots} for name, start, stop in pieces})
         for pieces in owned
     ]

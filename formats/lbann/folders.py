@@ -79,12 +79,9 @@ def step_at(path: Location) -> Step | None:
     """The checkpoint that a step, rank or model folder, or a model.bin, belongs to."""
     if path.is_dir() and (step := _as_step(path)):
         return step
-    if path.is_dir():
-        model = path
-    elif path.name == MODEL_FILE:
-        model = path.parent
-    else:
+    if not path.is_dir() and path.name != MODEL_FILE:
         return None
+    model = path if path.is_dir() else path.parent
     # Detection runs on any folder, and we may lack permission to list its parent.
     may_be_inside = MODEL_FILE in model.names() or re.fullmatch(_STEP, model.parent.name)
     if may_be_inside and model.name != RNG_FOLDER and (step := _as_step(model.parent)):
@@ -146,10 +143,8 @@ class Trainer(NamedTuple):
         found = {}
         for folder in self.folders:
             for match, file in folder.matches(_POINTER):
-                key, text = (
-                    (match[1], match[2] == "distributed"),
-                    _POINTER_TEXT.fullmatch(file.head().decode("latin-1")),
-                )
+                key = match[1], match[2] == "distributed"
+                text = _POINTER_TEXT.fullmatch(file.head().decode("latin-1"))
                 found[key] = (CheckpointId(*key, text[1], int(text[2]), int(text[3])) if text else None, file)
         return found
 

@@ -110,10 +110,9 @@ def context(source: Source) -> Context:
 def trainer(source: Source) -> tuple[int, dict[str, int]]:
     """The mini-batch size, and the seeds."""
     if is_xml(source):
-        return _xml_number(source, "m_max_mini_batch_size").value, {
-            seed: _xml_number(source, f"m_{seed}").value for seed in SEEDS
-        }
-    _, size, *seeds = _record(source, _TRAINER, _OLD_TRAINER)
+        size, *seeds = (_xml_number(source, f"m_{name}") for name in ("max_mini_batch_size", *SEEDS))
+    else:
+        _, size, *seeds = _record(source, _TRAINER, _OLD_TRAINER)
     return size.value, {name: seed.value for name, seed in zip(SEEDS, seeds, strict=False)}
 
 

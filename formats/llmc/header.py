@@ -6,7 +6,7 @@ import struct
 from math import prod
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import DType, Facts, Source, UnsupportedError, dtypes, faults, limits, round_up
+from ckpttool.adapter import DType, Facts, Source, Tensor, UnsupportedError, dtypes, faults, limits, round_up, stored
 
 from . import GPT2_MAGIC, LLAMA_MAGIC
 from .transformer import EMBEDDING, HEAD, MAX_LAYERS, SCALED_ROPE, Model, Shape, in_layer
@@ -76,6 +76,15 @@ class Header(NamedTuple):
             names.sort(key=lambda name: ".ln_" in name)
         return [Entry(name, shapes[name], self.dtype_of(name)) for name in names]
 
+    def tensors(self, source: Source) -> dict[str, Tensor]:
+        """In model order, with any padding."""
+        found, offset = {}, self.size
+        for entry in self.entries():
+            if entry.name:
+                found[entry.name] = stored(source, offset, entry.dtype, entry.shape, name=entry.name)
+            offset += entry.nbytes
+        return {name: found[name] for name in self.model.shapes() if name in found}
+
     def facts(self) -> Facts:
         return Facts({"padded_vocab_size": self.model.rows} if self.model.rows != self.vocabulary else {})
 
@@ -142,11 +151,9 @@ def parse(source: Source) -> Header:
     limits.check(layers, MAX_LAYERS, "the number of layers", source)
     family = "gpt2" if is_gpt2 else "llama"
     model = Model(family, layers, width, rows, 4 * width, width // heads * key_heads, heads, positions)
-    header = (
-        Header(model, version, vocabulary)
-        if is_gpt2
-        else _parse_llama(source, data, Header(model, version, vocabulary))
-    )
+    header = Header(model, version, vocabulary)
+    if not is_gpt2:
+        header = _parse_llama(source, data, header)
     source.require(0, header.file_size, "the model in its header")
     if source.size > header.file_size:
         message = f"the file has {source.size:,} bytes, but the model in its header takes {header.file_size:,}"
@@ -181,11 +188,7 @@ def _norms_are_last(source: Source, header: Header) -> bool:
     """Version 2 has two tensor orders of equal size. Pick the one in which the first norm's gains are positive."""
 
     def positive_gains(candidate: Header) -> int:
-        offset, count = candidate.size, min(candidate.model.width, 4096)
-        for entry in candidate.entries():
-            if entry.name == in_layer(0, "ln_1.weight"):
-                break
-            offset += entry.nbytes
-        return sum(value > 0 for value in struct.unpack(f"<{count}f", source.read(offset, 4 * count)))
+        gains = candidate.tensors(source)[in_layer(0, "ln_1.weight")][:4096]
+        return sum(value > 0 for (value,) in struct.iter_unpack("<f", gains.tobytes()))
 
     return positive_gains(header._replace(norms_last=True)) >= positive_gains(header)

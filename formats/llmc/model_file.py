@@ -11,13 +11,10 @@ from ckpttool.adapter import (
     RefusedError,
     Report,
     Segment,
-    Source,
-    Tensor,
     cast,
     faults,
     missing_fact,
     pluralize,
-    stored,
     zeros,
 )
 from ckpttool.architectures import dimension, rope_scaling
@@ -29,22 +26,9 @@ _GENERATION_BATCH = 4
 _RELEASES = {"float": (1, 0), "dual": (3, 1), "int": (3, 1)}
 
 
-def tensors_of(source: Source, header: Header) -> dict[str, Tensor]:
-    """In model order, with any padding."""
-    found, offset = {}, header.size
-    for entry in header.entries():
-        if entry.name:
-            found[entry.name] = stored(source, offset, entry.dtype, entry.shape, name=entry.name)
-        offset += entry.nbytes
-    return {name: found[name] for name in header.model.shapes() if name in found}
-
-
 def header_findings(header: Header, facts: Mapping[str, Any]) -> list[Finding]:
-    if (
-        header.dialect != "float"
-        or not header.settings["scaled_rope"]
-        or facts.keys() & {"rope_scaling", "rope_parameters"}
-    ):
+    is_ignored = header.dialect == "float" and header.settings["scaled_rope"]
+    if not is_ignored or facts.keys() & {"rope_scaling", "rope_parameters"}:
         return []
     message = "RoPE is not scaled: the header asks for it, but InfiniTrain, whose header this is, ignores that"
     return [faults.ASSUMED.finding(message, remedy="--config with the model's rope_scaling changes it.")]

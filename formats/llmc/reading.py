@@ -28,7 +28,7 @@ from ckpttool.architectures import dimension
 from ..codecs.data_position import micro_batches, set_position
 from . import MEMBER, NO_MASTERS, OTHER_FILES, STATE_MAGIC, done_name, magic_of, model_name, state_file
 from .header import Entry, Header, parse
-from .model_file import header_findings, tensors_of
+from .model_file import header_findings
 from .state_file import ADAMW, StateFile
 from .transformer import EMBEDDING, HEAD, LLAMA_DEFAULTS, resize_vocabulary
 
@@ -43,7 +43,7 @@ def read(path: Location, request: ReadRequest) -> Checkpoint:
         path = folder / model_name(int(member["step"]))
     header = parse(path.open())
     checkpoint = Checkpoint(
-        tensors_of(path.source(), header),
+        header.tensors(path.source()),
         ties={HEAD: EMBEDDING} if header.model.is_gpt2 else {},
         config=header.config(),
         facts=header.facts(),

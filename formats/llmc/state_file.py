@@ -3,22 +3,11 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import (
-    MOMENTS,
-    Location,
-    Segment,
-    Source,
-    Tensor,
-    UnsupportedError,
-    bytes_of,
-    dtypes,
-    faults,
-    stored,
-)
+from ckpttool.adapter import MOMENTS, Location, Source, Tensor, UnsupportedError, bytes_of, dtypes, faults, stored
 
 from . import STATE_MAGIC
 from .header import HEADER_BYTES, Entry
@@ -105,11 +94,3 @@ def _tail_bytes(source: Source, start: int) -> int:
         count = int.from_bytes(source.read(end, 8), "little") if end + 8 <= source.size else 0
         end += 8 + 4 * count
     return end + _TWISTER_BYTES - start
-
-
-def segments(
-    state: State, shards: Mapping[str, Sequence[Sequence[Tensor]]], part: int, tail: Tensor | None
-) -> list[Segment]:
-    """`shards` has, for each slot and each tensor in file order, that tensor's parts."""
-    body = [parts[part] for slot in state.slots for parts in shards[slot]]
-    return [state.pack(), *body, *([] if tail is None else [tail])]

@@ -29,7 +29,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import rope_scaling, tie
 
 from ..codecs.data_position import with_step
-from . import done_name, model_file, model_name, state_file
+from . import done_name, model_file, model_name
 from .header import DIALECTS, GPT2_VERSIONS, Header
 from .loader import loaders
 from .state_file import ADAMW, State
@@ -158,8 +158,9 @@ def _state_files(checkpoint: Checkpoint, moments: Moments, request: WriteRequest
         rng = (old[rank][0].rng, old[rank][0].rng_before_update) if len(old) == ranks else (seed, seed)
         flags = int("master" in tensors), int(loader.tail is not None)
         state = State(ranks, rank, *flags, moments.step, *rng, loader.shard, loader.sample)
-        segments = state_file.segments(state, shards, rank % parts, loader.tail)
-        files.append(OutputFile(f"state_{moments.step:08d}_{rank:05d}.bin", segments))
+        body = [pieces[rank % parts] for slot in state.slots for pieces in shards[slot]]
+        tail = [] if loader.tail is None else [loader.tail]
+        files.append(OutputFile(f"state_{moments.step:08d}_{rank:05d}.bin", [state.pack(), *body, *tail]))
     return files
 
 
