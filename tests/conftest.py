@@ -8,6 +8,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    # The models that the developer has catalogued stay out of the tests.
+    CKPTTOOL_CATALOGUE=os.path.join(os.devnull, "catalogue.zip"),
     GLOO_SOCKET_IFNAME="lo",
     MASTER_ADDR="127.0.0.1",
     OMP_NUM_THREADS="1",

@@ -6,8 +6,8 @@ import ckpttool
 import ckpttool.adapter
 
 PACKAGE = """
-    Checkpoint CkptError DamagedError InternalError Layout RefusedError Tensor UnsupportedError UsageError convert diff
-    inspect latest list_formats list_run open prune reshard seal validate verify
+    Checkpoint CkptError DamagedError InternalError Layout RefusedError Tensor UnsupportedError UsageError catalogue
+    convert diff inspect latest list_formats list_run open prune reshard seal validate verify
 """
 ADAPTER = """
     Checkpoint Crc32Of DamagedError Digest Format Group Location Match Move Optimizer OutputFile RefusedError Rule

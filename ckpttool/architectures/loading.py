@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..text import shorten
-from .catalogue import ModelClass, float32_names, is_between_releases, model_classes
+from .catalogue import ModelClass, float32_names, is_between_releases, key_of, look_up, model_classes, names_own_code
 from .catalogue.entry import NUMBER, Node, template_of
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -87,8 +87,8 @@ def float32_weights(config: Mapping[str, Any], names: Collection[str], dtype: st
 
 
 def has_own_code(config: Mapping[str, Any]) -> bool:
-    classes = config.get("auto_map")
-    return isinstance(classes, dict) and any(str(name).startswith("AutoModel") for name in classes)
+    """Whether it is remote code that the user has not catalogued."""
+    return names_own_code(config) and not look_up(key_of(config)).records
 
 
 def fit(model: ModelClass, shapes: Shapes) -> Fit:

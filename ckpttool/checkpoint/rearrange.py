@@ -193,7 +193,8 @@ def require_names(checkpoint: Checkpoint, why: str) -> None:
             # Where the reason is the model's type, neither flag can help.
             flags = (
                 "Say what was frozen with --frozen, give the order with --param-order or an adapter's base model with "
-                "--config, or pass --weights-only."
+                "--config, or pass --weights-only. For a custom model, or one saved by a transformers that is newer "
+                "than ckpttool, run `ckpttool catalogue FOLDER` first."
             )
             raise RefusedError(
                 f"the optimizer's entries {shorten(unnamed)} have no parameter names{reason}, which are needed {why}",

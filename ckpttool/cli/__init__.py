@@ -27,6 +27,7 @@ _COMMANDS = {
     "latest": "runs",
     "prune": "runs",
     "seal": "runs",
+    "catalogue": "catalogue",
     "formats": "formats",
 }
 """Each command is `<name>_command` in its module, which is imported only when needed."""

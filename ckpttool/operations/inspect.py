@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..architectures.anatomy import adapter_of, experts_of, language_config, towers_of
+from ..architectures.config import dimension
 from ..architectures.recognition import dimensions, recognise
 from ..checkpoint.checkpoint import Checkpoint, Optimizer
 from ..engine.location import PathLike
@@ -40,7 +42,10 @@ class Inspection(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return sum(tensor.numel for tensor in self.checkpoint.weights.values())
+        return sum(self.parameter_sizes().values())
+
+    def parameter_sizes(self) -> dict[str, int]:
+        return {name: tensor.numel for name, tensor in self.checkpoint.weights.items()}
 
     def dtypes(self) -> dict[str, int]:
         """Elements of each type, the commonest first."""
@@ -53,12 +58,15 @@ class Inspection(NamedTuple):
         found, model_type = recognise(self.checkpoint), self.checkpoint.config.get("model_type")
         if not (found or model_type):
             return None
-        sizes = dimensions(self.checkpoint)
-        known = {key: sizes[key] for key in _SHOWN_SIZES if key in sizes}
+        config, counts = self.checkpoint.config, self.parameter_sizes()
+        sizes = {key: dimension(language_config(config), key) for key in _SHOWN_SIZES} | dimensions(self.checkpoint)
+        known = {key: sizes[key] for key in _SHOWN_SIZES if type(sizes[key]) is int}
         return {
             "name": model_type or (found and found.family.model_type),
             "naming": found.naming if found else None,
             **known,
+            **experts_of({**known, **config}, counts),
+            **({"towers": towers} if (towers := towers_of(config, counts)) else {}),
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -71,6 +79,7 @@ class Inspection(NamedTuple):
             "parameters": self.parameters,
             "dtypes": self.dtypes(),
             "architecture": self.architecture(),
+            "adapter": adapter_of(checkpoint),
             "layout": checkpoint.layout.to_json(),
             "step": trainer.step,
             "trainer": {**vars(trainer), "scheduler": trainer.scheduler is not None, "rng": len(trainer.rng)},

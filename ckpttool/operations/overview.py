@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from ..architectures.anatomy import adapter_of
 from ..checkpoint.checkpoint import Optimizer, TrainerState
 from ..text import format_size, pluralize, shorten
 from .inspect import Inspection, describe_optimizer
@@ -14,8 +16,18 @@ _SIZE_WORDS = {
     "num_attention_heads": "{} heads",
     "num_key_value_heads": "{} KV heads",
     "num_local_experts": "{} experts",
+    "num_experts_per_tok": "{} for each token",
+    "shared_experts": "{} shared",
     "vocab_size": "vocabulary {}",
     "naming": "{} names",
+}
+_ADAPTER_WORDS = {
+    "kind": "{}",
+    "base": "base {}",
+    "rank": "rank {}",
+    "alpha": "alpha {}",
+    "targets": "targets {}",
+    "modules_to_save": "also trains {}",
 }
 
 
@@ -31,6 +43,9 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("parameters", f"{result.parameters:,} in {pluralize(len(checkpoint.weights), 'tensor')}"),
         ("dtypes", ", ".join(shares)),
         ("architecture", ", ".join([str(model["name"]), *sizes])),
+        ("active", f"{model['active_parameters']:,} parameters for each token" if "active_parameters" in model else ""),
+        ("towers", "; ".join(map(_tower, model.get("towers", ())))),
+        ("adapter", _adapter(adapter_of(checkpoint) or {})),
         ("layout", str(checkpoint.layout) or "not sharded, or not recorded"),
         ("step", "not recorded" if checkpoint.trainer.step is None else f"{checkpoint.trainer.step:,}"),
         ("trainer", ", ".join(_trainer(checkpoint.trainer))),
@@ -42,6 +57,17 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         *((label, str(value)) for label, value in checkpoint.details.items()),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _tower(tower: Mapping[str, Any]) -> str:
+    return f"{tower['name']}: {tower['type']}" + (
+        f", {tower['parameters']:,} parameters" if tower["parameters"] else ""
+    )
+
+
+def _adapter(adapter: Mapping[str, Any]) -> str:
+    values = {key: shorten(value, 8) if isinstance(value, list) else value for key, value in adapter.items()}
+    return "; ".join(words.format(values[key]) for key, words in _ADAPTER_WORDS.items() if values.get(key))
 
 
 def _trainer(trainer: TrainerState) -> Iterator[str]:

@@ -125,11 +125,11 @@ class Run:
 
     def fault(self, save: Save, resources: Resources, quick: bool) -> str | None:
         """The first error that `validate` finds in the save."""
-        from .validation import findings_of
+        from .validation import findings_of, rules
 
         try:
             opened = self.open(save, quick)
-            mendable = {rule.code for rule in opened.adapter.rules() if rule.whole}
+            mendable = {rule.code for rule in (*rules.general(), *opened.adapter.rules()) if rule.whole}
             errors = (f for f in findings_of(opened, resources, quick) if f.severity == "error")
             error = next((finding.error() for finding in errors if finding.code not in mendable), None)
             if quick and not error:

@@ -48,7 +48,8 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
         request.report.lose(
             f"nothing shows that these are the tensors of a {config['model_type']} model: "
             "it is quantized, has code of its own, or is not in ckpttool's catalogue",
-            "Pass --config with a folder that also holds such a model's weights, to compare names and shapes.",
+            "Add the model with `ckpttool catalogue FOLDER`, or pass --config with a folder that also holds such a "
+            "model's weights, to compare names and shapes.",
         )
 
 

@@ -16,7 +16,7 @@ from ckpttool.adapter import (
     parse_size,
     shorten,
 )
-from ckpttool.architectures import complete_config, hides_untied_head, implied_ties, portable_config
+from ckpttool.architectures import complete_config, hides_untied_head, implied_ties, portable_config, with_own_class
 
 from ..codecs.model_folder import ADAPTER_FILES, wants_torch_files
 from ..safetensors import container as safetensors
@@ -39,6 +39,10 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
 def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """The config to write. With no facts at all there is none, since even the model's type would be a guess."""
     config = portable_config(complete_config(checkpoint, report), report) if checkpoint.config else {}
+    stored, config = config, with_own_class(config, {name: t.shape for name, t in checkpoint.with_aliases().items()})
+    if config != stored:
+        own, wrapper = (shorten(each["architectures"]) for each in (config, stored))
+        report.add("note", f"the config now names the model's class {own}, and not its wrapper {wrapper}")
     tied = {**config, "tie_word_embeddings": True}
     if checkpoint.optimizers and hides_untied_head(config):
         return tied

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .entry import template_of
@@ -15,14 +17,45 @@ from .store import ANY_TYPE, SHIPPED, ModelType, Record, Release, Store
 _RECENT = 3
 
 
+def users_file() -> Path:
+    """Where `ckpttool catalogue` keeps the models that a user has added."""
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return Path(os.environ.get("CKPTTOOL_CATALOGUE") or Path(data, "ckpttool", "catalogue.zip"))
+
+
 @cache
 def _store() -> Store:
     return Store(SHIPPED)
 
 
+@cache
+def _users_store() -> Store | None:
+    return Store(users_file()) if os.path.exists(users_file()) else None
+
+
+def forget() -> None:
+    """Read the user's catalogue again at the next look-up."""
+    _users_store.cache_clear()
+
+
 def look_up(model_type: object) -> ModelType:
-    """Empty for a type that the catalogue lacks."""
-    return _store().model_type(str(model_type))
+    """Empty for a type that neither the shipped catalogue nor the user's has."""
+    shipped, users = _store().model_type(str(model_type)), _users_store()
+    return shipped.updated(users.model_type(str(model_type))) if users else shipped
+
+
+def names_own_code(config: Mapping[str, Any]) -> bool:
+    classes = config.get("auto_map")
+    return isinstance(classes, dict) and any(str(name).startswith("AutoModel") for name in classes)
+
+
+def key_of(config: Mapping[str, Any]) -> str:
+    """The model type. Remote code may differ from transformers' model of that type, so its modules count too."""
+    if not names_own_code(config):
+        return str(config.get("model_type"))
+    names = (str(name) for auto, name in config["auto_map"].items() if str(auto).startswith("AutoModel"))
+    modules = sorted({name.rpartition("--")[2].rpartition(".")[0] for name in names})
+    return f"{config.get('model_type')} from {' and '.join(modules)}"
 
 
 def config_keys(model_type: object) -> set[str]:
@@ -49,7 +82,7 @@ def names_class(config: Mapping[str, Any], name: str) -> bool:
 
 def is_between_releases(config: Mapping[str, Any]) -> bool:
     """Whether the config's release is not catalogued for its type, though an earlier one is."""
-    known = {release for record in look_up(config.get("model_type")).records for release in record.releases}
+    known = {release for record in look_up(key_of(config)).records for release in record.releases}
     release = release_of(config)
     return release is not None and release not in known and any(each < release for each in known)
 
@@ -57,9 +90,9 @@ def is_between_releases(config: Mapping[str, Any]) -> bool:
 def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list[ModelClass]:
     """What may load this config, newest first: the classes that it names, in its own release and every later one.
 
-    A config that names no known class may be of any class of its type. Custom code is not in the catalogue.
+    A config that names no known class may be of any class of its type. Remote code is known only if the user added it.
     """
-    records = look_up(config.get("model_type")).records
+    records = look_up(key_of(config)).records
     named = [record for record in records if names_class(config, record.name)]
     exact = [record for record in named if record.name in config["architectures"]]
     records = records if any_class else exact or named or records

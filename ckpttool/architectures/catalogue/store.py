@@ -6,12 +6,15 @@ A member's first line lists the config's keys, and each entry's class and releas
 from __future__ import annotations
 
 import json
+import os
 import zipfile
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
+from lzma import LZMAError
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...errors import UnsupportedError, UsageError
 from .entry import Entry
 
 Release = tuple[int, int]
@@ -20,6 +23,7 @@ Release = tuple[int, int]
 SHIPPED = Path(__file__).with_name("transformers.zip")
 ANY_TYPE = "any type"
 """The member that holds the union of all classes."""
+VERSION = 1
 _INDEX = "index.json"
 
 
@@ -42,6 +46,17 @@ class ModelType(NamedTuple):
     """Other spellings that its config accepts, and the key that each stands for."""
     records: list[Record]
 
+    def updated(self, other: ModelType) -> ModelType:
+        """With the other's records, which replace those of the same class and release."""
+        if not other.records:
+            return self
+        replaced = {(record.name, release) for record in other.records for release in record.releases}
+        kept = (
+            r._replace(releases=[each for each in r.releases if (r.name, each) not in replaced]) for r in self.records
+        )
+        records = [*(record for record in kept if record.releases), *other.records]
+        return ModelType(other.keys | self.keys, other.synonyms | self.synonyms, records)
+
 
 @cache
 def _parse(text: str) -> Entry:
@@ -51,7 +66,14 @@ def _parse(text: str) -> Entry:
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self.archive = zipfile.ZipFile(path)
+        try:
+            self.archive = zipfile.ZipFile(path)
+            version = self.index["version"] if path != SHIPPED else VERSION
+        except (zipfile.BadZipFile, LZMAError, KeyError, ValueError) as error:
+            remedy = "Remove it, and run `ckpttool catalogue` again."
+            raise UsageError(f"it is no catalogue of models: {error}", file=path, remedy=remedy) from None
+        if version != VERSION:
+            raise UnsupportedError(f"this catalogue has version {version}", file=path, remedy="Upgrade ckpttool.")
         self.model_type = cache(self._model_type)
 
     @cached_property
@@ -79,10 +101,13 @@ class Store:
 def write_store(path: Path, model_types: Mapping[str, ModelType], float32: Iterable[str]) -> None:
     """The same content gives the same bytes."""
     releases = {release for found in model_types.values() for record in found.records for release in record.releases}
-    members = {_INDEX: json.dumps({"releases": sorted(releases), "float32": sorted(float32)})}
+    members = {_INDEX: json.dumps({"version": VERSION, "releases": sorted(releases), "float32": sorted(float32)})}
     for name, (keys, synonyms, records) in sorted(model_types.items()):
         header = json.dumps([keys, synonyms, [record[:2] for record in records]], separators=(",", ":"), sort_keys=True)
         members[f"{name}.jsonl"] = "\n".join([header, *(record.text for record in records)])
-    with zipfile.ZipFile(path, "w") as archive:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staged = path.with_name(f".{path.name}.{os.getpid()}")
+    with zipfile.ZipFile(staged, "w") as archive:
         for name, text in members.items():
             archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_LZMA)
+    staged.replace(path)

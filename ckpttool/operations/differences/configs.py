@@ -8,6 +8,7 @@ from typing import Any
 from ... import limits
 from ...architectures.config import spellings
 from ...architectures.portability import portable_config
+from ...architectures.wrappers import with_own_class
 from ...checkpoint.checkpoint import Checkpoint
 from ...report import Report
 from ...text import shorten
@@ -31,7 +32,7 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
     """A key that only one side has is a difference only between complete configs: frameworks record just some."""
     if a.config == b.config:
         return
-    ours, theirs = (settings_of(portable_config(side.config, Report(allow_loss=True))) for side in (a, b))
+    ours, theirs = (settings_of(portable_config(_config(side), Report(allow_loss=True))) for side in (a, b))
     is_whole = all(side.naming is None and "model_type" in side.config for side in (a, b))
     is_whole = is_whole and ("architectures" in ours) == ("architectures" in theirs)
     has_rope = all("rope_parameters.rope_theta" in side for side in (ours, theirs))
@@ -49,6 +50,10 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
         if keys:
             what = f"the config's {shorten(keys)}" if ours and theirs else "the config"
             outcome.not_compared.append(f"{what}, which only {label} records")
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return with_own_class(checkpoint.config, {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()})
 
 
 def differing_settings(

@@ -22,6 +22,7 @@ from .results import Validation, Verdict
 from .skipped import AFTER_DAMAGE, skipped_checks
 from .slots import slot_findings
 from .structure import structure_findings, tie_checks
+from .tokenizer import tokenizer_findings
 
 __all__ = ["Validation", "Verdict", "findings_of", "validate"]
 
@@ -128,6 +129,7 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
     checks = []
     with faults.attribute_errors(opened.path):
         yield from structure_findings(checkpoint, adapter)
+        yield from tokenizer_findings(checkpoint)
         yield from slot_findings(checkpoint)
         yield from progress_findings(opened)
         for result in (*tie_checks(checkpoint), *adapter.validate(checkpoint, opened.path)):

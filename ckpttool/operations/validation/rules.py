@@ -67,6 +67,25 @@ WRAPPER_PREFIX = Rule(
     "The loader would match none of them. Save the unwrapped model, or remove the prefix with "
     "`ckpttool convert --rename`.",
 )
+WRAPPER_CLASS = Rule(
+    "wrapper-class",
+    "warning",
+    "The config names a class that wrapped the model in training, which servers such as vLLM do not know.",
+    "`ckpttool convert --to hf` writes the model's own class.",
+)
+TOKENIZER_BROKEN = Rule(
+    "tokenizer-broken",
+    "error",
+    "A file of the tokenizer is missing, cut short or malformed.",
+    "Copy the tokenizer's files again, from the base model if training did not change them.",
+)
+TOKENIZER_TOO_LARGE = Rule(
+    "tokenizer-too-large",
+    "error",
+    "The tokenizer has ids that the embedding has no row for, so the model fails on those tokens.",
+    "Use the tokenizer that the model was trained with, or resize the embedding.",
+    whole=True,
+)
 TIE_BROKEN = Rule(
     "tie-broken",
     "error",
@@ -143,11 +162,15 @@ UNSEALED_FILE = Rule(
 NOT_CHECKED = Rule("not-checked", "error", "One of several paths could not be validated at all; the exit status is 2.")
 
 
+def general() -> list[Rule]:
+    return [rule for rule in globals().values() if isinstance(rule, Rule)]
+
+
 def catalogue() -> dict[str, list[Rule]]:
     """Every rule, by section: `reading`, `validation`, or the first installed format that reports it."""
     sections = {
         "reading": [rule for rule in vars(faults).values() if isinstance(rule, Rule)],
-        "validation": [rule for rule in globals().values() if isinstance(rule, Rule)],
+        "validation": general(),
     }
     for name, adapter in registry.formats().items():
         listed = {rule for rules in sections.values() for rule in rules}

@@ -11,6 +11,7 @@ from ...architectures.families import HF, find_family
 from ...architectures.loading import Fit, best_fit
 from ...architectures.recognition import Architecture, candidates, contradictions, recognise
 from ...architectures.ties import config_ties
+from ...architectures.wrappers import wrapper_classes
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import unwrapped_names
 from ...engine.jobs import Check, Job
@@ -32,6 +33,8 @@ def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
     is_adapter = "adapter" in PurePath(checkpoint.path).name
     if not checkpoint.weights and checkpoint.format and (is_adapter or not adapter.is_container):
         yield rules.EMPTY_WEIGHT.finding("its weight file holds no tensors", file=checkpoint.path)
+    if wrappers := wrapper_classes(checkpoint.config):
+        yield rules.WRAPPER_CLASS.finding(f"the config's architectures names {shorten(wrappers)}", file=checkpoint.path)
     # Report empty or prefixed weights alone, since the config mismatches that follow would hide the cause.
     causes = [*_placeholders(checkpoint), *(() if adapter.is_container else _wrapped_names(checkpoint))]
     found = causes or [*_against_config(checkpoint), *_against_family(checkpoint)]

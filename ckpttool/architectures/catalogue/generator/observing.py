@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -37,19 +37,33 @@ _LISTS = (
 
 
 def classes_by_config() -> dict[Any, list[Any]]:
-    """The public model classes, for each config class. Those with the most modules come first."""
+    """The public model classes, for each config class."""
+    return _public_classes(None)
+
+
+def classes_of_type(model_type: str) -> dict[Any, list[Any]]:
+    return {config: found for config, found in _public_classes(model_type).items() if config.model_type == model_type}
+
+
+def _public_classes(model_type: str | None) -> dict[Any, list[Any]]:
     from transformers.models.auto import modeling_auto
 
     modules = set()
     for mapping in (value for key, value in vars(modeling_auto).items() if key.endswith("_MAPPING_NAMES")):
-        for name in (name if isinstance(name, str) else name[0] for name in mapping.values()):
+        for name in (name for key, name in mapping.items() if model_type in (None, key)):
             with suppress(Exception):  # It needs a library that is not installed.
-                modules.add(sys.modules[getattr(transformers, name).__module__])
-    found, public = defaultdict(list), set(transformers.__all__)
-    for module in sorted(modules, key=str):
+                modules.add(sys.modules[getattr(transformers, name if isinstance(name, str) else name[0]).__module__])
+    return classes_in(sorted(modules, key=str), set(transformers.__all__))
+
+
+def classes_in(modules: Iterable[Any], public: Collection[str] | None = None) -> dict[Any, list[Any]]:
+    """The model classes that these modules define, for each config class. Those with the most modules come first."""
+    found = defaultdict(list)
+    for module in modules:
         for name, value in vars(module).items():
             is_model = isinstance(value, type) and issubclass(value, transformers.PreTrainedModel)
-            if is_model and value.__module__ == module.__name__ and "PreTrained" not in name and name in public:
+            is_own = is_model and value.__module__ == module.__name__
+            if is_own and "PreTrained" not in name and (public is None or name in public):
                 found[value.config_class].append(value)
     return {
         config: sorted(classes, key=lambda c: not c.__name__.endswith(("Generation", "CausalLM", "LMHeadModel")))
