@@ -119,6 +119,11 @@ class Format:
     """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
     namings: Sequence[str] = ()
     """Variants of that naming, which `translate` can give to a checkpoint from any format."""
+    loads: Literal["live", "live to resume"] | None = None
+    """Whether its loader fills a model in memory, and so takes the names and fused experts that transformers has there.
+
+    The core gives them before `lay_out`. Otherwise a model folder gets the names that transformers saves.
+    """
     is_container: bool = False
     """Whether it holds tensors under any names, so that `naming` does not apply."""
     is_model_folder: bool = False
@@ -157,6 +162,14 @@ class Format:
 
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
         """Give a checkpoint that this format read another naming, if that takes knowledge of the format."""
+        return None
+
+    def transformers_of(self, checkpoint: Checkpoint) -> int | None:
+        """The major version of transformers that trained a checkpoint, if this format's native data records it."""
+        return None
+
+    def transformers_for(self, options: Mapping[str, Any]) -> int | None:
+        """The major version of transformers that resumes what is written, if the format's options decide that."""
         return None
 
     def integrity(self, checkpoint: Checkpoint) -> Iterable[Check]:

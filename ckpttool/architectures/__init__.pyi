@@ -9,10 +9,12 @@ from .families import Naming as Naming
 from .families import find_family as find_family
 from .families import get_family as get_family
 from .families import shipped_families as shipped_families
+from .kinds import weight_kinds as weight_kinds
 from .live_names import LiveNames as LiveNames
-from .live_names import as_saved as as_saved
 from .live_names import has_fused_experts as has_fused_experts
 from .live_names import has_separate_experts as has_separate_experts
+from .live_names import version_in_memory as version_in_memory
+from .live_names import with_saved_names as with_saved_names
 from .loading import Fit as Fit
 from .loading import best_fit as best_fit
 from .loading import is_quantized as is_quantized
@@ -23,6 +25,8 @@ from .order import parameter_order as parameter_order
 from .order import parameter_orders as parameter_orders
 from .order import parameters as parameters
 from .order import why_unknown as why_unknown
+from .peft import live_adapter_names as live_adapter_names
+from .peft import saved_adapter_name as saved_adapter_name
 from .placement import Placement as Placement
 from .placement import place as place
 from .placement import split_of as split_of

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
+from .base_model import adapter_settings
 from .catalogue import class_with_names, model_classes
 from .catalogue.entry import template_of
 
@@ -64,12 +63,9 @@ def towers_of(config: Mapping[str, Any], parameters: Mapping[str, int]) -> list[
 
 def adapter_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """What a PEFT adapter's config says, or what its tensors show where it has none."""
-    settings: Any = {}
-    if file := checkpoint.files.get("adapter_config.json"):
-        with suppress(ValueError, RecursionError):
-            settings = json.loads(file.tobytes())
+    settings = adapter_settings(checkpoint)
     inputs = {m: t for name, t in checkpoint.weights.items() if "lora_" in name and (m := _LORA_INPUT.search(name))}
-    if not isinstance(settings, dict) or not (settings or inputs):
+    if not (settings or inputs):
         return None
     ranks = sorted({tensor.shape[0] for tensor in inputs.values() if tensor.ndim})
     variant = "DoRA" if settings.get("use_dora") else "rsLoRA" if settings.get("use_rslora") else None

@@ -19,6 +19,7 @@ from ..report import Report
 from ..tensors.tensor import Tensor, concat, stack
 from ..text import shorten
 from .catalogue import ModelClass, class_with_names, model_classes, release_of
+from .catalogue.entry import template_of
 from .catalogue.model_class import Conversion
 from .loading import has_own_code
 
@@ -68,17 +69,35 @@ class LiveNames:
 
 
 def _model_class(checkpoint: Checkpoint, config: Mapping[str, Any], version: int) -> ModelClass | None:
+    able = _classes(config, version)
+    return class_with_names(able, checkpoint.with_aliases()) if any(model.entry["saved"] for model in able) else None
+
+
+def _classes(config: Mapping[str, Any], version: int) -> list[ModelClass]:
     """Of the config's release if that is of this version, and otherwise of the version's newest."""
     if has_own_code(config):
-        return None
+        return []
     release = release_of(config)
     if release is None or release[0] != version:
         config, release = {**config, "transformers_version": None}, (version, 999)
     known = [model for model in model_classes(config) if any(major == version for major, _ in model.releases)]
     releases = [each for model in known for each in model.releases if each[0] == version]
     nearest = max((each for each in releases if each <= release), default=min(releases, default=None))
-    able = [model for model in known if nearest in model.releases]
-    return class_with_names(able, checkpoint.with_aliases()) if any(model.entry["saved"] for model in able) else None
+    return [model for model in known if nearest in model.releases]
+
+
+def version_in_memory(checkpoint: Checkpoint) -> int | None:
+    """The major version of transformers whose model has the most of these names. None if both have as many."""
+    classes = {version: _classes(checkpoint.config, version) for version in (4, 5)}
+    if not any(model.entry["saved"] for models in classes.values() for model in models):
+        return None
+    names = {template_of(name) for name in checkpoint.with_aliases()}
+
+    def count(model: ModelClass) -> int:
+        return sum(name in model.nodes or f"{model.entry['base']}.{name}" in model.nodes for name in names)
+
+    old, new = (max(map(count, models), default=0) for models in classes.values())
+    return None if old == new else 4 if old > new else 5
 
 
 def _pieces(row: Conversion, experts: int) -> Iterator[str]:
@@ -114,14 +133,25 @@ def _cut(row: Conversion, count: int, tensors: list[Tensor]) -> list[Tensor]:
     return tensor.chunk(count)
 
 
+def with_saved_names(checkpoint: Checkpoint) -> Checkpoint:
+    """What `save_pretrained` makes of a model's `state_dict()`. The same object if no name changes."""
+    return LiveNames(checkpoint, version=version_in_memory(checkpoint) or 5).to_saved(checkpoint)
+
+
 def as_saved(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """What `save_pretrained` makes of a model's `state_dict()`."""
-    saved = LiveNames(checkpoint).to_saved(checkpoint)
+    """`with_saved_names` for a write, in which the optimizers must follow."""
+    saved = with_saved_names(checkpoint)
     if saved is not checkpoint:
         require_names(checkpoint, "to give the weights the names that transformers saves")
         changed = shorten((name for name in checkpoint.with_aliases() if name not in saved.weights), 2)
         report.add("note", f"{changed} get the names that transformers saves, not those that it has in memory")
     return saved
+
+
+def with_live_names(checkpoint: Checkpoint, version: int) -> Checkpoint:
+    """What a major version of transformers has in memory. The same object if no name changes."""
+    saved = checkpoint if version_in_memory(checkpoint) in (version, None) else with_saved_names(checkpoint)
+    return LiveNames(saved, version=version).to_live(saved)
 
 
 def has_fused_experts(checkpoint: Checkpoint) -> bool:

@@ -12,19 +12,17 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..errors import RefusedError, missing_fact
 from ..tensors.tensor import Tensor
 from ..text import natural_order, shorten
+from . import peft
+from .base_model import ADAPTER_CONFIG, adapter_settings, base_config
 from .catalogue import ModelClass, any_model, classes_that_saved, is_between_releases
 from .catalogue.entry import Node, template_of
+from .kinds import is_plainly_buffer, weight_kinds
 from .loading import has_own_code
 from .ties import class_ties, config_ties
 
-_BUFFER = re.compile(r"(^|\.)(running_mean|running_var|num_batches_tracked|(original_)?inv_freq|masked_bias)$")
 # The `ln_` modules are exempt from decay by their type, nn.LayerNorm, which no file records.
 _NO_DECAY = re.compile(r"bias|layernorm|rmsnorm|(^|\.)norm($|\.)|_norm($|\.)|(^|\.)ln_(\d|f)\.")
-_PEFT_PREFIX = "base_model.model."
-_PEFT_COPIES = ("base_layer", "original_module", "modules_to_save")
-_PEFT_PARTS = (*_PEFT_COPIES, "lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector")
-"""What PEFT puts inside a module that it wraps, in order."""
-_PLAIN: Node = {"children": {"weight": {}, "bias": {"decay": False}}}
+_PLAIN: Node = {"children": {"weight": {}, "bias": {"decay": False}, "trainable_tokens_delta": {}}}
 _MOST_ORDERS = 64
 _Siblings = tuple[int, frozenset[str]]
 """A module of the catalogue, and the children that it has here."""
@@ -54,22 +52,48 @@ def decay_groups(names: Iterable[str]) -> tuple[list[str], list[str]]:
 
 
 def parameters(checkpoint: Checkpoint) -> list[str]:
-    """The weights in their stored order, without those that are plainly buffers or second copies of a tied weight."""
+    """The weights that an optimizer can train, in their stored order, and a tied one once."""
+    kinds = weight_kinds(checkpoint)
+    return [name for name in _candidates(checkpoint) if kinds[name] != "buffer"]
+
+
+def _candidates(checkpoint: Checkpoint) -> list[str]:
+    """With the buffers that only the catalogue knows of, since they help to tell a module's form."""
     weights = checkpoint.weights
     copies = config_ties(checkpoint.config, weights)
     return [
         name
         for name, tensor in weights.items()
         if (tensor.dtype.is_float or tensor.dtype.name.startswith("complex"))
-        and not _BUFFER.search(name)
-        and not (name.endswith("attn.bias") and tensor.ndim == 4)
+        and not is_plainly_buffer(name, tensor)
         and copies.get(name) not in weights
     ]
 
 
 def parameter_orders(checkpoint: Checkpoint) -> list[Order]:
     """Each order that `named_parameters()` may have, the newest release's first. None for an unknown model."""
-    config, names = checkpoint.config, parameters(checkpoint)
+    names = _candidates(checkpoint)
+    is_adapter = ADAPTER_CONFIG in checkpoint.files and all(name.startswith(peft.PREFIX) for name in names)
+    config = _adapted_config(checkpoint) if is_adapter else checkpoint.config
+    orders = _orders_for(config, names, checkpoint)
+    if is_adapter and orders and "model_type" in config:
+        orders = [order._replace(source=f"the parameter order of its {config['model_type']} base") for order in orders]
+    elif is_adapter and "model_type" in config and not has_own_code(config):
+        # A script may adapt only a part of its base, such as the language model.
+        orders = _orders_for({}, names, checkpoint)
+    trained = {name for optimizer in checkpoint.optimizers for name in optimizer.params}
+    untrained = peft.untrained_in_adapter(checkpoint)
+    return [order._replace(frozen=(order.frozen | untrained) - trained) for order in orders]
+
+
+def _adapted_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The base's config names the class that saved it, but the script may have loaded it with another head."""
+    mapping = adapter_settings(checkpoint).get("auto_mapping")
+    name = mapping.get("base_model_class") if isinstance(mapping, dict) else None
+    return {**base_config(checkpoint), "architectures": [name] if name else None}
+
+
+def _orders_for(config: Mapping[str, Any], names: list[str], checkpoint: Checkpoint) -> list[Order]:
     if has_own_code(config) or not names:
         return []
     if "model_type" not in config:
@@ -108,7 +132,7 @@ def order_to_write(checkpoint: Checkpoint, groups: Iterable[Collection[str]]) ->
 
 
 def why_unknown(checkpoint: Checkpoint) -> str:
-    model_type = checkpoint.config.get("model_type")
+    model_type = base_config(checkpoint).get("model_type")
     model = f"this {model_type} model" if model_type else f"a model with names like {shorten(checkpoint.weights, 2)}"
     return f"the parameter order of {model} is not known"
 
@@ -121,7 +145,7 @@ def _orders(models: list[ModelClass], names: list[str], checkpoint: Checkpoint) 
         for base in dict.fromkeys(("", f"{model.entry['base']}.")):
             tree: dict[str, Any] = {}
             for name in (*names, *ties):
-                *modules, last = (base + name.removeprefix(_PEFT_PREFIX)).split(".")
+                *modules, last = (base + name.removeprefix(peft.PREFIX)).split(".")
                 module = tree
                 for part in modules:
                     module = module.setdefault(part, {}) if isinstance(module, dict) else {}
@@ -144,20 +168,21 @@ def _walks(
 ) -> Iterator[Order]:
     """An order for each combination of the ways in which modules with these children have been seen to list them."""
     options: dict[_Siblings, list[list[str]]] = {}
+    is_partial = all(name.startswith(peft.PREFIX) for name in weights)
 
     def walk(node: Node, module: dict[str, Any], chosen: dict[_Siblings, list[str]]) -> Iterator[tuple[str, Node]]:
-        kinds = {name: template_of(f".{name}")[1:] for name in module if name not in _PEFT_PARTS}
+        kinds = {name: template_of(f".{name}")[1:] for name in module if name not in peft.PARTS}
         key = (id(node), frozenset(kinds.values()))
         if key not in options:
-            options[key] = _sibling_orders(node, key[1])
+            options[key] = _sibling_orders(node, key[1], is_partial)
         order = chosen.get(key, options[key][0])
         inside = [
             (node["children"][kinds[name]], module[name])
             for name in sorted(kinds, key=lambda name: (order.index(kinds[name]), natural_order(name)))
         ]
-        for part in (part for part in _PEFT_PARTS if part in module):
+        for part in (part for part in peft.PARTS if part in module):
             inner = module[part].get("default", module[part]) if isinstance(module[part], dict) else module[part]
-            inside.append((node if part in _PEFT_COPIES else _PLAIN, inner))
+            inside.append((node if part in peft.COPIES else _PLAIN, inner))
         for child, below in inside:
             yield from walk(child, below, chosen) if isinstance(below, dict) else [(below, child)]
 
@@ -182,12 +207,13 @@ def _walks(
         yield Order(list(nodes), f"the parameter order of {model.name}", decays, frozen)
 
 
-def _sibling_orders(node: Node, kinds: frozenset[str]) -> list[list[str]]:
+def _sibling_orders(node: Node, kinds: frozenset[str], is_partial: bool) -> list[list[str]]:
+    """`is_partial` says that the module may have more children, as it has around an adapter."""
     children = node.get("children", {})
     if not kinds <= children.keys():
         raise _Unordered
     forms = node.get("forms", [list(children)])
-    exact = [form for form in forms if kinds == set(form)]
+    exact = [form for form in forms if kinds == set(form) and not is_partial]
     wider = exact or [form for form in forms if kinds.issubset(form)]
     if wider:
         return [*map(list, dict.fromkeys(tuple(kind for kind in form if kind in kinds) for form in wider))]

@@ -7,17 +7,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .. import faults
+from ..architectures.live_names import with_saved_names
 from ..architectures.recognition import Architecture, recognise
 from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.optimizers.kinds import MOMENTS
 from ..checkpoint.rearrange import rename_weights, unwrapped_names
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
 from ..engine.runner import Progress, Resources, run
-from ..errors import CkptError, UsageError
+from ..errors import CkptError, RefusedError, UsageError
 from ..report import Report
-from ..tensors.tensor import Tensor
+from ..tensors.tensor import Tensor, zeros
 from ..text import pluralize, shorten
 from ..transforms.naming import Translate
 from .differences import Difference, Outcome
@@ -177,6 +179,11 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
             for label, p in zip("AB", prefixes, strict=True)
             if p
         ]
+    if a.with_aliases().keys() != b.with_aliases().keys():
+        saved = _as_saved(a, b), _as_saved(b, a)
+        if [side.weights.keys() for side in saved] != [a.weights.keys(), b.weights.keys()]:
+            remarks.append("compared in the names that transformers saves, not those that it has in memory")
+        a, b = saved
     found = recognise(a), recognise(b)
     same_names = a.with_aliases().keys() == b.with_aliases().keys()
     report = Report(allow_loss=True)
@@ -201,6 +208,16 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
     return a, b
 
 
+def _as_saved(side: Checkpoint, other: Checkpoint) -> Checkpoint:
+    if side.naming:
+        return side
+    try:
+        return replace(with_saved_names(replace(side, config={**other.config, **side.config})), config=side.config)
+    except RefusedError:
+        # A factored moment of fused experts cannot be divided. The differing names are then reported.
+        return side
+
+
 def _in_family_names(side: Checkpoint, found: Architecture, known: Mapping[str, Any], report: Report) -> Checkpoint:
     """Translate to Hugging Face names, keeping unexpected weights and a head that the config calls tied."""
     config = {**known, **side.config}
@@ -217,9 +234,21 @@ def _tensors(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
         for alias, owner in side.ties.items()
         if alias in other.weights or other.ties.get(alias, owner) != owner
     }
-    tensors = {**side.tensors(), **aliases}
+    tensors = {**_unstarted_moments(side, other), **side.tensors(), **aliases}
     return {
         key: t
         for key, t in tensors.items()
         if not (key.startswith("optim/") and key.endswith("/step") and t.numel == 1)
+    }
+
+
+def _unstarted_moments(side: Checkpoint, other: Checkpoint) -> dict[str, Tensor]:
+    """Adam has no entry for a parameter until its first update, and some formats store zeros in its place."""
+    return {
+        f"optim/{name}/{slot}": zeros(theirs.dtype, theirs.shape)
+        for optimizer, twin in zip(side.optimizers, other.optimizers, strict=False)
+        for name in optimizer.params
+        if optimizer.state and not optimizer.state.get(name)
+        for slot, theirs in twin.state.get(name, {}).items()
+        if slot in MOMENTS and isinstance(theirs, Tensor)
     }

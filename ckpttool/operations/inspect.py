@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..architectures.anatomy import adapter_of, experts_of, language_config, towers_of
 from ..architectures.config import dimension
+from ..architectures.kinds import weight_kinds
 from ..architectures.recognition import dimensions, recognise
 from ..checkpoint.checkpoint import Checkpoint, Optimizer
 from ..engine.location import PathLike
@@ -45,7 +46,8 @@ class Inspection(NamedTuple):
         return sum(self.parameter_sizes().values())
 
     def parameter_sizes(self) -> dict[str, int]:
-        return {name: tensor.numel for name, tensor in self.checkpoint.weights.items()}
+        kinds = weight_kinds(self.checkpoint)
+        return {name: tensor.numel for name, tensor in self.checkpoint.weights.items() if kinds[name] != "buffer"}
 
     def dtypes(self) -> dict[str, int]:
         """Elements of each type, the commonest first."""

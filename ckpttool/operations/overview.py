@@ -33,14 +33,17 @@ _ADAPTER_WORDS = {
 
 def overview(result: Inspection) -> list[tuple[str, str]]:
     checkpoint, model = result.checkpoint, result.architecture() or {"name": "unknown"}
-    shares = [f"{name} {count / max(result.parameters, 1):.0%}" for name, count in result.dtypes().items()]
+    elements, counts = result.dtypes(), result.parameter_sizes()
+    shares = [f"{name} {count / max(sum(elements.values()), 1):.0%}" for name, count in elements.items()]
+    buffers = len(checkpoint.weights) - len(counts)
+    besides = f", besides {pluralize(buffers, 'buffer')}" if buffers else ""
     sizes = [words.format(model[key]) for key, words in _SIZE_WORDS.items() if model.get(key)]
     optimizers = [line for optimizer in checkpoint.optimizers for line in _optimizer(optimizer)]
     lines = [
         ("path", checkpoint.path),
         ("format", checkpoint.format),
         ("size", format_size(result.size)),
-        ("parameters", f"{result.parameters:,} in {pluralize(len(checkpoint.weights), 'tensor')}"),
+        ("parameters", f"{sum(counts.values()):,} in {pluralize(len(counts), 'tensor')}{besides}"),
         ("dtypes", ", ".join(shares)),
         ("architecture", ", ".join([str(model["name"]), *sizes])),
         ("active", f"{model['active_parameters']:,} parameters for each token" if "active_parameters" in model else ""),

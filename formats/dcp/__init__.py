@@ -19,7 +19,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.rank_files import RULES, STAGE_LAYERS
-from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS
 
 METADATA = ".metadata"
 RANK_METADATA = r"__(\d+)\.metadata"
@@ -82,12 +82,12 @@ class Dcp(Format):
     # Of "native", only a torch file's nesting is kept. The writer reports the rest as dropped.
     keeps = ("optimizer", "scheduler", "rng", "extras", "native")
     axes = ("dp", "tp", "pp")
+    loads = "live"
     is_container = True
     options = (
         Option("optimizer_keys", "How DCP keys the optimizer: names, flat (for pipelines) or indices.", "STYLE"),
         Option("nest", "Store a DCP key elsewhere, as in optimizer=app.optim. Repeatable.", "OLD=NEW", multiple=True),
-        Option("fuse_experts", "Give DCP the fused experts and names that transformers 5 has in memory.", None),
-        *(RULES, STAGE_LAYERS, KEEP_CALLS, FROZEN, PARAM_ORDER),
+        *(RULES, STAGE_LAYERS, KEEP_CALLS, FROZEN, PARAM_ORDER, TRANSFORMERS),
     )
     member_patterns = (METADATA, f"{METADATA}.tmp", "__*.metadata", "__*.metadata.tmp", "*.distcp")
 

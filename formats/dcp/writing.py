@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckpttool.adapter import (
+    ADAMS,
     Checkpoint,
     Instance,
     Optimizer,
     OutputFile,
     Ref,
+    Report,
     Tensor,
     UsageError,
     WriteRequest,
@@ -26,8 +28,8 @@ from ckpttool.adapter import (
     shorten,
     unknown_choice,
     with_masters_as_weights,
+    zero_moments,
 )
-from ckpttool.architectures import LiveNames
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
@@ -60,10 +62,6 @@ def _nesting(checkpoint: Checkpoint) -> dict[str, Any] | None:
 
 def for_pytorch(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     """Another framework's optimizers, with the slots and settings that PyTorch's have."""
-    if request.options.get("fuse_experts"):
-        require_names(checkpoint, "to fuse experts")
-        checkpoint.fact("model_type", "to fuse experts")
-        checkpoint = LiveNames(checkpoint).to_live(checkpoint)
     if STYLE in checkpoint.native.get(NATIVE, {}):
         return checkpoint
     checkpoint = with_masters_as_weights(checkpoint, request.report)
@@ -88,7 +86,23 @@ def _complete_optimizer(optimizer: Optimizer, checkpoint: Checkpoint, request: W
         step = slots.get("step")
         if step is not None and getattr(step, "shape", None) != () and (updates := count(step)) is not None:
             slots["step"] = full(dtypes.FLOAT32, (), updates)
-    return replace(optimizer, groups=groups)
+    optimizer = replace(optimizer, groups=groups)
+    return with_started_entries(optimizer, checkpoint.weights, report) if optimizer.state else optimizer
+
+
+def with_started_entries(optimizer: Optimizer, weights: Mapping[str, Tensor], report: Report) -> Optimizer:
+    """`dcp.load` asks for the state of every parameter, even of one that no gradient ever reaches."""
+    idle = [name for name in optimizer.params if name in weights and not optimizer.state.get(name)]
+    if not idle or optimizer.kind not in ADAMS:
+        return optimizer
+    report.add("made up", f"zero moments, as Adam starts them, for {shorten(idle)}, which has had no update")
+    state = dict(optimizer.state)
+    settings = optimizer.settings_of()
+    for name in idle:
+        moments = zero_moments(weights[name], weights[name].dtype)
+        largest = {"max_exp_avg_sq": moments["exp_avg_sq"]} if settings[name].get("amsgrad") else {}
+        state[name] = {"step": full(dtypes.FLOAT32, (), 0), **moments, **largest}
+    return replace(optimizer, state=state)
 
 
 @dataclass

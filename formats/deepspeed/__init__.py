@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.model_folder import MAX_SHARD_SIZE, WEIGHT_FILES
-from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS
 from . import folders, rules
 
 REWARD_NAMINGS = ("sequence-classification", "deepspeed-chat", "deepspeed-chat-old")
@@ -34,12 +34,14 @@ class DeepSpeed(Format):
     native_keys = (folders.NATIVE, folders.TRAINER)
     axes = ("dp", "pp", "zero")
     naming = "hf"
+    loads = "live"
     namings = REWARD_NAMINGS
     options = (
         Option("ds_config", "The DeepSpeed config of the run that will resume, if it is not the source's.", "FILE"),
         Option("partition", "A DeepSpeed pipeline's stages: parameters, uniform, or boundaries like 0,5,9.", "HOW"),
         Option("tied_layers", "The layers that share a TiedLayerSpec, like 0,8. Repeatable.", "LAYERS", multiple=True),
-        *(FROZEN, PARAM_ORDER, KEEP_CALLS, MAX_SHARD_SIZE, WEIGHT_FILES),
+        Option("buffers", "Weights that are buffers, in a model that ZeRO-3 gets. Repeatable.", "GLOB", multiple=True),
+        *(FROZEN, PARAM_ORDER, KEEP_CALLS, MAX_SHARD_SIZE, WEIGHT_FILES, TRANSFORMERS),
     )
     universal = False
     saves = staticmethod(folders.saves)

@@ -16,11 +16,12 @@ from ckpttool.adapter import (
     rename_weights,
     unwrapped_names,
 )
+from ckpttool.architectures import saved_adapter_name
 
 from ..codecs.flat import apply_note
 from ..codecs.model_folder import ADAPTER_CONFIG
 from ..codecs.pickles.numpy_values import count, number
-from ..torch.naming import name_entries, saved_adapter_name
+from ..torch.naming import name_entries
 from ..torch.optimizers import describe, learning_rate
 from . import folders, rules
 from .models import ModelFiles, optimizer_paths

@@ -26,10 +26,10 @@ from ckpttool.adapter import (
     shorten,
     sort_groups,
 )
-from ckpttool.architectures import LiveNames, order_to_write, parameters
+from ckpttool.architectures import live_adapter_names, order_to_write, weight_kinds
 
 from ..codecs.model_folder import ADAPTER_CONFIG
-from ..torch.naming import given_order, live_adapter_name
+from ..torch.naming import given_order, matching_weights
 from . import settings
 from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
@@ -51,9 +51,7 @@ class Target:
             checkpoint = rename_weights(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
-            checkpoint = rename_weights(checkpoint, live_adapter_name)
-        elif not self.native and checkpoint.native.get(TRAINER, {}).get("version") == 5:
-            checkpoint = LiveNames(checkpoint).to_live(checkpoint)
+            checkpoint = rename_weights(checkpoint, live_adapter_names(checkpoint).__getitem__)
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
         self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
         given = _given_config(request)
@@ -86,10 +84,23 @@ class Target:
 
     def buffers(self) -> set[str]:
         """The weights that are not parameters. Any other weight outside the optimizer is frozen."""
-        weights, recorded = self.checkpoint.weights, set(self.native.get("buffers") or ())
-        if not (self.native and recorded <= self.checkpoint.with_aliases().keys()):
-            recorded |= weights.keys() - set(parameters(Checkpoint(weights)))
-        return {name for name in weights if name in recorded or name.endswith("_extra_state")} - self.trained
+        checkpoint, options = self.checkpoint, self.request.options
+        weights, recorded = checkpoint.weights, set(self.native.get("buffers") or ())
+        if self.native and recorded <= checkpoint.with_aliases().keys():
+            return {name for name in weights if name in recorded or name.endswith("_extra_state")} - self.trained
+        kinds = weight_kinds(replace(checkpoint, optimizers=[self.optimizer]))
+        found = {name for name, t in weights.items() if kinds[name] == "buffer" or not t.dtype.is_float}
+        found |= (recorded & weights.keys()) | matching_weights(checkpoint, options, "buffers")
+        unclear = [name for name, kind in kinds.items() if kind == "untrained" and name not in found]
+        frozen = matching_weights(checkpoint, options, "frozen") if unclear else set()
+        # Below stage 3 the module holds both kinds whole.
+        if self.stage == 3 and not self.native and (unclear := [name for name in unclear if name not in frozen]):
+            raise RefusedError(
+                f"ZeRO stage 3 stores buffers and frozen parameters differently, and nothing shows which "
+                f"{shorten(unclear, 2)} is",
+                remedy="Pass --config with the model's config.json, or name them with --buffers or --frozen.",
+            )
+        return found - self.trained
 
     def _has_pipeline_names(self) -> bool:
         known = {prefix for _, prefix in self.native["pipeline"]["files"]}

@@ -23,6 +23,7 @@ from ckpttool.adapter import (
     file_of,
     shorten,
 )
+from ckpttool.architectures import with_saved_names
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
 from ..hf.folder import read_folder, read_weight_file, read_weights
@@ -109,7 +110,7 @@ def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Findi
     if not copy.weights:
         message = "the folder's copy of the weights holds no tensors"
         yield rules.UNGATHERED.finding(message, file=_adapter_copy(folder) or folder, remedy=remedy)
-    weights = checkpoint.with_aliases()
+    weights = {**with_saved_names(replace(checkpoint, optimizers=[])).with_aliases(), **checkpoint.with_aliases()}
     pairs = {name: (weights[name], tensor) for name, tensor in copy.weights.items() if name in weights}
     if wrong := [name for name, (ours, theirs) in pairs.items() if ours.shape != theirs.shape]:
         ours, theirs = pairs[wrong[0]]
@@ -141,7 +142,9 @@ def trainer_folder_files(checkpoint: Checkpoint, target: Target) -> list[OutputF
         model = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name not in ADAPTER_FILES]
         model += [OutputFile(ADAPTER_FILES[0], safetensors.save(checkpoint.with_aliases()))]
     else:
-        model = (model_files if target.native.get("model_copy", True) else companion_files)(checkpoint, request)
+        saved = with_saved_names(replace(checkpoint, optimizers=[]))
+        write = model_files if target.native.get("model_copy", True) else companion_files
+        model = write(replace(saved, optimizers=checkpoint.optimizers), request)
     # The engine holds the loss scaler, and the scheduler too if DeepSpeed's config makes it.
     has_scheduler = target.native.get("scheduler_file", True)
     optimizers = [target.optimizer] if has_scheduler and target.optimizer.groups else []

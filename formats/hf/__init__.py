@@ -52,11 +52,6 @@ class HuggingFace(Format):
 
         return adapter_findings(checkpoint) if is_adapter(checkpoint) else ()
 
-    def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
-        from ckpttool.architectures import as_saved
-
-        return as_saved(checkpoint, request.report)
-
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .proof import adapter_findings, require_loadable
         from .writing import is_adapter, model_config, model_files

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Final, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Final, Literal
 
 from ckpttool.adapter import (
     Checkpoint,
@@ -21,7 +21,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import MODEL_FILES
 
 from ..codecs.model_folder import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
-from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, parts_of
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS, parts_of
 
 NATIVE = "hf-trainer"
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
@@ -45,13 +45,14 @@ class HfTrainer(Format):
     keeps = ("optimizer", "scheduler", "rng", "files")
     axes = ("dp",)
     naming = "hf"
+    loads = "live to resume"
     is_model_folder = True
     options = (
         Option(
             "fsdp", "The FSDP form of a Trainer checkpoint: none, full or sharded. reshard keeps the source's.", "FORM"
         ),
         Option("gaudi", "Whether optimum-habana resumes the Trainer checkpoint (default: as the source).", "yes|no"),
-        Option("transformers", "The major version that resumes the Trainer checkpoint (default: the source's).", "4|5"),
+        TRANSFORMERS,
         MAX_SHARD_SIZE,
         WEIGHT_FILES,
         KEEP_CALLS,
@@ -109,6 +110,13 @@ class HfTrainer(Format):
         from .checks import resume_findings
 
         return resume_findings(checkpoint, path)
+
+    def transformers_of(self, checkpoint: Checkpoint) -> int | None:
+        version = checkpoint.native[NATIVE].get("version")
+        return version if version in (4, 5) else None
+
+    def transformers_for(self, options: Mapping[str, Any]) -> int | None:
+        return 4 if str(options.get("gaudi")).lower() in ("yes", "true") else None
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         return "changes" if axis == "dp" else "fine"

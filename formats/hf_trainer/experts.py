@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ckpttool.adapter import Checkpoint, Optimizer, Report, Tensor, missing_fact
-from ckpttool.architectures import has_fused_experts, has_separate_experts
+from ckpttool.adapter import Checkpoint, Optimizer, Report, Tensor
+from ckpttool.architectures import has_separate_experts
 
 FROM_PRETRAINED = "Build the model with from_pretrained on this folder."
 GIVE_TYPE = "--assume model_type=VALUE, or --config with the model's config.json"
@@ -26,19 +26,7 @@ def why_unnamed(model_type: object) -> str:
     return f"they are those of fused experts, and how {model_type} fuses them is not known"
 
 
-def check_expert_layout(checkpoint: Checkpoint, source_version: int | None, version: int, report: Report) -> None:
-    """Report a loss if transformers `version` could not resume from the experts as they are stored."""
-    model_type, other = checkpoint.config.get("model_type"), 4 if version == 5 else 5
-    has_fused_slots = has_unknown_fusion(checkpoint, checkpoint.optimizers)
-    has_others_weights = has_separate_experts(checkpoint) if version == 5 else has_fused_experts(checkpoint)
-    if not (has_fused_slots or has_others_weights):
-        return
-    if model_type is None:
-        raise missing_fact("model_type", f"to arrange the experts for transformers {version}")
-    if version != source_version:
-        report.lose(
-            f"how transformers {version} holds {model_type}'s experts is not known, so it may skip them",
-            f"--transformers {other} writes them as they are.",
-        )
-    elif has_fused_slots:
+def require_known_fusion(live: Checkpoint, report: Report) -> None:
+    if has_unknown_fusion(live, live.optimizers):
+        model_type = live.fact("model_type", "to fuse the experts as the optimizer has them")
         report.lose(f"a resume skips the experts, since how {model_type} fuses them is not known", FROM_PRETRAINED)

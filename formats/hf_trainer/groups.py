@@ -22,7 +22,6 @@ from ckpttool.adapter import (
     require_names,
     shorten,
     torch_switches,
-    zero_moments,
 )
 from ckpttool.architectures import decay_groups, parameter_order, parameter_orders
 
@@ -201,16 +200,17 @@ def _kind(optimizer: Optimizer, report: Report) -> str:
 
 def complete_for_dcp(optimizer: Optimizer, weights: dict[str, Tensor], report: Report) -> Optimizer:
     """`dcp.load` asks for every key of the live optimizer, with a tensor for each step."""
+    from ..dcp.writing import with_started_entries
+
     if optimizer.kind not in ADAMS:
         return optimizer
     groups = [
         Group(g.params, {**torch_switches("adamw"), "initial_lr": g.settings.get("lr"), **g.settings})
         for g in optimizer.groups
     ]
-    state = {}
-    for name in (name for group in groups for name in group.params):
-        if name not in optimizer.state:
-            report.add("made up", "zero moments for the parameters that have had no update, as Adam starts them")
-        slots = optimizer.state.get(name) or {"step": 0, **zero_moments(weights[name], weights[name].dtype)}
-        state[name] = {k: full(dtypes.FLOAT32, (), v) if type(v) in (int, float) else v for k, v in slots.items()}
+    started = with_started_entries(optimizer, weights, report).state
+    state = {
+        name: {k: full(dtypes.FLOAT32, (), v) if type(v) in (int, float) else v for k, v in started[name].items()}
+        for name in optimizer.params
+    }
     return replace(optimizer, groups=groups, state=state)

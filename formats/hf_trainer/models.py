@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
@@ -18,14 +19,14 @@ from ckpttool.adapter import (
     rename_weights,
     unwrapped_names,
 )
-from ckpttool.architectures import LiveNames
+from ckpttool.architectures import LiveNames, live_adapter_names, saved_adapter_name, with_saved_names
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, wants_torch_files
 from ..hf.folder import read_weight_file, read_weights
 from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
-from ..torch.naming import LORA_PART, live_adapter_name, saved_adapter_name
+from ..torch.naming import LORA_PART
 from ..torch.state_dicts import add_weights, named_tensors
 from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
 
@@ -116,8 +117,8 @@ def add_second_copy(folder: Location, checkpoint: Checkpoint, config: Mapping[st
             checkpoint.replicas.append(Replicas(f"model/{name}", copies))
 
 
-def model_files(saved: Checkpoint, live: Checkpoint, form: str, request: WriteRequest) -> list[OutputFile]:
-    """A resume loads by the names in memory; `saved` is only for the second copy of FSDP's full form."""
+def model_files(live: Checkpoint, form: str, request: WriteRequest) -> list[OutputFile]:
+    """A resume loads by the names in memory. The second copy of FSDP's full form is for `from_pretrained`."""
     if form == "none":
         return _loadable_files(live, request)
     if form == "sharded":
@@ -125,9 +126,12 @@ def model_files(saved: Checkpoint, live: Checkpoint, form: str, request: WriteRe
 
         weights = {name: by_rows(tensor, request.layout.dp or 1) for name, tensor in live.with_aliases().items()}
         return sharded_files({"model": weights}, FSDP_MODEL_FOLDER, request)
-    spell = live_adapter_name if is_adapter(live) else str
+    spell = live_adapter_names(live).__getitem__ if is_adapter(live) else str
     whole = Ordered({spell(name): tensor for name, tensor in live.with_aliases().items()})
-    return [*_loadable_files(saved, request), OutputFile(FSDP_MODEL_FILE, save(whole, request))]
+    return [
+        *_loadable_files(with_saved_names(replace(live, optimizers=[])), request),
+        OutputFile(FSDP_MODEL_FILE, save(whole, request)),
+    ]
 
 
 def sharded_files(tree: dict[str, Any], folder: str, request: WriteRequest) -> list[OutputFile]:

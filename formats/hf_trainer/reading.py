@@ -18,11 +18,11 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import LiveNames, config_ties, has_separate_experts, tie
+from ckpttool.architectures import LiveNames, config_ties, has_separate_experts, saved_adapter_name, tie
 
 from ..codecs.model_folder import ADAPTER_FILES, read_companions
 from ..torch.container import load_file
-from ..torch.naming import DOES_NOT_FIT, name_entries, saved_adapter_name
+from ..torch.naming import DOES_NOT_FIT, LORA_PART, name_entries
 from ..torch.optimizers import is_optimizer, read_optimizer
 from ..torch.training import ORDER_LOST
 from . import (
@@ -73,7 +73,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
 
     view, groups = views[0], None
     if not request.weights_only and (tree := _optimizer_tree(folder, checkpoint, request)) is not None:
-        stored_order = list(stored.weights) if _keeps_order(folder) and ORDER_LOST not in tree else None
+        stored_order = list(stored.weights) if _keeps_order(folder, stored) and ORDER_LOST not in tree else None
         # Trainer builds two groups, of which optimum-habana drops an empty one. Any other optimizer is a script's.
         by_script = _is_accelerate_save(folder) or (len(tree["param_groups"]) != 2 and GAUDI_CONFIG not in names)
         view, groups = _add_optimizer(checkpoint, tree, views, request, _Origin(stored_order, by_script))
@@ -146,9 +146,11 @@ def _optimizer_tree(folder: Location, checkpoint: Checkpoint, request: ReadReque
     return expect(tree, {"param_groups": [{"params": list, "param_names?": list}]}, file=folder / name)
 
 
-def _keeps_order(folder: Location) -> bool:
+def _keeps_order(folder: Location, stored: Checkpoint) -> bool:
     """One torch file keeps the order of the state dict, which serves for any model."""
-    has_torch_file = not {"pytorch_model.bin", ADAPTER_FILES[1]}.isdisjoint(folder.names())
+    # PEFT lists what it saves besides LoRA's weights after them.
+    is_lora_file = ADAPTER_FILES[1] in folder.names() and all(map(LORA_PART.search, stored.weights))
+    has_torch_file = is_lora_file or "pytorch_model.bin" in folder.names()
     return has_torch_file and not folder.glob("*model.safetensors*") and fsdp_form(folder) == "none"
 
 

@@ -16,21 +16,19 @@ from ckpttool.adapter import (
     in_torch_terms,
     json_file,
     require_names,
-    shorten,
     unknown_choice,
     with_masters_as_weights,
 )
-from ckpttool.architectures import LiveNames, Order, as_saved, parameter_orders, parameters
+from ckpttool.architectures import Order, live_adapter_names, parameter_orders, parameters, version_in_memory
 
 from ..codecs.model_folder import wants_torch_files
 from ..hf.proof import require_fit
 from ..hf.writing import companion_files, model_config
 from ..torch.container import save
-from ..torch.naming import live_adapter_name
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
 from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
-from .experts import FROM_PRETRAINED, check_expert_layout
+from .experts import require_known_fusion
 from .groups import complete_for_dcp, for_trainer
 from .models import is_adapter, model_files, sharded_files
 from .rng import is_trainer_rng
@@ -45,7 +43,7 @@ class _Target(NamedTuple):
 
 def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     native, report = checkpoint.native.get(NATIVE, {}), request.report
-    target = _target(native, request)
+    target = _target(checkpoint, request)
     # A Trainer run read back from a container keeps its process count, and so its RNG states.
     own_ranks = native.get("processes") or sum(map(is_trainer_rng, checkpoint.trainer.rng))
     request = request._replace(layout=request.layout._replace(dp=request.layout.dp or own_ranks or 1))
@@ -54,22 +52,21 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     checkpoint = with_masters_as_weights(_with_one_optimizer(checkpoint, report), report)
     checkpoint, gaudi_files = _convert_gaudi_files(checkpoint, target, report)
     config = {} if is_adapter(checkpoint) else _config(checkpoint, target, report)
-    saved = replace(checkpoint, config=config)
-    if target.version == 4 or not request.with_state:
-        saved = as_saved(saved, report)
-    live = _to_live_names(saved, target, request)
-    if is_adapter(saved):
-        files = [OutputFile(name, [data]) for name, data in saved.files.items()]
+    model = replace(checkpoint, config=config)
+    if request.with_state:
+        require_known_fusion(model, report)
+    if is_adapter(model):
+        files = [OutputFile(name, [data]) for name, data in model.files.items()]
     else:
         # The script builds the model, so a partial config with no `architectures` is not checked against.
-        require_fit(saved, config if "architectures" in config else {}, request)
+        require_fit(model, config if "architectures" in config else {}, request)
         resumes_in_5 = request.with_state and target.version == 5
-        files = companion_files(saved, request, _with_rope_parameters(config) if resumes_in_5 else config)
-    files += [*gaudi_files, *model_files(saved, live, target.fsdp, request)]
+        files = companion_files(model, request, _with_rope_parameters(config) if resumes_in_5 else config)
+    files += [*gaudi_files, *model_files(model, target.fsdp, request)]
     if not request.with_state:
         return files
 
-    live = replace(live, config={**checkpoint.config, **config})
+    live = replace(model, config={**checkpoint.config, **config})
     if live.optimizers:
         live.optimizers = [for_trainer(live, live.optimizers[0], request, gaudi=target.gaudi)]
         files += _optimizer_files(live, target, request)
@@ -83,7 +80,9 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     return [*files, *trainer_files(live, request, gaudi=wants_hpu)]
 
 
-def _target(native: dict[str, Any], request: WriteRequest) -> _Target:
+def _target(checkpoint: Checkpoint, request: WriteRequest) -> _Target:
+    native = checkpoint.native.get(NATIVE, {})
+
     def choice(option: str, default: object, *choices: str) -> str:
         value = request.options.get(option, default)
         text = "yes" if value is True else str(value).lower()
@@ -94,7 +93,8 @@ def _target(native: dict[str, Any], request: WriteRequest) -> _Target:
     keeps_form = request.resharding and request.with_state
     fsdp = choice("fsdp", native.get("fsdp", "none") if keeps_form else "none", "none", "full", "sharded")
     gaudi = choice("gaudi", "yes" if native.get("gaudi") else "no", "yes", "no") == "yes"
-    version = int(choice("transformers", 4 if gaudi else native.get("version", 5), "4", "5"))
+    held = version_in_memory(checkpoint) if request.with_state else None
+    version = int(choice("transformers", 4 if gaudi else native.get("version") or held or 5, "4", "5"))
     if fsdp != "none" and not request.with_state:
         raise UsageError("FSDP's forms are only for resuming", remedy="Leave out --fsdp or --weights-only.")
     return _Target(fsdp, gaudi, version)
@@ -138,30 +138,6 @@ def _with_rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_parameters": parameters} | {key: value for key, value in config.items() if key != "rope_scaling"}
 
 
-def _to_live_names(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> Checkpoint:
-    if not request.with_state:
-        return checkpoint
-    names = LiveNames(checkpoint, version=target.version)
-    source_version = checkpoint.native.get(NATIVE, {}).get("version")
-    live = names.to_live(checkpoint)
-    if skipped := [name for name in names.unknown if name not in live.weights]:
-        message = f"a resume skips {shorten(skipped, 2)}, which ckpttool cannot put together from the saved tensors"
-        request.report.lose(message, FROM_PRETRAINED)
-    newest = live if target.version == 5 else LiveNames(checkpoint).to_live(checkpoint)
-    if newest is checkpoint:
-        check_expert_layout(checkpoint, source_version, target.version, request.report)
-    elif target.version != source_version:
-        require_names(checkpoint, f"to arrange them for transformers {target.version}")
-    if live is not checkpoint:
-        request.report.add(
-            "note",
-            f"{shorten((name for name in live.weights if name not in checkpoint.weights), 2)} are written as "
-            f"transformers {target.version} holds them in memory, since a resume loads no other names; "
-            "--transformers changes that",
-        )
-    return live
-
-
 def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequest) -> list[OutputFile]:
     optimizer = checkpoint.optimizers[0]
     kept = set(optimizer.params)
@@ -173,7 +149,7 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
             tree[ORDER_LOST] = True
         return [OutputFile(OPTIMIZER_FILE, save(tree, request))]
     require_names(checkpoint, "for FSDP, which stores them by name")
-    spell = live_adapter_name if is_adapter(checkpoint) else str
+    spell = live_adapter_names(checkpoint).__getitem__ if is_adapter(checkpoint) else str
     if target.fsdp == "full":
         return [OutputFile(FSDP_OPTIMIZER_FILE, save(optimizer_tree(optimizer, by_name=True, spell=spell), request))]
     from ..dcp.container import by_rows
@@ -187,8 +163,8 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
 def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:
     """Whether to store `param_names`, because a reader could not infer them. Trainer keeps them when it saves."""
     written = [group.params for group in optimizer.groups if group.params]
-    # An adapter's folder has no config to name its family.
-    as_read = replace(checkpoint, config={}) if is_adapter(checkpoint) else checkpoint
+    # A reader on another machine may not find an adapter's base.
+    as_read = replace(checkpoint, config={}, files={}) if is_adapter(checkpoint) else checkpoint
     orders = parameter_orders(as_read)
     if not orders or len(optimizer.groups) != 2:
         return True

@@ -26,7 +26,7 @@ from ckpttool.adapter import (
 
 from ..codecs import zips
 from ..hdf5.container import Contents, load
-from ..torch.naming import frozen_names, name_entries
+from ..torch.naming import matching_weights, name_entries
 from . import CONFIG, METADATA, VARIABLE_MISSING, WEIGHTS
 from .legacy import is_legacy, read_legacy
 from .optimizers import OptimizerSpec, add_optimizer
@@ -158,7 +158,7 @@ def _add_optimizer(
     iterations, *slots = variables
     is_scheduled = isinstance((spec.config or {}).get("learning_rate"), dict)
     rate = slots.pop(0) if slots and not slots[0].ndim and not is_scheduled else None
-    frozen = frozen_names(checkpoint, request.options)
+    frozen = matching_weights(checkpoint, request.options, "frozen")
     entries = spec.entries(slots, len(list(model.names())))
     names: Sequence[str] | None = None
     if entries is None:

@@ -11,6 +11,7 @@ from ..codecs.magic import is_torch_file
 KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be safe, instead of dropping them.", None)
 FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
 PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
+TRANSFORMERS = Option("transformers", "The major version that loads the output (default: the source's).", "4|5")
 _ENDING = r"\.(pt|pth|bin|ckpt|pth\.tar)"
 _MODEL_FILE = rf"(model|net|weights|checkpoint|ckpt)(_state|_state_dict|_weights)?{_ENDING}"
 _STATE_FILE = (
@@ -33,12 +34,14 @@ class Torch(Format):
     summary = "torch.save files: state dicts, training dicts, Lightning, whole modules, TorchScript"
     extensions = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
     keeps = ("optimizer", "scheduler", "rng", "extras", "packed")
+    loads = "live to resume"
     is_container = True
     member_patterns = tuple(f"*{ending}" for ending in extensions)
     options = (
         KEEP_CALLS,
         FROZEN,
         PARAM_ORDER,
+        TRANSFORMERS,
         Option("model_key", "Where the model is in a torch file that holds several, such as `ema`.", "KEY", "read"),
     )
 

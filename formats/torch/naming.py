@@ -20,7 +20,6 @@ from ckpttool.adapter import (
     Group,
     Optimizer,
     ReadRequest,
-    RefusedError,
     Tensor,
     UsageError,
     locate,
@@ -29,7 +28,7 @@ from ckpttool.adapter import (
     unwrapped_names,
     walk,
 )
-from ckpttool.architectures import Order, parameter_orders, parameters, why_unknown
+from ckpttool.architectures import Order, parameter_orders, parameters, saved_adapter_name, why_unknown
 
 LORA_PART = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
@@ -63,7 +62,9 @@ def name_entries(
         return
     # The version in a config from elsewhere is not that of the run.
     facts = {key: value for key, value in request.facts.items() if key != "transformers_version"}
-    model = Checkpoint(checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **facts})
+    model = Checkpoint(
+        checkpoint.weights, checkpoint.ties, config={**checkpoint.config, **facts}, files=checkpoint.files
+    )
     given = given_order(model, request.options)
     if given:
         orders = [Order([name for group in given for name in group], _GIVEN)]
@@ -77,7 +78,7 @@ def name_entries(
     if stored_order and not given and orders[0].names == sorted(orders[0].names):
         # A state dict that has been through safetensors is sorted, whatever order the model had.
         alternatives += parameter_orders(model)
-    frozen = frozen_names(model, request.options)
+    frozen = matching_weights(model, request.options, "frozen")
     suffix = ", without what --frozen names" if frozen else ""
     orders, alternatives = (
         [o._replace(names=[name for name in o.names if name not in frozen], source=o.source + suffix) for o in each]
@@ -128,32 +129,17 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
     return [list(dict.fromkeys(group)) for group in owners]
 
 
-def live_adapter_name(name: str) -> str:
-    """A saved adapter's name as `named_parameters()` has it, which is how FSDP and DeepSpeed store it."""
-    if not LORA_PART.search(name):
-        message = "only of LoRA's own weights is the name in the live model known"
-        raise RefusedError(message, tensor=name, remedy="Write it for Trainer without FSDP or DeepSpeed.")
-    return LORA_PART.sub(r"\g<0>.default", name) + (".weight" if name.endswith("magnitude_vector") else "")
-
-
-def saved_adapter_name(name: str) -> str:
-    """PEFT saves a parameter without the name of its adapter."""
-    if ".lora_" in name or ".modules_to_save." in name:
-        return re.sub(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b", "", name)
-    return name
-
-
-def frozen_names(checkpoint: Checkpoint, options: Mapping[str, Any]) -> set[str]:
-    """The weights that --frozen names, by a glob or by the name of a module above them."""
-    patterns = options.get("frozen", ())
-    frozen = set()
+def matching_weights(checkpoint: Checkpoint, options: Mapping[str, Any], option: str) -> set[str]:
+    """The weights that an option such as --frozen names, by a glob or by the name of a module above them."""
+    patterns = options.get(option, ())
+    found = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         names = [n for n in checkpoint.with_aliases() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not names:
             remedy = f"The names are like {shorten(checkpoint.weights)}."
-            raise UsageError(f"--frozen {pattern} matches no weight", remedy=remedy)
-        frozen |= {checkpoint.ties.get(name, name) for name in names}
-    return frozen
+            raise UsageError(f"--{option} {pattern} matches no weight", remedy=remedy)
+        found |= {checkpoint.ties.get(name, name) for name in names}
+    return found
 
 
 def parameter_shape(slots: Mapping[str, Any]) -> Shape | None:
@@ -220,7 +206,10 @@ def _groupings(order: Order, count: int, shapes: Mapping[str, Shape]) -> Iterato
             yield "", [[name for name in names if name not in order.frozen]]
     elif count == 2:
         by_rank = [n for n in names if len(shapes[n]) >= 2], [n for n in names if len(shapes[n]) < 2]
-        for rule, groups in ("Trainer's weight-decay rule", order.trainer_groups()), ("number of dimensions", by_rank):
+        rules = [("Trainer's weight-decay rule", order.trainer_groups()), ("number of dimensions", by_rank)]
+        if order.frozen:
+            rules.append((rules[0][0], order._replace(frozen=frozenset()).trainer_groups()))
+        for rule, groups in rules:
             yield f", grouped by {rule}", groups
             yield f", grouped by {rule}", groups[::-1]
 

@@ -242,7 +242,7 @@ def test_the_checkpoints_counters_win_over_the_stored_ones(tmp_path):
 def test_experts_are_fused_on_request(tmp_path):
     names = [f"layers.0.mlp.experts.{n}.{part}_proj.weight" for n in range(2) for part in ("gate", "up", "down")]
     source = write(tmp_path / "in", {"model": {name: full(dtypes.FLOAT32, (3, 2), n) for n, name in enumerate(names)}})
-    run("convert", source, tmp_path / "out", "--to", "dcp", "--fuse-experts", "--assume", "model_type=olmoe")
+    run("convert", source, tmp_path / "out", "--to", "dcp", "--transformers", "5", "--assume", "model_type=olmoe")
     fused = read_folder(locate(tmp_path / "out")).entries["model.layers.0.mlp.experts.gate_up_proj"]
     assert fused.numpy()[:, ::3, 0].tolist() == [[0, 1], [3, 4]]
 

@@ -1,0 +1,65 @@
+"""PEFT's adapters: which of the saved tensors were trained, and the names that they have in memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..checkpoint.checkpoint import Checkpoint
+from ..errors import RefusedError
+from .base_model import adapter_settings
+
+PREFIX = "base_model.model."
+COPIES = ("base_layer", "original_module", "modules_to_save")
+"""The parts that have the children of the module which they stand in for."""
+PARTS = (
+    *COPIES,
+    *("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector", "ia3_l", "token_adapter"),
+)
+"""What PEFT puts inside a module that it wraps, in order."""
+_OWN = re.compile(r"\.(lora_(A|B|embedding_A|embedding_B|magnitude_vector)|ia3_l|trainable_tokens_delta)(?=\.|$)")
+_SECOND_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
+
+
+def saved_adapter_name(name: str) -> str:
+    """PEFT saves a parameter without the name of its adapter."""
+    if _OWN.search(name) or ".modules_to_save." in name:
+        return re.sub(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b", "", name)
+    return name
+
+
+def live_adapter_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """A saved adapter's names as `named_parameters()` has them, which is how FSDP and DeepSpeed store it."""
+    settings, live = adapter_settings(checkpoint), {}
+    for name in checkpoint.with_aliases():
+        if (trained := _trained_name(name, settings)) is None:
+            message = "it is not one that the adapter trains, so its place in the live model is not known"
+            remedy = "Leave it out with --exclude if the base model has it, or write for Trainer without FSDP."
+            raise RefusedError(message, tensor=name, remedy=remedy)
+        live[name] = trained
+    return live
+
+
+def untrained_in_adapter(checkpoint: Checkpoint) -> set[str]:
+    """What PEFT saves with an adapter but does not train, such as resized embeddings."""
+    settings = adapter_settings(checkpoint)
+    if settings.get("peft_type") not in ("LORA", "IA3"):
+        return set()
+    saved = (name for name in checkpoint.weights if name.startswith(PREFIX) and saved_adapter_name(name) == name)
+    return {name for name in saved if _trained_name(name, settings) is None}
+
+
+def _trained_name(name: str, settings: Mapping[str, Any]) -> str | None:
+    if _OWN.search(name):
+        return _OWN.sub(r"\g<0>.default", name) + (".weight" if name.endswith("magnitude_vector") else "")
+    if _SECOND_COPY.search(name):
+        return None
+    listed = settings.get("modules_to_save")
+    copied = tuple(map(str, listed)) if isinstance(listed, list) else ()
+    for dot in re.finditer(r"\.", name):
+        if dot.start() > len(PREFIX) and name.endswith(copied, 0, dot.start()):
+            return f"{name[: dot.start()]}.modules_to_save.default{name[dot.start() :]}"
+    bias = str(settings.get("bias"))
+    is_trained = "bias" in name if bias == "all" else bias == "lora_only" and name.endswith(".base_layer.bias")
+    return name if is_trained else None
