@@ -34,6 +34,7 @@ from .checkpoint.rearrange import (
     unwrapped_names,
     wrapper_entries,
 )
+from .engine.decoding import Decoded
 from .engine.jobs import Action, Block, Check, Job
 from .engine.location import Location, locate, read_ahead
 from .engine.measures import Compare, Gap

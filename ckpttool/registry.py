@@ -8,10 +8,12 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
+from .engine.location import Location
 from .errors import unknown_choice
 from .format import Format, Option
 
 GROUP = "ckpttool.formats"
+UNREAD_GROUP = "ckpttool.unread"
 
 
 @cache
@@ -30,6 +32,12 @@ def formats() -> dict[str, Format]:
         else:
             found[adapter.name] = adapter
     return found
+
+
+def identify_unread(path: Location) -> tuple[str, str] | None:
+    """What a path that no adapter reads is, and what to use instead."""
+    answers = (entry.load()(path) for entry in entry_points(group=UNREAD_GROUP))
+    return next(filter(None, answers), None)
 
 
 def get(name: str) -> Format:

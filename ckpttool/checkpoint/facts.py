@@ -94,7 +94,7 @@ FACTS = {
     "loss_factor": Fact("optimizer", _POSITIVE),
     "step": Fact("run", _INDEX),
     "padded_vocab_size": Fact("run", COUNT, overrides=True),
-    **dict.fromkeys(("vpp", "grad_accum", "grid_height"), Fact("run", COUNT)),
+    **dict.fromkeys(("vpp", "world_size", "grad_accum", "grid_height"), Fact("run", COUNT)),
     **dict.fromkeys(("global_batch_size", "train_batch_size", "mini_batch_size"), Fact("run", COUNT)),
     **dict.fromkeys(("logging_steps", "save_steps", "eval_steps"), Fact("run", COUNT)),
     **dict.fromkeys(("root_random_seed", "random_seed", "data_seq_random_seed"), Fact("run", _SEED)),

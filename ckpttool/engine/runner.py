@@ -13,6 +13,7 @@ from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of, sources_of
 from ..tensors.source import Source
 from .crc import Crc32, Sum
+from .decoding import release_decoded
 from .executors import REQUESTS_AT_ONCE, for_each
 from .jobs import Job
 from .local import close_idle_files
@@ -75,6 +76,7 @@ def run_tasks(
     finally:
         running.close()
         close_idle_files()
+        release_decoded()
     return [outcomes[index] for index in range(len(tasks))]
 
 

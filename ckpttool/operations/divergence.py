@@ -6,9 +6,11 @@ import math
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..engine.decoding import Decoded
 from ..engine.jobs import Check, Job, collect_findings
 from ..engine.runner import Resources, run
 from ..findings import Finding
@@ -34,8 +36,14 @@ def _sample_has_nan(checkpoint: Checkpoint) -> bool:
     """One step with a NaN loss spreads NaN to nearly every weight, so a few elements show it."""
     floats = [tensor for tensor in checkpoint.weights.values() if tensor.dtype.is_float and tensor.numel]
     chosen = dict.fromkeys(floats[place] for place in (0, len(floats) // 2, -1) if floats)
-    elements = (tensor[tuple(slice(n // 2, n // 2 + 1) for n in tensor.shape)] for tensor in chosen)
-    return any(math.isnan(element.numpy().item()) for element in elements)
+    return any(math.isnan(_sample(tensor).numpy().item()) for tensor in chosen)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """The middle element, or an early one where reaching the middle means decoding half of a chunk."""
+    is_compressed = any(isinstance(view.source, Decoded) for view in islice(tensor.views(), 1))
+    places = (min(n // 2, 4) if is_compressed else n // 2 for n in tensor.shape)
+    return tensor[tuple(slice(place, place + 1) for place in places)]
 
 
 def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:

@@ -10,7 +10,7 @@ from .. import faults, registry
 from ..architectures.side_files import restore_generation_config
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
-from ..errors import DamagedError, MissingFactError, UnknownFormatError, UnsupportedError, UsageError
+from ..errors import CkptError, DamagedError, MissingFactError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
@@ -19,12 +19,6 @@ from .chronology import require_newest, require_one_series
 from .discovery import detect, saves_in
 from .facts import apply_facts, given_facts
 
-_OTHER_KINDS = {
-    b"GGUF": "GGUF, which is not supported",
-    b"\x93NUMPY": "one numpy array, which a raw manifest can describe",
-    b"\x1f\x8b": "compressed with gzip; unpack it first",
-    b"PK": "a zip archive; unpack it first",
-}
 _UNREADABLE = (
     *(faults.FILE_MISSING, faults.RANK_MISSING, faults.FILE_EMPTY, faults.TRUNCATED, faults.UNFINISHED),
     *(faults.LFS_POINTER, faults.WEB_PAGE, faults.UNRECOGNISED, faults.MALFORMED, faults.CHECKSUM),
@@ -121,22 +115,32 @@ def open_save(save: Save, request: ReadRequest, forced: Format | None = None) ->
 
 def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opened:
     if adapter is None:
-        if path.is_dir():
-            holds = f"it holds {shorten(path.names(), 5)}" if path.names() else "it is empty"
-            raise UnknownFormatError(
-                f"no checkpoint is in this folder; {holds}", file=path, remedy=faults.UNRECOGNISED.remedy
-            )
-        path.open()
-        kind = next((f"it is {name}" for magic, name in _OTHER_KINDS.items() if path.head().startswith(magic)), None)
-        raise faults.UNRECOGNISED.error(f"unknown format: {kind or f'it starts with {path.head()[:16]!r}'}", file=path)
+        raise _unrecognised(path)
     if not adapter.can_read:
         raise UnsupportedError(f"{adapter.name} can only be written", file=path)
     with faults.attribute_errors(path):
-        checkpoint = adapter.read(path, request)
+        try:
+            checkpoint = adapter.read(path, request)
+        except DamagedError as error:
+            # Other formats are stored in the same containers, such as zips and pickles.
+            is_foreign = error.code == faults.UNRECOGNISED.code and path.is_file()
+            if is_foreign and (unread := registry.identify_unread(path)):
+                error.message, error.remedy = f"unknown format: {unread[0]}", unread[1]
+            raise
         checkpoint.format, checkpoint.path = adapter.name, str(path)
         restore_generation_config(checkpoint)
         apply_facts(checkpoint, request.facts)
     return Opened(checkpoint, adapter, path)
+
+
+def _unrecognised(path: Location) -> CkptError:
+    if path.is_dir():
+        holds = f"it holds {shorten(path.names(), 5)}" if path.names() else "it is empty"
+        what, remedy = registry.identify_unread(path) or (holds, faults.UNRECOGNISED.remedy)
+        return UnknownFormatError(f"no checkpoint is in this folder; {what}", file=path, remedy=remedy)
+    path.open()
+    what, remedy = registry.identify_unread(path) or (f"it starts with {path.head()[:16]!r}", None)
+    return faults.UNRECOGNISED.error(f"unknown format: {what}", file=path, remedy=remedy)
 
 
 def adopt(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> Opened:

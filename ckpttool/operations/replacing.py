@@ -58,7 +58,7 @@ def _state(checkpoint: Checkpoint) -> Iterator[str]:
 
 
 def _files(save: Save, is_script: bool) -> Iterator[str]:
-    """The save's file names without their numbers, since the step and the count of shards may change."""
+    """The save's file names without their numbers and hashes, since the step and the count of shards may change."""
     for member in members(save):
         # A script's optimizer_100.pt is not read with its model_100.pt, so nothing else has shown it to be whole.
         if is_script and member != save.path and match(member):
@@ -72,7 +72,7 @@ def _files(save: Save, is_script: bool) -> Iterator[str]:
 
 
 def _without_numbers(text: str) -> str:
-    return re.sub(r"[0-9]+(\.[0-9]+)?", "N", text)
+    return re.sub(r"[0-9a-f]{32,}|[0-9]+(\.[0-9]+)?", "N", text)
 
 
 def why_unrelated(old: Contents, new: Contents, order: str | None) -> str | None:

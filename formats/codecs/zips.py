@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import struct
-import threading
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -13,84 +11,15 @@ from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checksum, Crc32Of, Segment, Source, Tensor, UnsupportedError, faults, limits, size_of
 
+from .compressed import Deflate, Window
+
 MAGIC, DESCRIPTOR = b"PK\x03\x04", b"PK\x07\x08"
 ALIGNMENT = 64
 _LOCAL_HEADER = struct.Struct("<4sHHHHHIIIHH")
 _DESCRIPTOR_FLAG, _UTF8_FLAG = 0x8, 0x800
 _ZIP64 = 0xFFFFFFFF
 _EPOCH_DATE = 0x21
-_INFLATE_BYTES = 1 << 18
 _INFLATION, _FREE_INFLATION = 20, 16 << 20
-
-
-class Window(io.RawIOBase):
-    """A range of a source as a file object, for libraries that want one."""
-
-    def __init__(self, source: Source, start: int = 0, stop: int | None = None) -> None:
-        self._source, self._start, self._position = source, start, 0
-        self._size = (source.size if stop is None else stop) - start
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("seek before the start")
-        self._position = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._position, 0)
-        buffer = bytearray(left if size < 0 else min(size, left))
-        self.readinto(buffer)
-        return bytes(buffer)
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
-        if len(view):
-            self._source.read_into(self._start + self._position, view)
-        self._position += len(view)
-        return len(view)
-
-
-class DeflatedMember(Source):
-    """A deflated member. Each thread decompresses forwards, and starts again when asked for earlier bytes."""
-
-    def __init__(self, packed: Source, start: int, stop: int, size: int) -> None:
-        self.packed, self.start, self.stop, self.size, self.name = packed, start, stop, size, packed.name
-
-    def require_unchanged(self) -> None:
-        self.packed.require_unchanged()
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        inflater: Any
-        owner, inflater, consumed, position = getattr(_cursor, "at", (None, None, 0, 0))
-        _cursor.at = (None, None, 0, 0)
-        if owner is not self or position > offset:
-            inflater, consumed, position = zlib.decompressobj(-15), self.start, 0
-        while position < offset + len(buffer):
-            data = inflater.unconsumed_tail
-            if not data:
-                data = self.packed.read(consumed, min(_INFLATE_BYTES, self.stop - consumed))
-                consumed += len(data)
-            wanted = offset - position if position < offset else offset + len(buffer) - position
-            try:
-                chunk = inflater.decompress(data, min(wanted, _INFLATE_BYTES))
-            except zlib.error as error:
-                raise faults.MALFORMED.error(f"a compressed member is corrupt: {error}", file=self.name) from None
-            if not chunk and (inflater.eof or not data):
-                raise faults.TRUNCATED.error("a compressed member is shorter than declared", file=self.name)
-            if position >= offset:
-                buffer[position - offset : position - offset + len(chunk)] = chunk
-            position += len(chunk)
-        _cursor.at = (self, inflater, consumed, position)
-
-
-_cursor = threading.local()
 
 
 class Archive:
@@ -125,12 +54,8 @@ class Archive:
         if entry.compress_type != zipfile.ZIP_DEFLATED:
             raise UnsupportedError(f"the member {name} is neither stored nor deflated", file=self.source)
         limits.check(entry.file_size, entry.compress_size * 1040 + 64, f"the inflated size of {name}", self.source)
-        return Checksum(
-            DeflatedMember(self.source, start, start + entry.compress_size, entry.file_size),
-            0,
-            entry.file_size,
-            entry.CRC,
-        )
+        inflated = Deflate(self.source, start, start + entry.compress_size, entry.file_size, f"the member {name}")
+        return Checksum(inflated, 0, entry.file_size, entry.CRC)
 
     def read(self, name: str) -> bytes:
         """A small member, checked against its CRC."""

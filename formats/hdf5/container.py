@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from ckpttool.adapter import (
+    Decoded,
     DType,
     Finding,
     Source,
@@ -25,14 +26,16 @@ from ckpttool.adapter import (
     stored,
 )
 
-from ..codecs.zips import Window
+from ..codecs.compressed import Window
 from . import H5PY_ERRORS, NOT_A_TENSOR
+from .chunks import Region, by_chunks
 
 DTYPE_ATTRIBUTE = "dtype"
 """Names the type of an opaque dataset, as Keras does for bfloat16."""
 NAME_ATTRIBUTE = "ckpttool_name"
 """The tensor's name, where HDF5 cannot have it as a path."""
 _CHUNK_CACHE_BYTES = 16 << 20
+_MOST_CHUNKS = 1 << 17
 
 
 class Contents(NamedTuple):
@@ -149,7 +152,17 @@ def _tensor(dataset: Any, dtype: DType, name: str, source: Source, start: int, s
                 f"it is compressed with HDF5 filter {code}, which h5py lacks", file=source, tensor=name, remedy=remedy
             )
     decoded = _DecodedDataset(source, start, stop, dataset.name, size)
+    if dataset.chunks and size and _overflows_cache(dataset, dtype):
+        can_stream = plain and not dataset.file.userblock_size
+        return by_chunks(dataset, dtype, name, source, start if can_stream else None, partial(_DecodedChunk, decoded))
     return stored(decoded, 0, dtype, dataset.shape, big_endian=big_endian, name=name)
+
+
+def _overflows_cache(dataset: Any, dtype: DType) -> bool:
+    """Reading by rows goes back to every chunk of one band. So many tiny chunks are not worth a tensor each."""
+    count = prod(-(-length // step) for length, step in zip(dataset.shape, dataset.chunks, strict=True))
+    band = dataset.chunks[0] * prod(dataset.shape[1:]) * dtype.itemsize
+    return bool(band > _CHUNK_CACHE_BYTES // 2 and count <= _MOST_CHUNKS)
 
 
 @lru_cache(maxsize=2)
@@ -174,6 +187,20 @@ class _DecodedDataset(Source):
             last = -(-(offset + len(buffer)) // dataset.dtype.itemsize)
             parts = (np.asarray(dataset[box], dataset.dtype).tobytes() for box in _boxes(dataset.shape, first, last))
             buffer[:] = memoryview(b"".join(parts))[skipped : skipped + len(buffer)]
+
+
+class _DecodedChunk(Decoded):
+    """A chunk with a filter that only HDF5 can undo, and only on the whole chunk."""
+
+    def __init__(self, dataset: _DecodedDataset, region: Region, size: int) -> None:
+        super().__init__(dataset, size, f"a chunk of {dataset.path}")
+        self.dataset, self.region = dataset, region
+
+    def decode(self) -> Iterator[memoryview]:
+        with _as_damage(self):
+            dataset = _open_dataset(self.dataset)
+            values = np.asarray(dataset[tuple(slice(*bounds) for bounds in self.region)], dataset.dtype)
+        yield values.reshape(-1).view(np.uint8).data
 
 
 def _boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[int | slice, ...]]:

@@ -5,14 +5,25 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Location, ReadRequest, Tensor, faults, read_ahead, shorten, walk
+from ckpttool.adapter import (
+    Checkpoint,
+    Location,
+    ReadRequest,
+    Tensor,
+    UnsupportedError,
+    faults,
+    read_ahead,
+    shorten,
+    walk,
+)
 from ckpttool.architectures import implied_ties
 
 from ..codecs.magic import is_torch_file
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, read_companions
 from ..codecs.rank_files import shard_findings
+from ..codecs.unread import identify
+from ..safetensors import DCP_RANK_FILES, dcp_shards
 from ..safetensors import container as safetensors
-from ..safetensors import dcp_shards
 
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
 _SHARD = r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)"
@@ -52,8 +63,13 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
         raise faults.FILE_MISSING.error(
             "the shards' index is missing", file=folder / f"{match[1]}.{match[2]}.index.json"
         )
-    dcp_shards.require_consolidated(folder)
-    others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".h5"))]
+    if folder.glob(DCP_RANK_FILES):
+        raise UnsupportedError(
+            "it has DCP's file for each rank", file=folder, remedy="Read it with --from safetensors."
+        )
+    others = [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack"))]
+    if not others and (unread := identify(folder)):
+        raise UnsupportedError(unread[0], file=folder, remedy=unread[1])
     remedy = f"If {shorten(others)} holds them, give that file as the path." if others else None
     raise faults.FILE_MISSING.error(
         f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder, remedy=remedy

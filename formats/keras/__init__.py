@@ -30,8 +30,8 @@ def _has_keras_groups(path: Location) -> bool:
     """False if h5py cannot open the file. The hdf5 format then reports the damage."""
     import h5py
 
+    from ..codecs.compressed import Window
     from ..codecs.flat import METADATA_KEY
-    from ..codecs.zips import Window
 
     try:
         with h5py.File(Window(path.source()), "r") as file:

@@ -12,6 +12,7 @@ from ckpttool.adapter import (
     Match,
     OutputFile,
     ReadRequest,
+    Rule,
     WriteRequest,
     faults,
     tree_json,
@@ -20,6 +21,12 @@ from ckpttool.adapter import (
 from ..codecs.magic import is_safetensors_file
 
 DCP_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
+LAST_RANK_ASSUMED = Rule(
+    "last-rank-assumed",
+    "warning",
+    "Nothing shows that the files of the last ranks are there; without them the tensors would just be smaller.",
+    "Put the model's config.json beside them, or pass --assume world_size=N.",
+)
 
 
 class Safetensors(Format):
@@ -31,7 +38,6 @@ class Safetensors(Format):
     is_container = True
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
-        # Detect DCP's rank files too, so that the reader's error can say how to join them.
         return Match.CONTAINER if is_safetensors_file(path) or path.glob(DCP_RANK_FILES) else Match.NO
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
@@ -40,7 +46,8 @@ class Safetensors(Format):
         from . import dcp_shards
         from .container import load
 
-        dcp_shards.require_consolidated(path)
+        if path.glob(DCP_RANK_FILES):
+            return dcp_shards.read_folder(path, request)
         tensors, metadata = load(path.open())
         description = metadata.pop(METADATA_KEY, None)
         if description is None:
@@ -54,6 +61,9 @@ class Safetensors(Format):
         if metadata not in ({}, {"format": "pt"}):
             checkpoint.native[self.name] = metadata
         return checkpoint
+
+    def rules(self) -> list[Rule]:
+        return [LAST_RANK_ASSUMED]
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from ..codecs.flat import METADATA_KEY, flatten

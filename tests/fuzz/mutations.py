@@ -69,4 +69,4 @@ def damage(file, pristine, rng):
     elif structure and file.name == ".metadata" and data.startswith(pickle.PROTO):
         file.write_bytes(mutate_pickle(data, rng))
     else:
-        file.write_bytes((mutate_json if structure and file.suffix == ".json" else mutate_bytes)(data, rng))
+        file.write_bytes((mutate_json if structure and data.startswith(b"{") else mutate_bytes)(data, rng))
