@@ -128,7 +128,7 @@ class StateReader:
                 # Between two updates these are zero.
                 self.rest.update(leaves(child, below))
             elif is_slot and ((known and field in known.slots) or self.parameters.mirrors(slots)):
-                slot = known.slots.get(field, field) if known else field
+                slot = known.slots[field] if known and field in known.slots else field
                 part.kinds += [] if known and field in known.slots else [None]
                 for name, tensor in zip(self.parameters.names(slots, self.root), slots.values(), strict=True):
                     entry = part.state.setdefault(name, {})
