@@ -29,6 +29,7 @@ from .peft import live_adapter_names as live_adapter_names
 from .peft import saved_adapter_name as saved_adapter_name
 from .placement import Placement as Placement
 from .placement import place as place
+from .placement import rules_for as rules_for
 from .placement import split_of as split_of
 from .portability import hides_untied_head as hides_untied_head
 from .portability import portable_config as portable_config
@@ -36,8 +37,8 @@ from .recognition import dimensions as dimensions
 from .recognition import fits_added_family as fits_added_family
 from .recognition import recognise as recognise
 from .rules import SplitRules as SplitRules
+from .rules import TensorRule as TensorRule
 from .rules import load_rules as load_rules
-from .rules import rules_for as rules_for
 from .rules import shipped_names as shipped_names
 from .rules import shipped_rules as shipped_rules
 from .side_files import LOGS as LOGS

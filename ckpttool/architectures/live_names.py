@@ -35,6 +35,7 @@ class LiveNames:
         self.rows: dict[str, Conversion] = {}
         """By live name. A tensor that was found under a saved name goes back to that one."""
         names = checkpoint.with_aliases()
+        self._stored = names
         if self.model is None:
             return
         are_live = None not in map(self.model.tensor, names)
@@ -57,15 +58,19 @@ class LiveNames:
             return checkpoint
         pieces = Counter(row.live for name in names for row in self.model.loaded_from(name))
         rows = (row for row in self.rows.values() if row.how != "other" and pieces[row.live] and row.live not in names)
-        moves = [_move_to_live(row, pieces[row.live], names) for row in rows]
+        moves = [_move_to_live(self._parts(row), pieces[row.live], names) for row in rows]
         return rearrange(checkpoint, moves) if moves else checkpoint
 
     def to_saved(self, checkpoint: Checkpoint) -> Checkpoint:
         """The same object if no name changes."""
         names = checkpoint.with_aliases()
         rows = (row for row in self.rows.values() if row.how != "other" and row.live in names)
-        moves = [_move_to_saved(row, names[row.live]) for row in rows]
+        moves = [_move_to_saved(self._parts(row), names, self._stored) for row in rows]
         return rearrange(checkpoint, moves) if moves else checkpoint
+
+    def _parts(self, row: Conversion) -> list[Conversion]:
+        """The rows that are saved together with this one, in order."""
+        return self.model.loaded_from(row.saved[0]) if self.model and row.how == "part" else [row]
 
 
 def _model_class(checkpoint: Checkpoint, config: Mapping[str, Any], version: int) -> ModelClass | None:
@@ -105,31 +110,52 @@ def _pieces(row: Conversion, experts: int) -> Iterator[str]:
     return (name.replace("*", str(expert)) for expert in range(experts) for name in row.saved)
 
 
-def _move_to_live(row: Conversion, found: int, names: Mapping[str, Tensor]) -> Move:
+def _move_to_live(rows: list[Conversion], found: int, names: Mapping[str, Tensor]) -> Move:
+    row = rows[0]
     sources = list(_pieces(row, -(-found // len(row.saved)) if row.how == "experts" else 1))
-    if absent := [name for name in sources if name not in names]:
-        raise faults.SHARDS_DO_NOT_TILE.error(f"it is saved in pieces, and lacks {shorten(absent)}", tensor=row.live)
-    return Move(sources, [row.live], partial(_join, row) if row.how in ("experts", "split") else None)
+    _require_pieces(sources, names, row.live)
+    if row.how == "part":
+        return Move(sources, [each.live for each in rows], partial(_cut, row, len(rows), None))
+    return Move(sources, [row.live], None if row.how in ("renamed", "formerly") else partial(_join, row))
 
 
-def _move_to_saved(row: Conversion, tensor: Tensor) -> Move:
+def _move_to_saved(rows: list[Conversion], names: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> Move:
+    row, sources = rows[0], [each.live for each in rows]
+    _require_pieces(sources, names, row.saved[0])
+    if row.how == "part":
+        return Move(sources, row.saved, lambda tensors: [concat(tensors)])
+    tensor = names[row.live]
     targets = list(_pieces(row, tensor.shape[0] if row.how == "experts" and tensor.ndim else 1))
-    return Move([row.live], targets, partial(_cut, row, len(targets)) if row.how in ("experts", "split") else None)
+    # Pieces that were read in unequal sizes go back to those.
+    sizes = [stored[name].shape[0] for name in targets] if row.how == "split" and stored.keys() >= {*targets} else None
+    transform = None if row.how in ("renamed", "formerly") else partial(_cut, row, len(targets), sizes)
+    return Move(sources, targets, transform)
+
+
+def _require_pieces(pieces: list[str], names: Mapping[str, Tensor], whole: str) -> None:
+    if absent := [name for name in pieces if name not in names]:
+        raise faults.SHARDS_DO_NOT_TILE.error(f"it is made of pieces, and lacks {shorten(absent)}", tensor=whole)
 
 
 def _join(row: Conversion, tensors: list[Tensor]) -> list[Tensor]:
+    if row.how == "transposed":
+        return [tensors[0].transposed()]
     parts = len(row.saved)
     joined = [concat(tensors[first : first + parts]) for first in range(0, len(tensors), parts)]
     return [stack(joined)] if row.how == "experts" else joined
 
 
-def _cut(row: Conversion, count: int, tensors: list[Tensor]) -> list[Tensor]:
+def _cut(row: Conversion, count: int, sizes: list[int] | None, tensors: list[Tensor]) -> list[Tensor]:
     tensor = tensors[0]
+    if row.how == "transposed":
+        return [tensor.transposed()]
+    if sizes:
+        return tensor.split(sizes)
     if row.how == "experts":
         experts, rows, columns = tensor.shape
         tensor = tensor.reshape(experts * rows, columns)
     if tensor.shape[0] % count:
-        raise ValueError(f"its rows are not {len(row.saved)} parts of one size")
+        raise ValueError(f"its rows are not {count} parts of one size")
     return tensor.chunk(count)
 
 

@@ -19,7 +19,7 @@ _OLD_ENDINGS = {
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
-_RECOMPUTED = r"(^|\.)(inv_freq|position_ids|masked_bias)$"
+RECOMPUTED = r"(^|\.)(inv_freq|position_ids|masked_bias)$"
 """Buffers that older releases saved, and that a model now makes for itself."""
 _ONLY_FOR_TRAINING = r"(num_batches_tracked|masked_spec_embed)$"
 """No output depends on these, and published models lack them."""
@@ -69,6 +69,13 @@ def best_fit(config: Mapping[str, Any], shapes: Shapes, *, any_class: bool = Fal
     return None if best and best.unexpected and is_between_releases(config) else best
 
 
+def may_be_empty(config: Mapping[str, Any], name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a matrix outside the layers may have no rows: their count can be the difference of two settings."""
+    nodes = [model.tensor(name) for model in model_classes(config)] if not NUMBER.search(name) else []
+    has_columns = len(shape) == 2 and shape[1] > 0
+    return has_columns and any(node is not None and node.get("axes", {}).keys() == {"1"} for node in nodes)
+
+
 def is_quantized(config: Mapping[str, Any]) -> bool:
     return bool(config.get("quantization_config"))
 
@@ -91,9 +98,15 @@ def has_own_code(config: Mapping[str, Any]) -> bool:
     return names_own_code(config) and not look_up(key_of(config)).records
 
 
+def live_targets(model: ModelClass, names: Collection[str]) -> dict[str, list[str]]:
+    """For each stored name that has a place, the tensors in memory that it goes into."""
+    are_live = all(model.tensor(name) is not None for name in names)
+    return {name: found for name in names if (found := [name] if are_live else _destinations(model, name))}
+
+
 def fit(model: ModelClass, shapes: Shapes) -> Fit:
     are_live = all(model.tensor(name) is not None for name in shapes)
-    live = {name: found for name in shapes if (found := [name] if are_live else _destinations(model, name))}
+    live = live_targets(model, shapes)
     stored_as = {target: name for name, targets in live.items() for target in targets}
     tree: dict[str, Any] = {}
     for name in stored_as:
@@ -120,7 +133,7 @@ def fit(model: ModelClass, shapes: Shapes) -> Fit:
         missing += _absent_pieces(model, live)
     unexpected = [name for name in shapes if name not in live] + [stored_as[name] for name in surplus]
     unexpected = [name for name in unexpected if not (name.endswith("attn.bias") and len(shapes[name]) == 4)]
-    unexpected = _without(unexpected, [*model.entry["ignored"], _RECOMPUTED])
+    unexpected = _without(unexpected, [*model.entry["ignored"], RECOMPUTED])
     return Fit(model, live, missing, unexpected, _mismatches(model, live, shapes))
 
 

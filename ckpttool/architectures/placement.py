@@ -7,14 +7,20 @@ from math import gcd
 from typing import NamedTuple
 
 from ..checkpoint.checkpoint import Checkpoint, Layout
+from ..checkpoint.layout import Mesh
+from ..engine.location import PathLike
 from ..errors import RefusedError, UsageError, missing_fact
 from ..tensors.shapes import round_up
-from ..tensors.sharding import Split, stage_layers
+from ..tensors.sharding import Split
 from ..tensors.tensor import Tensor
 from ..text import shorten
+from .experts import expert_ranks
+from .families import HF, find_family, shipped_families
+from .plans import Plan, plan_for
 from .quantized import quantized_sets
-from .recognition import dimensions
-from .rules import SplitRules, TensorRule, shipped_names
+from .recognition import dimensions, recognise
+from .rules import SplitRules, TensorRule, family_rules, load_rules, refusal, require_divisor
+from .stages import stages_by_plan, stages_by_rules
 
 
 class Placement(NamedTuple):
@@ -24,12 +30,43 @@ class Placement(NamedTuple):
     split: Split | None = None
     padded: int | None = None
     """The length of the split axis with padding, if it needs any."""
+    copies: int = 1
+    """How many neighbouring tensor-parallel ranks hold each shard."""
+    by_expert: bool = False
+    """The split is among the expert-parallel ranks."""
+    expert_rank: int | None = None
+    """The one expert-parallel rank that holds it."""
 
-    def shards(self, tensor: Tensor, tp: int) -> list[Tensor]:
-        """What each tensor-parallel rank holds of the weight, or of a slot shaped like it."""
+    def holders(self, mesh: Mesh) -> list[list[int]]:
+        """For each shard, the ranks that hold it, counted within the stage."""
+        ranks = range(mesh.dp * mesh.tp)
         if self.split is None:
-            return [tensor] * tp
-        return self.split.shards(tensor.pad(self.split.axis, self.padded) if self.padded else tensor, tp)
+            return [list(ranks if self.expert_rank is None else ranks[self.expert_rank :: mesh.ep])]
+        degree = mesh.ep if self.by_expert else mesh.tp
+        return [
+            [first + copy for first in ranks[offset::degree] for copy in range(self.copies)]
+            for offset in range(0, degree, self.copies)
+        ]
+
+    def shards(self, tensor: Tensor, count: int) -> list[Tensor]:
+        """Of the weight, or of a slot shaped like it."""
+        if self.split is None:
+            return [tensor]
+        return self.split.shards(tensor.pad(self.split.axis, self.padded) if self.padded else tensor, count)
+
+
+def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules | Plan:
+    """The user's rules, else transformers' plan, else those of the model's family, else none."""
+    if given is not None:
+        return load_rules(given)
+    found, model_type = recognise(checkpoint), checkpoint.config.get("model_type")
+    if not found or (found.naming == HF and found.family in shipped_families()):
+        plan = plan_for(checkpoint)
+        if plan and not (found and found.family is find_family(model_type) and not plan.is_complete):
+            return plan
+    if found and (name := next(iter(found.family.namings[found.naming].rules), None)):
+        return family_rules(found.family, found.naming, name)
+    return SplitRules(f"the model type {model_type}" if model_type else "this model")
 
 
 def count_of(value: int | str, checkpoint: Checkpoint, sizes: dict[str, int]) -> int:
@@ -55,33 +92,49 @@ def split_of(
 
 
 def place(
-    checkpoint: Checkpoint, rules: SplitRules, layout: Layout, stage_sizes: Sequence[int] | None = None
+    checkpoint: Checkpoint, rules: SplitRules | Plan, layout: Layout, stage_sizes: Sequence[int] | None = None
 ) -> dict[str, Placement]:
     """A placement for each weight and each alias of a tied one."""
-    tensors = checkpoint.with_aliases()
-    tp, pp, vpp = layout.tp or 1, layout.pp or 1, layout.vpp or 1
-    homes = (
-        _stages(list(tensors), rules, pp, vpp, stage_sizes)
-        if pp > 1
-        else {name: Placement(name, 0) for name in tensors}
-    )
-    if tp == 1:
-        return homes
-    if bound := [*checkpoint.packed, *(names[0] for names in quantized_sets(checkpoint))]:
-        message = f"quantized weights cannot be split apart from their scales: {shorten(bound)}"
-        raise RefusedError(message, remedy="--tp 1 would work, with any --pp or --dp.")
-    chosen = {name: rules.rule_for(name) for name in tensors}
-    _require_covered(
-        [name for name, rule in chosen.items() if rule is None],
-        rules,
-        "--tp 1 would work" if rules.tensors else "Only --tp 1 --pp 1 would work",
-    )
-    sizes, divisors = dimensions(checkpoint), {}
+    names, mesh = list(checkpoint.with_aliases()), layout.mesh()
+    if mesh.pp == 1:
+        stages = {name: (name, 0) for name in names}
+    elif isinstance(rules, Plan):
+        stages = stages_by_plan(rules, mesh.pp, mesh.vpp, stage_sizes)
+    else:
+        stages = stages_by_rules(names, rules, mesh.pp, mesh.vpp, stage_sizes)
+    homes = {name: Placement(*home) for name, home in stages.items()}
+    experts = expert_ranks(checkpoint, mesh.ep) if mesh.ep > 1 else {}
+    stacked = [name for name, rank in experts.items() if rank is None]
+    if mesh.tp > 1 or stacked:
+        bound = [*checkpoint.packed, *(names[0] for names in quantized_sets(checkpoint))]
+        if bound := bound if mesh.tp > 1 else sorted({*bound} & {*stacked}):
+            message = f"quantized weights cannot be split apart from their scales: {shorten(bound)}"
+            raise RefusedError(message, remedy=f"--tp 1{' --ep 1' * bool(stacked)} would work, with any --pp or --dp.")
+    if mesh.tp > 1:
+        homes |= _split(checkpoint, rules, {name: homes[name] for name in names if name not in experts}, mesh.tp)
+    for name, rank in experts.items():
+        whole = homes[name]._replace(expert_rank=rank)
+        homes[name] = whole._replace(split=Split(0), by_expert=True) if rank is None else whole
+    return homes
+
+
+def _split(
+    checkpoint: Checkpoint, rules: SplitRules | Plan, homes: dict[str, Placement], tp: int
+) -> dict[str, Placement]:
+    tensors, chosen = checkpoint.with_aliases(), {name: rules.rule_for(name) for name in homes}
+    if uncovered := [name for name, rule in chosen.items() if rule is None]:
+        has_rules = isinstance(rules, Plan) or rules.tensors
+        raise refusal(rules.why_uncovered(uncovered), "--tp 1" if has_rules else "Only --tp 1 --pp 1")
+    names_keys = any(isinstance(n, str) for rule in chosen.values() if rule for n in (*rule.parts, rule.units))
+    sizes = dimensions(checkpoint) if names_keys else dict[str, int]()
+    units: dict[str, int] = {}
+    copied: dict[str, int] = {}
+    lengths: dict[str, int] = {}
     for name, rule in chosen.items():
         split = split_of(rule, name, tensors[name], checkpoint, sizes) if rule else None
         if rule is None or split is None:
             continue
-        length = tensors[name].shape[split.axis]
+        length, copies = tensors[name].shape[split.axis], 1
         if rule.pad:
             padded = checkpoint.facts.get("padded_vocab_size") or round_up(length, tp)
             if padded < length or padded % tp:
@@ -91,62 +144,18 @@ def place(
             homes[name] = homes[name]._replace(split=split, padded=padded if padded > length else None)
             continue
         try:
-            divisors[f"a length of {length} in {name}"] = gcd(*split.sizes(length))
+            shortest = gcd(*split.sizes(length))
         except ValueError as error:
             raise RefusedError(str(error), tensor=name, remedy="Check `parts` in its rule.") from None
+        may_copy = False
         if rule.units is not None:
-            units = count_of(rule.units, checkpoint, sizes)
-            divisors = {
-                f"{rule.units} = {units}" if isinstance(rule.units, str) else f"the {units} units of {name}": units,
-                **divisors,
-            }
-        homes[name] = homes[name]._replace(split=split)
-    if culprit := next((what for what, count in divisors.items() if count % tp), None):
-        common = gcd(*divisors.values())
-        possible = [degree for degree in range(1, min(common, 4096) + 1) if common % degree == 0]
-        raise RefusedError(
-            f"--tp {tp} does not divide {culprit}", remedy=f"These degrees would work: {shorten(possible, 12)}."
-        )
+            count = count_of(rule.units, checkpoint, sizes)
+            what = f"{rule.units} = {count}" if isinstance(rule.units, str) else f"the {count} heads in {name}"
+            may_copy = rule.copy and length % count == 0
+            (copied if may_copy else units)[what] = count
+            copies = max(tp // count, 1) if may_copy else 1
+        if not may_copy:
+            lengths[f"a length of {length} in {name}"] = shortest
+        homes[name] = homes[name]._replace(split=split, copies=copies)
+    require_divisor("tp", tp, units | lengths, copied)
     return homes
-
-
-def _stages(
-    names: list[str], rules: SplitRules, pp: int, vpp: int, sizes: Sequence[int] | None
-) -> dict[str, Placement]:
-    layer_of = {name: int(match[1]) for name in names if (match := rules.layer_in(name))}
-    ends = {name: rule.stage if (rule := rules.rule_for(name)) else None for name in names if name not in layer_of}
-    _require_covered(
-        [name for name, stage in ends.items() if stage is None],
-        rules,
-        "--pp 1 would work" if rules.tensors else "Only --tp 1 --pp 1 would work",
-    )
-    layers = sorted(set(layer_of.values()))
-    if sizes is None and len(layers) < pp * vpp:
-        remedy = f"These degrees would work: --pp times --vpp from 1 to {max(len(layers), 1)}."
-        raise RefusedError(f"{len(layers)} layers cannot fill {pp * vpp} pipeline chunks", remedy=remedy)
-    try:
-        stages = stage_layers(len(layers), pp, vpp, sizes)
-    except ValueError as error:
-        raise UsageError(f"--stage-layers does not fit: {error}") from None
-    places = {
-        layers[index]: (stage, local)
-        for stage, chunks in enumerate(stages)
-        for local, index in enumerate(index for chunk in chunks for index in chunk)
-    }
-    homes = {}
-    for name in names:
-        stage, local = places[layer_of[name]] if name in layer_of else (0 if ends[name] == "first" else pp - 1, 0)
-        homes[name] = Placement(rules.renumbered(name, local) if rules.local_layer_numbers else name, stage)
-    return homes
-
-
-def _require_covered(uncovered: list[str], rules: SplitRules, otherwise: str) -> None:
-    if uncovered:
-        shipped = ", ".join(shipped_names())
-        remedy = f"{otherwise}. Otherwise pass --rules with a TOML file that covers it, or one of: {shipped}."
-        raise RefusedError(
-            f"no rule in {rules.name} covers {shorten(uncovered)}"
-            if rules.tensors
-            else f"no rules are shipped for this model, with tensors like {shorten(uncovered, 2)}",
-            remedy=remedy,
-        )

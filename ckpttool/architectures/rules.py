@@ -1,21 +1,21 @@
 """Split rules: TOML that says how each tensor is shared among tensor-parallel ranks, and which stage holds it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
+from math import gcd
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import PathLike, locate
 from ..engine.tables import Table, parse_table, read_toml
-from ..errors import UsageError
+from ..errors import RefusedError, UsageError
+from ..text import shorten
 from .families import HF, Family, shipped_families
 from .families.family import NUMBER
-from .recognition import recognise
 
 
 class TensorRule(Table):
@@ -27,6 +27,8 @@ class TensorRule(Table):
     """How many things, such as heads, lie along the axis and must not be cut."""
     pad: bool = False
     stage: str | None = None
+    copy: bool = False
+    """Where there are more ranks than `units`, several ranks hold the same one."""
 
     def __post_init__(self) -> None:
         self.match = [self.match] if isinstance(self.match, str) else self.match
@@ -37,6 +39,8 @@ class TensorRule(Table):
             raise ValueError(f"`parts` and `units` of {self.match[0]} must be positive numbers or config keys")
         if self.pad and (len(self.parts) > 1 or self.units is not None):
             raise ValueError(f"{self.match[0]} cannot have `pad` together with `parts` or `units`")
+        if self.copy and (len(self.parts) > 1 or self.units is None):
+            raise ValueError(f"`copy` of {self.match[0]} needs `units`, and cannot have `parts`")
         if self.stage not in (None, "first", "last"):
             raise ValueError(f"`stage` is first or last, not {self.stage!r}")
 
@@ -59,6 +63,11 @@ class SplitRules(Table):
     def rule_for(self, name: str) -> TensorRule | None:
         return next((rule for rule in self.tensors if any(fnmatchcase(name, glob) for glob in rule.match)), None)
 
+    def why_uncovered(self, names: Sequence[str]) -> str:
+        if self.tensors:
+            return f"no rule in {self.name} covers {shorten(names)}"
+        return f"no rules are shipped for {self.name}, with tensors like {shorten(names, 2)}"
+
     def layer_in(self, name: str) -> re.Match[str] | None:
         """The layer's number is group 1."""
         if self.layers is None:
@@ -75,26 +84,41 @@ def shipped_names() -> list[str]:
     return sorted({name for family in shipped_families() for each in family.namings.values() for name in each.rules})
 
 
-def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules:
-    """The user's rules, else those of the model's family, else none."""
-    if given is not None:
-        return load_rules(given)
-    found = recognise(checkpoint)
-    if found and (name := next(iter(found.family.namings[found.naming].rules), None)):
-        return _family_rules(found.family, found.naming, name)
-    return SplitRules("the shipped rules")
+def refusal(reason: str, degrees: str) -> RefusedError:
+    """For a tensor that the rules do not place. `degrees` are those at which that does not matter."""
+    rules = f"Otherwise pass --rules with a TOML file that covers it, or one of: {', '.join(shipped_names())}."
+    return RefusedError(reason, remedy=f"{degrees} would work. {rules}")
 
 
-def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
+def require_divisor(axis: str, degree: int, counts: Mapping[str, int], copied: Mapping[str, int] = {}) -> None:
+    """The degree must divide each count, by what it counts. One that may be `copied` may also divide the degree."""
+
+    def culprits(degree: int) -> Iterator[str]:
+        yield from (what for what, count in copied.items() if count % degree and degree % count)
+        yield from (what for what, count in counts.items() if count % degree)
+
+    if culprit := next(culprits(degree), None):
+        common = gcd(*counts.values()) or gcd(*copied.values())
+        possible = [each for each in range(1, min(common, 4096) + 1) if not common % each and not any(culprits(each))]
+        remedy = f"These degrees would work: {shorten(possible, 12)}."
+        raise RefusedError(f"--{axis} {degree} does not divide {culprit}", remedy=remedy)
+
+
+def family_rules(family: Family, naming: str, name: str) -> SplitRules:
     base = family.spec.base_prefix if naming == HF else ""
     copied = [*family.spec.derived, *family.namings[naming].foreign]
     rules = [TensorRule(copied, stage="first")] if copied else []
-    for template, _, _, module in family.mappings[naming]:
+    for mapping in family.mappings[naming]:
+        template, module = mapping.name, mapping.module
         style = family.namings[naming].rules[name].get(template, module.split)
         globs = [NUMBER.sub("*", each) for each in dict.fromkeys([template, template.removeprefix(base)])]
         output, inputs = (-1, 0) if module.transposed else (0, 1)
         axis = {"column": output, "row": inputs, None: None}[style]
-        rule = TensorRule(globs, axis, module.parts, module.units, module.pad, module.stage)
+        # A tensor that is fused with queries cannot be copied as a whole.
+        copy = (
+            bool(module.units) and len(mapping.hf_names) == 1 and mapping.hf_names[0].endswith((".k_proj", ".v_proj"))
+        )
+        rule = TensorRule(globs, axis, module.parts, module.units, module.pad, module.stage, copy)
         # The bias lies along the outputs, so it is whole where the inputs are split.
         bias = rule if style == "column" else TensorRule(globs, stage=module.stage)
         rules.append(replace(rule, match=[*globs, *(f"{glob}.weight" for glob in globs)]))
@@ -105,7 +129,7 @@ def _family_rules(family: Family, naming: str, name: str) -> SplitRules:
 @cache
 def shipped_rules(name: str) -> SplitRules:
     """Those of all families that have rules of this name. Where two differ, the later family's is the more general."""
-    each = [_family_rules(f, n, name) for f in shipped_families() for n in f.namings if name in f.namings[n].rules]
+    each = [family_rules(f, n, name) for f in shipped_families() for n in f.namings if name in f.namings[n].rules]
     return replace(each[0], tensors=list({repr(rule): rule for rules in each[::-1] for rule in rules.tensors}.values()))
 
 

@@ -18,7 +18,7 @@ class Ranks(Format):
     name = "ranks"
     summary = "a safetensors or torch file per rank, plus a manifest; with --rules, bare per-rank files"
     keeps = ("optimizer", "scheduler", "rng", "extras", "files", "native")
-    axes = ("dp", "tp", "pp", "vpp")
+    axes = ("dp", "tp", "pp", "vpp", "ep")
     is_container = True
     shards_any_model = True
     options = (RULES, STAGE_LAYERS, WEIGHT_FILES)

@@ -26,7 +26,16 @@ from ckpttool.adapter import (
     shorten,
     tree_json,
 )
-from ckpttool.architectures import SplitRules, dimensions, load_rules, recognise, shipped_names, split_of, with_facts
+from ckpttool.architectures import (
+    SplitRules,
+    TensorRule,
+    dimensions,
+    load_rules,
+    recognise,
+    shipped_names,
+    split_of,
+    with_facts,
+)
 
 from ..codecs.magic import is_safetensors_file, is_torch_file
 from ..codecs.model_folder import read_companions
@@ -162,18 +171,15 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
                 f"no rule in {rules.name} covers it", tensor=local, remedy="Add a [[tensor]] entry for it."
             )
         split = split_of(rule, local, weight, whole, sizes) if rule and len(stage) > 1 else None
-        add(
-            whole.weights,
-            name,
-            f"model/{name}",
-            join_shards(f"model/{name}", [(at, r.weights[local]) for at, r in stage.items()], split, whole),
-        )
+        copies = _copies(rule, weight.shape[split.axis], len(stage), whole, sizes) if rule and split else 1
+        shards = [(at, rank.weights[local]) for at, rank in stage.items()]
+        add(whole.weights, name, f"model/{name}", join_shards(f"model/{name}", shards, split, whole, copies))
         for number, optimizer in enumerate(whole.optimizers):
             for slot, value in first.optimizers[number].state.get(local, {}).items():
                 entry, key = optimizer.state.setdefault(name, {}), f"optim/{name}/{slot}"
                 if has_shape_of(value, weight):
                     shards = [(at, rank.optimizers[number].state[local][slot]) for at, rank in stage.items()]
-                    add(entry, slot, key, join_shards(key, shards, split, whole))
+                    add(entry, slot, key, join_shards(key, shards, split, whole, copies))
                 else:
                     if split:
                         require_scalar(name, slot, value)
@@ -181,6 +187,13 @@ def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRul
     whole.ties |= {global_name(alias): global_name(owner) for alias, owner in first.ties.items()}
     for optimizer, local_optimizer in zip(whole.optimizers, first.optimizers, strict=True):
         _add_groups(optimizer, [Group([*map(global_name, g.params)], g.settings) for g in local_optimizer.groups])
+
+
+def _copies(rule: TensorRule, length: int, tp: int, whole: Checkpoint, sizes: dict[str, int]) -> int:
+    """How many ranks hold each key/value head. Shards shorter than a head are not copies."""
+    units = sizes.get(rule.units, whole.config.get(rule.units)) if isinstance(rule.units, str) else rule.units
+    is_copied = rule.copy and type(units) is int and units > 0 and not tp % units and length >= sizes.get("head_dim", 0)
+    return tp // units if units and is_copied else 1
 
 
 def _add_groups(optimizer: Optimizer, groups: list[Group]) -> None:

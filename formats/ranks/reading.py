@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import product
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
     Location,
+    Mesh,
     Optimizer,
     Replicas,
     Split,
@@ -23,16 +25,19 @@ from ckpttool.adapter import (
     tree_json,
     zeros,
 )
+from ckpttool.architectures import Placement
 
 from ..codecs.flat import require_version, unflatten
 from ..codecs.rank_files import RANK_KEY
 from ..safetensors import container as safetensors
 from . import MANIFEST, SHARED_STATE
 
-VERSION = 1
+VERSION = 2
+VERSION_2_KEYS = {"copies": int, "by_expert": bool, "expert_rank": int}
+"""Of a placement. A folder that needs none of them is written as version 1."""
 
 _MANIFEST = {
-    "layout": dict.fromkeys(("dp", "tp", "pp"), int | float),
+    "layout": dict.fromkeys(("dp", "tp", "pp", "ep?"), int | float),
     "rank_files": str,
     "shared_state": object,
     "files": [str],
@@ -54,8 +59,14 @@ def rank_stamp(rank: int, step: int | None) -> dict[str, Any]:
     return {"rank": rank, "step": step}
 
 
-def join_shards(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint) -> Tensor:
-    """Join tensor-parallel shards. With no `split` they are replicas, and are recorded in `found` for comparison."""
+def join_shards(key: str, shards: Sequence[Copy], split: Split | None, found: Checkpoint, copies: int = 1) -> Tensor:
+    """Join shards, each of which is there `copies` times in a row. With no `split` they are all copies of one.
+
+    Copies are recorded in `found` for comparison.
+    """
+    if copies > 1:
+        runs = (shards[first : first + copies] for first in range(0, len(shards), copies))
+        shards = [(run[0][0], join_shards(key, run, None, found)) for run in runs]
     label, first = shards[0]
     for other_label, other in shards:
         if (other.dtype, other.shape) != (first.dtype, first.shape):
@@ -72,39 +83,45 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
     manifest = (folder / MANIFEST).read_json()
     require_version(manifest, folder / MANIFEST, VERSION)
     expect(manifest, _MANIFEST, file=folder / MANIFEST)
-    dp, tp, pp = (int(manifest["layout"][axis]) for axis in ("dp", "tp", "pp"))
-    require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), dp * tp * pp, folder)
+    mesh = Mesh(**{axis: int(manifest["layout"].get(axis, 1)) for axis in ("dp", "tp", "pp", "ep")})
+    stage_size = mesh.dp * mesh.tp
+    if min(mesh) < 1 or stage_size % mesh.ep:
+        raise faults.MALFORMED.error(f"no ranks have the layout {manifest['layout']}", file=folder / MANIFEST)
+    require_ranks((int(match[1]) for match, _ in folder.matches(r"rank_([0-9]+)")), mesh.size, folder)
     if weights_only:
         manifest["checkpoint"]["optimizers"] = []
     description, found = manifest["checkpoint"], Checkpoint()
-    _require_placements(manifest, pp, folder / MANIFEST)
-    ranks = _read_rank_files(folder, dp * tp * pp, manifest, found)
+    placements = _placements(manifest, mesh, folder / MANIFEST)
+    ranks = _read_rank_files(folder, mesh.size, manifest, found)
 
-    def whole(key: str, name: str, local_key: str) -> list[Copy]:
-        """Each data-parallel copy of the tensor that belongs to placement `name`."""
-        entry, copies = manifest["placements"][name], []
-        for first in range(entry["stage"] * dp * tp, (entry["stage"] + 1) * dp * tp, tp):
-            if absent := [rank for rank in range(first, first + tp) if local_key not in ranks[rank]]:
-                raise faults.SHARDS_DO_NOT_TILE.error(
-                    "it is missing here", file=folder / f"rank_{absent[0]:06d}", tensor=key
-                )
-            shards = [(f"rank {rank}", ranks[rank][local_key]) for rank in range(first, first + tp)]
-            is_split = "split" in entry and (
-                key.startswith("model/") or shards[0][1].shape == _weight(entry, ranks[first]).shape
-            )
-            tensor = join_shards(key, shards, Split(entry["split"], entry["parts"]) if is_split else None, found)
-            if is_split and tensor.shape[entry["split"]] - entry["shape"][entry["split"]] > 0:
-                tensor = _strip_padding(key, tensor, entry["split"], entry["shape"][entry["split"]], found)
-            if key.startswith("model/") and (tensor.dtype.name, list(tensor.shape)) != (entry["dtype"], entry["shape"]):
-                made = f"{tensor.dtype} {list(tensor.shape)}"
-                message = f"the manifest says {entry['dtype']} {entry['shape']}, but the shards make {made}"
-                raise faults.SHARDS_DO_NOT_TILE.error(message, file=file_of(tensor), tensor=key)
-            copies.append((f"rank {first}" + (f" (as {name})" if name in description["ties"] else ""), tensor))
-        return copies
+    @cache
+    def holders(name: str) -> list[list[int]]:
+        first = placements[name].stage * stage_size
+        return [[first + rank for rank in each] for each in placements[name].holders(mesh)]
 
-    placed = {(entry["stage"], f"model/{entry['name']}") for entry in manifest["placements"].values()}
+    def whole(key: str, name: str, local_key: str) -> Copy:
+        """The tensor that belongs to placement `name`. All copies of each shard are recorded for comparison."""
+        entry, split, groups = manifest["placements"][name], placements[name].split, holders(name)
+        if absent := [rank for group in groups for rank in group if local_key not in ranks[rank]]:
+            file = folder / f"rank_{absent[0]:06d}"
+            raise faults.SHARDS_DO_NOT_TILE.error("it is missing here", file=file, tensor=key)
+        first = groups[0][0]
+        if split and ranks[first][local_key].shape != ranks[first][f"model/{entry['name']}"].shape:
+            split, groups = None, [sorted(rank for group in groups for rank in group)]
+        shards = [(f"rank {rank}", ranks[rank][local_key]) for group in groups for rank in group]
+        tensor = join_shards(key, shards, split, found, len(groups[0]) if split else 1)
+        if split and tensor.shape[split.axis] > entry["shape"][split.axis]:
+            tensor = _strip_padding(key, tensor, split.axis, entry["shape"][split.axis], found)
+        if key.startswith("model/") and (tensor.dtype.name, list(tensor.shape)) != (entry["dtype"], entry["shape"]):
+            made = f"{tensor.dtype} {list(tensor.shape)}"
+            message = f"the manifest says {entry['dtype']} {entry['shape']}, but the shards make {made}"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=file_of(tensor), tensor=key)
+        return f"rank {first}" + (f" (as {name})" if name in description["ties"] else ""), tensor
+
+    placed = {(each.stage, each.expert_rank, f"model/{each.name}") for each in placements.values()}
     for rank, held in enumerate(ranks):
-        if unlisted := [key for key in held if key.startswith("model/") and (rank // (dp * tp), key) not in placed]:
+        stage, weights = rank // stage_size, (key for key in held if key.startswith("model/"))
+        if unlisted := [k for k in weights if placed.isdisjoint([(stage, None, k), (stage, rank % mesh.ep, k)])]:
             message = f"it holds {shorten(unlisted)}, which the manifest does not place"
             remedy = f"Remove {MANIFEST}, and read the files with --rules."
             raise faults.INDEX_CONFLICT.error(message, file=folder / f"rank_{rank:06d}", remedy=remedy)
@@ -116,10 +133,9 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
     def rebuilt(key: str, name: str, before: str, after: str = "") -> Tensor:
         copies = []
         for holder in (name, *aliases.get(name, ())):
-            entry = manifest["placements"][holder]
-            local_key = before + entry["name"] + after
-            if holder == name or before == "model/" or local_key in ranks[entry["stage"] * dp * tp]:
-                copies += whole(key, holder, local_key)
+            local_key = before + placements[holder].name + after
+            if holder == name or before == "model/" or local_key in ranks[holders(holder)[0][0]]:
+                copies.append(whole(key, holder, local_key))
         return join_shards(key, copies, None, found)
 
     tensors = safetensors.load((folder / SHARED_STATE).open())[0] if manifest["shared_state"] else {}
@@ -135,16 +151,29 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
     return checkpoint
 
 
-def _require_placements(manifest: dict[str, Any], stages: int, file: Location) -> None:
+def _placements(manifest: dict[str, Any], mesh: Mesh, file: Location) -> dict[str, Placement]:
     description, placements = manifest["checkpoint"], manifest["placements"]
     if unplaced := [name for name in (*description["weights"], *description["ties"]) if name not in placements]:
         raise faults.MALFORMED.error(f"it does not say where {shorten(unplaced)} is", file=file)
-    for name, entry in placements.items():
-        split = expect(entry, {"split": int, "parts": [int]}, name, file)["split"] if "split" in entry else None
-        if entry["stage"] not in range(stages) or split not in (None, *range(len(entry["shape"]))):
-            raise faults.MALFORMED.error("its stage or its split axis does not exist", file=file, tensor=name)
-        if split is not None and min(entry["parts"], default=0) < 1:
-            raise faults.MALFORMED.error(f"expected positive parts, found {entry['parts']}", file=file, tensor=name)
+    return {name: _placement(name, entry, mesh, file) for name, entry in placements.items()}
+
+
+def _placement(name: str, entry: dict[str, Any], mesh: Mesh, file: Location) -> Placement:
+    split = None
+    if "split" in entry:
+        split = Split(expect(entry, {"split": int, "parts": [int]}, name, file)["split"], entry["parts"])
+    if entry["stage"] not in range(mesh.pp) or (split and split.axis not in range(len(entry["shape"]))):
+        raise faults.MALFORMED.error("its stage or its split axis does not exist", file=file, tensor=name)
+    if split and min(split.parts, default=0) < 1:
+        raise faults.MALFORMED.error(f"expected positive parts, found {entry['parts']}", file=file, tensor=name)
+    extras = {key: expect(entry[key], kind, key, file) for key, kind in VERSION_2_KEYS.items() if key in entry}
+    placement = Placement(entry["name"], entry["stage"], split, **extras)
+    fits_tp = placement.copies == 1 or (
+        placement.copies > 1 and not placement.by_expert and not mesh.tp % placement.copies
+    )
+    if not fits_tp or (placement.expert_rank is not None and (split or not 0 <= placement.expert_rank < mesh.ep)):
+        raise faults.MALFORMED.error(f"{extras} does not fit tp {mesh.tp} and ep {mesh.ep}", file=file, tensor=name)
+    return placement
 
 
 def _strip_padding(key: str, tensor: Tensor, axis: int, length: int, found: Checkpoint) -> Tensor:
@@ -154,10 +183,6 @@ def _strip_padding(key: str, tensor: Tensor, axis: int, length: int, found: Chec
         copies = [("zeros", zeros(padding.dtype, padding.shape)), ("padding", padding)]
         found.replicas.append(Replicas(key, copies, _TRAINED_PADDING))
     return tensor.narrow(axis, 0, length)
-
-
-def _weight(entry: dict[str, Any], rank: dict[str, Tensor]) -> Tensor:
-    return rank[f"model/{entry['name']}"]
 
 
 def _read_rank_files(

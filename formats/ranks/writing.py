@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
+from math import lcm
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
     Group,
     Layout,
+    Mesh,
     Optimizer,
     Ordered,
     OutputFile,
@@ -19,6 +21,7 @@ from ckpttool.adapter import (
     WriteRequest,
     has_shape_of,
     json_file,
+    limits,
     require_names,
     require_scalar,
 )
@@ -29,22 +32,17 @@ from ..codecs.model_folder import wants_torch_files
 from ..codecs.rank_files import RANK_KEY, stage_sizes
 from ..safetensors import container as safetensors
 from . import KEPT_RULES, MANIFEST, SHARED_STATE
-from .reading import VERSION, rank_stamp, slot_tensors
+from .reading import VERSION, VERSION_2_KEYS, rank_stamp, slot_tensors
 
 
 def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-    mesh = request.layout.mesh()
-    dp, tp, pp, vpp = mesh.dp, mesh.tp, mesh.pp, mesh.vpp
-    if vpp > 1 and pp == 1:
-        raise UsageError("--vpp needs --pp of 2 or more")
-    if tp * pp > 1:
+    layout = _layout(request)
+    mesh = layout.mesh()
+    if mesh.tp * mesh.pp * mesh.ep > 1:
         require_names(checkpoint, "to give each rank its share of the optimizer")
-    if dp > 1:
-        request.report.add("note", f"each of the {dp} data-parallel ranks gets a full copy; --dp 1 writes only one")
-    layout = Layout(dp, tp, pp, vpp)
     given, kept = request.options.get("rules"), checkpoint.native.get(KEPT_RULES)
     rules = SplitRules.from_tree(kept) if kept and not given else rules_for(checkpoint, given)
-    if given:
+    if given and isinstance(rules, SplitRules):
         checkpoint = replace(checkpoint, native={**checkpoint.native, KEPT_RULES: rules.to_tree()})
     placements = place(checkpoint, rules, layout, stage_sizes(request))
     placements |= {name: Placement(name, 0) for optimizer in checkpoint.optimizers for name in optimizer.unnamed}
@@ -54,12 +52,14 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
                 "padded",
                 f"{name} from {checkpoint[name].shape[placement.split.axis]} to {placement.padded} rows, with zeros",
             )
-    shards = _shard_checkpoint(checkpoint, placements, tp, pp)
+    _note_copies(placements, mesh, request)
+    # The ranks after these are copies of them.
+    distinct = lcm(mesh.tp, mesh.ep)
+    shards = _shard_checkpoint(checkpoint, placements, mesh._replace(dp=distinct // mesh.tp))
 
     as_torch, files = wants_torch_files(request), []
     for rank in range(mesh.size):
-        at = mesh.coordinates(rank)
-        shard, mark = shards[at["pp"]][at["tp"]], rank_stamp(rank, checkpoint.trainer.step)
+        shard, mark = shards[mesh.coordinates(rank)["pp"]][rank % distinct], rank_stamp(rank, checkpoint.trainer.step)
         contents = _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
         files += [OutputFile(f"rank_{rank:06d}/{name}", segments) for name, segments in contents.items()]
 
@@ -70,7 +70,7 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     files += [OutputFile(name, [data]) for name, data in checkpoint.files.items()]
     weights = checkpoint.with_aliases()
     manifest = {
-        "version": VERSION,
+        "version": VERSION if mesh.ep > 1 or any(each.copies > 1 for each in placements.values()) else 1,
         "layout": layout.known(),
         "rank_files": "pt" if as_torch else "safetensors",
         "shared_state": bool(shared),
@@ -81,47 +81,79 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     return [*files, json_file(MANIFEST, manifest)]
 
 
+def _layout(request: WriteRequest) -> Layout:
+    """As in transformers, the experts are dealt over the ranks that tensor and data parallelism give a stage."""
+    mesh = request.layout.mesh()
+    if mesh.vpp > 1 and mesh.pp == 1:
+        raise UsageError("--vpp needs --pp of 2 or more")
+    least = lcm(mesh.tp, mesh.ep) // mesh.tp
+    if mesh.dp > 1 and mesh.dp % least:
+        message = f"--ep {mesh.ep} does not divide the {mesh.dp * mesh.tp} ranks of a stage, which are dp times tp"
+        raise UsageError(message, remedy=f"Pass --dp {least}, or a multiple of it.")
+    dp = max(mesh.dp, least)
+    limits.check(dp * mesh.tp * mesh.pp, limits.RANKS, "the number of ranks")
+    if dp > mesh.dp:
+        request.report.add("note", f"--ep {mesh.ep} needs {dp * mesh.tp} ranks in a stage, so dp is {dp}")
+    elif dp > least:
+        held = "a full copy" if mesh.ep == 1 else "a copy of all but the experts"
+        request.report.add("note", f"each of the {dp} data-parallel ranks gets {held}; --dp {least} writes less")
+    return Layout(dp, mesh.tp, mesh.pp, mesh.vpp, mesh.ep if mesh.ep > 1 else None)
+
+
+def _note_copies(placements: dict[str, Placement], mesh: Mesh, request: WriteRequest) -> None:
+    if copies := max(each.copies for each in placements.values()) - 1 if placements else 0:
+        message = f"--tp {mesh.tp} exceeds the key/value heads, so {copies + 1} ranks hold a copy of each"
+        request.report.add("note", message)
+    experts = [each for name, each in placements.items() if ".experts." in name]
+    if mesh.tp > 1 and mesh.ep == 1 and experts and not any(each.split for each in experts):
+        request.report.add("note", f"the plan for --tp leaves all experts on every rank; --ep {mesh.tp} deals them out")
+
+
 def _entry(placement: Placement, weight: Tensor | None) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": placement.name, "stage": placement.stage}
     if weight is not None:
         entry |= {"dtype": weight.dtype.name, "shape": weight.shape}
-    return {**entry, "split": placement.split.axis, "parts": placement.split.parts} if placement.split else entry
+    if placement.split:
+        entry |= {"split": placement.split.axis, "parts": placement.split.parts}
+    extras = {key: getattr(placement, key) for key in VERSION_2_KEYS}
+    return entry | {key: value for key, value in extras.items() if value != Placement._field_defaults[key]}
 
 
-def _shard_checkpoint(
-    checkpoint: Checkpoint, placements: dict[str, Placement], tp: int, pp: int
-) -> list[list[Checkpoint]]:
-    """What each tensor-parallel rank of each stage holds. A stage with only a tie's alias gets its slots too."""
+def _shard_checkpoint(checkpoint: Checkpoint, placements: dict[str, Placement], mesh: Mesh) -> list[list[Checkpoint]]:
+    """What each rank of each stage holds. A stage with only a tie's alias gets its slots too."""
     shards = [
-        [Checkpoint(optimizers=[replace(o, state={}, groups=[]) for o in checkpoint.optimizers]) for _ in range(tp)]
-        for _ in range(pp)
+        [Checkpoint(optimizers=[replace(o, state={}) for o in checkpoint.optimizers]) for _ in range(mesh.dp * mesh.tp)]
+        for _ in range(mesh.pp)
     ]
-    local_names: list[dict[str, str]] = [{} for _ in range(pp)]
+    local_names: list[dict[str, str]] = [{} for _ in range(mesh.pp)]
     for name, placement in placements.items():
-        owner, stage = checkpoint.ties.get(name, name), shards[placement.stage]
+        owner, stage, holders = checkpoint.ties.get(name, name), shards[placement.stage], placement.holders(mesh)
         weight = checkpoint.weights.get(owner)
         beside_owner = owner != name and placements[owner].stage == placement.stage
         if weight is not None:
-            same = beside_owner and placements[owner].split == placement.split
-            for shard, piece in zip(stage, placement.shards(weight, tp), strict=True):
-                shard.weights[placement.name] = shard.weights[placements[owner].name] if same else piece
+            same = beside_owner and placements[owner][1:] == placement[1:]
+            for ranks, piece in zip(holders, placement.shards(weight, len(holders)), strict=True):
+                for held in (stage[rank].weights for rank in ranks):
+                    held[placement.name] = held[placements[owner].name] if same else piece
         if beside_owner or owner in local_names[placement.stage]:
             continue
         local_names[placement.stage][owner] = placement.name
         for number, optimizer in enumerate(checkpoint.optimizers):
             for slot, value in optimizer.state.get(owner, {}).items():
                 if weight is not None and has_shape_of(value, weight):
-                    pieces: list[Any] = placement.shards(value, tp)
+                    pieces: list[Any] = placement.shards(value, len(holders))
                 else:
                     if placement.split:
                         require_scalar(owner, slot, value)
-                    pieces = [value] * tp
-                for shard, piece in zip(stage, pieces, strict=True):
-                    shard.optimizers[number].state.setdefault(placement.name, {})[slot] = piece
+                    pieces = [value] * len(holders)
+                for ranks, piece in zip(holders, pieces, strict=True):
+                    for rank in ranks:
+                        stage[rank].optimizers[number].state.setdefault(placement.name, {})[slot] = piece
     for stage, names in zip(shards, local_names, strict=True):
-        for shard in stage:
+        for rank, shard in enumerate(stage):
+            own = {name: at for name, at in names.items() if placements[name].expert_rank in (None, rank % mesh.ep)}
             for local, whole in zip(shard.optimizers, checkpoint.optimizers, strict=True):
-                local.groups = _groups(whole, names)
+                local.groups = _groups(whole, own)
     return shards
 
 

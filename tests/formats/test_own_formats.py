@@ -31,7 +31,7 @@ def test_version_1_weights_keep_their_tie():
 @pytest.mark.parametrize(("path", "manifest"), [("ranks", "ranks/ranks.json"), ("raw.json", "raw.json")])
 def test_a_later_version_is_refused(tmp_path, path, manifest):
     copy = writable_copy(FROZEN, tmp_path / "copy")
-    (copy / manifest).write_text(json.dumps({**json.loads((copy / manifest).read_text()), "version": 2}))
+    (copy / manifest).write_text(json.dumps({**json.loads((copy / manifest).read_text()), "version": 99}))
     assert "Upgrade ckpttool" in run("inspect", copy / path, status=2).err
 
 

@@ -140,7 +140,7 @@ def test_uneven_stages_and_virtual_chunks(tmp_path):
 
 def test_refusals_give_the_degrees_that_would_work(tmp_path):
     source = saved(tmp_path / "in")
-    assert "would work: 1, 2, 4." in run("reshard", source, tmp_path / "x", "--tp", "8", status=2).err
+    assert "would work: 1, 2, 4, 8." in run("reshard", source, tmp_path / "x", "--tp", "16", status=2).err
     weights = load_file(source / "model.safetensors")
     save_file({**weights, "model.layers.0.odd.weight": torch.ones(4)}, source / "model.safetensors")
     assert (

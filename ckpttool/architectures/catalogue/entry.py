@@ -49,8 +49,11 @@ class SavedAs(NamedTuple):
 
     live: str
     saved: list[str]
-    how: Literal["renamed", "formerly", "experts", "split", "other"]
-    """`formerly` is a name that is saved only if it was loaded. `experts` unstacks, then cuts rows as `split` does."""
+    how: Literal["renamed", "formerly", "experts", "split", "part", "transposed", "other"]
+    """`formerly` is a name that is saved only if it was loaded. `experts` unstacks, then cuts rows as `split` does.
+
+    Each `part` is an equal share of the saved tensor's rows, in the order in which they are listed.
+    """
 
 
 class Entry(TypedDict):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from ...architectures.families import HF, find_family
-from ...architectures.loading import Fit, best_fit
+from ...architectures.loading import Fit, best_fit, may_be_empty
 from ...architectures.recognition import Architecture, candidates, contradictions, recognise
 from ...architectures.ties import config_ties
 from ...architectures.wrappers import wrapper_classes
@@ -80,9 +80,14 @@ def known_family(checkpoint: Checkpoint) -> Architecture | None:
 
 
 def _placeholders(checkpoint: Checkpoint) -> Iterator[Finding]:
-    for name, tensor in checkpoint.weights.items():
-        if not tensor.numel and tensor.dtype.is_float and (name.endswith(("weight", "bias")) or ".lora_" in name):
-            message = f"it has shape {list(tensor.shape)}, and so no values"
+    empty = {
+        name: tensor.shape
+        for name, tensor in checkpoint.weights.items()
+        if not tensor.numel and tensor.dtype.is_float and (name.endswith(("weight", "bias")) or ".lora_" in name)
+    }
+    for name, shape in empty.items():
+        if len(empty) > 1 or not may_be_empty(checkpoint.config, name, shape):
+            message = f"it has shape {list(shape)}, and so no values"
             yield rules.EMPTY_WEIGHT.finding(message, file=checkpoint.path, tensor=f"model/{name}")
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import count
 from pathlib import Path
@@ -59,15 +60,50 @@ def _conversions(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[
     plain = _passed_through(model, shapes)
     rows = [SavedAs(live, [name], "renamed") for live, name in plain.items() if live != name]
     rows += [_trace(model, name, shape) for name, shape in shapes.items() if name not in plain]
-    sources = Counter(name for row in rows for name in row.saved)
-    return (row._replace(how="other") if any(sources[name] > 1 for name in row.saved) else row for row in rows)
+    sharing: dict[str, list[SavedAs]] = defaultdict(list)
+    for row in rows:
+        for name in row.saved:
+            sharing[name].append(row)
+    for row in rows:
+        group = max((sharing[name] for name in row.saved), key=len, default=[row])
+        if len(group) == 1:
+            yield row
+        elif row.saved[0] in shapes or not (
+            parts := _equal_parts(model, {each.live: shapes[each.live] for each in group})
+        ):
+            yield row._replace(how="other")
+        elif row is group[0]:
+            yield from (SavedAs(live, row.saved, "part") for live in parts)
+
+
+def _equal_parts(model: Any, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """The order in which these tensors' rows are saved as one. Empty unless loading cuts that into equal parts."""
+    from transformers import conversion_mapping
+
+    # Parts may be equal by chance under one config, so the operation itself must say so.
+    if not any(
+        [(type(step).__name__, vars(step).get("dim")) for step in getattr(each, "operations", ())] == [("Chunk", 0)]
+        and all(any(re.search(target, name) for target in each.target_patterns) for name in shapes)
+        for each in conversion_mapping.get_model_conversion_mapping(model)
+    ):
+        return []
+    small = (12, 5)[: len(next(iter(shapes.values())))]
+    numbered = dict(zip(shapes, _numbered((len(shapes), *small)), strict=True))
+    saved, *others = _revert(model, dict(numbered)).values()
+    pieces = [] if others else saved.chunk(len(shapes))
+    order = [name for piece in pieces for name, tensor in numbered.items() if torch.equal(piece, tensor)]
+    return order if sorted(order) == sorted(shapes) else []
+
+
+def _numbered(shape: tuple[int, ...]) -> Any:
+    return torch.arange(torch.Size(shape).numel(), dtype=torch.float32).reshape(shape)
 
 
 def _trace(model: Any, name: str, shape: tuple[int, ...]) -> SavedAs:
     """Follow numbered elements through the conversion. Some conversions look at the shape, so it is also tried."""
     real = _revert(model, {name: torch.empty(shape, device="meta")})
     small = (_EXPERTS, 12, 5)[-len(shape) :] if len(shape) > 1 else (12,)
-    numbered = torch.arange(torch.Size(small).numel(), dtype=torch.float32).reshape(small)
+    numbered = _numbered(small)
     try:
         saved = _revert(model, {name: numbered})
     except Exception:  # It depends on the config's sizes, as a permutation for each head does.
@@ -80,6 +116,11 @@ def _trace(model: Any, name: str, shape: tuple[int, ...]) -> SavedAs:
             return SavedAs(name, _any_expert(name, pieces), "experts")
         if piece[1:] == shape[1:]:
             return SavedAs(name, pieces, "split" if len(pieces) > 1 else "renamed")
+    sizes = [tuple(tensor.shape) for tensor in real.values()]
+    # Under its own name, nothing would show which way round a tensor is stored.
+    is_turned = len(shape) == 2 and sizes == [shape[::-1]] and name not in real
+    if is_turned and pieces and torch.equal(saved[pieces[0]], numbered.T):
+        return SavedAs(name, pieces, "transposed")
     return SavedAs(name, _any_expert(name, list(real)), "other")
 
 
