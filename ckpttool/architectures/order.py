@@ -36,6 +36,8 @@ class Order(NamedTuple):
     """Whether Trainer gives a parameter weight decay, where that is known better than its name tells."""
     frozen: frozenset[str] = frozenset()
     """What the model freezes by itself."""
+    first_names: dict[str, str] | None = None
+    """The alias under which `named_parameters()` lists a tied weight, where that is not its owner."""
 
     def trainer_groups(self) -> tuple[list[str], list[str]]:
         """The two groups of the transformers Trainer: with weight decay, and without."""
@@ -195,16 +197,19 @@ def _walks(
     for choice in product(*options.values()):
         # A tied parameter is listed where its first name is, whichever name owns it here.
         nodes: dict[str, Node] = {}
+        first: dict[str, str] = {}
         for name, node in walk(model.entry["root"], tree, dict(zip(options, choice, strict=True))):
             if node.get("kind") != "buffer":
                 nodes.setdefault(ties.get(name, name), node)
+                first.setdefault(ties.get(name, name), name)
         # Where a list holds unlike modules, a vector that is not exempt by its name belongs to a LayerNorm.
         decays = {
             name: weights[name].ndim > 1 and "bias" not in name if decay is None else decay
             for name, decay in ((name, node.get("decay", True)) for name, node in nodes.items())
         }
         frozen = frozenset(name for name, node in nodes.items() if node.get("kind") == "frozen")
-        yield Order(list(nodes), f"the parameter order of {model.name}", decays, frozen)
+        aliases = {owner: name for owner, name in first.items() if name != owner}
+        yield Order(list(nodes), f"the parameter order of {model.name}", decays, frozen, aliases)
 
 
 def _sibling_orders(node: Node, kinds: frozenset[str], is_partial: bool) -> list[list[str]]:

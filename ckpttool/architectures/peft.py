@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import RefusedError
-from .base_model import adapter_settings
+from .base_model import ADAPTER_CONFIG, adapter_settings
 
 PREFIX = "base_model.model."
 COPIES = ("base_layer", "original_module", "modules_to_save")
@@ -29,15 +29,23 @@ def saved_adapter_name(name: str) -> str:
     return name
 
 
+def is_adapter_alone(names: Collection[str]) -> bool:
+    """Whether these saved or live names are an adapter's, without the layers that it wraps. Embeddings may be there."""
+    wrapped = (name for name in names if name.endswith("base_layer.weight"))
+    has_base = any("embed" not in name and "head" not in name for name in wrapped)
+    return not has_base and all(name.startswith(PREFIX) for name in names) and any(map(_OWN.search, names))
+
+
 def live_adapter_names(checkpoint: Checkpoint) -> dict[str, str]:
-    """A saved adapter's names as `named_parameters()` has them, which is how FSDP and DeepSpeed store it."""
+    """A saved adapter's names as `state_dict()` has them, which is how FSDP and DeepSpeed store it."""
     settings, live = adapter_settings(checkpoint), {}
+    # A head that is tied to a trained copy is saved as if it were the base's.
+    unchanged = () if settings.get("ensure_weight_tying") else untrained_in_adapter(checkpoint)
     for name in checkpoint.with_aliases():
-        if (trained := _trained_name(name, settings)) is None:
-            message = "it is not one that the adapter trains, so its place in the live model is not known"
-            remedy = "Leave it out with --exclude if the base model has it, or write for Trainer without FSDP."
-            raise RefusedError(message, tensor=name, remedy=remedy)
-        live[name] = trained
+        if (found := name if name in unchanged else _trained_name(name, settings)) is None:
+            message = f"{ADAPTER_CONFIG} does not show the name that it has in the live model"
+            raise RefusedError(message, tensor=name, remedy="Write it for Trainer without FSDP or DeepSpeed.")
+        live[name] = found
     return live
 
 
@@ -46,7 +54,7 @@ def untrained_in_adapter(checkpoint: Checkpoint) -> set[str]:
     settings = adapter_settings(checkpoint)
     if settings.get("peft_type") not in ("LORA", "IA3"):
         return set()
-    saved = (name for name in checkpoint.weights if name.startswith(PREFIX) and saved_adapter_name(name) == name)
+    saved = (name for name in checkpoint.with_aliases() if name.startswith(PREFIX) and saved_adapter_name(name) == name)
     return {name for name in saved if _trained_name(name, settings) is None}
 
 

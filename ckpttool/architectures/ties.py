@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.rearrange import rename_weights
 from .catalogue import ModelClass, class_with_names, classes_that_saved, model_classes, names_class
 from .portability import hides_untied_head
 
@@ -26,6 +28,13 @@ def config_ties(config: Mapping[str, Any], names: Collection[str]) -> dict[str, 
 def implied_ties(config: Mapping[str, Any], names: Collection[str]) -> dict[str, str]:
     """The tied names that a saved model leaves out."""
     return {alias: owner for alias, owner in config_ties(config, names).items() if alias not in names}
+
+
+def with_owners(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
+    """Make each of these names that is an alias the owner of its tensor, and so the key of its optimizer state."""
+    owners = {checkpoint.ties[name]: name for name in names if name in checkpoint.ties}
+    swapped = owners | {alias: owner for owner, alias in owners.items()}
+    return rename_weights(checkpoint, lambda name: swapped.get(name, name)) if swapped else checkpoint
 
 
 def class_ties(model: ModelClass, names: Collection[str]) -> Iterator[tuple[str, str]]:

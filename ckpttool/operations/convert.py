@@ -22,7 +22,7 @@ from ..tensors.build import sources_of
 from ..tensors.tensor import Tensor
 from ..transforms import Transform, apply_transforms
 from ..transforms.casting import Cast, CastState, widens
-from ..transforms.loader_names import loader_names
+from ..transforms.loader_names import adapter_names, loader_names
 from ..transforms.naming import Unwrap, name_transforms
 from ..transforms.selection import Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
@@ -129,6 +129,7 @@ def convert(
         steps.append(CastState(state_dtype))
     if config_path and keeps_files(target, state):
         steps.append(AddModelFiles(config_path))
+    steps += adapter_names(target)
     steps += [FitToTarget(target.name, state, not (names or target.is_container)), *name_transforms(names, rename)]
     # For a model that has transformers' names already, --names asks a container for the saved ones.
     if not (names and target.is_container and opened.checkpoint.naming is None) or "transformers" in options:

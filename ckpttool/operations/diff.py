@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from .. import faults
 from ..architectures.live_names import with_saved_names
+from ..architectures.peft import is_adapter_alone, saved_adapter_name
 from ..architectures.recognition import Architecture, recognise
+from ..architectures.ties import with_owners
 from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.optimizers.kinds import MOMENTS
@@ -184,6 +186,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
         if [side.weights.keys() for side in saved] != [a.weights.keys(), b.weights.keys()]:
             remarks.append("compared in the names that transformers saves, not those that it has in memory")
         a, b = saved
+    b = with_owners(b, (owner for alias, owner in a.ties.items() if b.ties.get(owner) == alias))
     found = recognise(a), recognise(b)
     same_names = a.with_aliases().keys() == b.with_aliases().keys()
     report = Report(allow_loss=True)
@@ -211,6 +214,8 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
 def _as_saved(side: Checkpoint, other: Checkpoint) -> Checkpoint:
     if side.naming:
         return side
+    if is_adapter_alone(side.with_aliases()):
+        return rename_weights(side, saved_adapter_name)
     try:
         return replace(with_saved_names(replace(side, config={**other.config, **side.config})), config=side.config)
     except RefusedError:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import registry
-from ..architectures.catalogue import release_of
+from ..architectures.catalogue import class_with_names, classes_that_saved, release_of
+from ..architectures.catalogue.entry import template_of
 from ..architectures.families import HF
 from ..architectures.live_names import (
     LiveNames,
@@ -18,8 +20,11 @@ from ..architectures.live_names import (
     with_live_names,
     with_saved_names,
 )
+from ..architectures.order import parameter_orders
+from ..architectures.peft import is_adapter_alone, live_adapter_names, saved_adapter_name
+from ..architectures.ties import with_owners
 from ..checkpoint.checkpoint import Checkpoint
-from ..checkpoint.rearrange import require_names
+from ..checkpoint.rearrange import rename_weights, require_names
 from ..errors import unknown_choice
 from ..format import Format
 from ..report import Report
@@ -52,6 +57,9 @@ class NamesInMemory(Transform):
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         target = registry.get(self.format)
+        if target.is_model_folder and is_adapter_alone(checkpoint.with_aliases()):
+            # PEFT's loader puts the adapter's name back by itself.
+            return rename_weights(checkpoint, saved_adapter_name)
         # A script's model may be its own, whatever its config says.
         is_settled = _is_from_memory(checkpoint) or checkpoint.format == target.name
         if checkpoint.naming or (is_settled and not (self.version or target.is_model_folder)):
@@ -76,7 +84,25 @@ class NamesInMemory(Transform):
             )
         elif has_separate_experts(live) and version != source and version_in_memory(live) == 4:
             report.add("note", "the experts stay apart, as transformers 4 holds them; --transformers 5 fuses them")
-        return live
+        return live if target.loads != "live" or not live.optimizers else _as_state_dict(live, report)
+
+
+@dataclass(frozen=True)
+class AdapterInMemory(Transform):
+    """For a target that leaves adapter_config.json behind, and with it what tells the names in memory."""
+
+    changes = "storage"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        names = checkpoint.with_aliases()
+        if not is_adapter_alone(names) or any(saved_adapter_name(name) != name for name in names):
+            return checkpoint
+        report.add("note", "the adapter has the names that PEFT holds in memory; load it with ignore_frozen_params")
+        return rename_weights(checkpoint, live_adapter_names(checkpoint).__getitem__)
+
+
+def adapter_names(target: Format) -> list[Transform]:
+    return [AdapterInMemory()] if target.loads == "live" and "files" not in target.keeps else []
 
 
 def loader_names(target: Format, with_state: bool, options: Mapping[str, Any]) -> list[Transform]:
@@ -89,6 +115,24 @@ def loader_names(target: Format, with_state: bool, options: Mapping[str, Any]) -
     if target.is_model_folder:
         return [SavedNames()]
     return [NamesInMemory(target.name, int(asked))] if asked else []
+
+
+def _as_state_dict(live: Checkpoint, report: Report) -> Checkpoint:
+    """A strict loader asks for what `save_pretrained` leaves out, and finds a tied weight's state by its first name."""
+    names = live.with_aliases()
+    if model := class_with_names(classes_that_saved(live.config), names):
+        frozen = (name for name, node in model.nodes.items() if node.get("kind") == "frozen")
+        unsaved = [name for name in frozen if any(re.search(pattern, name) for pattern in model.entry["optional"])]
+        present = set(map(template_of, names))
+        # The catalogue does not say which items of two lists are tied.
+        unsaved += [a for a, owner, when in model.ties() if "#" in a and when is True and owner in present]
+        if absent := [name.replace("#", "N") for name in unsaved if name not in present]:
+            report.lose(
+                f"the loader asks for {shorten(absent, 2)}, which transformers does not save",
+                "The model computes or ties them, so a load that allows missing keys is right.",
+            )
+    orders = parameter_orders(live) if live.ties else []
+    return with_owners(live, (orders[0].first_names or {}).values()) if orders else live
 
 
 def _recorded_version(checkpoint: Checkpoint) -> int | None:

@@ -51,7 +51,7 @@ class Target:
             checkpoint = rename_weights(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
         if is_saved_adapter:
-            checkpoint = rename_weights(checkpoint, live_adapter_names(checkpoint).__getitem__)
+            checkpoint = _trained_part_in_memory(checkpoint, request)
         self.lacks_frozen = is_saved_adapter or bool(self.native.get("frozen_excluded"))
         self.checkpoint, self.step = checkpoint, checkpoint.trainer.step or 0
         given = _given_config(request)
@@ -253,6 +253,15 @@ class Target:
             raise RefusedError(message, remedy="Write --to deepspeed with --zero 1 or 2, or pass --weights-only.")
         if self.is_sharded or settings.precision_of(self.native.get("config") or {}) != self.precision:
             require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
+
+
+def _trained_part_in_memory(adapter: Checkpoint, request: WriteRequest) -> Checkpoint:
+    """DeepSpeed loads all frozen weights or none. Those that PEFT saved stay in a Trainer folder's own copy."""
+    live = rename_weights(adapter, live_adapter_names(adapter).__getitem__)
+    frozen = [name for name, kind in weight_kinds(adapter).items() if kind == "frozen" and name in live.weights]
+    if frozen and not (request.with_state and TRAINER in adapter.native):
+        request.report.lose(f"DeepSpeed cannot hold {shorten(frozen, 2)} without the rest of the adapter's base")
+    return drop_weights(live, frozen)
 
 
 def _given_config(request: WriteRequest) -> dict[str, Any]:

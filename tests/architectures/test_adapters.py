@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import ckpttool
-from ckpttool.architectures import live_adapter_names, saved_adapter_name
+from ckpttool.architectures import saved_adapter_name
 from ckpttool.architectures.base_model import base_folder
 
 pytestmark = [pytest.mark.oracle, pytest.mark.filterwarnings("ignore")]
@@ -53,8 +53,10 @@ def test_each_moment_gets_its_parameter(base, tmp_path, variant):
     checkpoint = ckpttool.open(folder)
     named = {name: slots["exp_avg"].numpy().tolist() for name, slots in checkpoint.optimizers[0].state.items()}
     assert named == {saved_adapter_name(name): values for name, values in moments.items()}
-    if variant != "embeddings":
-        assert set(live_adapter_names(checkpoint).values()) == moments.keys()
+    ckpttool.convert(folder, tmp_path / "dcp", to="dcp", sync=False)
+    assert ckpttool.open(tmp_path / "dcp").optimizers[0].state.keys() == moments.keys()
+    ckpttool.convert(tmp_path / "dcp", tmp_path / "back", to="hf-trainer", config=base, sync=False)
+    assert ckpttool.open(tmp_path / "back").optimizers[0].params == checkpoint.optimizers[0].params
 
 
 def test_the_base_comes_from_the_hubs_cache_or_the_flag(base, tmp_path, monkeypatch):

@@ -87,3 +87,17 @@ def test_inspect_does_not_count_statistics(tmp_path):
     }
     written(Checkpoint({**weights, "bn.num_batches_tracked": full(dtypes.INT64, (), 1)}), tmp_path / "net.pt")
     assert "6 in 2 tensors, besides 3 buffers" in run("inspect", tmp_path / "net.pt").out
+
+
+def test_a_tied_weights_state_has_the_name_that_the_model_lists_first(tmp_path):
+    source = trained(["lm_head.weight"], model_type="llama", architectures=["LlamaForCausalLM"])
+    source.ties = {"model.embed_tokens.weight": "lm_head.weight"}
+    assert written(source, tmp_path / "out", to="dcp").optimizers[0].params == ["model.embed_tokens.weight"]
+    written(source, tmp_path / "flat", to="safetensors", with_state=True)
+    assert ckpttool.diff(tmp_path / "flat", tmp_path / "out").compared == 3
+
+
+def test_what_transformers_never_saves_is_missed(tmp_path):
+    source = trained(["model.shared.weight"], model_type="marian", architectures=["MarianMTModel"])
+    with pytest.raises(RefusedError, match="embed_positions"):
+        written(source, tmp_path / "out", to="dcp")
