@@ -1,10 +1,14 @@
 from .catalogue import model_classes as model_classes
 from .completion import complete_config as complete_config
 from .computation import LLAMA3_ROPE as LLAMA3_ROPE
+from .computation import model_settings as model_settings
 from .computation import rope_scaling as rope_scaling
 from .computation import unsupported_settings as unsupported_settings
+from .conditions import holds as holds
 from .config import dimension as dimension
 from .config import with_facts as with_facts
+from .families import Arg as Arg
+from .families import Family as Family
 from .families import Naming as Naming
 from .families import find_family as find_family
 from .families import get_family as get_family

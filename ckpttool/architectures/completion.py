@@ -42,6 +42,7 @@ def complete_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
         # Left out, they would be the class's defaults, which are ordinary words in most vocabularies.
         config |= {"bos_token_id": config.get("bos_token_id"), "eos_token_id": None}
         report.add("note", "no stop token is known; --config with the original model's folder brings it")
+    config = dict.fromkeys(wanted.null) | config
     config.setdefault("dtype", next(iter(names.values())).dtype.name)
     return {"architectures": [family.spec.class_name], **config, "vocab_size": rows}
 

@@ -18,6 +18,8 @@ def spellings(key: str) -> tuple[str, ...]:
 def dimension(config: Mapping[str, Any], key: str) -> Any:
     """A config value under any of its spellings, or None."""
     nested = config.get("rope_parameters")
+    if isinstance(nested, dict) and isinstance(nested.get("full_attention"), dict):
+        nested = nested["full_attention"]
     if key == "rope_theta" and isinstance(nested, dict) and key in nested:
         return nested[key]
     value = next((config[name] for name in spellings(key) if config.get(name) is not None), None)

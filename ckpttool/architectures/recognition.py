@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -15,6 +15,7 @@ from .families import HF, Family, find_family, shipped_families
 from .families.family import Mapping, pattern
 
 Shape = tuple[int, ...]
+_NUMBERED = re.compile(r"\.[0-9]{1,9}\.")
 
 
 @dataclass(frozen=True)
@@ -34,18 +35,39 @@ class Architecture:
 
     @cached_property
     def roles(self) -> dict[str, Mapping]:
-        return {mapping.module.role: mapping for mapping in self.mappings if mapping.module.role}
+        """Where dense and sparse layers share a role, the first module that the model has."""
+        with_role = [mapping for mapping in reversed(self.mappings) if mapping.module.role]
+        return {str(m.module.role): m for m in (*with_role, *filter(self._shape_of, with_role))}
+
+    @cached_property
+    def _examples(self) -> dict[str, Shape]:
+        """The first tensor of each kind, with 0 for its numbers."""
+        return {_NUMBERED.sub(".0.", name): shape for name, shape in reversed(self.shapes.items())}
 
     def matrices(self, role: str) -> Iterator[re.Match[str]]:
         """The weights with a role."""
-        if mapping := self.roles.get(role):
-            fullmatch, end = pattern(mapping.name).fullmatch, mapping.name.rpartition("}")[2] + ".weight"
-            yield from filter(None, (fullmatch(n) for n, s in self.shapes.items() if n.endswith(end) and len(s) == 2))
+        for mapping in (mapping for mapping in self.mappings if mapping.module.role == role):
+            fullmatch, end = pattern(mapping.name).fullmatch, mapping.name.rpartition("}")[2]
+            ends, axes = (end, f"{end}.weight"), 2 + mapping.module.stacked
+            yield from filter(
+                None, (fullmatch(n) for n, s in self.shapes.items() if n.endswith(ends) and len(s) == axes)
+            )
+
+    def _example(self, mapping: Mapping) -> Shape | None:
+        name = mapping.name.format(layer=0, expert=0)
+        return self._examples.get(f"{name}.weight", self._examples.get(name))
+
+    def _shape_of(self, mapping: Mapping) -> Shape:
+        """Outputs by inputs, of a module's first weight. Empty if there is none."""
+        shape = (self._example(mapping) or ())[mapping.module.stacked :]
+        return shape[:: -1 if mapping.module.transposed else 1] if len(shape) == 2 else ()
 
     def _shape(self, role: str) -> Shape:
-        """Outputs by inputs, of the first weight with a role. Empty if there is none."""
-        match = next(self.matrices(role), None)
-        return self.shapes[match[0]][:: -1 if self.roles[role].module.transposed else 1] if match else ()
+        return self._shape_of(self.roles[role]) if role in self.roles else ()
+
+    @property
+    def has_experts(self) -> bool:
+        return any(self._shape_of(m) for m in self.mappings if m.has_experts and m.module.role == "mlp_output")
 
     def vocabulary_names(self, checkpoint: Checkpoint) -> list[str]:
         """The weights with a row for each token."""
@@ -57,16 +79,30 @@ class Architecture:
         if not all(self._shape(role) for role in self.roles if role not in ("head", "mlp_input")):
             return False
         # A model that is dense only in its first layers has a dense family's names there.
-        if "{expert}" not in self.roles["mlp_output"].name and any(".experts." in name for name in self.shapes):
+        if not self.has_experts and any(".experts." in name for name in self._examples):
+            return False
+        if any(self._example(m) != (self.sizes[m.module.length],) for m in self.mappings if m.module.length):
             return False
         if (qkv := self._shape("qkv")) and qkv[0] != 3 * qkv[1]:
             return False
         # With or without a gate, an MLP has the same names.
         first = self.roles.get("mlp_input") if self.naming != HF else None
-        return not first or self._shape("mlp_input")[:1] == (self._shape("mlp_output")[1] * len(first.hf_names),)
+        return not first or self._shape("mlp_input")[:1] == (self._shape("mlp_output")[1] * first.module.holds,)
 
     def unexpected(self) -> list[str]:
-        return [name for name in self.shapes if not any(pattern(m.name).fullmatch(name) for m in self.mappings)]
+        kinds = {name for name in self._examples if not any(pattern(m.name).fullmatch(name) for m in self.mappings)}
+        return [name for name in self.shapes if _NUMBERED.sub(".0.", name) in kinds] if kinds else []
+
+    def misfit(self) -> tuple[int, ...]:
+        """Least for the family with a place for most tensors, then with fewest modules absent, then with most proof."""
+        absent = sum(self._example(m) is None for m in self.mappings if not m.module.optional)
+        return len(self.unexpected()), absent, -sum(bool(m.module.length) for m in self.mappings)
+
+    def may_be_guessed(self, has_type: bool) -> bool:
+        """Whether the tensors alone may choose this family."""
+        if not self.has_experts and any(mapping.has_experts for mapping in self.mappings):
+            return False
+        return self.family.spec.lends_names or self.naming != HF or not (has_type or self.unexpected())
 
     def missing(self, config: dict[str, Any], layers: Iterable[int], experts: Iterable[int]) -> list[str]:
         """The weights that the family always has, and an untied head if the config names the class that has one."""
@@ -87,17 +123,25 @@ class Architecture:
     @cached_property
     def sizes(self) -> dict[str, int]:
         rows, hidden = self._shape("embedding")
+        sizes = {"vocabulary_rows": rows, "hidden_size": hidden}
+        for mapping in self.mappings:
+            key = mapping.module.inputs or ("intermediate_size" if mapping.module.role == "mlp_output" else None)
+            if key and (shape := self._shape_of(mapping)):
+                sizes[key] = shape[1]
+            if key and mapping.module.stacked and (stacked := self._example(mapping)):
+                sizes["num_local_experts"] = stacked[0]
         places = [match.groupdict() for match in self.matrices("mlp_output")]
-        sizes = {"vocabulary_rows": rows, "hidden_size": hidden, "intermediate_size": self._shape("mlp_output")[1]}
         for number, key in (("layer", "num_hidden_layers"), ("expert", "num_local_experts")):
-            if number in places[0]:
-                sizes[key] = 1 + max(int(place[number]) for place in places)
+            if numbers := [int(place[number]) for place in places if number in place]:
+                sizes[key] = 1 + max(numbers)
         if positions := self._shape("positions"):
             sizes["max_position_embeddings"] = positions[0]
+        if "latent" in self.roles:
+            return sizes
         if "qkv" in self.roles:
             return sizes | {"query_width": hidden, "key_width": hidden}
         query, keys = self._shape("attention_output")[1], self._shape("key")[0]
-        is_fused = len(self.roles["key"].hf_names) > 1
+        is_fused = self.roles["key"].module.holds > 1
         return sizes | {"query_width": query, "key_width": (keys - query) // 2 if is_fused else keys}
 
 
@@ -107,13 +151,19 @@ def recognise(checkpoint: Checkpoint) -> Architecture | None:
     Many types borrow a family's names. They can be measured and split, but `translate` does not move them.
     """
     shapes = tuple((name, tensor.shape) for name, tensor in checkpoint.weights.items())
-    family = find_family(checkpoint.config.get("model_type"))
-    return _resolve(family, checkpoint.naming, shapes, tuple(checkpoint.ties.items()))
+    model_type = checkpoint.config.get("model_type")
+    return _resolve(
+        find_family(model_type), bool(model_type), checkpoint.naming, shapes, tuple(checkpoint.ties.items())
+    )
 
 
 @lru_cache(maxsize=4)
 def _resolve(
-    family: Family | None, naming: str | None, weights: tuple[tuple[str, Shape], ...], ties: tuple[tuple[str, str], ...]
+    family: Family | None,
+    has_type: bool,
+    naming: str | None,
+    weights: tuple[tuple[str, Shape], ...],
+    ties: tuple[tuple[str, str], ...],
 ) -> Architecture | None:
     shapes = dict(weights)
     shapes |= {alias: shapes[owner] for alias, owner in ties if owner in shapes}
@@ -121,9 +171,11 @@ def _resolve(
         return found
     if not any(name.endswith(".weight") for name in shapes):
         return None
-    fitting = [each for family in shipped_families() for each in candidates(family, naming, shapes) if each.fits()]
-    # A later one is a variant, and counts only if it has a place for more of the tensors.
-    return min(fitting, key=lambda each: len(each.unexpected()), default=None)
+    examples = {_NUMBERED.sub(".0.", name): shape for name, shape in reversed(shapes.items())}
+    every = (each for family in shipped_families() for each in candidates(family, naming, examples))
+    # A later one is a variant, and counts only if it fits better.
+    best = min((e for e in every if e.fits() and e.may_be_guessed(has_type)), key=Architecture.misfit, default=None)
+    return best and replace(best, shapes=shapes)
 
 
 def candidates(family: Family, naming: str | None, shapes: dict[str, Shape]) -> Iterator[Architecture]:
@@ -148,7 +200,16 @@ def dimensions(checkpoint: Checkpoint) -> Dimensions:
             raise UsageError(f"{name} must be a positive whole number, not {value!r}", file=checkpoint.path)
     architecture = recognise(checkpoint)
     if architecture:
+        stated, further = sizes.get("num_hidden_layers", 0), architecture.family.spec.prediction_layers
         sizes.update(architecture.sizes)
+        # Published models hold layers for multi-token prediction after their last, and transformers skips them.
+        count = checkpoint.config.get(further, 1) if further and stated and architecture.naming == HF else 0
+        if type(count) is int and 0 < sizes["num_hidden_layers"] - stated <= count:
+            sizes["num_hidden_layers"] = stated
+        if "latent" in architecture.roles:
+            if "num_attention_heads" in sizes:
+                sizes.setdefault("num_key_value_heads", sizes["num_attention_heads"])
+            return sizes
     query, key = sizes.get("query_width", sizes.get("hidden_size")), sizes.get("key_width")
     if query and "num_attention_heads" in sizes:
         sizes.setdefault("head_dim", max(query // sizes["num_attention_heads"], 1))
@@ -167,9 +228,9 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
         return
     sizes, config = dimensions(checkpoint), checkpoint.config
     wrong: dict[str, Any] = {
-        key: f"the tensors have {value}"
-        for key, value in architecture.sizes.items()
-        if dimension(config, key) not in (None, value)
+        key: f"the tensors have {sizes[key]}"
+        for key in architecture.sizes
+        if dimension(config, key) not in (None, sizes[key])
     }
     rows, vocabulary = sizes["vocabulary_rows"], sizes.get("vocab_size")
     may_be_padded = architecture.naming != HF or ("padded_vocab_size", rows) in checkpoint.facts.items()
@@ -179,7 +240,7 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
         ("num_attention_heads", "query_width", "query"),
         ("num_key_value_heads", "key_width", "key"),
     ):
-        if key in sizes and sizes[key] * sizes["head_dim"] != sizes[width]:
+        if key in sizes and width in sizes and sizes[key] * sizes["head_dim"] != sizes[width]:
             culprit = key if dimension(config, key) is not None else "num_attention_heads"
             wrong.setdefault(culprit, f"{sizes[width]} {what} rows are not {sizes[key]} heads of {sizes['head_dim']}")
     for key, found in wrong.items():

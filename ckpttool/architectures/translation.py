@@ -5,7 +5,6 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from .. import faults
@@ -19,12 +18,11 @@ from ..tensors.tensor import Tensor, zeros
 from ..text import shorten
 from .config import dimension
 from .families import HF, Family, find_family, shipped_families
-from .families.family import pattern
 from .live_names import as_saved, has_fused_experts
+from .moves import moves_of
 from .order import order_to_write
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
-from .steps import Sizes, Step
 from .ties import config_ties
 
 _TIED_COPIES_DIFFER = faults.REPLICAS_DIFFER._replace(remedy="To keep both, pass --assume tie_word_embeddings=false.")
@@ -51,11 +49,9 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     if found is None and naming == HF and checkpoint.naming is None and not strict:
         return _with_config_ties(checkpoint)
     if found is None or naming not in found.family.namings:
-        what = (
-            f"a {found.family.model_type} model"
-            if found
-            else f"a model with names like {shorten(checkpoint.weights, 2)}"
-        )
+        model_type = checkpoint.config.get("model_type") or (found and found.family.model_type)
+        what = f"a {model_type} model" if model_type else "a model"
+        what += "" if found else f" with names like {shorten(checkpoint.weights, 2)}"
         raise UnsupportedError(f"{what} cannot be given {naming} names", remedy=_who_can(naming))
     if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
         checkpoint = _with_biases(checkpoint, found, report)
@@ -173,29 +169,23 @@ def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
 def _apply_mappings(
     checkpoint: Checkpoint, family: Family, naming: str, report: Report, *, from_hf: bool, keep_unexpected: bool = False
 ) -> Checkpoint:
-    size, names = dimensions(checkpoint).__getitem__, checkpoint.with_aliases()
-    moves = []
-    for name, hf_names, steps, _ in family.mappings[naming]:
-        before, after = (hf_names, [name]) if from_hf else ([name], hf_names)
-        for match in filter(None, map(pattern(before[0]).fullmatch, names)):
-            sources, targets = (
-                [t.format(**match.groupdict()) + match["leaf"] for t in side] for side in (before, after)
-            )
-            if absent := [source for source in sources if source not in names]:
-                raise RefusedError(f"it must be fused with {shorten(absent)}, which is absent", tensor=sources[0])
-            moves.append(Move(sources, targets, partial(_run_steps, steps, size, from_hf) if steps else None))
+    sizes, names = dimensions(checkpoint), checkpoint.with_aliases()
+    layers = sizes["num_hidden_layers"] if from_hf and family.spec.prediction_layers else None
+    moves = [
+        move
+        for mapping in family.mappings[naming]
+        for move in moves_of(mapping, names, sizes.__getitem__, layers, from_hf)
+    ]
+    for move in moves:
+        if absent := [source for source in move.sources if source not in names]:
+            present = next(source for source in move.sources if source in names)
+            raise RefusedError(f"it must be fused with {shorten(absent)}, which is absent", tensor=present)
     placed = {source for move in moves for source in move.sources}
     unexpected = [] if keep_unexpected else [name for name in names if name not in placed]
     if unexpected:
         remedy = "If the model's results do not depend on them, leave them out with --exclude."
-        report.lose(f"the target has no place for {shorten(unexpected)}", remedy)
+        report.lose(f"the target has no place for {shorten(unexpected)} in a {family.model_type} model", remedy)
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in unexpected)])
-
-
-def _run_steps(steps: Sequence[Step], size: Sizes, forwards: bool, tensors: list[Tensor]) -> list[Tensor]:
-    for step in steps if forwards else reversed(steps):
-        tensors = step.apply(tensors, size, forwards=forwards)
-    return tensors
 
 
 def with_vocabulary(

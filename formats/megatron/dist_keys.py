@@ -8,7 +8,7 @@ from itertools import product
 
 from ckpttool.adapter import Tensor, faults, limits
 
-from .names import ENGINE, Dialect, Name, fuse_norm
+from .names import ENGINE, Dialect, Name
 
 _LAYERS, _EXPERTS = "decoder.layers.", "mlp.experts.experts."
 _STACKED_LAYERS = re.compile(r"^decoder\.layers\.(?![0-9]+\.)")
@@ -43,7 +43,9 @@ def key_of(name: Name, dialect: Dialect, has_experts: bool, layers_apart: bool) 
     if name.layer is None:
         return str(name), ()
     # The local spec uses Transformer Engine's fused keys, even for the norm before experts, which TE does not fuse.
-    inner = fuse_norm(name, has_experts and dialect.implementation == ENGINE)
+    # With latent attention it keeps its own.
+    is_engine = dialect.implementation == ENGINE
+    inner = dialect.fuse_norm(name, has_experts and is_engine) if is_engine or not dialect.latent else name
     layer = f"{_LAYERS}{name.layer}." if layers_apart else _LAYERS
     place = () if layers_apart else (name.layer,)
     if name.expert is None:

@@ -18,7 +18,7 @@ from .buffers import buffers_of
 from .common import args_of, finish_reading, read_metadata
 from .dist_keys import fill_template, parse_object_key, template, unstack
 from .grid import Grid, Rank, Shards, assign_chunks, chunk_sizes, with_tied_head
-from .names import EMBEDDING, ENGINE, EXTRA_STATE, HEAD, LOCAL, Dialect, is_gated, layer_count, parse
+from .names import EMBEDDING, ENGINE, EXTRA_STATE, HEAD, LOCAL, Cuts, Dialect, has_latents, layer_count, parse
 from .optimizer_reading import (
     SavedOptimizer,
     UnmatchedError,
@@ -71,8 +71,9 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
                 per_rank[int(match[1] or 0), int(match[2])][match[3]] = entries.pop(key)
     slots = {(match[1], match[2]): tensors.pop(key) for key in list(tensors) if (match := _SLOT.fullmatch(key))}
     weights = _unstack_all(tensors)
-    if all(parse(name).is_known for name in weights):
-        weights = dict(sorted(weights.items(), key=lambda item: Dialect().position(parse(item[0]))))
+    local = Dialect(latent=has_latents(weights))
+    if all(local.can_hold(parse(name)) for name in weights):
+        weights = dict(sorted(weights.items(), key=lambda item: local.position(parse(item[0]))))
     checkpoint.weights = weights
     _read_layers(checkpoint, tensors, folder)
     _read_objects(checkpoint, objects, folder)
@@ -92,9 +93,12 @@ def read_distributed(folder: Location, request: ReadRequest) -> Checkpoint:
 
 
 def _dialect(args: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Dialect:
-    unfused = any("pre_mlp_layernorm" in key for key in tensors)
-    engine = args.get("transformer_impl", ENGINE if unfused else LOCAL) != LOCAL
-    return Dialect(ENGINE if engine else LOCAL, engine and bool(args.get("moe_grouped_gemm")))
+    if latent := has_latents(tensors):
+        engine = any(".layer_norm_" in key for key in tensors) or args.get("transformer_impl") == ENGINE
+    else:
+        unfused = any("pre_mlp_layernorm" in key for key in tensors)
+        engine = args.get("transformer_impl", ENGINE if unfused else LOCAL) != LOCAL
+    return Dialect(ENGINE if engine else LOCAL, engine and bool(args.get("moe_grouped_gemm")), latent=latent)
 
 
 def _unstack_all(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -186,7 +190,7 @@ def _with_flat_optimizer(checkpoint: Checkpoint, per_rank: PerRank, grid: Grid, 
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     weights = checkpoint.weights
     try:
-        shards = Shards(grid, is_gated(weights))
+        shards = Shards(grid, Cuts.of([weights], Dialect(**checkpoint.native[NATIVE]["dialect"])))
         for rank, name, slot, shard in _flat_entries(checkpoint, per_rank, grid, folder):
             shards.add(rank, name, slot, shard)
         for name, whole, tensor in shards.join(checkpoint):
@@ -206,13 +210,14 @@ def _flat_entries(
     """Each rank's slots. Its shards are recomputed from the weights, to locate them in its flat buffers."""
     native, weights = checkpoint.native[NATIVE], with_tied_head(checkpoint.weights, checkpoint.ties, grid)
     names = [name for name in weights if parse(name).is_parameter]
-    if unknown := [name for name in names if not parse(name).is_known]:
+    dialect = Dialect(**native["dialect"])
+    if unknown := [name for name in names if not dialect.can_hold(parse(name))]:
         raise UnmatchedError(f"where {unknown[0]} lies in the flat buffers is unknown")
     if "chunks" not in native:
         raise UnmatchedError("its args do not say which layers each pipeline stage had")
-    gated, tied = is_gated(weights), HEAD in checkpoint.ties
-    shards = {name: grid.shard(name, weights[name], gated) for name in names}
-    for (stage, ep), chunks in assign_chunks(names, grid, native["chunks"], Dialect(**native["dialect"])).items():
+    cuts, tied = Cuts.of([weights], dialect), HEAD in checkpoint.ties
+    shards = {name: grid.shard(name, weights[name], cuts) for name in names}
+    for (stage, ep), chunks in assign_chunks(names, grid, native["chunks"], dialect).items():
         held = [(0, tp, tp + grid.tp * stage) for tp in range(grid.tp) if not ep]
         held += [(1, tp, tp + grid.expert_tp * (ep + grid.ep * stage)) for tp in range(grid.expert_tp) if grid.ep > 1]
         for position, tp, index in held:

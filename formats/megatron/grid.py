@@ -6,11 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
+from math import lcm
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import Checkpoint, Mesh, Replicas, Tensor, UnsupportedError, faults, file_of, limits, stage_layers
 
-from .names import HEAD, Dialect, Name, expert_count, parse
+from .names import HEAD, Cuts, Dialect, Name, expert_count, parse
 
 _LAYOUT_CHARACTERS = 1 << 20
 
@@ -39,7 +40,11 @@ class Grid(Mesh):
         return cls(tp=tp, pp=pp, vpp=vpp, ep=ep, expert_tp=degree("expert_tensor_parallel_size", tp))
 
     def ranks(self) -> Iterator[Rank]:
-        return (Rank(*place) for place in product(range(self.pp), range(self.tp), range(self.ep)))
+        return (Rank(stage, *place) for stage, place in product(range(self.pp), sorted(self.first_ranks())))
+
+    def first_ranks(self) -> dict[tuple[int, int], int]:
+        """The first rank of a stage with each pair of TP and EP ranks. With unsplit experts, not all pairs occur."""
+        return {(n % self.tp, n // self.expert_tp % self.ep): n for n in range(lcm(self.tp, self.expert_tp * self.ep))}
 
     def folder(self, rank: Rank) -> str:
         stage, expert = f"_{rank.pp:03d}" if self.pp > 1 else "", f"_{rank.ep:03d}" if self.ep > 1 else ""
@@ -52,9 +57,10 @@ class Grid(Mesh):
     def tp_of(self, name: str) -> int:
         return self.tp if parse(name).expert is None else self.expert_tp
 
-    def shard(self, name: str, tensor: Tensor, gated: bool) -> list[Tensor]:
-        split, degree = parse(name).split(gated), self.tp_of(name)
-        return split.shards(tensor, degree) if split else [tensor] * degree
+    def shard(self, name: str, tensor: Tensor, cuts: Cuts) -> list[Tensor]:
+        """By TP rank, or by expert TP rank where that is the larger."""
+        split, degree = parse(name).split(cuts), self.tp_of(name)
+        return (split.shards(tensor, degree) if split else [tensor] * degree) * max(self.tp // degree, 1)
 
 
 def chunk_sizes(args: Mapping[str, Any], layers: int) -> list[int]:
@@ -136,8 +142,8 @@ def with_tied_head(weights: Mapping[str, Tensor], ties: Mapping[str, str], grid:
 class Shards:
     """Collects what ranks hold of each weight, or of each optimizer slot, and joins it."""
 
-    def __init__(self, grid: Grid, gated: bool) -> None:
-        self._grid, self._gated = grid, gated
+    def __init__(self, grid: Grid, cuts: Cuts) -> None:
+        self._grid, self._cuts = grid, cuts
         self._held: dict[tuple[str, str | None], dict[Rank, Tensor]] = defaultdict(dict)
 
     def add(self, rank: Rank, name: str, slot: str | None, tensor: Tensor) -> None:
@@ -147,10 +153,10 @@ class Shards:
         """Each whole tensor. Replicas are recorded in the checkpoint for comparison."""
         for (name, slot), held in self._held.items():
             self._require_alike(name, held)
-            split = parse(name).split(self._gated)
+            split = parse(name).split(self._cuts)
             copies: dict[int, list[Rank]] = defaultdict(list)
             for rank in held:
-                copies[rank.tp if split else 0].append(rank)
+                copies[rank.tp % self._grid.tp_of(name) if split else 0].append(rank)
             checkpoint.replicas += [
                 Replicas(
                     f"optim/{name}/{slot}" if slot else f"model/{name}",
@@ -179,6 +185,6 @@ class Shards:
             if (other.dtype, other.shape) != (tensor.dtype, tensor.shape):
                 message = f"{grid.folder(first)} holds {tensor}, but {grid.folder(rank)} {other}"
                 raise faults.SHARDS_DO_NOT_TILE.error(message, file=file_of(other), tensor=name)
-        if missing := set(range(grid.tp_of(name))) - {rank.tp for rank in held}:
+        if missing := set(range(grid.tp_of(name))) - {rank.tp % grid.tp_of(name) for rank in held}:
             message = f"{grid.folder(first)} holds it, but {grid.folder(first._replace(tp=min(missing)))} does not"
             raise faults.SHARDS_DO_NOT_TILE.error(message, tensor=name)

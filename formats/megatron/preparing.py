@@ -15,16 +15,18 @@ from ckpttool.adapter import (
     UnsupportedError,
     UsageError,
     WriteRequest,
+    cast,
     drop_weights,
+    dtypes,
     missing_fact,
     round_up,
     shorten,
     unknown_choice,
 )
-from ckpttool.architectures import with_vocabulary
+from ckpttool.architectures import recognise, with_vocabulary
 
 from ..codecs.pickles.numpy_values import count
-from .config import CONFIG_ARG, derive_args, query_groups
+from .config import CONFIG_ARG, NAMING, derive_args, query_groups
 from .grid import Grid, chunk_sizes
 from .names import (
     ATTENTION,
@@ -34,10 +36,11 @@ from .names import (
     HEAD,
     LOCAL,
     PRE_CORE,
+    Cuts,
     Dialect,
     Name,
     expert_count,
-    is_gated,
+    has_latents,
     layer_count,
     parse,
     required_weights,
@@ -80,6 +83,8 @@ def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: st
     rng_shape = [grid.pp, grid.tp, *expert_axis]
     same_ranks = before is not None and before._replace(vpp=1) == grid._replace(vpp=1)
     rng = checkpoint.trainer.rng if same_ranks and source.get("rng_shape") == rng_shape else []
+    if grid.expert_tp != grid.tp and source.get("format") != target:
+        rng = []
     if checkpoint.trainer.rng and not rng:
         report.add("dropped", "RNG state, which belongs to the source's ranks")
     if not rng and checkpoint.trainer.step is not None:
@@ -120,8 +125,11 @@ def _dialect(checkpoint: Checkpoint, request: WriteRequest, distributed: bool) -
     asked = request.options.get("transformer_impl")
     if asked not in (None, LOCAL, ENGINE, PRE_CORE):
         raise unknown_choice("--transformer-impl", asked, (LOCAL, ENGINE, PRE_CORE))
+    if not asked and NATIVE not in checkpoint.native and (found := recognise(checkpoint)):
+        asked = found.family.namings[NAMING].implementation
     if asked and asked != dialect.implementation:
         dialect = Dialect(asked)
+    dialect = dialect._replace(latent=has_latents(checkpoint.weights))
     if distributed and dialect.implementation == PRE_CORE:
         if asked:
             raise UsageError("pre-core models cannot load torch_dist checkpoints", remedy="Pass --to megatron.")
@@ -143,13 +151,17 @@ def _whole_model(checkpoint: Checkpoint, dialect: Dialect) -> Checkpoint:
     if shared := [alias for alias, owner in ties.items() if (alias, owner) != (HEAD, EMBEDDING)]:
         raise UnsupportedError(f"Megatron ties only the output layer to the embedding, not {shorten(shared)}")
     if unexpected := [name for name in weights if parse(name).kind == EXTRA_STATE or not dialect.can_hold(parse(name))]:
+        model_type = checkpoint.config.get("model_type")
         raise UnsupportedError(
-            f"Megatron's {dialect.implementation} GPT model has no place for {shorten(unexpected)}",
+            f"Megatron's {dialect.implementation} GPT model has no place for {shorten(unexpected)}"
+            + (f" of this {model_type} model" if model_type else ""),
             remedy="Leave them out with --exclude.",
         )
     if absent := next((name for name in required_weights(weights) if name not in weights and name not in ties), None):
         raise RefusedError(f"Megatron needs a whole model, and {absent} is absent")
-    return replace(checkpoint, ties=ties)
+    # Megatron keeps the router's bias in float32, whatever the model's type.
+    biases = {name: cast(weights[name], dtypes.FLOAT32, name) for name in weights if not parse(name).is_parameter}
+    return replace(checkpoint, weights=weights | biases, ties=ties)
 
 
 def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, distributed: bool) -> Grid:
@@ -160,10 +172,17 @@ def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, d
     experts = expert_count(checkpoint.weights)
     if ep > 1 and (not experts or experts % ep):
         raise RefusedError(f"{experts} experts cannot be shared equally by --ep {ep}")
-    own_degree = bool(experts) and before.expert_tp != before.tp
-    if own_degree and not distributed:
+    expert_tp = before.expert_tp if experts and before.expert_tp != before.tp else tp
+    if any(parse(name).expert is not None and name.endswith(".bias") for name in checkpoint.weights):
+        expert_tp = 1
+        if tp > 1:
+            request.report.add("note", "experts with biases are not split: pass --expert-tensor-parallel-size 1")
+        if tp > 1 and ep == 1:
+            request.report.add("note", "Megatron 0.16 sums unsplit experts' gradients over TP only with --ep 2 or more")
+    elif expert_tp != tp and not distributed:
+        expert_tp = tp
         request.report.add("note", f"rank files give the experts the other layers' TP, {tp}")
-    grid = Grid(tp=tp, pp=pp, vpp=vpp, ep=ep, expert_tp=before.expert_tp if own_degree and distributed else tp)
+    grid = Grid(tp=tp, pp=pp, vpp=vpp, ep=ep, expert_tp=expert_tp)
     args.update(
         tensor_model_parallel_size=tp,
         pipeline_model_parallel_size=pp,
@@ -171,7 +190,7 @@ def _grid(checkpoint: Checkpoint, args: dict[str, Any], request: WriteRequest, d
         virtual_pipeline_model_parallel_size=vpp if vpp > 1 else None,
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=grid.expert_tp,
-        sequence_parallel=bool(args.get("sequence_parallel")) and tp > 1,
+        sequence_parallel=bool(experts or args.get("sequence_parallel")) and tp > 1,
     )
     return grid
 
@@ -236,9 +255,9 @@ def _require_divisible(
         raise RefusedError(f"{heads} heads in {groups} query groups cannot be shared equally by --tp {tp}")
     if groups % tp:
         report.add("note", f"TP {tp} exceeds the {groups} query groups, which Megatron Core 0.16 allows")
-    gated = is_gated(checkpoint.weights)
+    cuts = Cuts.of([checkpoint.weights], dialect)
     for name, tensor in checkpoint.weights.items():
-        split, degree = parse(name).split(gated), grid.tp_of(name)
+        split, degree = parse(name).split(cuts), grid.tp_of(name)
         if split and tensor.shape[split.axis] % (degree * len(split.parts)):
             length = tensor.shape[split.axis] // len(split.parts)
             raise RefusedError(f"its length of {length} cannot be shared equally by --tp {degree}", tensor=name)
@@ -248,6 +267,13 @@ def _set_format_args(checkpoint: Checkpoint, args: dict[str, Any], dialect: Dial
     dtype = checkpoint.weights[EMBEDDING].dtype.name
     if dtype not in ("float32", "bfloat16", "float16"):
         raise RefusedError(f"Megatron does not train in {dtype}", remedy="Pass --dtype fp32, bf16 or fp16.")
+    trained = {name for optimizer in checkpoint.optimizers for name in optimizer.state if parse(name).is_parameter}
+    others = [name for name, weight in checkpoint.weights.items() if name in trained and weight.dtype.name != dtype]
+    if others and NATIVE not in checkpoint.native:
+        raise RefusedError(
+            f"Megatron trains all weights in one type, but the embedding is {dtype} and {shorten(others)} is not",
+            remedy="Pass --dtype, or --weights-only.",
+        )
     args.update(
         params_dtype=Global("torch", dtype),
         bf16=dtype == "bfloat16",
@@ -292,6 +318,6 @@ def _extra_state(
     names = [name for name in modules if name.is_linear]
     if distributed or dialect.implementation == ENGINE:
         sparse = {name.layer for name in weights if name.expert is not None and dialect.implementation == ENGINE}
-        norms = [name for name in modules if name.module.endswith(("final_layernorm", "q_layernorm", "k_layernorm"))]
-        names += [*cores, *norms, *(n for n in modules if n.module == "pre_mlp_layernorm" and n.layer in sparse)]
+        norms = [name for name in modules if name.module.endswith("layernorm")]
+        names += [*cores, *(name for name in norms if dialect.fuse_norm(name, name.layer in sparse) == name)]
     return dict.fromkeys(map(str, names))

@@ -34,10 +34,10 @@ from .names import (
     HEAD,
     QKV,
     TIED_HEAD_KEY,
+    Cuts,
     Dialect,
     expert_count,
     flatten_state_dict,
-    is_gated,
     layer_count,
     parse,
 )
@@ -118,22 +118,24 @@ def _grid(files: Mapping[str, _File], folder: Location) -> Grid:
     first = next(iter(files.values()))
     args = args_of(first.tree)
     grid = Grid.of_args(args) if "tensor_model_parallel_size" in args else _grid_of_names(files)
-    grid = grid._replace(vpp=len(first.chunks))
-    if missing := list(islice((name for name in map(grid.folder, grid.ranks()) if name not in files), 1000)):
-        layout = f"TP {grid.tp} x PP {grid.pp} x EP {grid.ep}"
-        if len(missing) == grid.tp * grid.pp * grid.ep:
-            raise faults.LAYOUT_MISMATCH.error(f"its args say {layout}, but it has {shorten(files)}", file=folder)
-        raise faults.RANK_MISSING.error(f"{shorten(missing, 8)} of {layout} is missing", file=folder)
-    if extra := sorted(files.keys() - set(map(grid.folder, grid.ranks()))):
-        message = f"{shorten(extra)} is no rank of TP {grid.tp} x PP {grid.pp} x EP {grid.ep}, which its args record"
-        raise faults.LAYOUT_MISMATCH.error(message, file=folder, remedy="Remove the folders left by another save.")
-    if args.get("num_experts") and grid.expert_tp != grid.tp:
+    if not args.get("num_experts"):
+        grid = grid._replace(expert_tp=grid.tp)
+    elif grid.expert_tp not in (1, grid.tp):
         raise UnsupportedError(
             f"its experts have TP {grid.expert_tp} and its other layers TP {grid.tp}, which rank files cannot express",
             file=folder,
             remedy="Have Megatron save it with --ckpt-format torch_dist.",
         )
-    return grid._replace(expert_tp=grid.tp)
+    grid = grid._replace(vpp=len(first.chunks))
+    if missing := list(islice((name for name in map(grid.folder, grid.ranks()) if name not in files), 1000)):
+        layout = f"TP {grid.tp} x PP {grid.pp} x EP {grid.ep}"
+        if len(missing) == grid.pp * len(grid.first_ranks()):
+            raise faults.LAYOUT_MISMATCH.error(f"its args say {layout}, but it has {shorten(files)}", file=folder)
+        raise faults.RANK_MISSING.error(f"{shorten(missing, 8)} of {layout} is missing", file=folder)
+    if extra := sorted(files.keys() - set(map(grid.folder, grid.ranks()))):
+        message = f"{shorten(extra)} is no rank of TP {grid.tp} x PP {grid.pp} x EP {grid.ep}, which its args record"
+        raise faults.LAYOUT_MISMATCH.error(message, file=folder, remedy="Remove the folders left by another save.")
+    return grid
 
 
 def _grid_of_names(files: Mapping[str, _File]) -> Grid:
@@ -173,7 +175,7 @@ def _saving_rank(args: Mapping[str, Any], grid: Grid) -> Rank | None:
     number, world = args.get("rank"), args.get("world_size")
     if not (isinstance(number, int) and isinstance(world, int)) or args.get("use_tp_pp_dp_mapping") or world < grid.pp:
         return None
-    return Rank(number // (world // grid.pp), number % grid.tp, number // grid.tp % grid.ep)
+    return Rank(number // (world // grid.pp), number % grid.tp, number // grid.expert_tp % grid.ep)
 
 
 class _QkvOrder(NamedTuple):
@@ -223,7 +225,8 @@ def _read_weights(
         if found and native["args"].get(key) not in (None, found):
             raise faults.LAYOUT_MISMATCH.error(f"{key} is {native['args'][key]}, but the ranks hold {found}")
 
-    shards = Shards(grid, any(map(is_gated, in_order)))
+    native["cuts"] = list(cuts := Cuts.of(in_order, dialect))
+    shards = Shards(grid, cuts)
     parameters: Parameters = {rank: [{} for _ in range(grid.vpp)] for rank in files}
     native["extra_state"] = {}
     for chunk in range(grid.vpp):
@@ -296,7 +299,7 @@ def _read_optimizer(
                     saved_buffers(saved), buffers_of(chunks, position, rank.pp, tied, grid, args)
                 )
 
-    shards = Shards(grid, is_gated(checkpoint.weights))
+    shards = Shards(grid, Cuts(*checkpoint.native[NATIVE]["cuts"]))
     state: dict[str, dict[str, Any]] = defaultdict(dict)
     try:
         for rank in files:

@@ -13,7 +13,7 @@ from . import folders
 from .buffers import Buffer, buffers_of
 from .common import header
 from .grid import Chunk, Grid, Rank, assign_chunks, with_tied_head
-from .names import HEAD, Dialect, is_gated, parse
+from .names import HEAD, Cuts, Dialect, parse
 from .optimizer_writing import chained_groups, grad_scaler
 from .rules import NATIVE
 
@@ -34,12 +34,13 @@ class _Ranks:
         self.args, self.dialect = self.native["args"], Dialect(**self.native["dialect"])
         self.grid = grid = Grid.of_args(self.args)
         self.tied = HEAD in checkpoint.ties
-        weights, gated = with_tied_head(checkpoint.weights, checkpoint.ties, grid), is_gated(checkpoint.weights)
+        weights = with_tied_head(checkpoint.weights, checkpoint.ties, grid)
+        cuts, self.first_ranks = Cuts.of([weights], self.dialect), grid.first_ranks()
         self.chunks = assign_chunks([*weights, *self.native["extra_state"]], grid, self.native["chunks"], self.dialect)
-        self.weights = {name: grid.shard(name, tensor, gated) for name, tensor in weights.items()}
+        self.weights = {name: grid.shard(name, tensor, cuts) for name, tensor in weights.items()}
         self.slots = {
             name: {
-                slot: [value] * grid.tp if slot == "step" else grid.shard(name, value, gated)
+                slot: [value] * grid.tp if slot == "step" else grid.shard(name, value, cuts)
                 for slot, value in slots.items()
             }
             for optimizer in checkpoint.optimizers
@@ -49,7 +50,9 @@ class _Ranks:
     def trees(self, rank: Rank, number: int) -> dict[str, Any]:
         """What each of a rank's files holds."""
         grid, chunks = self.grid, self.chunks[rank.pp, rank.ep]
-        tree = header(self.checkpoint, rank.tp + grid.tp * rank.ep + rank.pp * (self.args["world_size"] // grid.pp))
+        tree = header(
+            self.checkpoint, self.first_ranks[rank.tp, rank.ep] + rank.pp * (self.args["world_size"] // grid.pp)
+        )
         for index, chunk in enumerate(chunks):
             tree[f"model{index}" if grid.vpp > 1 else "model"] = self._state_dict(chunk, rank)
         if self.checkpoint.trainer.rng:
@@ -64,8 +67,9 @@ class _Ranks:
         tree["optimizer"] = _single([self._optimizer(groups, rank) for groups in chain])
         if not self.args["use_distributed_optimizer"]:
             return {folders.RANK_FILE: tree}
-        # Only the first expert rank has the buffers of the other layers.
-        flat = [self._buffers(parameters, place, rank) if place or not rank.ep else None for place in range(len(chain))]
+        # Only the first data-parallel rank has the buffers of the other layers.
+        is_first = self.first_ranks[rank.tp, rank.ep] < grid.tp
+        flat = [self._buffers(parameters, place, rank) if place or is_first else None for place in range(len(chain))]
         return {folders.RANK_FILE: tree, folders.BUFFER_FILE: _single(flat)}
 
     def _owner(self, name: str) -> str:

@@ -29,13 +29,16 @@ def test_a_family_file_describes_the_real_model(tmp_path, model_type):
     import torch
     from support.models import TOKENS, logits, tiny
 
-    family, model = find_family(model_type), tiny(model_type, sliding_window=None)
+    family, model = (
+        find_family(model_type),
+        tiny(model_type, **({"sliding_window": None} if model_type in ("mistral", "mixtral") else {})),
+    )
     model.save_pretrained(tmp_path / "hf")
     source = ckpttool.open(tmp_path / "hf")
     found, rules = recognise(source), rules_for(source, None)
     assert (found.family, found.unexpected()) == (family, [])
-    required = [row.name.format(layer=1, expert=1) + ".weight" for row in found.mappings if not row.module.optional]
-    assert set(required) <= source.weights.keys()
+    required = [row.name.format(layer=1, expert=1) for row in found.mappings if not row.module.optional]
+    assert set(required) <= {name.removesuffix(".weight") for name in source.weights}
     for key in ("hidden_size", "num_hidden_layers", "num_attention_heads"):
         assert dimensions(source)[key] == getattr(model.config, key)
 
@@ -44,7 +47,7 @@ def test_a_family_file_describes_the_real_model(tmp_path, model_type):
     assert family.spec.base_prefix == f"{model.base_model_prefix}." == f"{known.entry['base']}."
     for row in found.mappings:
         style = known.nodes.get(re.sub(r"\{\w+\}", "#", row.name), {}).get("tp")
-        if style in ("colwise", "rowwise"):
+        if style in ("colwise", "rowwise") and family.spec.lends_names:
             assert rules.rule_for(row.name.format(layer=0) + ".weight").split == ("colwise", "rowwise").index(style)
 
     for naming in family.spec.namings:
@@ -52,12 +55,15 @@ def test_a_family_file_describes_the_real_model(tmp_path, model_type):
         ckpttool.convert(source, other, names=naming, with_state=True, sync=False)
         ckpttool.convert(other, back, to="hf", sync=False)
         assert torch.equal(logits(back), model(TOKENS).logits)
-    ckpttool.reshard(source, tmp_path / "ranks", to="ranks", tp=2, pp=2, sync=False)
-    assert contents(ckpttool.open(tmp_path / "ranks")) == contents(source)
+    if family.spec.lends_names:
+        ckpttool.reshard(source, tmp_path / "ranks", to="ranks", tp=2, pp=2, sync=False)
+        assert contents(ckpttool.open(tmp_path / "ranks")) == contents(source)
 
 
 @pytest.mark.oracle
-@pytest.mark.parametrize(("model_type", "guess"), [(name, name.replace("mistral", "llama")) for name in TYPES])
+@pytest.mark.parametrize(
+    ("model_type", "guess"), [(name, "llama" if name in ("mistral", "gemma") else name) for name in TYPES]
+)
 def test_without_a_model_type_the_tensors_choose_one_that_loads_them(tmp_path, model_type, guess):
     from support.models import saved
 
@@ -67,14 +73,12 @@ def test_without_a_model_type_the_tensors_choose_one_that_loads_them(tmp_path, m
     assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == guess
 
 
-def test_each_module_of_megatron_has_one_split():
-    model = megatron_names._MODEL
-    modules = {*model["first"], *model["last"], *model["layer_rest"], *model["layer_start"]["local"]}
-    assert megatron_names.split_styles().keys() == modules
+def test_megatron_knows_each_module_and_splits_it_as_the_family_does():
     for row in (row for family in shipped_families() for row in family.mappings["megatron"]):
-        name = megatron_names.parse(row.name.format(layer=0, expert=0) + ".weight")
-        assert megatron_names.split_styles()[name.module] == row.module.split
-        assert name.module not in model["split"]
+        text = row.name.format(layer=0, expert=0)
+        (name,) = [name for name in map(megatron_names.parse, (text, f"{text}.weight")) if name.is_known]
+        if row.module.split:
+            assert name.split(megatron_names.Cuts(True, True)).axis == ("column", "row").index(row.module.split)
 
 
 def meta_logits(weights, tokens, config):

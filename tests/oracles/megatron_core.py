@@ -29,21 +29,24 @@ def _redirect_cuda():
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig  # noqa: E402
 from megatron.core.distributed.finalize_model_grads import finalize_model_grads  # noqa: E402
+from megatron.core.fusions.fused_bias_geglu import quick_gelu  # noqa: E402
 from megatron.core.models.gpt import GPTModel  # noqa: E402
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec  # noqa: E402
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer  # noqa: E402
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler  # noqa: E402
 from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
-from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig  # noqa: E402
 from megatron.core.transformer.module import Float16Module  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 
 # Imported here, once, or every rank would import them on first use.
+import megatron_layers  # noqa: E402, isort: skip
 import torch._dynamo  # noqa: E402, isort: skip
 import torch.distributed.checkpoint  # noqa: E402, isort: skip
 
 _redirect_cuda()
+megatron_layers.patch()
 moe_utils.te_general_gemm = None
 tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
 _set_states = DistributedOptimizer._set_main_param_and_optimizer_states
@@ -85,6 +88,7 @@ class Run:
             args.pipeline_model_parallel_size,
             self.vpp,
             expert_model_parallel_size=args.expert_model_parallel_size,
+            expert_tensor_parallel_size=args.expert_tensor_parallel_size,
         )
         self.config = self._config()
         self.models = [self._model(stage) for stage in (range(self.vpp) if self.vpp else [None])]
@@ -102,29 +106,44 @@ class Run:
             *("layernorm_epsilon", "add_bias_linear", "add_qkv_bias", "qk_layernorm", "bf16", "params_dtype"),
             *("moe_router_topk", "moe_ffn_hidden_size", "attention_dropout", "hidden_dropout"),
             *(f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "virtual_pipeline", "expert")),
+            *("expert_tensor_parallel_size", "sequence_parallel", "layernorm_zero_centered_gamma", "softmax_scale"),
+            *("window_size", "window_attn_skip_freq", "softmax_type", "glu_linear_offset", "moe_layer_freq"),
+            *("activation_func_clamp_value", "moe_shared_expert_intermediate_size", "moe_shared_expert_gate"),
+            *(f"moe_router_{key}" for key in ("pre_softmax", "score_function", "num_groups", "group_topk", "dtype")),
+            *(f"moe_router_{key}" for key in ("topk_scaling_factor", "enable_expert_bias", "bias_update_rate")),
         )
-        return TransformerConfig(
+        if is_latent := given.get("multi_latent_attention"):
+            same += tuple(MLATransformerConfig.__annotations__)
+        gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+        gelu = (
+            gelu if given.get("openai_gelu") else quick_gelu if given.get("quick_geglu") else torch.nn.functional.gelu
+        )
+        config = (MLATransformerConfig if is_latent else TransformerConfig)(
             **{key: given[key] for key in same if key in given},
             num_query_groups=args.num_query_groups if args.group_query_attention else None,
             num_moe_experts=args.num_experts,
             num_layers_in_first_pipeline_stage=given.get("decoder_first_pipeline_num_layers"),
             num_layers_in_last_pipeline_stage=given.get("decoder_last_pipeline_num_layers"),
-            gated_linear_unit=args.swiglu,
-            activation_func=torch.nn.functional.silu if args.swiglu else torch.nn.functional.gelu,
+            gated_linear_unit=any(map(given.get, ("swiglu", "quick_geglu", "gated_linear_unit"))),
+            activation_func=torch.nn.functional.silu if args.swiglu else gelu,
             bias_activation_fusion=args.bias_gelu_fusion,
             moe_router_load_balancing_type="none",
             pipeline_dtype=args.params_dtype,
             use_cpu_initialization=True,
             finalize_model_grads_func=finalize_model_grads,
         )
+        vars(config).update({key: value for key, value in given.items() if key.startswith("yarn_")})
+        return config
 
     def _model(self, stage):
         args, virtual = self.args, {"ignore_virtual": False, "vp_stage": stage}
-        return GPTModel(
+        if args.num_experts:
+            spec = get_gpt_decoder_block_spec(self.config, False, args.normalization, vp_stage=stage)
+        else:
+            spec = get_gpt_layer_local_spec(qk_layernorm=args.qk_layernorm, normalization=args.normalization)
+        model = GPTModel(
             self.config,
-            get_gpt_layer_local_spec(
-                args.num_experts, qk_layernorm=args.qk_layernorm, normalization=args.normalization
-            ),
+            spec,
             args.padded_vocab_size,
             args.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(**virtual),
@@ -134,8 +153,10 @@ class Run:
             rotary_base=getattr(args, "rotary_base", 10000),
             rope_scaling=getattr(args, "use_rope_scaling", False),
             rope_scaling_factor=getattr(args, "rope_scaling_factor", 8.0),
+            rotary_percent=getattr(args, "rotary_percent", 1.0),
             vp_stage=stage,
         )
+        return megatron_layers.as_bridge_builds(model, getattr(args, "ckpttool_config", {}).get("model_type", ""))
 
     def _build_optimizer(self):
         args, zero = self.args, self.args.use_distributed_optimizer
@@ -250,6 +271,15 @@ def logits(folder, vocabulary):
 def losses(folder, vocabulary, **overrides):
     run = Run(folder, True, overrides)
     return [run.step(run.common["iteration"] + number, vocabulary) for number in range(3)]
+
+
+def logits_and_losses(folder, vocabulary):
+    """The logits of the first batch only without a pipeline."""
+    run, found = Run(folder, True, {}), None
+    if run.args.pipeline_model_parallel_size == 1:
+        with torch.no_grad():
+            found = run.models[0](*run.inputs(batch(0, vocabulary)), runtime_gather_output=True).tolist()
+    return found, [run.step(run.common["iteration"] + number, vocabulary) for number in range(3)]
 
 
 def saved_again(folder, destination, metadata, **overrides):

@@ -12,12 +12,13 @@ from ...engine.tables import parse_table, read_toml
 from ...errors import UsageError, unknown_choice
 from .family import HF as HF
 from .family import Family as Family
+from .spec import Arg as Arg
 from .spec import Naming as Naming
 from .spec import Spec
 
 GROUP, PATH_VARIABLE = "ckpttool.architectures", "CKPTTOOL_ARCHITECTURES"
 _SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
-_ROWS = ("modules", "layer", "args")
+_ROWS = ("modules", "layer", "args", "scalings")
 
 
 def find_family(model_type: object) -> Family | None:
@@ -69,11 +70,17 @@ def _read(name: str, variants: tuple[str, ...] = ()) -> tuple[dict[str, Any], li
         raise unknown_choice(f"family that {variants[-1]}.toml extends", name, _SHIPPED)
     try:
         table = dict(_parse_file(path))
-        if (parent := table.pop("extends", None)) in (name, *variants):
-            raise ValueError(f"`extends` leads back to {parent}")
-        inherited, lineage = _read(str(parent), (*variants, name)) if parent else ({}, [])
+        extended = table.pop("extends", [])
+        parents = list(map(str, extended if isinstance(extended, list) else [extended]))
+        if circular := {name, *variants}.intersection(parents):
+            raise ValueError(f"`extends` leads back to {circular.pop()}")
+        inherited, lineage = _read(parents[0], (*variants, name)) if parents else ({}, [])
+        for part in parents[1:]:
+            if (file := _file_of(part)) is None:
+                raise unknown_choice(f"part that {name}.toml extends", part, _SHIPPED)
+            inherited = _merge(inherited, _parse_file(file))
         inherited.pop("class_name", None)
-        return _merge(inherited, table), [*lineage, name]
+        return _merge(inherited, table), [*lineage, *parents[1:], name]
     except ValueError as error:
         raise UsageError(f"the family file is not valid: {error}", file=path) from error
 

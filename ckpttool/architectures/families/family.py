@@ -34,18 +34,23 @@ class Mapping(NamedTuple):
     steps: Sequence[Step]
     module: Module
 
+    @property
+    def has_experts(self) -> bool:
+        return self.module.stacked or "{expert}" in self.name
+
 
 class Family:
     def __init__(self, model_type: str, base: str, spec: Spec) -> None:
         """`base` is the type that it is a variant of, or its own."""
         self.model_type, self.base, self.spec = model_type, base, spec
-        self.namings = {HF: Naming(spec.layer_prefix, rules={base: {}}), **spec.namings}
+        self.namings = {HF: Naming(spec.layer_prefix, rules={base: {}} if spec.lends_names else {}), **spec.namings}
         self._modules = {**spec.modules, **{spec.layer_prefix + name: module for name, module in spec.layer.items()}}
         self.mappings = {name: list(self._mappings(name, naming)) for name, naming in spec.namings.items()}
         self.mappings[HF] = [Mapping(name, (name,), (), module) for name, module in self._modules.items()]
         for name, mappings in self.mappings.items():
             roles = {mapping.module.role for mapping in mappings}
-            needed = ("embedding", "head", "mlp_output", *(() if "qkv" in roles else ("key", "attention_output")))
+            attention = () if roles & {"qkv", "latent"} else ("key", "attention_output")
+            needed = ("embedding", "head", "mlp_output", *attention)
             if absent := [role for role in needed if role not in roles]:
                 raise UsageError(f"its {name} names need a module with the role {absent[0]}")
 
@@ -66,7 +71,8 @@ class Family:
                 for hf_name in hf_names:
                     if hf_name not in self._modules:
                         raise unknown_choice(f"module for {where}", hf_name, self._modules)
-                    if used[hf_name] > 1 or NUMBER.findall(hf_name) != NUMBER.findall(prefix + name):
+                    theirs = NUMBER.findall(hf_name) + ["expert"] * self._modules[hf_name].stacked
+                    if used[hf_name] > 1 or theirs != NUMBER.findall(prefix + name) + ["expert"] * row.stacked:
                         raise UsageError(f"{where} must be alone in holding {hf_name}, and have its {{...}} numbers")
                 module = _combine([self._modules[hf_name] for hf_name in hf_names], row, where)
                 yield Mapping(prefix + name, hf_names, row.steps, module)
@@ -88,4 +94,5 @@ def _combine(sources: list[Module], row: Row, where: str) -> Module:
     if count != 1:
         raise UsageError(f"{where} has {count} tensors, so it needs a `fuse` step with {count} parts")
     role = next((source.role for source in sources if source.role), None)
-    return replace(module, role=role, pad=module.pad and row.pad)
+    holds = sum(source.holds for source in sources)
+    return replace(module, role=role, pad=module.pad and row.pad, stacked=row.stacked, holds=holds)

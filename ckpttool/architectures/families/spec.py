@@ -9,7 +9,8 @@ from ...engine.tables import Table
 from ..steps import Step
 
 Parallelism = Literal["column", "row"]
-Role = Literal["embedding", "positions", "head", "qkv", "key", "attention_output", "mlp_input", "mlp_output"]
+Role = Literal["embedding", "positions", "head", "qkv", "key", "latent", "attention_output", "mlp_input", "mlp_output"]
+Form = Literal["whole", "opposite", "inverse_root", "window", "windowed_layers", "dense_layers", "first_dense_layers"]
 
 
 class Module(Table):
@@ -21,12 +22,17 @@ class Module(Table):
     pad: bool = False
     stage: Literal["first", "last"] | None = None
     optional: bool = False
+    stacked: bool = False
+    holds: int = 1
+    inputs: str | None = None
+    length: str | None = None
 
 
 class Row(Table):
     hf: Sequence[str]
     steps: Sequence[Step] = ()
     pad: bool = True
+    stacked: bool = False
 
 
 class Arg(Table):
@@ -36,6 +42,24 @@ class Arg(Table):
     also: Sequence[str] = ()
     also_keys: Sequence[str] = ()
     read: bool = True
+    form: Form | None = None
+    period: int = 1
+    times: str | None = None
+    only_with: Mapping[str, Any] = {}
+    unset: Any = None
+    null: bool = False
+
+
+class Scaling(Table):
+    when: Mapping[str, Any] = {}
+    args: Mapping[str, Arg] = {}
+    built_in: Mapping[str, Any] = {}
+    requires: str = "True"
+
+
+class Requirement(Table):
+    that: str
+    otherwise: str
 
 
 class Naming(Table):
@@ -50,6 +74,10 @@ class Naming(Table):
     args: Mapping[str, Arg] = {}
     fixed_args: Mapping[str, Any] = {}
     neutral_args: Mapping[str, Any] = {}
+    scalings: Mapping[str, Scaling] = {}
+    requires: Mapping[str, Requirement] = {}
+    implementation: str | None = None
+    note: str | None = None
 
 
 class Config(Table):
@@ -57,6 +85,8 @@ class Config(Table):
     keys: Sequence[str] = ()
     omit: Sequence[str] = ()
     switches: Mapping[str, str] = {}
+    defaults: Mapping[str, Any] = {}
+    null: Sequence[str] = ()
     default_eos_token_id: int | None = None
 
 
@@ -68,6 +98,8 @@ class Spec(Table):
     layer: Mapping[str, Module]
     derived: Sequence[str] = ()
     needs_biases: bool = False
+    lends_names: bool = True
+    prediction_layers: str | None = None
     config: Config = field(default_factory=Config)
     supports: Mapping[str, Sequence[Any]] = {}
     namings: Mapping[str, Naming] = {}

@@ -71,6 +71,9 @@ def known_family(checkpoint: Checkpoint) -> Architecture | None:
     if "quantization_config" in checkpoint.config or checkpoint.packed:
         return None
     family = find_family(checkpoint.config.get("model_type"))
+    # Where layers may differ from each other, the catalogue knows better.
+    if family and not family.spec.lends_names and checkpoint.naming is None:
+        return None
     if found := recognise(checkpoint):
         return found if found.naming != HF or found.family is family else None
     # A model that lacks one of the tensors that it is recognised by still has most of the others.
