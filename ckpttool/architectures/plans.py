@@ -52,8 +52,10 @@ class Plan:
         self.model_type = str(checkpoint.config["model_type"])
         self.shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
         self._later = [model for model in models[1:] if _has_plan(model)][:1]
-        self.model = models[0] if _has_plan(models[0]) else next(iter(self._later), models[0])
-        self.live = live_targets(self.model, self.shapes)
+        self.model, self.live = models[0], live_targets(models[0], self.shapes)
+        for model in () if _has_plan(self.model) else self._later:
+            if len(live := live_targets(model, self.shapes)) >= len(self.live):
+                self.model, self.live = model, live
         self.has_plan = _has_plan(self.model)
         self._rules: dict[tuple[str, tuple[int, ...]], TensorRule | str] = {}
 

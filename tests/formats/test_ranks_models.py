@@ -177,6 +177,16 @@ def test_a_tower_goes_first_and_is_not_cut_by_the_language_models_plan(tmp_path)
     run("diff", tmp_path / "in", tmp_path / "out")
 
 
+def test_an_old_config_that_gives_its_tower_the_whole_models_type(tmp_path):
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": 48, "num_heads": 2, "patch_size": 2}
+    config = transformers.Qwen2VLConfig(vision_config=vision, text_config={**LLAMA, **SMALL})
+    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(tmp_path / "in")
+    old = {"transformers_version": "4.46.3", "vision_config": {**vision, "model_type": "qwen2_vl"}}
+    edit(tmp_path / "in" / "config.json", **old)
+    run("reshard", tmp_path / "in", tmp_path / "out", "--tp", "2", "--pp", "2")
+    assert rank(tmp_path / "out", 3)["model.layers.1.self_attn.q_proj.weight"].shape == (24, 48)
+
+
 def test_version_2_gives_back_what_torch_saved(tmp_path):
     run("convert", FIXTURES / "own-v2" / "ranks", tmp_path / "back.pt")
     original, back = torch.load(FIXTURES / "own-v2" / "original.pt"), torch.load(tmp_path / "back.pt")

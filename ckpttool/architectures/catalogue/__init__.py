@@ -140,7 +140,8 @@ def _with_parts(record: Record, config: Mapping[str, Any]) -> ModelClass | None:
     model = ModelClass(record.name, record.releases, record.entry, config)
     for prefix, (path, usual_type, usual_class) in model.parts():
         model_type = model.setting(f"{path}model_type")
-        if isinstance(model_type, str) and model_type != usual_type:
+        # Older releases give a tower's config the whole model's type.
+        if isinstance(model_type, str) and model_type not in (usual_type, config.get("model_type")):
             ending = "ForCausalLM" if usual_class.endswith("ForCausalLM") else "Model"
             able = [
                 r for r in look_up(model_type).records if r.name.endswith(ending) and record.releases[-1] in r.releases
