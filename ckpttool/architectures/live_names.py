@@ -154,6 +154,11 @@ def _cut(row: Conversion, count: int, sizes: list[int] | None, tensors: list[Ten
     if row.how == "experts":
         experts, rows, columns = tensor.shape
         tensor = tensor.reshape(experts * rows, columns)
+    if row.how == "split":
+        # As torch.chunk cuts. The loader only joins them again.
+        size = -(-tensor.shape[0] // count)
+        if (rest := tensor.shape[0] - size * (count - 1)) > 0:
+            return tensor.split([*[size] * (count - 1), rest])
     if tensor.shape[0] % count:
         raise ValueError(f"its rows are not {count} parts of one size")
     return tensor.chunk(count)

@@ -124,12 +124,10 @@ def _as_state_dict(live: Checkpoint, report: Report) -> Checkpoint:
         frozen = (name for name, node in model.nodes.items() if node.get("kind") == "frozen")
         unsaved = [name for name in frozen if any(re.search(pattern, name) for pattern in model.entry["optional"])]
         present = set(map(template_of, names))
-        # The catalogue does not say which items of two lists are tied.
-        unsaved += [a for a, owner, when in model.ties() if "#" in a and when is True and owner in present]
         if absent := [name.replace("#", "N") for name in unsaved if name not in present]:
             report.lose(
                 f"the loader asks for {shorten(absent, 2)}, which transformers does not save",
-                "The model computes or ties them, so a load that allows missing keys is right.",
+                "The model computes them, so a load that allows missing keys is right.",
             )
     orders = parameter_orders(live) if live.ties else []
     return with_owners(live, (orders[0].first_names or {}).values()) if orders else live

@@ -59,3 +59,9 @@ def test_an_export_has_the_names_that_transformers_saves(root, kind, tmp_path):
     ckpttool.convert(root / kind / "for-zero3", tmp_path / "hf", to="hf", sync=False)
     saved = ckpttool.open(root / kind / FIRST / "model.safetensors")
     assert ckpttool.open(tmp_path / "hf").weights.keys() == saved.weights.keys()
+
+
+@pytest.mark.usefixtures("losses")
+def test_verify_takes_an_output_for_its_source(root, kind):
+    result = ckpttool.verify(root / kind / FIRST, against=root / kind / "for-zero3")
+    assert result.ok, result.reason

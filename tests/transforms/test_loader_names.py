@@ -6,7 +6,7 @@ from support import run
 import ckpttool
 from ckpttool import Checkpoint
 from ckpttool.adapter import Group, Optimizer, RefusedError, dtypes, full
-from ckpttool.architectures import weight_kinds
+from ckpttool.architectures import weight_kinds, with_saved_names
 
 EXPERTS = "model.layers.0.mlp.experts"
 APART = [f"{EXPERTS}.{number}.{part}_proj.weight" for number in range(2) for part in ("gate", "up", "down")]
@@ -101,3 +101,9 @@ def test_what_transformers_never_saves_is_missed(tmp_path):
     source = trained(["model.shared.weight"], model_type="marian", architectures=["MarianMTModel"])
     with pytest.raises(RefusedError, match="embed_positions"):
         written(source, tmp_path / "out", to="dcp")
+
+
+def test_rows_that_do_not_divide_are_saved_as_torch_chunks_them():
+    live = Checkpoint({"model.layers.0.linear_attn.conv1d.weight": full(dtypes.FLOAT32, (8, 1, 4), 1)})
+    live.config = {"model_type": "olmo_hybrid"}
+    assert [tensor.shape[0] for tensor in with_saved_names(live).weights.values()] == [3, 3, 2]

@@ -128,7 +128,10 @@ def _state_differences(first: RunRecord, second: RunRecord, tolerance: Tolerance
             if not gap <= allowed:
                 yield name, f"{label} differs by {gap / (sizes[name] or gap):.2g} of its norm"
     for name, count in first.counts.items():
-        if second.counts.get(name) != count:
+        # ZeRO counts the steps of a parameter that no gradient reaches, and PyTorch does not.
+        squares = (record.values.get("exp_avg_sq", {}).get(name) for record in (first, second))
+        is_idle = 0 in (count, second.counts.get(name)) and not any(s is not None and s.any() for s in squares)
+        if second.counts.get(name) != count and not is_idle:
             yield name, f"the optimizer's step count of {name} is {count} against {second.counts.get(name)}"
 
 
