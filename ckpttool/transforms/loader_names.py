@@ -60,9 +60,7 @@ class NamesInMemory(Transform):
         if target.is_model_folder and is_adapter_alone(checkpoint.with_aliases()):
             # PEFT's loader puts the adapter's name back by itself.
             return rename_weights(checkpoint, saved_adapter_name)
-        # A script's model may be its own, whatever its config says.
-        is_settled = _is_from_memory(checkpoint) or checkpoint.format == target.name
-        if checkpoint.naming or (is_settled and not (self.version or target.is_model_folder)):
+        if checkpoint.naming or (_keeps_its_names(checkpoint, target) and not (self.version or target.is_model_folder)):
             return checkpoint
         source = _recorded_version(checkpoint)
         version = self.version or source or _likely_version(checkpoint)
@@ -91,18 +89,20 @@ class NamesInMemory(Transform):
 class AdapterInMemory(Transform):
     """For a target that leaves adapter_config.json behind, and with it what tells the names in memory."""
 
+    format: str
     changes = "storage"
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         names = checkpoint.with_aliases()
-        if not is_adapter_alone(names) or any(saved_adapter_name(name) != name for name in names):
+        is_saved = is_adapter_alone(names) and all(saved_adapter_name(name) == name for name in names)
+        if not is_saved or checkpoint.format == self.format:
             return checkpoint
         report.add("note", "the adapter has the names that PEFT holds in memory; load it with ignore_frozen_params")
         return rename_weights(checkpoint, live_adapter_names(checkpoint).__getitem__)
 
 
 def adapter_names(target: Format) -> list[Transform]:
-    return [AdapterInMemory()] if target.loads == "live" and "files" not in target.keeps else []
+    return [AdapterInMemory(target.name)] if target.loads == "live" and "files" not in target.keeps else []
 
 
 def loader_names(target: Format, with_state: bool, options: Mapping[str, Any]) -> list[Transform]:
@@ -136,6 +136,12 @@ def _as_state_dict(live: Checkpoint, report: Report) -> Checkpoint:
 def _recorded_version(checkpoint: Checkpoint) -> int | None:
     adapters = (adapter for name, adapter in registry.formats().items() if name in checkpoint.native)
     return next(filter(None, (adapter.transformers_of(checkpoint) for adapter in adapters)), None)
+
+
+def _keeps_its_names(checkpoint: Checkpoint, target: Format) -> bool:
+    """A script's model may be its own, whatever its config says. And a model with no state is not one to resume."""
+    is_export = target.loads == "live to resume" and not checkpoint.has_state
+    return is_export or _is_from_memory(checkpoint) or checkpoint.format == target.name
 
 
 def _is_from_memory(checkpoint: Checkpoint) -> bool:

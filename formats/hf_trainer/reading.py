@@ -18,7 +18,14 @@ from ckpttool.adapter import (
     faults,
     unwrapped_names,
 )
-from ckpttool.architectures import LiveNames, config_ties, has_separate_experts, saved_adapter_name, tie
+from ckpttool.architectures import (
+    LiveNames,
+    config_ties,
+    has_separate_experts,
+    saved_adapter_name,
+    tie,
+    version_in_memory,
+)
 
 from ..codecs.model_folder import ADAPTER_FILES, read_companions
 from ..torch.container import load_file
@@ -122,7 +129,9 @@ def _views(stored: Checkpoint, config: Mapping[str, Any], versions: tuple[int, i
 
     The config's version may be that of the base model. Weights stored under live names settle it.
     """
-    forms = ((version, LiveNames(stored, config, version).to_saved(stored)) for version in versions)
+    # A few saved names may happen to be another version's live ones.
+    held = version_in_memory(replace(stored, config=dict(config)))
+    forms = ((v, LiveNames(stored, config, v).to_saved(stored)) for v in versions if held in (v, None))
     shown, saved = next((form for form in forms if form[1] is not stored), (None, stored))
     checkpoint, views = _with_ties(saved, config), []
     for version in [shown] if shown else versions:

@@ -107,3 +107,9 @@ def test_rows_that_do_not_divide_are_saved_as_torch_chunks_them():
     live = Checkpoint({"model.layers.0.linear_attn.conv1d.weight": full(dtypes.FLOAT32, (8, 1, 4), 1)})
     live.config = {"model_type": "olmo_hybrid"}
     assert [tensor.shape[0] for tensor in with_saved_names(live).weights.values()] == [3, 3, 2]
+
+
+def test_a_model_with_no_state_keeps_its_saved_names_in_a_torch_file(tmp_path):
+    model = Checkpoint(trained(APART).weights, config={"model_type": "qwen3_moe"})
+    assert list(written(model, tmp_path / "model.bin").weights) == APART
+    assert list(written(model, tmp_path / "dcp", to="dcp").weights) == FUSED
