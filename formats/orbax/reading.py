@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
+from sys import intern
 from typing import Any
 
 from ckpttool.adapter import (
@@ -118,14 +119,18 @@ def _other_item(folder: Location) -> Tree:
     return {name: bytes_of(file.source()) for name, file in files.items()}
 
 
-def _leaves(folder: Location) -> tuple[dict[str, Any], dict[Path, dict[str, Any]]]:
+def _leaves(folder: Location) -> tuple[dict[str, Any], dict[Path, tuple[str, bool]]]:
+    """The settings of a tree, and each leaf's type and whether it is left unstored."""
     file = folder / TREE_METADATA
     if not file.exists() and "checkpoint" in folder.names():
         raise _too_old(folder)
     flags = dict.fromkeys(("use_ocdbt?", "use_zarr3?", "store_array_data_equal_to_fill_value?"), bool)
     metadata = expect(file.read_json(), {"tree_metadata": {str: _LEAF}, **flags}, file=file)
-    entries = metadata["tree_metadata"].values()
-    leaves = {tuple(str(part["key"]) for part in entry["key_metadata"]): entry["value_metadata"] for entry in entries}
+    entries, leaves = metadata.pop("tree_metadata").values(), {}
+    for entry in entries:
+        # Nothing of the parsed JSON is kept, as it takes kilobytes for each array.
+        keys, value = tuple(intern(str(part["key"])) for part in entry["key_metadata"]), entry["value_metadata"]
+        leaves[keys] = intern(value["value_type"]), bool(value.get("skip_deserialize"))
     if len({".".join(keys) for keys in leaves}) < len(entries) or () in leaves:
         raise faults.MALFORMED.error("two of its arrays have one name, or one has none", file=file)
     return metadata, leaves
@@ -144,16 +149,16 @@ def _read_tree(folder: Location, weights_only: bool) -> tuple[Tree, list[Path]]:
     # Without this key, plain zarr cannot tell a lost chunk from an omitted one. OCDBT's index is checksummed.
     stores_fill = metadata.get("store_array_data_equal_to_fill_value")
     omits_fill = stores_fill is False or (stores_fill is None and bool(is_ocdbt))
-    texts = (folder / "_strings.json").read_json() if any(v["value_type"] == "string" for v in leaves.values()) else {}
+    texts = (folder / "_strings.json").read_json() if any(kind == "string" for kind, _ in leaves.values()) else {}
     tree: Tree = {}
-    for keys, leaf in leaves.items():
-        name, kind, value = ".".join(keys), leaf["value_type"], None
+    for keys, (kind, is_unstored) in leaves.items():
+        name, value = ".".join(keys), None
         if weights_only and "opt_state" in keys:
             continue
         try:
             if kind == "string":
                 value = expect(texts.get(name), str, name, folder / "_strings.json")
-            elif not leaf.get("skip_deserialize"):
+            elif not is_unstored:
                 array = read_array(store, name, bool(metadata.get("use_zarr3")), omits_fill, folder)
                 value = item(array) if kind == "scalar" and not array.ndim else array
             elif kind not in _EMPTY:
