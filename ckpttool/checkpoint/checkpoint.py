@@ -180,6 +180,8 @@ class Checkpoint:
     """What the reader took off the front of the stored names, such as `module.`."""
     missing_optimizer: str | None = None
     """The path of optimizer state that the run had, but that was deleted."""
+    is_numbered_freely: bool = False
+    """The script chose the number in its name, which may be an epoch or a loop's index and not the step."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.format}, {self.path!r}, {len(self.weights)} weights, step {self.trainer.step})"

@@ -48,6 +48,8 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
     for name, (folder, is_tree) in items.items():
         if request.weights_only and (not is_tree or (is_named and is_optimizer_key(name))):
             continue
+        if name and not folder.names():
+            raise faults.FILE_MISSING.error("this item of the checkpoint is missing or empty", file=folder)
         if not is_tree:
             others[name] = _other_item(folder)
             continue
@@ -64,6 +66,7 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
         checkpoint.native.setdefault("orbax", {}).update(kept, **({"items": others} if others else {}))
     if checkpoint.trainer.step is None and "step" not in request.facts:
         checkpoint.trainer.step = folders.step_in_name(path)
+    checkpoint.is_numbered_freely = True
     checkpoint.details["items"] = ", ".join(items) or None
     return checkpoint
 
@@ -81,10 +84,8 @@ def _items(path: Location, metadata: dict[str, Any]) -> dict[str, tuple[Location
     if folders.is_tree(path) or isinstance(handlers, str):
         return {"": (path, True)}
     handlers = handlers or {}
-    for name in handlers:
-        if not (path / name).names():
-            raise faults.FILE_MISSING.error(f"{STEP_METADATA} lists this item, but it is missing", file=path / name)
-    found = {name: path / name for name in path.names() if name not in _OWN_FILES and (path / name).is_dir()}
+    present = (name for name in path.names() if name not in _OWN_FILES and (path / name).is_dir())
+    found = {name: path / name for name in sorted({*present, *handlers})}
     return {
         name: (folder, folders.is_tree(folder) or str(handlers.get(name)).endswith(_TREE_HANDLERS))
         for name, folder in found.items()

@@ -55,8 +55,10 @@ def interpret(
         checkpoint.trainer.step = count(rest.pop(min(steps, key=len)))
     checkpoint.trainer.epoch = next((number(rest[path]) for path in rest if path[-1] == "epoch"), None)
     parameters = Parameters(weights if states else {}, names)
+    # Looking the fact up would mark it as applied, and the core is to apply it.
+    assumed = dict(request.facts.items()).get("optimizer")
     for root, node in () if request.weights_only else states.items():
-        reader = StateReader(root, node, parameters, request.facts.get("optimizer"))
+        reader = StateReader(root, node, parameters, assumed)
         rest |= reader.rest
         _add_optimizers(checkpoint, reader, file)
     if rest:
@@ -77,9 +79,10 @@ def _add_optimizers(checkpoint: Checkpoint, reader: StateReader, file: object) -
             optimizer.rule["extra_steps"] = optimizer.step - trainer.step
         if trainer.learning_rate is None and optimizer.groups:
             trainer.learning_rate = optimizer.groups[0].settings.get("lr")
-        if optimizer.state and not optimizer.kind and (kind := optimizer.presumed_kind()):
-            message = f"optax does not record its optimizer; the state fits {kind}, and others that keep the same slots"
+        if optimizer.state and not (optimizer.kind or reader.assumed) and (kind := optimizer.presumed_kind()):
+            message = f"optax does not record its optimizer, so it is taken to be {kind}, whose slots it has"
             checkpoint.findings.append(faults.ASSUMED.finding(message, file=file))
+            optimizer.kind = kind
 
 
 def _entries(tree: Tree, path: Path) -> Iterator[tuple[Path, Any]]:

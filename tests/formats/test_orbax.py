@@ -71,6 +71,31 @@ def test_the_step_with_the_best_metric_is_kept(tmp_path):
     assert ckpttool.prune(folder, 1, order="step").plan[0].kept == "it may have the best loss"
 
 
+def test_folders_may_be_numbered_by_a_loop_from_zero(tmp_path):
+    for step in 1, 2:
+        writable_copy(ORBAX / f"run/checkpoint_000{step}", tmp_path / str(step - 1))
+    assert errors(tmp_path) == []
+    assert [entry.step for entry in ckpttool.prune(tmp_path, 1, order="step").to_delete] == [0]
+
+
+def test_the_weights_outlive_a_lost_item(tmp_path):
+    folder = writable_copy(ORBAX / "run/checkpoint_0002", tmp_path / "save")
+    shutil.rmtree(folder / "data")
+    run("convert", folder, tmp_path / "out.safetensors")
+    assert ckpttool.open(tmp_path / "out.safetensors").weights.keys() == {"dense.bias", "dense.kernel", "value"}
+
+
+def test_pytorch_resumes_with_adams_step(tmp_path):
+    import torch
+
+    facts = {"learning_rate": 0.1, "adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8, "weight_decay": 0}
+    ckpttool.convert(ORBAX / "run", tmp_path / "out.pt", with_state=True, assume=facts)
+    saved = torch.load(tmp_path / "out.pt")
+    optimizer = torch.optim.AdamW(map(torch.nn.Parameter, saved["model"].values()))
+    optimizer.load_state_dict(saved["optimizer"])
+    assert [entry["step"] for entry in optimizer.state.values()] == [2, 2, 2]
+
+
 def test_flax_files_make_a_run():
     assert [entry.step for entry in ckpttool.list_run(ORBAX / "msgpack").checkpoints] == [1, 2]
 
@@ -156,6 +181,12 @@ def read(tree, **facts):
 def test_a_slot_has_pytorchs_name_only_where_it_means_the_same(state, slots, kind):
     (optimizer,) = read({"step": 8, "params": PARAMS, "opt_state": state}).optimizers
     assert (list(optimizer.state["dense.kernel"]), optimizer.presumed_kind()) == (slots, kind)
+
+
+def test_the_user_names_the_optimizer():
+    assert ckpttool.open(ORBAX / "run").optimizers[0].kind == "adamw"
+    for kind in "adam", "radam", "adamax":
+        assert ckpttool.open(ORBAX / "run", assume={"optimizer": kind}).optimizers[0].kind == kind
 
 
 def test_adamax_has_adams_fields():

@@ -49,7 +49,7 @@ def merge_optimizers(optimizers: Sequence[Optimizer]) -> Optimizer | None:
 def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
     """Another framework's optimizer with the slot values, and the step per parameter, that PyTorch's read."""
     rule, state = dict(optimizer.rule), {name: dict(slots) for name, slots in optimizer.state.items()}
-    counts_steps = optimizer.kind in KINDS and optimizer.kind != "sgd"
+    counts_steps = (kind := optimizer.presumed_kind()) in KINDS and kind != "sgd"
     scale = rule.pop("momentum_scale", 1)
     if not scale:
         report.lose("the momentum was scaled by a learning rate that is zero or unknown, so it cannot be converted")

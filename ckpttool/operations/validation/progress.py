@@ -49,7 +49,7 @@ def _may_be_skipped(checkpoint: Checkpoint, count: int, step: int) -> bool:
 
 def _step_in_name(opened: Opened, step: int) -> Iterator[Finding]:
     numbers = {int(number) for number in _NUMBER.findall(opened.path.name)}
-    if step in numbers or not numbers:
+    if step in numbers or not numbers or opened.checkpoint.is_numbered_freely:
         return
     # Only a framework's own naming says that a number is a step.
     parent, name = opened.path.parent, opened.path.name
