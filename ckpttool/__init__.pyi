@@ -6,6 +6,7 @@ from .errors import InternalError as InternalError
 from .errors import RefusedError as RefusedError
 from .errors import UnsupportedError as UnsupportedError
 from .errors import UsageError as UsageError
+from .operations.averaging import average as average
 from .operations.cataloguing import catalogue as catalogue
 from .operations.convert import convert as convert
 from .operations.convert import reshard as reshard

@@ -28,6 +28,12 @@ UNRECOGNISED = Rule(
     "`ckpttool formats` lists what can be read; --from forces one.",
 )
 MALFORMED = Rule("malformed", "error", "A file breaks the rules of its format.", COPY_AGAIN)
+QUANTIZED_BROKEN = Rule(
+    "quantized-broken",
+    "error",
+    "A quantized weight lacks a part, or its parts do not fit one another or the config.",
+    "Copy the checkpoint again, and use the config that it was saved with.",
+)
 OVER_LIMIT = Rule(
     "over-limit", "error", "A size, count or depth is far beyond any real checkpoint.", "Do not trust this file."
 )

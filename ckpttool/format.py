@@ -132,6 +132,8 @@ class Format:
     """Whether `reshard` writes it for a source that has no sharded form of its own."""
     takes_template: bool = False
     """Whether it writes into the structure of an existing checkpoint, given by --template."""
+    quantizations: Sequence[str] = ()
+    """The values of --quantize that its writer applies itself, from `request.options["quantize"]`."""
     options: Sequence[Option] = ()
     member_patterns: Sequence[str] = ()
     """Globs for every entry that a folder of this format may hold. --force refuses a folder with any other."""

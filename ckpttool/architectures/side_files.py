@@ -40,18 +40,18 @@ _BOOKKEEPING = (
 )
 
 
-def _matches(path: str, patterns: Sequence[str]) -> bool:
+def matches(path: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(path.partition("/")[0], pattern) for pattern in patterns)
 
 
 def is_bookkeeping(path: str) -> bool:
     """Whether the file is a record for people, on which neither the model nor a resume depends."""
-    return any(_matches(part, _BOOKKEEPING) for part in path.split("/"))
+    return any(matches(part, _BOOKKEEPING) for part in path.split("/"))
 
 
 def may_hold_state(path: str) -> bool:
     """Whether a resume may need the file: it is neither a model's, nor code, nor bookkeeping."""
-    return not (_matches(path, (*MODEL_FILES, "*.py", "*.sh")) or is_bookkeeping(path))
+    return not (matches(path, (*MODEL_FILES, "*.py", "*.sh")) or is_bookkeeping(path))
 
 
 def files_in(folder: Location, names: Iterable[str]) -> dict[str, Tensor]:
@@ -67,12 +67,12 @@ def with_files_beside(checkpoint: Checkpoint, config_file: Location, report: Rep
     """Add what the checkpoint lacks from the model folder that a given config.json lies in."""
     folder = config_file.parent
     # A tokenizer's files belong together, so they never come from two places.
-    has_tokenizer = any(_matches(name, TOKENIZER_FILES) for name in checkpoint.files)
+    has_tokenizer = any(matches(name, TOKENIZER_FILES) for name in checkpoint.files)
     patterns = [*_INFERENCE_FILES, *(() if has_tokenizer else TOKENIZER_FILES)]
     configs = (config_file, *folder.glob("tokenizer_config.json"), *folder.glob("*processor_config.json"))
     if any("auto_map" in file.read_json() for file in configs):
         patterns.append("*.py")
-    found = files_in(folder, (name for name in folder.names() if _matches(name, patterns)))
+    found = files_in(folder, (name for name in folder.names() if matches(name, patterns)))
     added = {name: data for name, data in found.items() if name not in checkpoint.files}
     if added:
         report.add("note", f"{shorten(added, 6)} come from {folder}, beside --config")

@@ -20,6 +20,7 @@ _COMMANDS = {
     "inspect": "inspect",
     "convert": "convert",
     "reshard": "convert",
+    "average": "convert",
     "validate": "validate",
     "diff": "diff",
     "verify": "verify",

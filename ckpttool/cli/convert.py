@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
@@ -14,15 +15,27 @@ from ..text import format_size, pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table
 
-_writing = options.combine(
+_paths = options.combine(
     click.argument("source", metavar="SRC", type=options.PATH),
     click.argument("destination", metavar="DST", type=options.PATH),
+)
+_writing = options.combine(
     click.option("--to", metavar="FORMAT", shell_complete=options.format_names, help="The format to write."),
     click.option(
         "--with-state/--weights-only", default=None, help="Keep or leave training state (default: by format)."
     ),
     click.option("--dtype", metavar="TYPE", help="Cast float weights: fp32, bf16, fp16, ..."),
     click.option("--state-dtype", metavar="TYPE", help="Cast the optimizer's moments too."),
+    click.option("--merge-lora", is_flag=True, help="Merge the LoRA adapter into its base model."),
+    click.option("--base", type=options.PATH, help="For --merge-lora: the base model (default: the one it names)."),
+    click.option(
+        "--adapter-config",
+        type=options.PATH,
+        metavar="FILE",
+        help="For --merge-lora, if SRC lacks adapter_config.json.",
+    ),
+    click.option("--dequantize", is_flag=True, help="Write the real values of quantized weights."),
+    click.option("--quantize", metavar="SCHEME", help="Quantize: fp8 for a model folder, or one of the format's own."),
     click.option("--names", metavar="SCHEME", help="The naming for a container: hf, torch, megatron, llmc or meta."),
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only the weights that match. Repeatable."),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the weights that match. Repeatable."),
@@ -58,6 +71,7 @@ _degrees = options.combine(
 
 
 @click.command("convert")
+@_paths
 @_writing
 def convert_command(**arguments: Any) -> None:
     """Write a checkpoint in another format.
@@ -72,6 +86,7 @@ def convert_command(**arguments: Any) -> None:
 
 @click.command("reshard")
 @_degrees
+@_paths
 @_writing
 def reshard_command(**arguments: Any) -> None:
     """Write a checkpoint for another parallel layout.
@@ -84,6 +99,27 @@ def reshard_command(**arguments: Any) -> None:
       ckpttool reshard run/ resume/ --dp 3 --zero 2
     """
     _run(ckpttool.reshard, **arguments)
+
+
+def _numbers(_context: click.Context, _option: click.Parameter, text: str | None) -> list[float] | None:
+    return None if text is None else [click.FLOAT(part.strip()) or 0.0 for part in text.split(",")]
+
+
+@click.command("average")
+@click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=options.PATH)
+@click.option("--out", required=True, type=options.PATH, metavar="DST", help="Where to write the mean.")
+@click.option("--last", type=int, metavar="N", help="Take the last N sources, or the last N saves of a run folder.")
+@click.option("--weights", metavar="A,B,...", callback=_numbers, help="How much each counts (default: equally).")
+@_writing
+def average_command(sources: tuple[str, ...], **arguments: Any) -> None:
+    """Write the mean of several saves of one model.
+
+    \b
+    Examples:
+      ckpttool average run/ --last 5 --out soup/
+      ckpttool average base/ tuned/ --weights 0.3,0.7 --out mixed/ --dtype bf16
+    """
+    _run(partial(ckpttool.average, *sources), **arguments)
 
 
 def _run(write: Callable[..., Conversion], as_json: bool, no_sync: bool, **arguments: Any) -> None:

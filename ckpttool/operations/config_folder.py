@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ..checkpoint.checkpoint import Checkpoint
@@ -21,9 +21,9 @@ def config_file(config: object) -> Location | None:
     return path / "config.json" if path.is_dir() else path if path.name == "config.json" else None
 
 
-def saved_with_config(source: Checkpoint, file: Location | None) -> Iterator[Checkpoint]:
-    """The models whose weights were saved together with their config: the source, and the one beside --config."""
-    yield as_read(source)
+def saved_with_config(sources: Iterable[Checkpoint], file: Location | None) -> Iterator[Checkpoint]:
+    """The models whose weights were saved together with their config: the sources, and the one beside --config."""
+    yield from map(as_read, sources)
     if file:
         with suppress(CkptError):
             yield open_sound(file.parent, metadata_only=True).checkpoint

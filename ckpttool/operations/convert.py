@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -28,6 +29,7 @@ from ..transforms.selection import Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
+from .edits import quantization, real_weights
 from .facts import given_facts, require_used
 from .integrity import replica_checks
 from .opening import Opened, adopt, open_model, open_sound
@@ -67,6 +69,11 @@ def convert(
     with_state: bool | None = None,
     dtype: str | None = None,
     state_dtype: str | None = None,
+    merge_lora: bool = False,
+    base: PathLike | Checkpoint | None = None,
+    adapter_config: PathLike | None = None,
+    dequantize: bool = False,
+    quantize: str | None = None,
     names: str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
@@ -99,13 +106,16 @@ def convert(
     """
     resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
     target_path, options = locate(str(destination)), registry.given_options(options)
+    if (merge_lora or quantize) and with_state:
+        raise UsageError("a merged or quantized model has no training state", remedy="Leave out --with-state.")
+    with_state = False if merge_lora or quantize else with_state
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
     if isinstance(source, Checkpoint):
         opened = adopt(source, given_facts(config, assume))
     else:
         wants_state = (named is None or named.state == "by default") if with_state is None else with_state
         opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
-    target = named or _default_target(opened, target_path, layout)
+    target = named or _default_target(opened, target_path, layout, with_state)
     _require_supported(target, with_state, template is not None, names, options)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
@@ -113,11 +123,14 @@ def convert(
     if opened.damage and dtype and widens(opened.checkpoint, dtype):
         report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
     template_path, config_path = None if template is None else locate(template), config_file(config)
+    if quantize in target.quantizations:
+        options["quantize"] = quantize
     request = WriteRequest(
         target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
-    )._replace(saved_with_config=partial(saved_with_config, opened.checkpoint, config_path))
+    )
 
     steps = [*transforms, Unwrap()] if unwrap else [*transforms]
+    steps += real_weights(opened.checkpoint, dequantize, merge_lora, base, adapter_config, unrounded=bool(dtype))
     if include or exclude:
         steps.append(Select(include, exclude, state))
     edits = len(steps)
@@ -134,6 +147,9 @@ def convert(
     # For a model that has transformers' names already, --names asks a container for the saved ones.
     if not (names and target.is_container and opened.checkpoint.naming is None) or "transformers" in options:
         steps += loader_names(target, state, options)
+    steps += quantization(quantize, target)
+    others = [other for step in steps for other in step.inputs]
+    request = request._replace(saved_with_config=partial(saved_with_config, [opened.checkpoint, *others], config_path))
 
     def plan_write(source: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
         selection = apply_transforms(source, steps[:edits], report)
@@ -146,7 +162,7 @@ def convert(
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
     given = None if isinstance(source, Checkpoint) else locate(source)
     inputs = [opened._replace(checkpoint=replace(opened.checkpoint, replicas=checkpoint.replicas))]
-    inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or not given else []
+    inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or others or not given else []
     checks: list[Check] = []
     for each in inputs:
         with faults.attribute_errors(each.path):
@@ -208,8 +224,12 @@ def _by_extension(destination: Location) -> Format | None:
     return next((adapter for adapter in registry.formats().values() if name.endswith(tuple(adapter.extensions))), None)
 
 
-def _default_target(opened: Opened, destination: Location, layout: Layout | None) -> Format:
+def _default_target(opened: Opened, destination: Location, layout: Layout | None, with_state: bool | None) -> Format:
     if layout is None:
+        is_model = with_state is False or not (with_state or opened.checkpoint.has_state)
+        # A model's name may end like a version, as in llama-3.1-8b, but no extension has a dash or starts with a digit.
+        if is_model and not re.search(r"\.[A-Za-z]\w*$", destination.name):
+            return next(a for a in registry.formats().values() if a.is_model_folder and a.state == "never")
         writable = ", ".join(name for name, adapter in registry.formats().items() if adapter.can_write)
         raise UsageError(
             "its name does not say which format to write", file=destination, remedy=f"Pass --to: {writable}."

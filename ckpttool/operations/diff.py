@@ -20,6 +20,7 @@ from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
 from ..engine.runner import Progress, Resources, run
 from ..errors import CkptError, RefusedError, UsageError
+from ..quantization import method_of, real_values, settings_of
 from ..report import Report
 from ..tensors.tensor import Tensor, zeros
 from ..text import pluralize, shorten
@@ -91,6 +92,11 @@ def compare(
     remarks = outcome.remarks
     if weights_only:
         a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
+    if settings_of(a.config) != settings_of(b.config) or a.weights.keys() != b.weights.keys():
+        methods, (a, b) = [method_of(side.config) for side in (a, b)], map(real_values, (a, b))
+        for label, method, side in zip("AB", methods, (a, b), strict=True):
+            if method and not method_of(side.config):
+                remarks.append(f"{label} is quantized by {method}, and its real values were compared")
     compare_configs(a, b, outcome, weights_only=weights_only, any_dtype=bool(atol or rtol))
     compare_files(a, b, outcome, resources, weights_only=weights_only)
     a, b = _in_common_names(a, b, outcome)

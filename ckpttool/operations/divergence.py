@@ -15,6 +15,7 @@ from ..engine.jobs import Check, Job, collect_findings
 from ..engine.runner import Resources, run
 from ..findings import Finding
 from ..tensors import dtypes
+from ..tensors.elementwise import checks_itself
 from ..tensors.inert import walk
 from ..tensors.tensor import Tensor
 
@@ -79,5 +80,5 @@ def _finite_checks(weights: dict[str, Tensor]) -> list[Check]:
     return [
         Check(Job(Count((), (), (), holes=False), [tensor]), partial(judge, name, tensor))
         for name, tensor in weights.items()
-        if tensor.dtype.is_float
+        if tensor.dtype.is_float and not checks_itself(tensor)
     ]

@@ -22,7 +22,7 @@ _MODEL_NUMBERS = [
     for key, fact in FACTS.items()
     if fact.about == "model" and fact.type.number and key not in ("max_position_embeddings", "pad_token_id")
 ]
-_MAY_VARY = re.compile(
+MAY_VARY = re.compile(
     r"^(architectures|auto_map|max_position_embeddings|n_ctx|vocab_size|padded_vocab_size|problem_type)$|dtype$"
     r"|tie_word_embeddings$|token_id$|drop(out)?(_prob|_rate)?$|initializer_|id2label|label2id|^task_specific_params"
 )
@@ -137,7 +137,7 @@ def _require_same_computation(checkpoint: Checkpoint, merged: Mapping[str, Any])
     # Only a complete config.json means something by an absent key. Frameworks record just some keys.
     is_whole = "architectures" in stored
     for key, old, new in differing_settings(settings_of(stored), settings_of(merged), rounded=True):
-        if _MAY_VARY.search(key) or key in _MODEL_NUMBERS:
+        if MAY_VARY.search(key) or key in _MODEL_NUMBERS:
             continue
         is_scaling = key.startswith("rope_") and not key.endswith("rope_theta") and (is_whole or old is not None)
         is_stored = (old is not None and new is not None) or key in stored or is_scaling

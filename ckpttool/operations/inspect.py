@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,6 +16,8 @@ from ..architectures.kinds import weight_kinds
 from ..architectures.recognition import dimensions, recognise
 from ..checkpoint.checkpoint import Checkpoint, Optimizer
 from ..engine.location import PathLike
+from ..errors import DamagedError
+from ..quantization import method_of, real_values
 from ..tensors.tensor import Tensor
 from ..text import natural_order
 from .opening import Opened, open_sound
@@ -40,14 +43,19 @@ class Inspection(NamedTuple):
     """The other tensors that match, by flat key."""
     statistics: dict[str, Statistics]
     remarks: list[str]
+    quantization: str | None = None
+    """The scheme. With statistics, the tensors are the dequantized ones."""
 
     @property
     def parameters(self) -> int:
         return sum(self.parameter_sizes().values())
 
     def parameter_sizes(self) -> dict[str, int]:
-        kinds = weight_kinds(self.checkpoint)
-        return {name: tensor.numel for name, tensor in self.checkpoint.weights.items() if kinds[name] != "buffer"}
+        checkpoint = self.checkpoint
+        with suppress(DamagedError):
+            checkpoint = real_values(checkpoint)
+        kinds = weight_kinds(checkpoint)
+        return {name: tensor.numel for name, tensor in checkpoint.weights.items() if kinds[name] != "buffer"}
 
     def dtypes(self) -> dict[str, int]:
         """Elements of each type, the commonest first."""
@@ -82,6 +90,7 @@ class Inspection(NamedTuple):
             "dtypes": self.dtypes(),
             "architecture": self.architecture(),
             "adapter": adapter_of(checkpoint),
+            "quantization": self.quantization,
             "layout": checkpoint.layout.to_json(),
             "step": trainer.step,
             "trainer": {**vars(trainer), "scheduler": trainer.scheduler is not None, "rng": len(trainer.rng)},
@@ -159,7 +168,7 @@ def inspect(
 ) -> Inspection:
     """Describe a checkpoint. Only metadata is read, unless `stats` asks for statistics of the values."""
     opened = open_sound(path, source_format, config, assume, options, metadata_only=not stats)
-    checkpoint = opened.checkpoint
+    checkpoint = real_values(opened.checkpoint) if stats else opened.checkpoint
 
     def matches(*names: str) -> bool:
         return match is None or any(name == match or fnmatchcase(name, match) for name in names)
@@ -178,7 +187,15 @@ def inspect(
         summaries = [Job(Summarise(), [tensor]) for tensor in tensors.values()]
         results = run(summaries, Resources(jobs, memory, progress)).values
         statistics = {name: result or Statistics() for name, result in zip(tensors, results, strict=True)}
-    return Inspection(checkpoint, _size_on_disk(opened), weights, state, statistics, opened.remarks())
+    return Inspection(
+        checkpoint,
+        _size_on_disk(opened),
+        weights,
+        state,
+        statistics,
+        opened.remarks(),
+        method_of(opened.checkpoint.config),
+    )
 
 
 def _size_on_disk(opened: Opened) -> int:

@@ -45,6 +45,7 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("size", format_size(result.size)),
         ("parameters", f"{sum(counts.values()):,} in {pluralize(len(counts), 'tensor')}{besides}"),
         ("dtypes", ", ".join(shares)),
+        ("quantized", result.quantization or ""),
         ("architecture", ", ".join([str(model["name"]), *sizes])),
         ("active", f"{model['active_parameters']:,} parameters for each token" if "active_parameters" in model else ""),
         ("towers", "; ".join(map(_tower, model.get("towers", ())))),

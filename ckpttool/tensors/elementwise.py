@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import dtypes
 from .build import sources_of
+from .computed import Computed, Kernel
 from .dtypes import DType
 from .shapes import Shape
 from .source import Reader
@@ -22,6 +23,9 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 class Operation(ABC):
     """A picklable function of equally shaped blocks."""
+
+    checks_values = False
+    """Whether it reports results that are not finite."""
 
     @abstractmethod
     def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
@@ -67,16 +71,21 @@ def map_elements(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -
     return Mapped(operation, list(inputs), dtype) if inputs[0].numel else zeros(dtype, inputs[0].shape)
 
 
-def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation]]:
-    """Each elementwise operation under `tensors`, with a node number that is the same in every process."""
+def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation | Kernel]]:
+    """Each computation under `tensors`, with a node number that is the same in every process."""
     nodes = list(dict.fromkeys(tensors))
     seen = set(nodes)
     for place, node in enumerate(nodes):
-        if isinstance(node, Mapped):
+        if isinstance(node, Mapped | Computed):
             yield place, node.operation
         inner = [operand for operand in node.operands() if type(operand) is not View and operand not in seen]
         seen.update(inner)
         nodes += inner
+
+
+def checks_itself(tensor: Tensor) -> bool:
+    """Whether it is computed, and reports values that are not finite. Another check would compute it again."""
+    return type(tensor) is not View and any(operation.checks_values for _, operation in walk_operations([tensor]))
 
 
 def changes_values(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
@@ -109,6 +118,8 @@ def cast(tensor: Tensor, dtype: DType, name: str, keep_nonzero: bool = False) ->
         return tensor
     if not (tensor.dtype.is_float and dtype.is_float):
         raise ValueError(f"{name}: only floats can be cast, not {tensor.dtype} to {dtype}")
+    if isinstance(tensor, Computed) and tensor.dtype == dtypes.FLOAT32 and dtype.itemsize < 4 and not keep_nonzero:
+        return tensor.rounded_to(dtype)
     return map_elements(_Cast(dtype, name, keep_nonzero), [tensor], dtype)
 
 

@@ -90,6 +90,15 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
         return _has_overflow(values, out, target)
 
 
+def store(out: NDArray[Any], dtype: DType, values: NDArray[Any], name: str, losses: set[str]) -> None:
+    """Round computed values into `out`. Minus infinity is no loss, since masks hold it."""
+    source = FLOAT64 if values.itemsize == 8 else FLOAT32
+    if cast_into(out, dtype, values.view(source.bits()), source):
+        losses.add(f"{name} has values that overflow {dtype}")
+    elif not all_finite(out, dtype) and not (values < np.inf).all():
+        losses.add(f"{name} would hold NaN or Inf")
+
+
 def _has_overflow(values: NDArray[Any], out: NDArray[Any], target: DType) -> bool:
     return not all_finite(out, target) and bool((np.isfinite(values) & ~np.isfinite(decode(out, target))).any())
 

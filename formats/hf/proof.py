@@ -33,6 +33,11 @@ def adapter_findings(checkpoint: Checkpoint) -> Iterator[Finding]:
 
 def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
     """For `from_pretrained`, which builds the model from the config alone."""
+    if is_quantized(config):
+        from ckpttool.quantization import real_values
+
+        checkpoint = real_values(replace(checkpoint, config=dict(config)))
+        config = checkpoint.config
     require_fit(checkpoint, config, request)
     _require_own_code(checkpoint, config, request)
     if best_fit(config, _shapes(checkpoint)) is not None or _is_like_a_loadable_model(checkpoint, config, request):
@@ -47,7 +52,7 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
     else:
         request.report.lose(
             f"nothing shows that these are the tensors of a {config['model_type']} model: "
-            "it is quantized, has code of its own, or is not in ckpttool's catalogue",
+            "it is quantized by an unknown scheme, has code of its own, or is not in ckpttool's catalogue",
             "Add the model with `ckpttool catalogue FOLDER`, or pass --config with a folder that also holds such a "
             "model's weights, to compare names and shapes.",
         )
@@ -81,8 +86,8 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
     ):
         raise RefusedError(
             f"transformers loads 8-bit floats such as {rounded[0]} only with scales and a quantization_config",
-            remedy="If the source is quantized, pass --config with its own config.json; otherwise --dtype bf16. "
-            + _TENSORS_ALONE,
+            remedy="If the source is quantized, pass --config with its own config.json. "
+            "To quantize it, pass --quantize fp8 and not --dtype. " + _TENSORS_ALONE,
         )
     if (fit := best_fit(config, shapes)) is None or not fit.faults:
         return

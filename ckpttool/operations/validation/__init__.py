@@ -12,6 +12,7 @@ from ...engine.resources import Progress, Resources
 from ...engine.runner import run
 from ...errors import CkptError, DamagedError, UsageError, unknown_choice
 from ...findings import Finding
+from ...quantization import real_values
 from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
 from ..opening import Opened, open_path
@@ -111,7 +112,9 @@ def _verdict(path: Location, request: _Request) -> Verdict:
     found += expectations.expectation_findings(opened, request.expect, str(path))
     kept = [finding for finding in dict.fromkeys(found) if finding.code not in request.ignore]
     checkpoint, remark = opened.checkpoint, opened.remarks()[-1] if opened.save else None
-    skipped = [AFTER_DAMAGE] if stopped else list(skipped_checks(checkpoint, opened.adapter, request.quick))
+    skipped = (
+        [AFTER_DAMAGE] if stopped else list(skipped_checks(real_values(checkpoint), opened.adapter, request.quick))
+    )
     if request.ignore:
         skipped.append(f"{', '.join(request.ignore)}, with --ignore")
     return Verdict(
@@ -121,6 +124,7 @@ def _verdict(path: Location, request: _Request) -> Verdict:
 
 def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> Iterator[Finding]:
     """Every finding about an opened checkpoint, those from metadata first. It raises if damage stops the checks."""
+    opened = opened._replace(checkpoint=real_values(opened.checkpoint))
     checkpoint, adapter = opened.checkpoint, opened.adapter
     for save, error in opened.skipped:
         message = f"{error.message} ({save.path.name} is newer than {opened.path.name}, but broken)"

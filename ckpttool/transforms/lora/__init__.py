@@ -1,0 +1,165 @@
+"""Merging a PEFT LoRA adapter into its base model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...architectures.base_model import ADAPTER_CONFIG, adapter_settings, base_folder
+from ...architectures.catalogue import model_classes
+from ...architectures.loading import best_fit, fit
+from ...architectures.side_files import TOKENIZER_FILES, files_in, matches, with_files_beside
+from ...architectures.translation import translate
+from ...checkpoint.checkpoint import Checkpoint, TrainerState
+from ...checkpoint.rearrange import drop_weights
+from ...engine.location import Location, PathLike
+from ...errors import RefusedError, UsageError
+from ...quantization import dequantize
+from ...report import Report
+from ...text import pluralize, shorten
+from .. import Transform
+from .merging import Merger, in_adapters_names
+from .parts import Parts, sort_parts
+from .settings import Settings, parse_settings
+
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+
+
+@dataclass(frozen=True)
+class MergeLora(Transform):
+    """With `unrounded`, merged weights stay in float32 for a later cast. Training state is left behind."""
+
+    settings: Settings
+    base: Checkpoint | None
+    """None if the checkpoint holds it."""
+    base_folder: Location | None
+    """Where the config and tokenizer of a base that the checkpoint holds may be."""
+    unrounded: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        adapter: Checkpoint,
+        base: PathLike | Checkpoint | None,
+        config: Location | None,
+        open_base: Callable[[PathLike | Checkpoint], Checkpoint],
+        unrounded: bool,
+    ) -> MergeLora:
+        """Find the adapter's settings and its base, unless they are given."""
+        if not any(".lora_" in name for name in adapter.weights):
+            message = f"it holds no LoRA adapter; its names are like {shorten(adapter.weights, 2)}"
+            raise UsageError(message, file=adapter.path, remedy="Leave out --merge-lora.")
+        if not (stored := config.read_json() if config else adapter_settings(adapter)):
+            message = f"it has no readable {ADAPTER_CONFIG}, which says how much the adapter counts"
+            raise RefusedError(message, file=adapter.path, remedy="Pass that file as --adapter-config.")
+        settings = parse_settings(stored, str(config or adapter.path))
+        folder = base_folder(_with_config_file(adapter, config))
+        if base is None and _holds_base(sort_parts(adapter, settings)):
+            return cls(settings, None, folder, unrounded)
+        if (base := folder if base is None else base) is None:
+            message = f"its base model {stored.get('base_model_name_or_path')!r} is not on this machine"
+            raise RefusedError(message, file=adapter.path, remedy="Pass --base with a folder or hf://OWNER/MODEL.")
+        return cls(settings, open_base(base), None, unrounded)
+
+    @property
+    def inputs(self) -> Sequence[Checkpoint]:
+        return [] if self.base is None else [self.base]
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        parts = sort_parts(checkpoint, self.settings)
+        if self.base is None:
+            base, parts = _own_base(checkpoint, parts, self.base_folder, report), parts._replace(shared={})
+        else:
+            base = translate(replace(self.base, optimizers=[]), "hf", report, strict=False)
+        base = in_adapters_names(dequantize(base, report), parts)
+        merged = Merger(base, parts, self.settings, self.unrounded).merged()
+        merged = _with_head(replace(merged, config=_config(base, merged, report)), base, self.settings, report)
+        report.add("note", f"merged the adapter into {pluralize(len(parts.modules), 'module')} of {base.path}")
+        if checkpoint.has_state:
+            report.add("dropped", "the adapter's training state, which does not apply to the merged model")
+        own = {name: data for name, data in checkpoint.files.items() if name not in (ADAPTER_CONFIG, "README.md")}
+        # A tokenizer's files belong together, and the adapter's may have more tokens.
+        replaced = TOKENIZER_FILES if any(matches(name, TOKENIZER_FILES) for name in own) else ()
+        files = {name: data for name, data in base.files.items() if not matches(name, replaced)} | own
+        files.pop(ADAPTER_CONFIG, None)
+        model: dict[str, Any] = {key: getattr(merged, key) for key in ("weights", "ties", "config", "naming")}
+        return replace(checkpoint, **model, files=files, optimizers=[], trainer=TrainerState())
+
+
+def _with_config_file(adapter: Checkpoint, config: Location | None) -> Checkpoint:
+    return (
+        replace(adapter, files={ADAPTER_CONFIG: files_in(config.parent, [config.name])[config.name]})
+        if config
+        else adapter
+    )
+
+
+def _holds_base(parts: Parts) -> bool:
+    modules = {name.rpartition(".")[0] for name in parts.shared}
+    return parts.is_live and all(module in modules for module, _ in parts.modules)
+
+
+def _own_base(checkpoint: Checkpoint, parts: Parts, folder: Location | None, report: Report) -> Checkpoint:
+    """The frozen weights of a save of the whole PEFT model, with the config of the model that it names."""
+    owners: dict[int, str] = {}
+    ties = {n: owner for n, t in parts.shared.items() if (owner := owners.setdefault(id(t), n)) != n}
+    base = Checkpoint({n: t for n, t in parts.shared.items() if n not in ties}, ties, path=checkpoint.path)
+    base.config = checkpoint.config
+    if "model_type" not in base.config and folder:
+        base.config = (folder / "config.json").read_json() | base.config
+        return with_files_beside(base, folder / "config.json", report)
+    return base
+
+
+def _config(base: Checkpoint, merged: Checkpoint, report: Report) -> dict[str, Any]:
+    """With the vocabulary that the adapter was trained with, and without a tie that no longer holds."""
+    old, new, changes = base.with_aliases(), merged.with_aliases(), dict[str, Any]()
+    sizes = {old[name].shape[0]: t.shape[0] for name, t in new.items() if name in old and t.shape != old[name].shape}
+    if untied := [alias for alias in base.ties if alias not in merged.ties]:
+        if base.config.get("is_encoder_decoder"):
+            message = f"the adapter changes only some uses of the tied {shorten(untied)}, which this model cannot untie"
+            raise RefusedError(message, remedy="Keep the adapter apart from its base.")
+        report.add("note", f"{shorten(untied)} is no longer tied, since the adapter changes its two uses differently")
+        changes["tie_word_embeddings"] = False
+
+    def updated(config: Mapping[str, Any]) -> dict[str, Any]:
+        size = config.get("vocab_size")
+        return {**config, **changes, **({"vocab_size": sizes[size]} if type(size) is int and size in sizes else {})}
+
+    config = updated(base.config) if base.config else {}
+    return config | ({"text_config": updated(part)} if isinstance(part := config.get("text_config"), dict) else {})
+
+
+def _with_head(merged: Checkpoint, base: Checkpoint, settings: Settings, report: Report) -> Checkpoint:
+    """An adapter for another task than the base's brings its own head, and has no use for the base's."""
+    ending, old = _HEADS.get(settings.task_type), base.with_aliases()
+    added = [name for name, tensor in merged.weights.items() if name not in old or old[name].shape != tensor.shape]
+    classes = [m.name for m in model_classes(merged.config, any_class=True) if ending and m.name.endswith(ending)]
+    heads = [name for name in added if settings.copies(name) and name.endswith("weight")]
+    if not (classes and heads):
+        return _with_tied_head(merged)
+    labels = range(merged.weights[min(heads, key=lambda name: merged.weights[name].numel)].shape[0])
+    config = merged.config | {"architectures": classes[:1], "id2label": {str(n): f"LABEL_{n}" for n in labels}}
+    config["label2id"] = {f"LABEL_{n}": n for n in labels}
+    found = best_fit(config, {name: tensor.shape for name, tensor in merged.with_aliases().items()})
+    unused = [name for name in (found.unexpected if found else ()) if name in old]
+    report.add("made up", f"the names of the {len(labels)} labels of {classes[0]}, which an adapter does not store")
+    if unused:
+        report.add("dropped", f"{shorten(unused)}, which {classes[0]} does not use")
+    return replace(drop_weights(merged, unused), config=config)
+
+
+def _with_tied_head(merged: Checkpoint) -> Checkpoint:
+    """A base that was saved without its tied head has gained the names of the language model that was trained."""
+    shapes = {name: tensor.shape for name, tensor in merged.with_aliases().items()}
+    own = best_fit(merged.config, shapes)
+    if own and not any(name in live for name, live in own.live.items()) and own.model.name.endswith("Model"):
+        for model in model_classes(merged.config, any_class=True):
+            if model.name.endswith(("ForCausalLM", "LMHeadModel")) and not fit(model, shapes).faults:
+                return replace(merged, config=merged.config | {"architectures": [model.name]})
+    return merged
