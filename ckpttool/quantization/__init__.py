@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -55,10 +56,11 @@ def method_of(config: Mapping[str, Any]) -> str | None:
 
 def real_values(checkpoint: Checkpoint) -> Checkpoint:
     """For looking at a model: dequantized, if it is quantized by a scheme that is known."""
-    try:
-        return dequantize(checkpoint, Report(allow_loss=True)) if method_of(checkpoint.config) else checkpoint
-    except (UnsupportedError, RefusedError):
-        return checkpoint
+    with suppress(UnsupportedError, RefusedError):
+        # A config that calls plain weights quantized must go on saying so, since a loader believes it.
+        if method_of(checkpoint.config) and (real := dequantize(checkpoint, Report())).weights != checkpoint.weights:
+            return real
+    return checkpoint
 
 
 def dequantize(checkpoint: Checkpoint, report: Report, *, unrounded: bool = False) -> Checkpoint:

@@ -163,7 +163,7 @@ def test_usage_errors_suggest_what_was_meant(tmp_path):
     assert "no such file" in run("validate", tmp_path / "absent", status=2).text
     assert "Did you mean safetensors" in run("convert", LLAMA, tmp_path / "x", "--to", "safetensor", status=2).err
     assert "Did you mean inspect" in run("inpsect", status=2).err
-    assert "--to" in run("convert", LLAMA, tmp_path / "x", status=2).err
+    assert "--to" in run("convert", LLAMA, tmp_path / "x.model", status=2).err
     assert "not for torch" in run("convert", LLAMA, tmp_path / "x.pt", "--max-shard-size", "1GB", status=2).err
 
 
