@@ -10,6 +10,7 @@ from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError, missing_fact
+from .catalogue import model_classes
 from .config import COUNTS, dimension, spellings
 from .families import HF, Family, find_family, shipped_families
 from .families.family import Mapping, pattern
@@ -234,7 +235,8 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     }
     rows, vocabulary = sizes["vocabulary_rows"], sizes.get("vocab_size")
     may_be_padded = architecture.naming != HF or ("padded_vocab_size", rows) in checkpoint.facts.items()
-    if vocabulary is not None and (vocabulary > rows or (vocabulary < rows and not may_be_padded)):
+    has_spare_rows = vocabulary is not None and vocabulary < rows and not may_be_padded
+    if (vocabulary or 0) > rows or (has_spare_rows and not _reserves_rows(config, architecture)):
         wrong["vocab_size"] = f"the embedding has {rows} rows"
     for key, width, what in (
         ("num_attention_heads", "query_width", "query"),
@@ -246,6 +248,15 @@ def contradictions(checkpoint: Checkpoint) -> Iterator[tuple[str, str]]:
     for key, found in wrong.items():
         for name in (name for name in spellings(key) if name in config):
             yield name, f"{name} is {config[name]}, but {found}"
+
+
+def _reserves_rows(config: dict[str, Any], architecture: Architecture) -> bool:
+    """Whether the class has an embedding that is not as long as the vocabulary, though its head is."""
+    model, roles = next(iter(model_classes(config)), None), architecture.roles
+    if model is None or "head" not in roles:
+        return False
+    embedding, head = (model.tensor(f"{roles[role].name}.weight") or {} for role in ("embedding", "head"))
+    return "0" not in embedding.get("axes", "0") and head.get("axes", {}).get("0") == "vocab_size"
 
 
 def fits_added_family(checkpoint: Checkpoint) -> bool:

@@ -41,7 +41,7 @@ _MANIFEST = {
     "rank_files": str,
     "shared_state": object,
     "files": [str],
-    "placements": {str: {"name": str, "stage": int, "dtype": str, "shape": [int]}},
+    "placements": {str: {"name": str, "stage": int, "dtype?": str, "shape?": [int]}},
     "checkpoint": {
         "weights": [str],
         "ties": {str: str},
@@ -155,6 +155,9 @@ def _placements(manifest: dict[str, Any], mesh: Mesh, file: Location) -> dict[st
     description, placements = manifest["checkpoint"], manifest["placements"]
     if unplaced := [name for name in (*description["weights"], *description["ties"]) if name not in placements]:
         raise faults.MALFORMED.error(f"it does not say where {shorten(unplaced)} is", file=file)
+    # An optimizer entry with no name is placed too, but has no weight.
+    for name in (*description["weights"], *description["ties"], *(n for n in placements if "split" in placements[n])):
+        expect(placements[name], {"dtype": str, "shape": [int]}, name, file)
     return {name: _placement(name, entry, mesh, file) for name, entry in placements.items()}
 
 

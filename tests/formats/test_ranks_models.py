@@ -187,6 +187,17 @@ def test_an_old_config_that_gives_its_tower_the_whole_models_type(tmp_path):
     assert rank(tmp_path / "out", 3)["model.layers.1.self_attn.q_proj.weight"].shape == (24, 48)
 
 
+def test_an_optimizer_with_no_names_is_copied_to_data_parallel_ranks(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    optimizer = torch.optim.Adam(model[1].parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "in.pt")
+    assert ckpttool.open(tmp_path / "in.pt").optimizers[0].unnamed
+    run("reshard", tmp_path / "in.pt", tmp_path / "out", "--dp", "2")
+    assert_merges_back(tmp_path, tmp_path / "out")
+
+
 def test_version_2_gives_back_what_torch_saved(tmp_path):
     run("convert", FIXTURES / "own-v2" / "ranks", tmp_path / "back.pt")
     original, back = torch.load(FIXTURES / "own-v2" / "original.pt"), torch.load(tmp_path / "back.pt")
