@@ -113,8 +113,6 @@ class Format:
     """The keys of `Checkpoint.native` that it writes back, besides its own name."""
     axes: Sequence[str] = ()
     """The fields of `Layout` that it can be written for."""
-    highest_zero: int = 3
-    """The ZeRO stage that it writes for any higher one."""
     naming: str | None = None
     """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
     namings: Sequence[str] = ()
@@ -149,6 +147,10 @@ class Format:
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         """Changes before `lay_out` that add to `Checkpoint.replicas`, such as tying weights or cutting padding."""
         return checkpoint
+
+    def written_layout(self, asked: Layout) -> Layout:
+        """The degrees that the files get, where those differ from the ones asked for."""
+        return asked
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         """The files to write. The one that marks the checkpoint as complete goes last."""

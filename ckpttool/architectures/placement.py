@@ -60,11 +60,12 @@ def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules | Pl
     if given is not None:
         return load_rules(given)
     found, model_type = recognise(checkpoint), checkpoint.config.get("model_type")
+    name = next(iter(found.family.namings[found.naming].rules), None) if found else None
     if not found or (found.naming == HF and found.family in shipped_families()):
-        plan = plan_for(checkpoint)
-        if plan and not (found and found.family is find_family(model_type) and not plan.is_complete):
+        has_own_rules = name and found and found.family is find_family(model_type)
+        if (plan := plan_for(checkpoint)) and (plan.is_complete or not has_own_rules):
             return plan
-    if found and (name := next(iter(found.family.namings[found.naming].rules), None)):
+    if found and name:
         return family_rules(found.family, found.naming, name)
     return SplitRules(f"the model type {model_type}" if model_type else "this model")
 

@@ -65,7 +65,7 @@ class Plan:
 
     @property
     def is_complete(self) -> bool:
-        return all(map(self.rule_for, self.shapes))
+        return self.has_plan and len(self.live) == len(self.shapes)
 
     def rule_for(self, name: str) -> TensorRule | None:
         rule = self._rule_or_reason(name)

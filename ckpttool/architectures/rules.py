@@ -66,7 +66,8 @@ class SplitRules(Table):
     def why_uncovered(self, names: Sequence[str]) -> str:
         if self.tensors:
             return f"no rule in {self.name} covers {shorten(names)}"
-        return f"no rules are shipped for {self.name}, with tensors like {shorten(names, 2)}"
+        add = "`ckpttool catalogue` adds a model that transformers can build"
+        return f"no rules are shipped for {self.name}, with tensors like {shorten(names, 2)} ({add})"
 
     def layer_in(self, name: str) -> re.Match[str] | None:
         """The layer's number is group 1."""

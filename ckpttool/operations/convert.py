@@ -186,8 +186,7 @@ def convert(
     sizes = {file.path or target_path.name: file.size for file in files}
     pending = _pending(steps, sources, checks) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
-    written = target_layout._replace(zero=target_layout.zero and min(target_layout.zero, target.highest_zero))
-    return Conversion(*where, written, sizes, report.entries, dry_run, pending)
+    return Conversion(*where, target.written_layout(target_layout), sizes, report.entries, dry_run, pending)
 
 
 def reshard(

@@ -9,6 +9,7 @@ from ckpttool.adapter import (
     Checkpoint,
     Finding,
     Format,
+    Layout,
     Location,
     Match,
     Option,
@@ -25,7 +26,6 @@ class _Megatron(Format):
     keeps = ("optimizer", "masters", "scheduler", "rng")
     native_keys = ("megatron",)
     axes = ("dp", "tp", "pp", "vpp", "ep", "zero")
-    highest_zero = 1
     naming = "megatron"
     options = (
         Option("transformer_impl", "Megatron's layer names: local, transformer_engine or legacy (pre-core).", "NAME"),
@@ -35,6 +35,9 @@ class _Megatron(Format):
     )
     saves = staticmethod(folders.saves)
     unexpected_files = staticmethod(folders.unexpected_files)
+
+    def written_layout(self, asked: Layout) -> Layout:
+        return asked._replace(zero=asked.zero and 1)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .preparing import prepare_checkpoint

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
+from math import lcm
+
+from ckpttool.adapter import Checkpoint, Format, Layout, Location, Match, OutputFile, ReadRequest, WriteRequest
 from ckpttool.architectures import MODEL_FILES
 
 from ..codecs.model_folder import WEIGHT_FILES
@@ -40,7 +42,13 @@ class Ranks(Format):
 
         return read_bare(path, request)
 
+    def written_layout(self, asked: Layout) -> Layout:
+        """As in transformers, the experts are dealt over the ranks that tensor and data parallelism give a stage."""
+        mesh = asked.mesh()
+        least = lcm(mesh.tp, mesh.ep) // mesh.tp
+        return asked._replace(dp=least) if mesh.dp == 1 < least else asked
+
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import rank_files
 
-        return rank_files(checkpoint, request)
+        return rank_files(checkpoint, request, self.written_layout(request.layout).mesh())

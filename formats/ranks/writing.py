@@ -35,9 +35,9 @@ from . import KEPT_RULES, MANIFEST, SHARED_STATE
 from .reading import VERSION, VERSION_2_KEYS, rank_stamp, slot_tensors
 
 
-def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
-    layout = _layout(request)
-    mesh = layout.mesh()
+def rank_files(checkpoint: Checkpoint, request: WriteRequest, mesh: Mesh) -> list[OutputFile]:
+    _check_degrees(mesh, request)
+    layout = Layout(mesh.dp, mesh.tp, mesh.pp, mesh.vpp, mesh.ep if mesh.ep > 1 else None)
     if mesh.tp * mesh.pp * mesh.ep > 1:
         require_names(checkpoint, "to give each rank its share of the optimizer")
     given, kept = request.options.get("rules"), checkpoint.native.get(KEPT_RULES)
@@ -81,23 +81,19 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile
     return [*files, json_file(MANIFEST, manifest)]
 
 
-def _layout(request: WriteRequest) -> Layout:
-    """As in transformers, the experts are dealt over the ranks that tensor and data parallelism give a stage."""
-    mesh = request.layout.mesh()
+def _check_degrees(mesh: Mesh, request: WriteRequest) -> None:
     if mesh.vpp > 1 and mesh.pp == 1:
         raise UsageError("--vpp needs --pp of 2 or more")
-    least = lcm(mesh.tp, mesh.ep) // mesh.tp
-    if mesh.dp > 1 and mesh.dp % least:
-        message = f"--ep {mesh.ep} does not divide the {mesh.dp * mesh.tp} ranks of a stage, which are dp times tp"
+    least, ranks = lcm(mesh.tp, mesh.ep) // mesh.tp, mesh.dp * mesh.tp
+    if ranks % mesh.ep:
+        message = f"--ep {mesh.ep} does not divide the {ranks} ranks of a stage, which are dp times tp"
         raise UsageError(message, remedy=f"Pass --dp {least}, or a multiple of it.")
-    dp = max(mesh.dp, least)
-    limits.check(dp * mesh.tp * mesh.pp, limits.RANKS, "the number of ranks")
-    if dp > mesh.dp:
-        request.report.add("note", f"--ep {mesh.ep} needs {dp * mesh.tp} ranks in a stage, so dp is {dp}")
-    elif dp > least:
+    limits.check(mesh.size, limits.RANKS, "the number of ranks")
+    if mesh.dp > (request.layout.dp or 1):
+        request.report.add("note", f"--ep {mesh.ep} needs {ranks} ranks in a stage, so dp is {mesh.dp}")
+    elif mesh.dp > least:
         held = "a full copy" if mesh.ep == 1 else "a copy of all but the experts"
-        request.report.add("note", f"each of the {dp} data-parallel ranks gets {held}; --dp {least} writes less")
-    return Layout(dp, mesh.tp, mesh.pp, mesh.vpp, mesh.ep if mesh.ep > 1 else None)
+        request.report.add("note", f"each of the {mesh.dp} data-parallel ranks gets {held}; --dp {least} writes less")
 
 
 def _note_copies(placements: dict[str, Placement], mesh: Mesh, request: WriteRequest) -> None:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import transformers
+from support.models import LLAMA
 
-from ckpttool import Checkpoint
+from ckpttool import Checkpoint, validate
 from ckpttool.adapter import dtypes, zeros
 from ckpttool.architectures import LiveNames, best_fit, parameter_orders
 from ckpttool.architectures.catalogue import look_up, release_of
@@ -79,12 +80,9 @@ def test_a_release_before_the_catalogue_has_no_order(version, is_known):
 
 @pytest.mark.oracle
 def test_sizes_that_only_look_wrong_are_no_errors(tmp_path):
-    import transformers
-    from support.models import LLAMA
-
     small = {**LLAMA, "pad_token_id": 1, "bos_token_id": 1, "eos_token_id": 1}
     extra_rows = transformers.MllamaTextConfig(**small, cross_attention_layers=[1])
     no_rows = transformers.MobileBertConfig(**small, embedding_size=48, intra_bottleneck_size=16)
     for model in (transformers.MllamaForCausalLM(extra_rows), transformers.MobileBertForMaskedLM(no_rows)):
         model.save_pretrained(tmp_path / model.config.model_type)
-        assert ckpttool.validate(tmp_path / model.config.model_type).ok
+        assert validate(tmp_path / model.config.model_type).ok
