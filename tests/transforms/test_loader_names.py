@@ -113,3 +113,9 @@ def test_a_model_with_no_state_keeps_its_saved_names_in_a_torch_file(tmp_path):
     model = Checkpoint(trained(APART).weights, config={"model_type": "qwen3_moe"})
     assert list(written(model, tmp_path / "model.bin").weights) == APART
     assert list(written(model, tmp_path / "dcp", to="dcp").weights) == FUSED
+
+
+def test_the_class_may_be_named_in_the_text_config(tmp_path):
+    text = {"model_type": "qwen2_vl_text", "architectures": ["Qwen2VLForConditionalGeneration"]}
+    source = trained(["model.norm.weight"], model_type="qwen2_vl", transformers_version="4.57.1", text_config=text)
+    assert list(written(source, tmp_path / "out", to="dcp").weights) == ["model.language_model.norm.weight"]

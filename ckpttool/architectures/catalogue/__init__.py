@@ -74,10 +74,18 @@ def release_of(config: Mapping[str, Any]) -> Release | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
+def _architectures(config: Mapping[str, Any]) -> list[Any]:
+    """Release 4.57 writes them into the text config of Qwen2-VL and its like."""
+    text = config.get("text_config")
+    is_misplaced = "architectures" not in config and isinstance(text, Mapping)
+    classes = (config["text_config"] if is_misplaced else config).get("architectures")
+    return classes if isinstance(classes, list) else []
+
+
 def names_class(config: Mapping[str, Any], name: str) -> bool:
     """Auto classes go by `model_type`, so of a name such as `FSDPLlamaForCausalLM` only the task counts."""
-    classes, task = config.get("architectures"), re.search("For[A-Z].*", name)
-    return isinstance(classes, list) and any(str(each).endswith(task[0] if task else name) for each in classes)
+    task = re.search("For[A-Z].*", name)
+    return any(str(each).endswith(task[0] if task else name) for each in _architectures(config))
 
 
 def is_between_releases(config: Mapping[str, Any]) -> bool:
@@ -94,7 +102,7 @@ def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list
     """
     records = look_up(key_of(config)).records
     named = [record for record in records if names_class(config, record.name)]
-    exact = [record for record in named if record.name in config["architectures"]]
+    exact = [record for record in named if record.name in _architectures(config)]
     records = records if any_class else exact or named or records
     releases = [release for record in records for release in record.releases]
     # What its release was like lies between the catalogued ones around it.
@@ -141,7 +149,8 @@ def _with_parts(record: Record, config: Mapping[str, Any]) -> ModelClass | None:
     for prefix, (path, usual_type, usual_class) in model.parts():
         model_type = model.setting(f"{path}model_type")
         # Older releases give a tower's config the whole model's type.
-        if isinstance(model_type, str) and model_type not in (usual_type, config.get("model_type")):
+        is_own = config.get("model_type") in (model_type, usual_type)
+        if isinstance(model_type, str) and model_type != usual_type and not is_own:
             ending = "ForCausalLM" if usual_class.endswith("ForCausalLM") else "Model"
             able = [
                 r for r in look_up(model_type).records if r.name.endswith(ending) and record.releases[-1] in r.releases
