@@ -126,7 +126,7 @@ class Run:
             num_layers_in_last_pipeline_stage=given.get("decoder_last_pipeline_num_layers"),
             gated_linear_unit=any(map(given.get, ("swiglu", "quick_geglu", "gated_linear_unit"))),
             activation_func=torch.nn.functional.silu if args.swiglu else gelu,
-            bias_activation_fusion=args.bias_gelu_fusion,
+            bias_activation_fusion=given.get("bias_gelu_fusion", False),
             moe_router_load_balancing_type="none",
             pipeline_dtype=args.params_dtype,
             use_cpu_initialization=True,

@@ -169,6 +169,9 @@ class Prober:
                 if value in lengths or _LAYER_COUNT.search(key) or _EXPERT_COUNT.search(key):
                     yield key, value + 1
                     yield key, value - 1
+                # With experts in every layer by default, the dense MLP would never be seen.
+                if key.endswith("sparse_step") and value == 1:
+                    yield key, 2
                 if _OPTIONAL_SIZE.search(key) or not value:
                     yield from ((key, other) for other in ((None, 0) if value else (2,)))
 
