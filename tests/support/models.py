@@ -25,7 +25,7 @@ GPT2 = {
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 12}
 _GROUPED = {**_EXPERTS, "n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
 _LATENT = {"q_lora_rank": 14, "kv_lora_rank": 10, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
-_LATENT |= {"num_key_value_heads": 8, "head_dim": 4}
+_LATENT |= {"num_key_value_heads": 8}
 FURTHER = {
     "qwen2_moe": {**_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 20},
     "qwen3_moe": {**_EXPERTS, "num_experts": 4},
@@ -43,6 +43,8 @@ def tiny(model_type, **changes):
     """Every value is random, biases and norms too, so that no misplaced tensor goes unnoticed."""
     torch.manual_seed(0)
     sizes = GPT2 if model_type == "gpt2" else LLAMA | FURTHER.get(model_type, {})
+    if "qk_rope_head_dim" in sizes:
+        del sizes["head_dim"]
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **changes})
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():
