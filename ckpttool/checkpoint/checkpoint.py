@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .. import faults
-from ..errors import missing_fact
+from ..errors import UsageError, missing_fact
 from ..findings import Finding, Rule
 from ..tensors import dtypes
+from ..tensors.build import sources_of
 from ..tensors.inert import walk
 from ..tensors.source import Source
 from ..tensors.tensor import Tensor
@@ -143,8 +144,11 @@ class Packed(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Checkpoint:
-    """Metadata and lazy tensors. Transforms return a new checkpoint and leave this one as it is."""
+class Checkpoint(Mapping[str, Tensor]):
+    """Metadata and lazy tensors; as a mapping, the weights under each of their names.
+
+    Transforms return a new checkpoint and leave this one as it is.
+    """
 
     weights: dict[str, Tensor] = field(default_factory=dict)
     """Whole, logical tensors. A tied one is here once, under the name that owns it."""
@@ -190,6 +194,69 @@ class Checkpoint:
         """A weight by its name or alias, or any tensor by its flat key."""
         owner = self.ties.get(name, name)
         return self.weights[owner] if owner in self.weights else self.tensors()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.weights, *self.ties])
+
+    def __len__(self) -> int:
+        return len(self.weights) + len(self.ties)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.weights or name in self.ties or ("/" in str(name) and name in self.tensors())
+
+    # Unlike other mappings it is equal only to itself, and is true even with no weights. `diff` compares contents.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """Replace a tensor by a torch, numpy or lazy one. A weight's master changes too, or a resume would undo it."""
+        from ..tensors.arrays import as_tensor
+        from ..tensors.elementwise import cast
+
+        tensor, is_key = as_tensor(value, name), name not in self.weights and name in self.tensors()
+        kind, _, rest = name.partition("/") if is_key else ("model", "", name)
+        if kind == "extra":
+            self.extras = {**self.extras, rest: tensor}
+            return
+        name, changes = self.ties.get(rest, rest), dict[str, Any]()
+        old = self[f"optim/{rest}"] if kind == "optim" else self.weights.get(name, tensor)
+        if kind == "optim":
+            name, _, slot = rest.rpartition("/")
+            changes[slot] = tensor
+        entries = [optimizer.state[name] for optimizer in self.optimizers if optimizer.state.get(name)]
+        is_unnamed = kind == "model" and any(optimizer.unnamed for optimizer in self.optimizers)
+        if (entries or is_unnamed) and tensor.shape != old.shape:
+            message = f"the optimizer has state for the shape {list(old.shape)}, but this is {list(tensor.shape)}"
+            raise UsageError(message, tensor=name, remedy="Keep the shape, or first set `optimizers` to [].")
+        if kind == "optim" and (len(entries) != 1 or changes.keys() - entries[0].keys()):
+            raise UsageError("this slot can only be replaced in `optimizers`", tensor=f"optim/{rest}")
+        if is_unnamed and any("master" in slots for o in self.optimizers for slots in o.state.values()):
+            raise UsageError("its master weight has no name, and would bring the old values back", tensor=name)
+        for slots in entries:
+            if kind == "model" and (slots.pop("master_remainder", None) or "master" in slots):
+                slots["master"] = cast(tensor, slots["master"].dtype if "master" in slots else dtypes.FLOAT32, name)
+                tensor = cast(tensor, old.dtype, name)
+            slots.update(changes)
+        if kind == "model":
+            self.weights[name] = tensor
+            self.packed.pop(name, None)
+        replaced = (f"model/{name}", f"optim/{name}/master") if kind == "model" else (f"optim/{rest}",)
+        self.replicas = [copies for copies in self.replicas if copies.key not in replaced]
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Close its files. A later read opens them again."""
+        for source in sources_of(self.tensors().values()):
+            source.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Read the weights as torch tensors, for `load_state_dict`. Tied names share one."""
+        loaded = {name: tensor.torch() for name, tensor in self.weights.items()}
+        return {name: loaded[self.ties.get(name, name)] for name in self}
 
     def fact(self, key: str, why: str) -> Any:
         """A value of `config` or `facts`, or a refusal that names the flag. `why` completes "... is needed"."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import groupby
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,7 +14,11 @@ from ..text import pluralize
 from . import options
 from .console import progress_bar, show, show_json, show_table
 
-_ROWS_PER_KIND = 20
+if TYPE_CHECKING:
+    from ..operations.diff import Comparison
+    from ..operations.differences import Difference
+
+_ROWS_PER_KIND, _ROWS_BESIDE_SUMS, _FOLD_ABOVE = 20, 5, 3
 
 
 @click.command("diff")
@@ -46,16 +51,12 @@ def diff_command(context: click.Context, /, as_json: bool, html: str | None, **a
     if as_json:
         show_json(result.to_json())
         context.exit(int(not result.identical))
-    rows: list[list[object]] = []
-    for kind, group in groupby(result.differences, lambda difference: difference.kind):
-        found = list(group)
-        rows += [
-            [d.name, d.message, *(x if x is None else f"{x:.3g}" for x in (d.max_abs, d.max_rel))]
-            for d in found[:_ROWS_PER_KIND]
-        ]
-        if len(found) > _ROWS_PER_KIND:
-            rows.append([f"... and {len(found) - _ROWS_PER_KIND:,} more", f"{kind}; --json lists them all", None, None])
-    show_table(rows, ["name", "difference", "largest gap", "relative"], right=[2, 3])
+    show_table(_rows(result), ["name", "difference", "largest gap", "relative"], right=[2, 3])
+    for title, sums in result.changes.titled().items():
+        if any(change.changed for change in sums.values()):
+            show()
+            rows = [[key, f"{c.changed} of {c.tensors}", c.changed and f"{c.relative:.3g}"] for key, c in sums.items()]
+            show_table(rows, [title, "tensors changed", "|B - A| / |A|"], right=[1, 2])
     for remark in result.remarks:
         show(remark, "note")
     same = "equal within the tolerance" if arguments["atol"] or arguments["rtol"] else "identical"
@@ -64,3 +65,25 @@ def diff_command(context: click.Context, /, as_json: bool, html: str | None, **a
     left_out = f". Not compared: {'; '.join(result.not_compared)}" if result.not_compared else ""
     show(f"{verdict} ({pluralize(result.compared, 'tensor')} compared){left_out}")
     context.exit(int(not result.identical))
+
+
+def _rows(result: Comparison) -> Iterator[list[object]]:
+    """What many tensors have in common takes one line."""
+    groups: dict[tuple[str, str], list[Difference]] = defaultdict(list)
+    for found in result.differences:
+        is_state = found.kind.startswith("only in") and found.name.startswith("optim/")
+        groups[found.kind, "optimizer state" if is_state else found.message if found.kind == "dtype" else ""].append(
+            found
+        )
+    if any(shared == "optimizer state" for _, shared in groups):
+        groups["state", ""] = [d for d in groups["state", ""] if (d.name, d.message[:7]) != ("optimizer", "only in")]
+    for (kind, shared), group in groups.items():
+        if shared and len(group) > _FOLD_ABOVE:
+            tensors = pluralize(len(group), "tensor")
+            yield [tensors, shared, None, None] if kind == "dtype" else [shared, f"{kind} ({tensors})", None, None]
+            continue
+        shown = _ROWS_BESIDE_SUMS if kind == "values" and len(group) > _ROWS_PER_KIND else _ROWS_PER_KIND
+        for d in group[:shown]:
+            yield [d.name, d.message, *(x if x is None else f"{x:.3g}" for x in (d.max_abs, d.max_rel))]
+        if len(group) > shown:
+            yield [f"... and {len(group) - shown:,} more", f"{kind}; --json lists them all", None, None]

@@ -29,31 +29,48 @@ _ORDER = click.option(
 
 @click.command("list")
 @_RUN
+@click.option("--check", is_flag=True, help="Validate every checkpoint, and exit with 1 if one is broken.")
+@click.option("--stats", is_flag=True, help="Show loss and norms by step, and where the run diverged.")
 @options.opening
+@options.resources
+@options.html
 @options.reporting
-def list_command(as_json: bool, **arguments: Any) -> None:
+@click.pass_context
+def list_command(context: click.Context, /, as_json: bool, html: str | None, stats: bool, **arguments: Any) -> None:
     """List the checkpoints of a run folder.
 
     \b
     Example:
-      ckpttool list run/
+      ckpttool list run/ --stats --html run.html
     """
-    listing = ckpttool.list_run(**arguments)
-    if as_json:
-        show_json(listing.to_json())
-        return
+    with progress_bar() as progress:
+        listing = ckpttool.list_run(stats=stats or bool(html), progress=progress, **arguments)
+    if html:
+        from ..pages import history, write_page
+
+        write_page(html, history.page(listing))
+    numbers = {"loss": "loss", **({"gradient norm": "grad_norm", "weight norm": "weight_norm"} if stats else {})}
     rows = [
         [
             entry.step,
             time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified)),
             format_size(entry.size),
-            None if entry.loss is None else f"{entry.loss:.4g}",
+            *(None if (value := getattr(entry, key)) is None else f"{value:.4g}" for key in numbers.values()),
             _name(entry, listing.path),
-            "; ".join(filter(None, [entry.state, entry.problem, entry.pinned, "sealed" if entry.sealed else None])),
+            _state(entry),
         ]
         for entry in listing.checkpoints
     ]
-    show_table(rows, ["step", "time", "size", "loss", "name", "state"], right=[0, 2, 3])
+    if as_json:
+        show_json(listing.to_json())
+    else:
+        show_table(rows, ["step", "time", "size", *numbers, "name", "state"], right=[0, *range(2, 3 + len(numbers))])
+    context.exit(int(arguments["check"] and any(entry.state != "complete" for entry in listing.checkpoints)))
+
+
+def _state(entry: Entry) -> str:
+    diverged = entry.diverged and f"diverged: {entry.diverged}"
+    return "; ".join(filter(None, [entry.state, entry.problem, diverged, entry.pinned, "sealed" * entry.sealed]))
 
 
 def _name(entry: Entry, run: str) -> str:
@@ -63,6 +80,7 @@ def _name(entry: Entry, run: str) -> str:
 @click.command("latest")
 @_RUN
 @click.option("--check", is_flag=True, help="Read checksums and values too, as a full validate does.")
+@click.option("--default", metavar="TEXT", help="Print this if nothing has been saved yet, as on a job's first launch.")
 @_ORDER
 @options.opening
 @options.resources
@@ -78,6 +96,8 @@ def latest_command(context: click.Context, /, as_json: bool, **arguments: Any) -
       train.py --resume "$(ckpttool latest run/)"
     """
     skipped = []
+    if arguments["default"] is None:
+        del arguments["default"]
 
     def skip(path: str, problem: str) -> None:
         skipped.append({"path": path, "problem": problem})

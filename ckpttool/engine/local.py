@@ -54,6 +54,12 @@ class _DescriptorPool:
             self._idle[descriptor] = key
             self._by_key.setdefault(key, []).append(descriptor)
 
+    def close_inputs(self) -> None:
+        with self._lock:
+            keys = [key for key in self._idle.values() if not isinstance(key, _Output)]
+            for key in keys:
+                os.close(self._remove_idle(key, 0))
+
     def open(self, path: str, flags: int) -> int:
         self.close(keep=_max_idle_descriptors())
         return os.open(path, flags | _BINARY)
@@ -118,6 +124,10 @@ class LocalFile(Source):
                     self._fill(descriptor, offset, run)
         finally:
             _POOL.release(self._key, descriptor)
+
+    def close(self) -> None:
+        # Opening it also read configs and indexes, which no tensor refers to.
+        _POOL.close_inputs()
 
     def _borrow(self) -> int:
         descriptor = _POOL.borrow(self._key)

@@ -68,6 +68,21 @@ class Compare(Action[list[Gap]]):
         return total
 
 
+class Distance(Action[tuple[float, float]]):
+    """The squared norms of the second tensor minus the first, and of the first."""
+
+    def run(self, blocks: Sequence[Block], start: int) -> tuple[float, float]:
+        import numpy as np
+
+        first, second = (block.values() for block in blocks)
+        with np.errstate(all="ignore"):
+            gap, size = (float(np.einsum("i,i", x, x, dtype=np.float64)) for x in (second - first, first))
+        return gap, size
+
+    def merge(self, first: tuple[float, float], second: tuple[float, float]) -> tuple[float, float]:
+        return first[0] + second[0], first[1] + second[1]
+
+
 class Statistics(NamedTuple):
     """Statistics of the finite elements. Complex numbers count by their magnitude."""
 

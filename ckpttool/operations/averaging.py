@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import registry
@@ -20,12 +20,12 @@ from .differences import Outcome
 from .differences.configs import compare_configs
 from .edits import real_weights
 from .facts import MAY_VARY, given_facts
-from .opening import adopt, open_model
+from .opening import Openable, open_model
 from .runs import Run
 
 
 def average(
-    *sources: PathLike | Checkpoint,
+    *sources: Openable,
     out: PathLike,
     last: int | None = None,
     weights: Sequence[float] | None = None,
@@ -35,6 +35,7 @@ def average(
 
     With `last`, a lone run folder stands for its last complete saves. `weights` are divided by their sum.
     """
+    arguments.pop("weights_only", None)
     if arguments.pop("with_state", None):
         raise UsageError("no optimizer state belongs to a mean of models", remedy="Leave out --with-state.")
     reading = {key: value for key, value in arguments.items() if key in registry.options()}
@@ -50,10 +51,7 @@ def average(
         raise UsageError(f"--weights has {len(factors)} numbers, but there are {len(chosen)} models")
     if not (all(map(math.isfinite, factors)) and sum(factors) > 0):
         raise UsageError("--weights must be finite, and add up to more than 0")
-    models = [
-        (adopt(each, facts) if isinstance(each, Checkpoint) else open_model(each, source_format, None, facts, reading))
-        for each in chosen
-    ]
+    models = [(open_model(each, source_format, None, facts, reading)) for each in chosen]
     flags = {key: arguments.pop(key, None) for key in ("dequantize", "merge_lora", "base", "adapter_config")}
     prepared = [
         (each.checkpoint, real_weights(each.checkpoint, unrounded=bool(arguments.get("dtype")), **flags))
@@ -64,9 +62,9 @@ def average(
     return convert(chosen[-1], out, source_format=source_format, with_state=False, transforms=steps, **arguments)
 
 
-def _last(sources: Sequence[PathLike | Checkpoint], count: int, *arguments: Any, **opening: Any) -> list[Any]:
+def _last(sources: Sequence[Openable], count: int, *arguments: Any, **opening: Any) -> list[Any]:
     found: list[Any] = list(sources)
-    if len(sources) == 1 and not isinstance(sources[0], Checkpoint):
+    if len(sources) == 1 and not isinstance(sources[0], Mapping):
         run = Run(sources[0], *arguments, **opening)
         saves, found = run.saves if run.frameworks else require_one_series(run.saves, run.folder), []
         for number, save in reversed(list(enumerate(saves))):

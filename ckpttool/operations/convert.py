@@ -19,6 +19,7 @@ from ..engine.runner import Progress, Resources
 from ..errors import RefusedError, UnsupportedError, UsageError
 from ..format import Format, WriteRequest
 from ..report import Entry, Report
+from ..tensors import dtypes
 from ..tensors.build import sources_of
 from ..tensors.tensor import Tensor
 from ..transforms import Transform, apply_transforms
@@ -30,9 +31,9 @@ from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
 from .edits import quantization, real_weights
-from .facts import given_facts, require_used
+from .facts import require_used
 from .integrity import replica_checks
-from .opening import Opened, adopt, open_model, open_sound
+from .opening import Openable, Opened, adopt, open_model, open_sound
 from .writing import Plan, execute
 
 
@@ -62,15 +63,16 @@ class Conversion(NamedTuple):
 
 
 def convert(
-    source: PathLike | Checkpoint,
+    source: Openable,
     destination: PathLike,
     *,
     to: str | None = None,
     with_state: bool | None = None,
-    dtype: str | None = None,
-    state_dtype: str | None = None,
+    weights_only: bool = False,
+    dtype: Any = None,
+    state_dtype: Any = None,
     merge_lora: bool = False,
-    base: PathLike | Checkpoint | None = None,
+    base: Openable | None = None,
     adapter_config: PathLike | None = None,
     dequantize: bool = False,
     quantize: str | None = None,
@@ -101,20 +103,20 @@ def convert(
 ) -> Conversion:
     """Write a path, or a checkpoint in hand, in another format. The arguments are the flags of `ckpttool convert`.
 
-    `with_state` is True for --with-state, False for --weights-only, and None for the target format's default.
+    With neither `with_state` nor `weights_only`, the target format decides whether training state is written.
     With a `layout` this is `reshard`. `transforms` come before those that the flags ask for.
     """
     resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
     target_path, options = locate(str(destination)), registry.given_options(options)
-    if (merge_lora or quantize) and with_state:
-        raise UsageError("a merged or quantized model has no training state", remedy="Leave out --with-state.")
-    with_state = False if merge_lora or quantize else with_state
+    if weights_only or merge_lora or quantize:
+        if with_state:
+            message = "--weights-only, --merge-lora and --quantize write no training state"
+            raise UsageError(message, remedy="Leave out --with-state.")
+        with_state = False
+    dtype, state_dtype = (given if given is None else dtypes.parse(given).name for given in (dtype, state_dtype))
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
-    if isinstance(source, Checkpoint):
-        opened = adopt(source, given_facts(config, assume))
-    else:
-        wants_state = (named is None or named.state == "by default") if with_state is None else with_state
-        opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
+    wants_state = (named is None or named.state == "by default") if with_state is None else with_state
+    opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
     target = named or _default_target(opened, target_path, layout, with_state)
     _require_supported(target, with_state, template is not None, names, options)
     state = target.state == "by default" if with_state is None else with_state
@@ -160,7 +162,7 @@ def convert(
 
     selection, checkpoint, files = plan_write(opened.checkpoint, report)
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
-    given = None if isinstance(source, Checkpoint) else locate(source)
+    given = None if isinstance(source, Mapping) else locate(source)
     inputs = [opened._replace(checkpoint=replace(opened.checkpoint, replicas=checkpoint.replicas))]
     inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or others or not given else []
     checks: list[Check] = []
@@ -190,7 +192,7 @@ def convert(
 
 
 def reshard(
-    source: PathLike | Checkpoint,
+    source: Openable,
     destination: PathLike,
     *,
     dp: int | None = None,

@@ -26,11 +26,12 @@ from ..tensors.tensor import Tensor, zeros
 from ..text import pluralize, shorten
 from ..transforms.naming import Translate
 from .differences import Difference, Outcome
+from .differences.changes import Changes, sum_changes
 from .differences.configs import compare_configs
 from .differences.files import compare_files
 from .differences.state import compare_state
 from .facts import given_facts
-from .opening import open_model, open_sound
+from .opening import Openable, open_model, open_sound
 
 
 class Comparison(NamedTuple):
@@ -43,6 +44,8 @@ class Comparison(NamedTuple):
     remarks: list[str]
     not_compared: list[str]
     """What one side's format cannot store, or stores in a way that cannot be compared."""
+    changes: Changes = Changes({}, {})
+    """The weights' differences by layer and by kind of module. Empty if no weight's values differ."""
 
     def __bool__(self) -> bool:
         return self.identical
@@ -54,12 +57,14 @@ class Comparison(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         differences = [difference._asdict() for difference in self.differences]
-        return {"schema_version": 1, "identical": self.identical, **self._asdict(), "differences": differences}
+        changes = {key: {n: c._asdict() for n, c in each.items()} for key, each in self.changes._asdict().items()}
+        fields = {**self._asdict(), "differences": differences, "changes": changes}
+        return {"schema_version": 1, "identical": self.identical, **fields}
 
 
 def diff(
-    a: PathLike,
-    b: PathLike,
+    a: Openable,
+    b: Openable,
     *,
     weights_only: bool = False,
     atol: float = 0.0,
@@ -132,7 +137,8 @@ def compare(
     if not weights_only:
         compare_state(a, b, outcome)
     differences = [*structure, *values, *outcome.differences]
-    return Comparison(a.path, b.path, len(pairs), differences, remarks, outcome.not_compared)
+    changes = sum_changes(pairs, {found.name for found in values}, resources)
+    return Comparison(a.path, b.path, len(pairs), differences, remarks, outcome.not_compared, changes)
 
 
 def _drifted_replicas(

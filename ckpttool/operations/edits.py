@@ -8,14 +8,14 @@ from ..engine.location import PathLike, locate
 from ..errors import UsageError
 from ..format import Format
 from ..transforms import Transform
-from .opening import adopt, open_model
+from .opening import Openable, open_model
 
 
 def real_weights(
     source: Checkpoint,
     dequantize: bool | None,
     merge_lora: bool | None,
-    base: PathLike | Checkpoint | None,
+    base: Openable | None,
     adapter_config: PathLike | None,
     *,
     unrounded: bool,
@@ -48,5 +48,5 @@ def quantization(scheme: str | None, target: Format) -> list[Transform]:
     raise UsageError(f"{target.name} cannot be written with --quantize {scheme}", remedy=remedy)
 
 
-def _open_base(base: PathLike | Checkpoint) -> Checkpoint:
-    return (adopt(base, {}) if isinstance(base, Checkpoint) else open_model(base)).checkpoint
+def _open_base(base: Openable) -> Checkpoint:
+    return open_model(base).checkpoint

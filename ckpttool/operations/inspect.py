@@ -20,7 +20,7 @@ from ..errors import DamagedError
 from ..quantization import method_of, real_values
 from ..tensors.tensor import Tensor
 from ..text import natural_order
-from .opening import Opened, open_sound
+from .opening import Openable, Opened, open_sound
 
 if TYPE_CHECKING:
     from ..engine.measures import Statistics
@@ -154,7 +154,7 @@ def _numbers(numbers: list[str]) -> str:
 
 
 def inspect(
-    path: PathLike,
+    path: Openable,
     *,
     match: str | None = None,
     stats: bool = False,
@@ -199,5 +199,7 @@ def inspect(
 
 
 def _size_on_disk(opened: Opened) -> int:
+    if not opened.checkpoint.path:
+        return sum(tensor.nbytes for tensor in opened.checkpoint.tensors().values())
     members = opened.save.members if opened.save and opened.save.members else [opened.path]
     return sum(member.total_size() for member in members)

@@ -12,6 +12,7 @@ from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import CkptError, DamagedError, MissingFactError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
+from ..tensors.arrays import as_tensor, split_ties
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
 from ..text import shorten
@@ -19,6 +20,8 @@ from .chronology import require_newest, require_one_series
 from .discovery import detect, saves_in
 from .facts import apply_facts, given_facts
 
+Openable = PathLike | Mapping[str, Any]
+"""A path, an opened checkpoint, or a dict of torch or numpy tensors."""
 _UNREADABLE = (
     *(faults.FILE_MISSING, faults.RANK_MISSING, faults.FILE_EMPTY, faults.TRUNCATED, faults.UNFINISHED),
     *(faults.LFS_POINTER, faults.WEB_PAGE, faults.UNRECOGNISED, faults.MALFORMED, faults.CHECKSUM),
@@ -48,7 +51,7 @@ class Opened(NamedTuple):
 
 
 def open_path(
-    path: PathLike,
+    path: Openable,
     source_format: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     assume: Mapping[str, Any] | None = None,
@@ -57,8 +60,10 @@ def open_path(
     weights_only: bool = False,
 ) -> Opened:
     """Open a file, checkpoint folder or run folder. Damage that did not stop the read is in the findings."""
-    location = locate(path)
     facts = given_facts(config, assume)
+    if isinstance(path, Mapping):
+        return _in_hand(path, facts)
+    location = locate(path)
     request = ReadRequest(facts, registry.given_options(options or {}), metadata_only, weights_only)
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
@@ -143,16 +148,25 @@ def _unrecognised(path: Location) -> CkptError:
     return faults.UNRECOGNISED.error(f"unknown format: {what}", file=path, remedy=remedy)
 
 
-def adopt(checkpoint: Checkpoint, facts: Mapping[str, Any]) -> Opened:
-    """A checkpoint that the caller opened, changed or built, as if it had just been opened."""
-    require_sound(checkpoint)
-    copy = replace(checkpoint)
+def adopt(checkpoint: Mapping[str, Any], facts: Mapping[str, Any]) -> Opened:
+    """A checkpoint that the caller opened, changed or built, or a dict of tensors, as if it had just been opened."""
+    opened = _in_hand(checkpoint, facts)
+    require_sound(opened.checkpoint)
+    return opened
+
+
+def _in_hand(given: Mapping[str, Any], facts: Mapping[str, Any]) -> Opened:
+    if isinstance(given, Checkpoint):
+        copy = replace(given, weights={name: as_tensor(value, name) for name, value in given.weights.items()})
+    else:
+        copy = Checkpoint(*split_ties(given))
     apply_facts(copy, facts)
     return Opened(copy, registry.formats().get(copy.format, _InMemory()), locate(copy.path))
 
 
 class _InMemory(Format):
     name = "memory"
+    is_container = True
 
 
 def require_sound(checkpoint: Checkpoint) -> None:
@@ -161,13 +175,13 @@ def require_sound(checkpoint: Checkpoint) -> None:
             raise finding._replace(file=finding.file or checkpoint.path).error()
 
 
-def open_sound(path: PathLike, *args: Any, **kwargs: Any) -> Opened:
+def open_sound(path: Openable, *args: Any, **kwargs: Any) -> Opened:
     opened = open_path(path, *args, **kwargs)
     require_sound(opened.checkpoint)
     return opened
 
 
-def open_model(path: PathLike, *args: Any) -> Opened:
+def open_model(path: Openable, *args: Any) -> Opened:
     """`open_sound` for a caller that needs no training state, whose files may then be torn or missing.
 
     A full read comes first, since the optimizer holds the master weights and shows ties.
@@ -182,7 +196,7 @@ def open_model(path: PathLike, *args: Any) -> Opened:
 
 
 def open(
-    path: PathLike,
+    path: Openable,
     *,
     source_format: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,

@@ -23,6 +23,7 @@ from ..text import shorten
 from . import seals
 from .chronology import members
 from .discovery import match
+from .history import divergences
 from .replacing import Contents, what_is_lost, why_unrelated
 from .runs import Entry, Run
 from .save_names import series_of
@@ -116,7 +117,7 @@ class _Planner:
 
     def reasons(self) -> list[str | None]:
         run, reasons = self.run, list[str | None]()
-        best = _best(run.saves, self.entries) | _best_by_name(run.saves)
+        best = _best(run.saves, self.entries) | _best_by_name(run.saves) | self._last_good()
         for number, save in reversed(list(enumerate(run.saves))):
             entry, contents = self.entries[number], None
             try:
@@ -143,6 +144,19 @@ class _Planner:
             reasons[number] = reasons[number] or recorded.get(save.path.name) or next(partners, None)
         _keep_referenced(run.folder, run.saves, reasons)
         return reasons
+
+    def _last_good(self) -> dict[int, str]:
+        """Where a run diverged, it has to go on from the save before, unless it recovered."""
+        saves = self.run.saves
+        marks = divergences(saves, [self.run.vitals(save, self.resources, sampled=True) for save in saves])
+        newest = {series_of(save): number for number, save in enumerate(saves) if not self.entries[number].problem}
+        return {
+            marks[number][
+                0
+            ]: f"it is the last before the run diverged: in {saves[number].path.name}, {marks[number][1]}"
+            for number in newest.values()
+            if number in marks
+        }
 
     def _why_needed(self, old: Contents, entry: Entry) -> str | None:
         series = [new for new in self.kept if series_of(new.save) == series_of(old.save)]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import registry
@@ -14,13 +16,20 @@ from ..errors import CkptError, DamagedError, InternalError, UnknownFactError, U
 from ..format import Format, Match, ReadRequest, Save
 from ..text import shorten
 from .chronology import members, require_newest, require_one_series, written_at
-from .discovery import detect, saves_in
+from .discovery import detect, match, saves_in
 from .divergence import require_finite
 from .facts import given_facts
+from .history import Vitals, divergences, vitals
 from .opening import Opened, open_save, require_sound
 from .seals import files_of
 
 _ORDERS = ("step", "time")
+_NO_DEFAULT: Any = object()
+_MANY_FILES = 200
+
+
+class NoSavesError(UsageError):
+    """Nothing has been saved there yet."""
 
 
 class Entry(NamedTuple):
@@ -39,6 +48,12 @@ class Entry(NamedTuple):
     best_loss: float | None
     pinned: str | None
     sealed: bool
+    grad_norm: float | None = None
+    """This and the rest are known only with `stats`."""
+    weight_norm: float | None = None
+    layer_norms: dict[int, float] | None = None
+    diverged: str | None = None
+    """What shows that the run diverged before this save."""
 
 
 class Listing(NamedTuple):
@@ -69,7 +84,7 @@ class Run:
         self._forced = registry.get(source_format) if source_format else None
         if not self.folder.is_dir():
             problem = "it is a file, not a run folder" if self.folder.exists() else "there is no such folder"
-            raise UsageError(problem, file=self.folder)
+            raise (UsageError if self.folder.exists() else NoSavesError)(problem, file=self.folder)
         self.saves = saves_in(self.folder, self.request)
         if not self.saves:
             holds = f"it holds {shorten(self.folder.names(), 5)}" if self.folder.names() else "it is empty"
@@ -77,7 +92,10 @@ class Run:
                 "Give the folder that the trainer saves into. Numbers that may count ranks or models, as in ckpt_0.pt, "
                 "are taken for steps only if the stored step or epoch grows with them."
             )
-            raise UsageError(f"no numbered checkpoints are in this folder; {holds}", file=self.folder, remedy=remedy)
+            is_new = not any(match(path) > Match.WEAK for path in (self.folder, *self.folder.glob("*")))
+            raise (NoSavesError if is_new else UsageError)(
+                f"no numbered checkpoints are in this folder; {holds}", file=self.folder, remedy=remedy
+            )
         if order == "time":
             self.saves.sort(key=written_at)
 
@@ -123,6 +141,14 @@ class Run:
         sealed = bool(seals_of(save.path))
         return Entry(save.step, str(save.path), state, problem, name, modified, size, *losses, save.pinned, sealed)
 
+    def vitals(self, save: Save, resources: Resources, sampled: bool) -> Vitals:
+        try:
+            return vitals(self.open(save, sampled).checkpoint, resources, sampled=sampled)
+        except (InternalError, UnknownFactError):
+            raise
+        except (CkptError, OSError):
+            return Vitals()
+
     def fault(self, save: Save, resources: Resources, quick: bool) -> str | None:
         """The first error that `validate` finds in the save."""
         from .validation import findings_of, rules
@@ -144,15 +170,44 @@ def _brief(error: CkptError, save: Save) -> str:
     return ": ".join(filter(None, [file, error.tensor, error.message]))
 
 
-def list_run(path: PathLike, **opening: Any) -> Listing:
-    """The checkpoints of a run folder, judged by their metadata. It takes the keywords of `open`."""
-    run = Run(path, **opening)
-    return Listing(str(run.folder), [run.entry(save) for save in run.saves])
+def list_run(
+    path: PathLike,
+    *,
+    check: bool = False,
+    stats: bool = False,
+    jobs: int | None = None,
+    memory: int | str | None = None,
+    progress: Progress | None = None,
+    **opening: Any,
+) -> Listing:
+    """The checkpoints of a run folder, judged by their metadata or, with `check`, by all of `validate`.
+
+    `stats` reads the weights for their norms, and marks where the run diverged. It takes the keywords of `open`.
+    """
+    run, resources = Run(path, **opening), Resources(jobs, memory, progress)
+    entries = [run.entry(save) for save in run.saves]
+    for number, save in enumerate(run.saves if check else ()):
+        if entries[number].state == "complete" and (fault := run.fault(save, resources, quick=False)):
+            entries[number] = entries[number]._replace(state="broken", problem=fault)
+    if stats:
+        found = [run.vitals(save, resources, sampled=False) for save in run.saves]
+        marks = divergences(run.saves, found)
+        entries = [
+            entry._replace(
+                grad_norm=each.grad_norm,
+                weight_norm=each.weight_norm,
+                layer_norms=each.layer_norms,
+                diverged=marks[n][1] if n in marks else None,
+            )
+            for n, (entry, each) in enumerate(zip(entries, found, strict=True))
+        ]
+    return Listing(str(run.folder), entries)
 
 
 def latest(
     path: PathLike,
     *,
+    default: Any = _NO_DEFAULT,
     check: bool = False,
     order: str | None = None,
     on_skip: Callable[[str, str], None] | None = None,
@@ -160,20 +215,41 @@ def latest(
     memory: int | str | None = None,
     progress: Progress | None = None,
     **opening: Any,
-) -> str | None:
+) -> Any:
     """The path of the newest checkpoint that passes `validate --quick`, or with `check` all of `validate`.
 
     None if there is none. `on_skip` gets the path of each newer checkpoint, and what is wrong with it. If a lower
-    step was written later, `order` must say whether `step` or `time` decides.
+    step was written later, `order` must say whether `step` or `time` decides. `default` is for a job's first
+    launch: it is returned if no save was ever finished, and a run whose saves are damaged is then an error.
     """
-    run, resources = Run(path, order=order, **opening), Resources(jobs, memory, progress)
+    try:
+        run, resources = Run(path, order=order, **opening), Resources(jobs, memory, progress)
+    except NoSavesError:
+        if default is _NO_DEFAULT:
+            raise
+        return default
     saves = run.saves if run.frameworks else require_one_series(run.saves, run.folder)
     for number, save in reversed(list(enumerate(saves))):
         fault = run.fault(save, resources, quick=not check)
         if fault is None:
             if order is None:
                 require_newest(save, saves[:number])
+            _warn_of_divergence(run, saves[: number + 1], resources)
             return str(save.path)
         if on_skip:
             on_skip(str(save.path), fault)
-    return None
+    if default is not _NO_DEFAULT and not (len(saves) == 1 and saves[0].problem):
+        remedy = "To start afresh, move them away; `ckpttool list` says what is wrong with each."
+        raise DamagedError("all of its checkpoints are broken", file=run.folder, remedy=remedy)
+    return None if default is _NO_DEFAULT else default
+
+
+def _warn_of_divergence(run: Run, saves: list[Save], resources: Resources) -> None:
+    """Look at the last save and a few before it. Opening one of many ranks takes long."""
+    is_small = sum(1 for _ in islice(files_of(members(saves[-1])), _MANY_FILES)) < _MANY_FILES
+    chosen = [saves[-1 - back] for back in ((32, 16, 8, 4, 2, 1, 0) if is_small else (1, 0)) if back < len(saves)]
+    marks = divergences(chosen, [run.vitals(save, resources, sampled=True) for save in chosen]) if saves[1:] else {}
+    if mark := marks.get(len(chosen) - 1):
+        warnings.warn(
+            f"{saves[-1].path} may have diverged: {mark[1]}. `ckpttool list --stats` shows where", stacklevel=3
+        )

@@ -12,12 +12,12 @@ from ..engine.local import close_idle_files
 from ..engine.location import Location, PathLike, seal_beside, seal_inside
 from ..engine.output import OutputFile
 from ..engine.resources import Progress, Resources
-from ..errors import RefusedError, UnsupportedError
+from ..errors import RefusedError, UnsupportedError, UsageError
 from ..report import Report
 from ..tensors.build import sources_of
 from ..tensors.source import MemorySource, Source
 from .discovery import saves_in
-from .opening import Opened, open_sound
+from .opening import Openable, Opened, open_sound
 
 VERSION = 1
 _HEADER = re.compile(r"# ckpttool seal ([0-9]{1,9})(?:, ([0-9]{1,12}) files)?.*")
@@ -38,7 +38,7 @@ class Seal(NamedTuple):
 
 
 def seal(
-    path: PathLike,
+    path: Openable,
     *,
     force: bool = False,
     dry_run: bool = False,
@@ -55,6 +55,8 @@ def seal(
     from .writing import Plan, execute
 
     opened = open_sound(path, source_format, config, assume, options)
+    if not opened.checkpoint.path:
+        raise UsageError("only files can be sealed", remedy="Write it with `convert` first.")
     files = files_of(_members(opened))
     is_one_folder = opened.path.is_dir() and all(_relative(file, opened.path) for file in files)
     target = seal_inside(opened.path) if is_one_folder else seal_beside(opened.path)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..operations.diff import Comparison
+from ..operations.layers import layer_of
 from ..text import pluralize
-from .elements import bars, document, facts, layer_of, section, table
+from .elements import bars, document, facts, section, table
 
 
 def page(result: Comparison) -> str:
@@ -25,6 +26,11 @@ def page(result: Comparison) -> str:
         "Comparison",
         [
             section("Summary", summary, *result.remarks, *left_out, wide=True),
+            *(
+                section(f"Norm of the change, over the weights' own: by {title}", bars(shares, "{:.3g}".format))
+                for title, sums in result.changes.titled().items()
+                if (shares := {str(key): change.relative for key, change in sums.items()})
+            ),
             *(section(f"Largest gap by layer: {kind}", _bars(by_layer)) for kind, by_layer in gaps.items()),
             section("Differences", table(["name", "difference", "largest gap", "relative"], rows), wide=True),
         ],

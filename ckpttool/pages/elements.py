@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -13,18 +12,13 @@ from . import HEAD
 
 _MOST_ROWS = 200
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 500, 210, 58, 34, 10
-_LAYER = re.compile(r"(?:^|[./])([0-9]{1,6})\.")
+
 
 Point = tuple[float, float]
 
 
 def text(value: object) -> str:
     return "" if value is None else escape(printable(value))
-
-
-def layer_of(name: str) -> int | None:
-    match = _LAYER.search(name)
-    return int(match[1]) if match else None
 
 
 def document(title: str, sections: Iterable[str], verdict: tuple[bool, str] | None = None) -> str:

@@ -6,10 +6,11 @@ import math
 from collections import Counter, defaultdict
 
 from ..operations.inspect import Inspection, fold_names
+from ..operations.layers import layer_of
 from ..operations.overview import overview
 from ..tensors.source import MemorySource
 from ..text import format_size
-from .elements import bars, chart, document, facts, grid, layer_of, section, table
+from .elements import bars, chart, document, facts, grid, section, table
 
 _BIGGEST = 8
 

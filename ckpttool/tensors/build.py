@@ -71,7 +71,7 @@ def bytes_of(source: Source, start: int = 0, stop: int | None = None) -> Tensor:
     return stored(source, start, dtypes.UINT8, [(source.size if stop is None else stop) - start])
 
 
-def from_bytes(data: bytes, dtype: DType = dtypes.UINT8, shape: Sequence[int] | None = None) -> Tensor:
+def from_bytes(data: bytes | memoryview, dtype: DType = dtypes.UINT8, shape: Sequence[int] | None = None) -> Tensor:
     return stored(MemorySource(data), 0, dtype, [len(data) // dtype.itemsize] if shape is None else shape)
 
 

@@ -82,8 +82,9 @@ _SPELLINGS = {
 }
 
 
-def parse(name: str) -> DType:
-    """The type that a user means by `bf16`, `F32`, `torch.float16` and the like."""
+def parse(given: object) -> DType:
+    """The type that a user means by `bf16`, `F32`, `torch.float16` and the like, as text or as the type."""
+    name = str(getattr(given, "__name__", given))
     spelled = name.strip().lower().removeprefix("torch.")
     try:
         return BY_NAME[_SPELLINGS.get(spelled, spelled)]

@@ -70,6 +70,9 @@ class Source(ABC):
     def require_unchanged(self) -> None:  # noqa: B027
         """Raise if the bytes are no longer those that were opened."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of what reading holds open."""
+
     def __str__(self) -> str:
         return self.name
 
@@ -77,6 +80,9 @@ class Source(ABC):
 class MemorySource(Source):
     def __init__(self, data: bytes | memoryview, name: str = "memory") -> None:
         self.data, self.name, self.size = data, name, len(data)
+
+    def __getstate__(self) -> object:
+        return {"data": bytes(self.data), "name": self.name, "size": self.size}
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         buffer[:] = memoryview(self.data)[offset : offset + len(buffer)]

@@ -135,6 +135,9 @@ class Tensor(ABC):
         """Read the values. bf16 and fp8 come as ml_dtypes arrays."""
         return self.bits().view(self.dtype.numpy())
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
     def torch(self) -> Any:
         """Read the values as a `torch.Tensor`."""
         import torch

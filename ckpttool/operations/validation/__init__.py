@@ -15,7 +15,7 @@ from ...findings import Finding
 from ...quantization import real_values
 from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
-from ..opening import Opened, open_path
+from ..opening import Openable, Opened, open_path
 from . import expectations, rules
 from .files import other_damaged_files, seal_findings
 from .progress import progress_findings
@@ -40,7 +40,7 @@ class _Request(NamedTuple):
 
 
 def validate(
-    *paths: PathLike,
+    *paths: Openable,
     quick: bool = False,
     strict: bool = False,
     ignore: Iterable[str] = (),
@@ -71,10 +71,11 @@ def validate(
         expectations.parse_expectations(expect or {}),
     )
     verdicts = []
-    for path in map(locate, paths):
+    for given in paths:
+        path = locate(getattr(given, "path", "") if isinstance(given, Mapping) else given)
         try:
             with faults.attribute_errors(path):
-                verdicts.append(_verdict(path, request))
+                verdicts.append(_verdict(given if isinstance(given, Mapping) else path, path, request))
         except (CkptError, OSError) as error:
             if len(paths) == 1:
                 raise
@@ -94,10 +95,10 @@ def _known_codes(codes: list[str]) -> list[str]:
     return codes
 
 
-def _verdict(path: Location, request: _Request) -> Verdict:
+def _verdict(given: Openable, path: Location, request: _Request) -> Verdict:
     """Validate one path. --ignore does not apply to damage that stops the checks, or a pass would mean nothing."""
     try:
-        opened = open_path(path, request.source_format, None, request.facts, request.options, request.quick)
+        opened = open_path(given, request.source_format, None, request.facts, request.options, request.quick)
     except DamagedError as error:
         fatal = Finding.of(error)
         more = [*other_damaged_files(path, fatal), *seal_findings(path, request.resources, request.quick)]
@@ -142,7 +143,7 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
             else:
                 yield result
         checks += replica_checks(checkpoint)
-    yield from seal_findings(opened.path, resources, quick)
+    yield from seal_findings(opened.path, resources, quick) if checkpoint.path else ()
     if not quick:
         yield from _value_findings(opened, checks, resources)
 

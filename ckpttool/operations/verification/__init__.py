@@ -13,7 +13,7 @@ from ...transforms.naming import name_transforms
 from ...transforms.selection import Select
 from ..convert import convert
 from ..facts import given_facts
-from ..opening import open_sound
+from ..opening import Openable, open_sound
 from .request import Request, Setup, parse_numbers, require_extra
 from .results import Step, Verification
 
@@ -21,9 +21,9 @@ __all__ = ["Setup", "Step", "Verification", "verify"]
 
 
 def verify(
-    path: PathLike,
+    path: Openable,
     *,
-    against: PathLike | None = None,
+    against: Openable | None = None,
     against_assume: Mapping[str, Any] | None = None,
     steps: int = 3,
     model: str | Callable[..., Any] | None = None,

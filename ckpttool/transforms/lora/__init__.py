@@ -45,9 +45,9 @@ class MergeLora(Transform):
     def of(
         cls,
         adapter: Checkpoint,
-        base: PathLike | Checkpoint | None,
+        base: PathLike | Mapping[str, Any] | None,
         config: Location | None,
-        open_base: Callable[[PathLike | Checkpoint], Checkpoint],
+        open_base: Callable[[PathLike | Mapping[str, Any]], Checkpoint],
         unrounded: bool,
     ) -> MergeLora:
         """Find the adapter's settings and its base, unless they are given."""
