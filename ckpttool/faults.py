@@ -93,6 +93,12 @@ ASSUMED = Rule("assumed", "note", "A fact that the files cannot confirm was take
 ORDER_ASSUMED = Rule(
     "order-assumed", "note", "The files do not record the order of the layers, so the default was taken."
 )
+LAST_RANK_ASSUMED = Rule(
+    "last-rank-assumed",
+    "warning",
+    "Nothing shows that the files of the last ranks are there; without them the tensors would just be smaller.",
+    "Put the model's config.json beside them, or pass --assume world_size=N.",
+)
 SOURCE_CHANGED = Rule(
     "source-changed",
     "error",

@@ -141,16 +141,18 @@ def _without(names: list[str], patterns: list[str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if not any(re.search(pattern, name) for pattern in patterns)]
 
 
-def _destinations(model: ModelClass, name: str) -> list[str]:
-    """The loader also adds or takes off the prefix of the model without its head, and knows some old spellings."""
+def own_spelling(model: ModelClass, name: str) -> str | None:
+    """`from_pretrained` adds or takes off the prefix of the model without its head, and knows some old spellings."""
     base = model.entry["base"] + "."
-    spellings = [name, *(name.removesuffix(old) + new for old, new in _OLD_ENDINGS.items() if name.endswith(old))]
-    for spelling in (each for plain in spellings for each in (plain, base + plain, plain.removeprefix(base))):
-        if rows := model.loaded_from(spelling):
-            return list(dict.fromkeys(row.live for row in rows))
-        if model.tensor(spelling) is not None:
-            return [spelling]
-    return []
+    plain = [name, *(name.removesuffix(old) + new for old, new in _OLD_ENDINGS.items() if name.endswith(old))]
+    spellings = (spelling for each in plain for spelling in (each, base + each, each.removeprefix(base)))
+    return next((each for each in spellings if model.loaded_from(each) or model.tensor(each) is not None), None)
+
+
+def _destinations(model: ModelClass, name: str) -> list[str]:
+    if (spelling := own_spelling(model, name)) is None:
+        return []
+    return list(dict.fromkeys(row.live for row in model.loaded_from(spelling))) or [spelling]
 
 
 def _compare(

@@ -22,6 +22,7 @@ from ..architectures.live_names import (
 )
 from ..architectures.order import parameter_orders
 from ..architectures.peft import is_adapter_alone, live_adapter_names, saved_adapter_name
+from ..architectures.strict_loading import with_numbered_aliases, with_own_spellings
 from ..architectures.ties import with_owners
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import rename_weights, require_names
@@ -60,6 +61,9 @@ class NamesInMemory(Transform):
         if target.is_model_folder and is_adapter_alone(checkpoint.with_aliases()):
             # PEFT's loader puts the adapter's name back by itself.
             return rename_weights(checkpoint, saved_adapter_name)
+        is_published = not (checkpoint.naming or _is_from_memory(checkpoint) or checkpoint.format == target.name)
+        if is_published:
+            checkpoint = with_own_spellings(checkpoint, report)
         if checkpoint.naming or (_keeps_its_names(checkpoint, target) and not (self.version or target.is_model_folder)):
             return checkpoint
         source = _recorded_version(checkpoint)
@@ -82,6 +86,8 @@ class NamesInMemory(Transform):
             )
         elif has_separate_experts(live) and version != source and version_in_memory(live) == 4:
             report.add("note", "the experts stay apart, as transformers 4 holds them; --transformers 5 fuses them")
+        if is_published and target.loads == "live":
+            live = with_numbered_aliases(live, report)
         return live if target.loads != "live" or not live.optimizers else _as_state_dict(live, report)
 
 

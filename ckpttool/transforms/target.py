@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from .. import registry
+from .. import faults, registry
 from ..architectures.side_files import drop_files, with_files_beside
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
@@ -43,6 +43,9 @@ class FitToTarget(Transform):
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         target, with_state = registry.get(self.format), self.with_state
         cannot = f"{target.name} cannot store"
+        for finding in checkpoint.findings:
+            if finding.code == faults.LAST_RANK_ASSUMED.code:
+                report.lose(finding.message, finding.remedy or "")
         if checkpoint.packed and "packed" not in target.keeps:
             report.lose(
                 f"{cannot} sparse or quantized tensors, so {shorten(checkpoint.packed)} must be densified or "

@@ -12,7 +12,6 @@ from ckpttool.adapter import (
     Match,
     OutputFile,
     ReadRequest,
-    Rule,
     WriteRequest,
     faults,
     tree_json,
@@ -21,12 +20,6 @@ from ckpttool.adapter import (
 from ..codecs.magic import is_safetensors_file
 
 DCP_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
-LAST_RANK_ASSUMED = Rule(
-    "last-rank-assumed",
-    "warning",
-    "Nothing shows that the files of the last ranks are there; without them the tensors would just be smaller.",
-    "Put the model's config.json beside them, or pass --assume world_size=N.",
-)
 
 
 class Safetensors(Format):
@@ -61,9 +54,6 @@ class Safetensors(Format):
         if metadata not in ({}, {"format": "pt"}):
             checkpoint.native[self.name] = metadata
         return checkpoint
-
-    def rules(self) -> list[Rule]:
-        return [LAST_RANK_ASSUMED]
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from ..codecs.flat import METADATA_KEY, flatten

@@ -29,7 +29,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import implied_ties
 
 from ..codecs.model_folder import read_companions
-from . import DCP_RANK_FILES, LAST_RANK_ASSUMED
+from . import DCP_RANK_FILES
 from .container import load
 
 MARK = "DCP_SHARDING_INFO"
@@ -39,6 +39,7 @@ _SAVE_AGAIN = "save with save_distributed=True and enable_consolidation=True."
 _JOIN = "Gather the shard-* files of all ranks in one folder, and open that."
 _NAME = r"shard-([0-9]{1,9})-model-([0-9]{1,9})-of-([0-9]{1,9})\.safetensors"
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|word_embeddings|embed_in|tok_embeddings|shared)\.weight")
+_MLPS = (("up_proj", "down_proj"), ("w1", "w2"), ("fc1", "fc2"), ("c_fc", "c_proj"), ("dense_h_to_4h", "dense_4h_to_h"))
 _OFFSETS = {str: {"saved_offsets": [int]}}
 
 
@@ -116,7 +117,7 @@ def _join(name: str, pieces: list[_Piece], checkpoint: Checkpoint, folder: Locat
 def _check_last_rank(
     checkpoint: Checkpoint, pieces: Mapping[str, list[_Piece]], last: int, facts: Mapping[str, Any], folder: Location
 ) -> None:
-    """Losing the last ranks leaves no gap, only smaller tensors. It takes a config or the user to rule that out."""
+    """Losing the last ranks leaves no gap, only smaller tensors. A config, the shapes or the user can rule that out."""
     remedy = f"If the run had no more ranks, pass --assume world_size={last}."
     ranks, vocabulary = facts.get("world_size"), facts.get("vocab_size")
     if ranks is not None and ranks != last:
@@ -124,7 +125,7 @@ def _check_last_rank(
         raise rule.error(f"the run had {ranks} ranks, but the last file is that of shard {last}", file=folder)
     if ranks is None and last == 1:
         raise _not_consolidated(folder, "has only the first rank's files", f"{_JOIN} {remedy}")
-    is_proven = ranks is not None
+    is_proven = ranks is not None or any(_ends_at_last_rank(name, checkpoint, pieces, last) for name in pieces)
     embeddings = [name for name in pieces if _EMBEDDING.fullmatch(name) and checkpoint.weights[name].ndim == 2]
     if embeddings and isinstance(vocabulary, int):
         name = max(embeddings, key=lambda name: checkpoint.weights[name].shape)
@@ -134,7 +135,34 @@ def _check_last_rank(
         is_proven |= rows == vocabulary and any(p.rank == last and p.offsets[0] for p in pieces[name])
     if not is_proven:
         message = f"the files record no whole shapes or rank count, so shard {last} is taken to be the last"
-        checkpoint.findings.append(LAST_RANK_ASSUMED.finding(message, file=folder, remedy=remedy))
+        checkpoint.findings.append(faults.LAST_RANK_ASSUMED.finding(message, file=folder, remedy=remedy))
+
+
+def _ends_at_last_rank(name: str, checkpoint: Checkpoint, pieces: Mapping[str, list[_Piece]], last: int) -> bool:
+    """Whether the tensor is whole, and in chunks that one more rank would have made smaller."""
+    cut = [piece for piece in pieces[name] if piece.tensor.numel and piece.offsets]
+    if not any(piece.offsets[0] for piece in cut) or any(any(piece.offsets[1:]) for piece in cut):
+        return False
+    *chunks, end = (length for _, length in sorted({(piece.offsets[0], piece.tensor.shape[0]) for piece in cut}))
+    rows = checkpoint.weights[name].shape[0]
+    if len({*chunks}) != 1 or -(-rows // (len(chunks) + 2)) >= chunks[0]:
+        return False
+    if not any(piece.rank == last and piece.offsets[0] + end == rows for piece in cut):
+        return False
+    # DTensor cuts as torch.chunk does, so only the last chunk can be short.
+    return end < chunks[0] or _mirrors_its_mlp(name, checkpoint, pieces)
+
+
+def _mirrors_its_mlp(name: str, checkpoint: Checkpoint, pieces: Mapping[str, list[_Piece]]) -> bool:
+    """Each matrix of an MLP has as many rows as the other has columns, which losing rows does not change."""
+    prefix, dot, module = name.removesuffix(".weight").rpartition(".")
+    others = (f"{prefix}{dot}{other}.weight" for pair in _MLPS if module in pair for other in pair if other != module)
+    return any(
+        checkpoint.weights[other].shape == checkpoint.weights[name].shape[::-1]
+        and all(piece.offsets[1:] == (0,) for piece in pieces[other])
+        for other in others
+        if other in pieces
+    )
 
 
 def require_whole_tensors(path: Location, metadata: Mapping[str, str], *, in_folder: bool = False) -> None:

@@ -88,7 +88,17 @@ def training_dict(checkpoint: Checkpoint, optimizers: list[Any], rng: Any) -> di
 def _complete_optimizer(optimizer: Optimizer, checkpoint: Checkpoint, request: WriteRequest) -> Optimizer:
     optimizer = in_torch_terms(optimizer, request.report)
     # Leave unnamed or ungrouped slots unchanged: no script's optimizer could load them by position.
-    if optimizer.unnamed or not optimizer.groups or not optimizer.presumed_kind():
+    if optimizer.unnamed or not optimizer.groups:
+        return optimizer
+    if not optimizer.presumed_kind():
+        # Every PyTorch optimizer has a rate in its groups, so one without is another framework's.
+        if any("lr" not in group.settings for group in optimizer.groups):
+            slots = shorten(sorted(optimizer.slot_names()), 6) or "no slots"
+            request.report.lose(
+                f"the optimizer ({slots}) is of no kind that PyTorch has, so its groups lack the settings, "
+                "such as lr, that load_state_dict needs",
+                "Pass --weights-only, or --to safetensors --with-state to keep its tensors as they are.",
+            )
         return optimizer
     groups = torch_groups(optimizer, checkpoint, "load_state_dict", request.report)
     return replace(optimizer, groups=groups)

@@ -20,8 +20,8 @@ def save_rank(rank, path):
     return path
 
 
-def assert_converts_whole(source, out):
-    run("convert", source, out)
+def assert_converts_whole(source, out, *flags):
+    run("convert", source, out, *flags)
     assert all(torch.equal(load_file(out)[name], weight) for name, weight in WEIGHTS.items())
     run("validate", out)
 
@@ -35,7 +35,7 @@ def test_rank_files_are_joined_and_one_alone_is_refused(tmp_path, with_config):
     for path in (*files, save_rank(0, tmp_path / "renamed/model.safetensors").parent):
         assert "all ranks in one folder" in run("convert", path, tmp_path / "out.pt", status=2).err
         assert "all ranks in one folder" in run("validate", path, status=2).text
-    assert_converts_whole(folder, tmp_path / "joined.safetensors")
+    assert_converts_whole(folder, tmp_path / "joined.safetensors", "--assume", "world_size=2")
     (tmp_path / "whole").mkdir()
     consolidate_safetensors_files(str(folder), str(tmp_path / "whole"), dict.fromkeys(WEIGHTS, 1))
     assert_converts_whole(tmp_path / "whole", tmp_path / "out.safetensors")
@@ -66,7 +66,7 @@ def save_boxes(folder, boxes, whole):
 def test_overlaps_are_compared_and_a_gap_is_an_error(tmp_path):
     whole, boxes = torch.arange(24.0).reshape(6, 4), [(0, 4, 0, 3), (0, 4, 2, 4), (3, 6, 0, 4), (3, 6, 0, 4)]
     save_boxes(tmp_path / "in", boxes, whole)
-    run("convert", tmp_path / "in", tmp_path / "out.safetensors")
+    run("convert", tmp_path / "in", tmp_path / "out.safetensors", "--assume", "world_size=4")
     assert torch.equal(load_file(tmp_path / "out.safetensors")["wte.weight"], whole)
     save_boxes(tmp_path / "in", boxes[:1], whole + 1)
     assert "replicas-differ" in run("validate", tmp_path / "in", status=1).text
@@ -86,3 +86,21 @@ def test_lost_last_ranks_are_found_by_the_config_or_the_world_size(tmp_path):
     assert "rank-missing" in run("validate", tmp_path, status=1).text
     save_boxes(tmp_path, [(0, 2, 0, 4), (2, 4, 0, 4), (4, 6, 0, 4)], whole)
     assert "last-rank-assumed" not in run("validate", tmp_path).text
+
+
+def test_a_write_needs_proof_that_the_last_rank_is_there(tmp_path):
+    mlp, source = (
+        {"mlp.up_proj.weight": torch.rand(32, 16), "mlp.down_proj.weight": torch.rand(16, 32)},
+        tmp_path / "in",
+    )
+    source.mkdir()
+    for rank in range(4):
+        offsets = {name: {"saved_offsets": [rank * len(whole) // 4, 0]} for name, whole in mlp.items()}
+        pieces = {name: whole.chunk(4)[rank].clone() for name, whole in mlp.items()}
+        file = source / f"shard-0000{rank + 1}-model-00001-of-00001.safetensors"
+        save_file(pieces, file, {"DCP_SHARDING_INFO": json.dumps(offsets)})
+    run("convert", source, tmp_path / "whole.safetensors")
+    assert torch.equal(load_file(tmp_path / "whole.safetensors")["mlp.up_proj.weight"], mlp["mlp.up_proj.weight"])
+    for lost in (4, 3):
+        next(source.glob(f"shard-0000{lost}-*")).unlink()
+        assert "world_size" in run("convert", source, tmp_path / "part.safetensors", status=2).text
