@@ -4,11 +4,13 @@
 # mypy: implicit-reexport
 
 from . import faults, limits
+from .architectures.diffusers import is_diffusers
 from .checkpoint.checkpoint import (
     Checkpoint,
     Checksum,
     Group,
     Layout,
+    ModelPart,
     Optimizer,
     Packed,
     Replicas,

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .report import Report
     from .tensors.tensor import Tensor
 
-Part = Literal["optimizer", "masters", "scheduler", "rng", "extras", "files", "packed", "native"]
+Part = Literal["optimizer", "masters", "scheduler", "rng", "extras", "files", "packed", "native", "parts"]
 """What a checkpoint may hold besides weights. `native` is the native data of other formats.
 
 A format that lists `masters` trains 16-bit weights through float32 copies, so a cast leaves it the originals.

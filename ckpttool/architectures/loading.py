@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..text import shorten
+from . import diffusers
 from .catalogue import ModelClass, float32_names, is_between_releases, key_of, look_up, model_classes, names_own_code
 from .catalogue.entry import NUMBER, Node, template_of
 
@@ -82,6 +83,8 @@ def is_quantized(config: Mapping[str, Any]) -> bool:
 
 def float32_weights(config: Mapping[str, Any], names: Collection[str], dtype: str) -> set[str]:
     """The tensors that transformers keeps in float32 when it loads the model in a narrower type."""
+    if diffusers.is_diffusers(config):
+        return diffusers.float32_weights(config, names)
     endings = tuple(f".{name}" for name in (*float32_names(), _ROUTER_BIAS))
     kept = {name for name in names if f".{name}".endswith(endings)}
     wanted = "bfloat16" if dtype == "bfloat16" else "float16"

@@ -143,6 +143,16 @@ class Packed(NamedTuple):
     tree: Any
 
 
+class ModelPart(NamedTuple):
+    """A further model in a model's folder: a pipeline's component, a named adapter, or a variant of the weights."""
+
+    model: Checkpoint
+    folder: str
+    """Its path in the whole's folder. The whole's `files` hold its config and other files."""
+    stored: dict[str, Tensor]
+    """Its weight files as bytes, by their paths in the whole's folder."""
+
+
 @dataclass(eq=False, repr=False)
 class Checkpoint(Mapping[str, Tensor]):
     """Metadata and lazy tensors; as a mapping, the weights under each of their names.
@@ -186,6 +196,10 @@ class Checkpoint(Mapping[str, Tensor]):
     """The path of optimizer state that the run had, but that was deleted."""
     is_numbered_freely: bool = False
     """The script chose the number in its name, which may be an epoch or a loop's index and not the step."""
+    parts: dict[str, ModelPart] = field(default_factory=dict)
+    """The models besides `weights` that make up the whole, by the names that --part takes."""
+    weight_file: str | None = None
+    """The name under which its library looks for the weights, where the config does not tell."""
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.format}, {self.path!r}, {len(self.weights)} weights, step {self.trainer.step})"
@@ -217,6 +231,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
         tensor, is_key = as_tensor(value, name), name not in self.weights and name in self.tensors()
         kind, _, rest = name.partition("/") if is_key else ("model", "", name)
+        if kind == "part":
+            raise UsageError("a part's tensor can only be replaced in the `model` of one of `parts`", tensor=name)
         if kind == "extra":
             self.extras = {**self.extras, rest: tensor}
             return
@@ -309,11 +325,16 @@ class Checkpoint(Mapping[str, Tensor]):
                 yield f"optim/@{number}/{name}" if name in taken else f"optim/{name}", optimizer, name
             taken.update(optimizer.state)
 
+    def part_weights(self) -> dict[str, Tensor]:
+        """The weights of all parts, as `<part>/<name>`."""
+        return {f"{part}/{name}": t for part, each in self.parts.items() for name, t in each.model.weights.items()}
+
     def tensors(self) -> dict[str, Tensor]:
-        """Weights, optimizer state and extras by flat key: `model/<name>`, `optim/<name>/<slot>`, `extra/<name>`."""
+        """All tensors by flat key: `model/<name>`, `optim/<name>/<slot>`, `extra/<name>`, `part/<part>/<name>`."""
         return {
             **{f"model/{name}": tensor for name, tensor in self.weights.items()},
             **{key: optimizer.state[name][slot] for key, optimizer, name, slot in self.slots()},
             **self.nested_state(),
             **{f"extra/{name}": tensor for name, tensor in self.extras.items()},
+            **{f"part/{name}": tensor for name, tensor in self.part_weights().items()},
         }

@@ -14,6 +14,7 @@ from ..errors import RefusedError, UsageError
 from ..report import Report
 from ..transforms import Transform, apply_transforms
 from ..transforms.averaging import Average
+from ..transforms.parts import choose_part
 from .chronology import require_newest, require_one_series
 from .convert import Conversion, convert
 from .differences import Outcome
@@ -52,6 +53,8 @@ def average(
     if not (all(map(math.isfinite, factors)) and sum(factors) > 0):
         raise UsageError("--weights must be finite, and add up to more than 0")
     models = [(open_model(each, source_format, None, facts, reading)) for each in chosen]
+    for whole in (each.checkpoint for each in models if each.checkpoint.parts):
+        raise UsageError("it holds several models, and a mean is of one", file=whole.path, remedy=choose_part(whole))
     flags = {key: arguments.pop(key, None) for key in ("dequantize", "merge_lora", "base", "adapter_config")}
     prepared = [
         (each.checkpoint, real_weights(each.checkpoint, unrounded=bool(arguments.get("dtype")), **flags))

@@ -26,6 +26,7 @@ from ..transforms import Transform, apply_transforms
 from ..transforms.casting import Cast, CastState, widens
 from ..transforms.loader_names import adapter_names, loader_names
 from ..transforms.naming import Unwrap, name_transforms
+from ..transforms.parts import require_main_model
 from ..transforms.selection import Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
@@ -131,6 +132,10 @@ def convert(
         target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
     )
 
+    asked = {"--merge-lora": merge_lora, "--quantize": quantize, "--dequantize": dequantize, "--names": names}
+    asked |= {"--include": bool(include), "--exclude": bool(exclude), "--rename": bool(rename), "--unwrap": unwrap}
+    for flag in (flag for flag, given in asked.items() if given and opened.checkpoint.parts):
+        require_main_model(opened.checkpoint, flag, report)
     steps = [*transforms, Unwrap()] if unwrap else [*transforms]
     steps += real_weights(opened.checkpoint, dequantize, merge_lora, base, adapter_config, unrounded=bool(dtype))
     if include or exclude:

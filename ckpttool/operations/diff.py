@@ -25,6 +25,7 @@ from ..report import Report
 from ..tensors.tensor import Tensor, zeros
 from ..text import pluralize, shorten
 from ..transforms.naming import Translate
+from ..transforms.parts import parts_as_files
 from .differences import Difference, Outcome
 from .differences.changes import Changes, sum_changes
 from .differences.configs import compare_configs
@@ -95,6 +96,7 @@ def compare(
 ) -> Comparison:
     outcome = Outcome()
     remarks = outcome.remarks
+    a, b = _with_parts_alike(a, b), _with_parts_alike(b, a)
     if weights_only:
         a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
     if settings_of(a.config) != settings_of(b.config) or a.weights.keys() != b.weights.keys():
@@ -103,7 +105,7 @@ def compare(
             if method and not method_of(side.config):
                 remarks.append(f"{label} is quantized by {method}, and its real values were compared")
     compare_configs(a, b, outcome, weights_only=weights_only, any_dtype=bool(atol or rtol))
-    compare_files(a, b, outcome, resources, weights_only=weights_only)
+    compare_files(a, b, outcome, resources, weights_only=weights_only, any_dtype=bool(atol or rtol))
     a, b = _in_common_names(a, b, outcome)
     ours, theirs = _tensors(a, b), _tensors(b, a)
     structure = [Difference("only in A", key, "only in A") for key in ours if key not in theirs]
@@ -139,6 +141,12 @@ def compare(
     differences = [*structure, *values, *outcome.differences]
     changes = sum_changes(pairs, {found.name for found in values}, resources)
     return Comparison(a.path, b.path, len(pairs), differences, remarks, outcome.not_compared, changes)
+
+
+def _with_parts_alike(side: Checkpoint, other: Checkpoint) -> Checkpoint:
+    """A format with no place for parts carries their files."""
+    is_carried = any(path in other.files for part in side.parts.values() for path in part.stored)
+    return parts_as_files(side) if is_carried else side
 
 
 def _drifted_replicas(

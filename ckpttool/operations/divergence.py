@@ -35,7 +35,8 @@ def logs_divergence(checkpoint: Checkpoint) -> bool:
 
 def _sample_has_nan(checkpoint: Checkpoint) -> bool:
     """One step with a NaN loss spreads NaN to nearly every weight, so a few elements show it."""
-    floats = [tensor for tensor in checkpoint.weights.values() if tensor.dtype.is_float and tensor.numel]
+    weights = checkpoint.weights or checkpoint.part_weights()
+    floats = [tensor for tensor in weights.values() if tensor.dtype.is_float and tensor.numel]
     chosen = dict.fromkeys(floats[place] for place in (0, len(floats) // 2, -1) if floats)
     return any(math.isnan(_sample(tensor).numpy().item()) for tensor in chosen)
 
@@ -50,7 +51,7 @@ def _sample(tensor: Tensor) -> Tensor:
 def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
     """Read all weights only if the log or a sample gives a reason to."""
     if logs_divergence(checkpoint) or _sample_has_nan(checkpoint):
-        checks = _finite_checks(checkpoint.weights)
+        checks = _finite_checks(checkpoint.weights | checkpoint.part_weights())
         for finding in collect_findings(checks, run([check.job for check in checks], resources).values):
             raise finding.error()
 
@@ -58,11 +59,11 @@ def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
 def copy_checks(checkpoint: Checkpoint, dtype: str | None) -> list[Check]:
     """NaN checks for a write: always with a cast, and for a plain copy only if the logged loss diverged."""
     if not dtype:
-        return _finite_checks(checkpoint.weights) if logs_divergence(checkpoint) else []
+        return _finite_checks(checkpoint.weights | checkpoint.part_weights()) if logs_divergence(checkpoint) else []
     # A wider type is made from the masters, so those are what the copy reads.
     size, weights = dtypes.parse(dtype).itemsize, checkpoint.weights
     masters = {name: master for name, master in checkpoint.masters().items() if size > weights[name].dtype.itemsize}
-    return _finite_checks(weights | masters)
+    return _finite_checks(weights | masters | checkpoint.part_weights())
 
 
 def _finite_checks(weights: dict[str, Tensor]) -> list[Check]:

@@ -55,12 +55,24 @@ class Inspection(NamedTuple):
         with suppress(DamagedError):
             checkpoint = real_values(checkpoint)
         kinds = weight_kinds(checkpoint)
-        return {name: tensor.numel for name, tensor in checkpoint.weights.items() if kinds[name] != "buffer"}
+        sizes = {name: tensor.numel for name, tensor in checkpoint.weights.items() if kinds[name] != "buffer"}
+        for part, inner in self._parts().items():
+            sizes |= {f"{part}/{name}": size for name, size in inner.parameter_sizes().items()}
+        return sizes
+
+    def _parts(self) -> dict[str, Inspection]:
+        return {name: self._replace(checkpoint=part.model) for name, part in self.checkpoint.parts.items()}
+
+    def parts(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "class": _class_of(part.checkpoint), "parameters": part.parameters, "dtypes": part.dtypes()}
+            for name, part in self._parts().items()
+        ]
 
     def dtypes(self) -> dict[str, int]:
         """Elements of each type, the commonest first."""
         counts: Counter[str] = Counter()
-        for tensor in self.checkpoint.weights.values():
+        for tensor in (self.checkpoint.weights | self.checkpoint.part_weights()).values():
             counts[tensor.dtype.name] += tensor.numel
         return dict(counts.most_common())
 
@@ -90,6 +102,7 @@ class Inspection(NamedTuple):
             "dtypes": self.dtypes(),
             "architecture": self.architecture(),
             "adapter": adapter_of(checkpoint),
+            "parts": self.parts(),
             "quantization": self.quantization,
             "layout": checkpoint.layout.to_json(),
             "step": trainer.step,
@@ -106,6 +119,13 @@ class Inspection(NamedTuple):
     def _tensor_json(self, name: str, tensor: Tensor) -> dict[str, Any]:
         entry = {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
         return {**entry, "stats": summary(self.statistics[name])} if name in self.statistics else entry
+
+
+def _class_of(model: Checkpoint) -> str | None:
+    named = (
+        model.config.get("architectures") or model.config.get("_class_name") or (adapter_of(model) or {}).get("kind")
+    )
+    return str(named[0] if isinstance(named, list) else named) if named else None
 
 
 def summary(statistics: Statistics) -> dict[str, float | None]:
@@ -174,8 +194,9 @@ def inspect(
         return match is None or any(name == match or fnmatchcase(name, match) for name in names)
 
     weights = {name: tensor for name, tensor in checkpoint.weights.items() if matches(name, f"model/{name}")}
+    weights |= {name: tensor for name, tensor in checkpoint.part_weights().items() if matches(name, f"part/{name}")}
     state = {
-        key: tensor for key, tensor in checkpoint.tensors().items() if not key.startswith("model/") and matches(key)
+        key: t for key, t in checkpoint.tensors().items() if not key.startswith(("model/", "part/")) and matches(key)
     }
     statistics = {}
     if stats:

@@ -32,10 +32,13 @@ _ADAPTER_WORDS = {
 
 
 def overview(result: Inspection) -> list[tuple[str, str]]:
-    checkpoint, model = result.checkpoint, result.architecture() or {"name": "unknown"}
+    checkpoint, model = result.checkpoint, result.architecture()
+    model = model or {
+        "name": checkpoint.config.get("_class_name", "unknown" if checkpoint.weights or not checkpoint.parts else "")
+    }
     elements, counts = result.dtypes(), result.parameter_sizes()
     shares = [f"{name} {count / max(sum(elements.values()), 1):.0%}" for name, count in elements.items()]
-    buffers = len(checkpoint.weights) - len(counts)
+    buffers = len(checkpoint.weights) + len(checkpoint.part_weights()) - len(counts)
     besides = f", besides {pluralize(buffers, 'buffer')}" if buffers else ""
     sizes = [words.format(model[key]) for key, words in _SIZE_WORDS.items() if model.get(key)]
     optimizers = [line for optimizer in checkpoint.optimizers for line in _optimizer(optimizer)]
@@ -49,6 +52,7 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("architecture", ", ".join([str(model["name"]), *sizes])),
         ("active", f"{model['active_parameters']:,} parameters for each token" if "active_parameters" in model else ""),
         ("towers", "; ".join(map(_tower, model.get("towers", ())))),
+        *(("part", _part(part)) for part in result.parts()),
         ("adapter", _adapter(adapter_of(checkpoint) or {})),
         ("layout", str(checkpoint.layout) or "not sharded, or not recorded"),
         ("step", "not recorded" if checkpoint.trainer.step is None else f"{checkpoint.trainer.step:,}"),
@@ -61,6 +65,11 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         *((label, str(value)) for label, value in checkpoint.details.items()),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _part(part: Mapping[str, Any]) -> str:
+    about = [part["class"], f"{part['parameters']:,} parameters", *part["dtypes"]]
+    return f"{part['name']}: {', '.join(filter(None, about))}"
 
 
 def _tower(tower: Mapping[str, Any]) -> str:

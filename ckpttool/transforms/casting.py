@@ -18,6 +18,7 @@ from ..tensors.elementwise import cast
 from ..tensors.tensor import Tensor
 from ..text import pluralize, shorten
 from . import Transform
+from .parts import with_each_part
 
 _OVERFLOW = ("casts do not overflow",)
 
@@ -44,6 +45,7 @@ class Cast(Transform):
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         dtype = _float_type(self.dtype)
+        checkpoint = with_each_part(checkpoint, self.apply, report)
         quantized = {member for members in quantized_sets(checkpoint) for member in members} | set(
             scale_names(checkpoint)
         )

@@ -67,7 +67,7 @@ class WeightsOnly(Transform):
     changes = "storage"
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
-        if not checkpoint.weights:
+        if not (checkpoint.weights or checkpoint.parts):
             remedy = "Pass --with-state to keep what it does hold."
             raise RefusedError("it holds no weights, so the output would be empty", file=checkpoint.path, remedy=remedy)
         state = {

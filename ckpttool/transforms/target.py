@@ -10,10 +10,12 @@ from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.optimizers.masters import with_whole_masters
 from ..engine.location import Location
+from ..errors import RefusedError
 from ..format import Format
 from ..report import Report
 from ..text import shorten
 from . import Transform
+from .parts import choose_part, parts_as_files
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,12 @@ class FitToTarget(Transform):
         for finding in checkpoint.findings:
             if finding.code == faults.LAST_RANK_ASSUMED.code:
                 report.lose(finding.message, finding.remedy or "")
+        if checkpoint.parts and "parts" not in target.keeps:
+            if not (checkpoint.weights and keeps_files(target, with_state)):
+                message = f"it is made of several models, and {target.name} holds one"
+                raise RefusedError(message, file=checkpoint.path, remedy=choose_part(checkpoint))
+            report.add("note", f"the files of {shorten(checkpoint.parts)} are copied as they are, and not cast")
+            checkpoint = parts_as_files(checkpoint)
         if checkpoint.packed and "packed" not in target.keeps:
             report.lose(
                 f"{cannot} sparse or quantized tensors, so {shorten(checkpoint.packed)} must be densified or "

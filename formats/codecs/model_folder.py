@@ -16,7 +16,12 @@ WEIGHT_FILES = Option("weight_files", "The kind of weight files in a model or ra
 WEIGHT_PATTERNS = ("model.safetensors*", "model-*.safetensors", "pytorch_model.bin*", "pytorch_model-*.bin")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+DIFFUSERS_FILES = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+LORA_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
+DIFFUSERS_PATTERNS = ("diffusion_pytorch_model[.-]*", *LORA_FILES)
+PIPELINE_INDEX, MODULE_LIST = "model_index.json", "modules.json"
 _OTHER_COPIES = (
+    "diffusion_flax_model*",
     *("model.*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "consolidated*"),
     *("*.gguf", "*.onnx*", "*.tflite", "onnx", "openvino", "coreml", "original"),
 )
@@ -51,6 +56,28 @@ def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: boo
             checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy="Move it away."))
         else:
             checkpoint.files |= files_in(folder, [name])
+
+
+def _sub_folders(folder: Location) -> list[Location]:
+    names = (name for name in folder.names() if not any(fnmatchcase(name, each) for each in (*_TRAINING_STATE, *LOGS)))
+    return [folder / name for name in names if (folder / name).is_dir()]
+
+
+def named_adapters(folder: Location) -> list[str]:
+    """PEFT saves each adapter but `default` in a sub-folder, and a model card only at the top."""
+    return [
+        inner.name
+        for inner in _sub_folders(folder)
+        if {ADAPTER_CONFIG, *ADAPTER_FILES}.intersection(inner.names()) and "README.md" not in inner.names()
+    ]
+
+
+def components(folder: Location) -> list[str]:
+    """The sub-folders with weights, if one is diffusers'. Its training scripts save them with no model_index.json."""
+    inner = _sub_folders(folder)
+    if not any(each.glob(DIFFUSERS_PATTERNS[0]) for each in inner):
+        return []
+    return [each.name for each in inner if any(map(each.glob, (*WEIGHT_PATTERNS, *DIFFUSERS_PATTERNS)))]
 
 
 def wants_torch_files(request: WriteRequest) -> bool:

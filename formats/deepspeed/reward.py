@@ -25,7 +25,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import model_classes
 
-from ..hf.folder import read_folder
+from ..hf.folder import read_model
 from ..hf.writing import model_files
 from . import rules
 
@@ -54,7 +54,7 @@ def _drop_head_tie(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
-    checkpoint = _drop_head_tie(read_folder(folder, request))
+    checkpoint = _drop_head_tie(read_model(folder, request.facts))
     if prefix := _chat_prefix(checkpoint):
         checkpoint.details |= {"kind": "DeepSpeed-Chat reward or critic model", "backbone prefix": prefix}
         message = (

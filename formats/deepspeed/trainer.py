@@ -26,7 +26,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import with_saved_names
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
-from ..hf.folder import read_folder, read_weight_file, read_weights
+from ..hf.folder import read_model, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
 from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors
@@ -71,7 +71,7 @@ def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool)
 def _read_model_copy(folder: Location, request: ReadRequest) -> Checkpoint | None:
     """The folder's copy of the model, unless it is absent, damaged or ZeRO-3's placeholders."""
     try:
-        copy = read_folder(folder, request)
+        copy = read_model(folder, request.facts)
     except DamagedError:
         return None
     return copy if copy.weights and all(tensor.numel for tensor in copy.weights.values()) else None

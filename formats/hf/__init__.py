@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from ckpttool.adapter import (
@@ -18,26 +19,50 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import MODEL_FILES
 
-from ..codecs.model_folder import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..codecs.model_folder import (
+    ADAPTER_FILES,
+    DIFFUSERS_PATTERNS,
+    MAX_SHARD_SIZE,
+    MODULE_LIST,
+    PIPELINE_INDEX,
+    WEIGHT_FILES,
+    WEIGHT_PATTERNS,
+    components,
+    named_adapters,
+)
+from ..codecs.parts import PART
+
+_WEIGHTS = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *DIFFUSERS_PATTERNS, PIPELINE_INDEX)
 
 
 class HuggingFace(Format):
     name = "hf"
-    summary = "a Hugging Face model folder, single or sharded, with its config and tokenizer"
+    summary = "a Hugging Face model folder, pipeline or adapter, with its config and tokenizer"
     state = "never"
-    keeps = ("files",)
+    keeps = ("files", "parts")
     naming = "hf"
     is_model_folder = True
-    options = (MAX_SHARD_SIZE, WEIGHT_FILES)
-    member_patterns = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *MODEL_FILES)
+    options = (MAX_SHARD_SIZE, WEIGHT_FILES, PART)
+    member_patterns = (*_WEIGHTS, *MODEL_FILES)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
-        if any(path.glob(pattern) for pattern in (*WEIGHT_PATTERNS, *ADAPTER_FILES)):
+        names = path.names()
+        if any(map(path.glob, (*_WEIGHTS, MODULE_LIST))):
             return Match.MODEL
-        return Match.WEAK if "config.json" in path.names() else Match.NO
+        if "config.json" in names:
+            return Match.WEAK
+        # Numbered sub-folders may be the saves of a run.
+        is_few = len(names) < 12 and not re.search("(?<!encoder_)(?<!tokenizer_)[0-9]", " ".join(names))
+        has_parts = ((is_few or "README.md" in names) and named_adapters(path)) or (is_few and components(path))
+        return Match.WEAK if has_parts else Match.NO
+
+    def unexpected_files(self, folder: Location) -> list[str]:
+        from .parts import without_parts
+
+        return without_parts(folder, super().unexpected_files(folder))
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
-        from .folder import read_folder
+        from .parts import read_folder
 
         return read_folder(path, request)
 
@@ -54,8 +79,10 @@ class HuggingFace(Format):
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .proof import adapter_findings, require_loadable
-        from .writing import is_adapter, model_config, model_files
+        from .writing import is_adapter, is_lora_file, model_config, model_files
 
+        if is_lora_file(checkpoint) or (checkpoint.parts and not checkpoint.weights):
+            return model_files(checkpoint, request)
         if not is_adapter(checkpoint):
             require_loadable(checkpoint, model_config(checkpoint, request.report), request)
         elif finding := next(adapter_findings(checkpoint), None):

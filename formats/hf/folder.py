@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
     Location,
-    ReadRequest,
     Tensor,
     UnsupportedError,
     faults,
+    is_diffusers,
     read_ahead,
     shorten,
     walk,
@@ -19,50 +20,54 @@ from ckpttool.adapter import (
 from ckpttool.architectures import implied_ties
 
 from ..codecs.magic import is_torch_file
-from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, read_companions
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, DIFFUSERS_FILES, LORA_FILES, read_companions
 from ..codecs.rank_files import shard_findings
 from ..codecs.unread import identify
 from ..safetensors import DCP_RANK_FILES, dcp_shards
 from ..safetensors import container as safetensors
-
-SINGLE_FILES = ("model.safetensors", "pytorch_model.bin")
-_SHARD = r"(model|pytorch_model)-\d+-of-\d+\.(safetensors|bin)"
+from .file_names import ALL_FILES, SINGLE_FILES, index_names, stem_of, weight_sets, with_variant
 
 
-def read_folder(folder: Location, request: ReadRequest) -> Checkpoint:
+def read_model(folder: Location, facts: Mapping[str, Any], variant: str = "") -> Checkpoint:
+    """The one model that lies in the folder itself."""
     checkpoint = Checkpoint()
     read_companions(folder, checkpoint)
-    read_weights(folder, checkpoint)
-    has_model = any(name.removesuffix(".index.json") in SINGLE_FILES for name in folder.names())
-    for name in (name for name in ADAPTER_FILES if has_model and name in folder.names()):
+    single = read_weights(folder, checkpoint, variant)
+    if variant or single in (*DIFFUSERS_FILES, *LORA_FILES):
+        checkpoint.weight_file = with_variant(single, variant)
+    stem = single.partition(".")[0]
+    checkpoint.files = {name: data for name, data in checkpoint.files.items() if stem_of(name) != stem}
+    for name in (name for name in ADAPTER_FILES if single in SINGLE_FILES and name in folder.names()):
         message = f"the adapter {name}, which transformers may apply, lies beside a whole model and is not read"
         remedy = "Move the adapter's files into a folder of their own, and convert that too."
         checkpoint.findings.append(faults.LEFT_OUT.finding(message, file=folder / name, remedy=remedy))
         checkpoint.files.pop(ADAPTER_CONFIG, None)
-    for config in checkpoint.config, {**checkpoint.config, **request.facts}:
+    for config in checkpoint.config, {**checkpoint.config, **facts}:
         checkpoint.ties |= implied_ties(config, checkpoint.with_aliases())
     return checkpoint
 
 
-def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
-    """Add the weights that transformers would load: safetensors before .bin, and a single file before an index."""
+def read_weights(folder: Location, checkpoint: Checkpoint, variant: str = "") -> str:
+    """Add the weights that the library would load: safetensors before .bin, and a single file before an index.
+
+    Returns the kind of file, by its name without a variant.
+    """
     names = folder.names()
-    for single in (*SINGLE_FILES, *ADAPTER_FILES):
-        index = folder / f"{single}.index.json"
+    for plain in (*(DIFFUSERS_FILES if is_diffusers(checkpoint.config) else ()), *ALL_FILES):
+        single = with_variant(plain, variant)
+        index = next((folder / name for name in index_names(plain, variant) if name in names), None)
         if single in names:
             read_weight_file(folder / single, checkpoint)
-            if index.name in names and set(_weight_map(index).values()) != {single}:
-                message = f"it names shards, but {single} is there too, and transformers would load that instead"
+            if index and set(_weight_map(index).values()) != {single}:
+                message = f"it names shards, but {single} is there too, and a loader may take that instead"
                 checkpoint.findings.append(faults.INDEX_CONFLICT.finding(message, file=index))
-            return
-        if index.name in names:
+            return plain
+        if index:
             _read_shards(folder, index, checkpoint)
-            return
-    if shards := folder.matches(_SHARD):
-        match = shards[0][0]
-        raise faults.FILE_MISSING.error(
-            "the shards' index is missing", file=folder / f"{match[1]}.{match[2]}.index.json"
-        )
+            return plain
+    if shards := [name for name in weight_sets(folder).get(variant, ()) if "-of-" in name]:
+        plain = f"{stem_of(shards[0])}.{shards[0].rpartition('.')[2]}"
+        raise faults.FILE_MISSING.error("the shards' index is missing", file=folder / index_names(plain, variant)[0])
     if folder.glob(DCP_RANK_FILES):
         raise UnsupportedError(
             "it has DCP's file for each rank", file=folder, remedy="Read it with --from safetensors."
@@ -71,8 +76,10 @@ def read_weights(folder: Location, checkpoint: Checkpoint) -> None:
     if not others and (unread := identify(folder)):
         raise UnsupportedError(unread[0], file=folder, remedy=unread[1])
     remedy = f"If {shorten(others)} holds them, give that file as the path." if others else None
+    usual = DIFFUSERS_FILES if is_diffusers(checkpoint.config) else SINGLE_FILES
+    usual = ADAPTER_FILES if ADAPTER_CONFIG in names else usual
     raise faults.FILE_MISSING.error(
-        f"there are no weights: {' and '.join(SINGLE_FILES)} are missing", file=folder, remedy=remedy
+        f"there are no weights: {' and '.join(usual)} are missing", file=folder, remedy=remedy
     )
 
 
@@ -84,6 +91,9 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
         dcp_shards.require_whole_tensors(path, metadata, in_folder=True)
         checkpoint.findings += shard_findings(metadata, path)
         checkpoint.weights.update(named)
+        if path.name in LORA_FILES and metadata not in ({}, {"format": "pt"}):
+            # diffusers keeps the adapter's rank and alpha there.
+            checkpoint.native["safetensors"] = metadata
     else:
         from ..torch.container import load_file
         from ..torch.state_dicts import add_weights, named_tensors

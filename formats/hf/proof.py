@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, shorten
+from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, is_diffusers, shorten
 from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized
+
+from ..codecs.model_folder import ADAPTER_CONFIG, MODULE_LIST
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
 _PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
@@ -44,6 +46,11 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
         return
     if not config and not any(_MODULE.search(name) for name in checkpoint.weights):
         request.report.add("note", "only weight files are written; --config gives the config.json of a model folder")
+    elif is_diffusers(config):
+        request.report.lose(
+            f"nothing shows that these are the tensors of diffusers' {config['_class_name']}",
+            "Pass --config with a folder that also holds such a model's weights, to compare names and shapes.",
+        )
     elif "model_type" not in config:
         request.report.lose(
             "the model's type is unknown, and transformers loads no folder without it",
@@ -56,6 +63,19 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
             "Add the model with `ckpttool catalogue FOLDER`, or pass --config with a folder that also holds such a "
             "model's weights, to compare names and shapes.",
         )
+
+
+def require_part_fits(model: Checkpoint, request: WriteRequest) -> None:
+    """A part keeps its names and shapes, and so loads if it did."""
+    if finding := next(adapter_findings(model), None):
+        raise RefusedError(finding.message, file=model.path, remedy=finding.remedy)
+    if ADAPTER_CONFIG in model.files:
+        return
+    try:
+        require_fit(model, model.config, request._replace(saved_with_config=lambda: [model]))
+    except RefusedError as error:
+        error.file = model.path
+        raise
 
 
 def _require_own_code(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
@@ -118,7 +138,11 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
         theirs = _shapes(other)
         # timm's configs have no model_type.
         keys = ("model_type", "quantization_config") if "model_type" in config else ("architecture",)
+        if is_diffusers(config):
+            keys = ("_class_name", "quantization_config")
         same_type = keys[0] in config and all(other.config.get(key) == config.get(key) for key in keys)
+        # A module of sentence-transformers has its type in the list of modules.
+        same_type |= "model_type" not in config and MODULE_LIST in checkpoint.files.keys() & other.files.keys()
         if same_type and stored.items() <= theirs.items() and other.weights.keys() <= _shapes(checkpoint).keys():
             return True
     return False

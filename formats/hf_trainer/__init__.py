@@ -21,6 +21,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import MODEL_FILES
 
 from ..codecs.model_folder import ADAPTER_FILES, MAX_SHARD_SIZE, WEIGHT_FILES, WEIGHT_PATTERNS
+from ..codecs.parts import PART
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS, parts_of
 
 NATIVE = "hf-trainer"
@@ -42,7 +43,7 @@ _OPTIMIZERS = (OPTIMIZER_FILE, FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER)
 class HfTrainer(Format):
     name = NATIVE
     summary = "a Hugging Face Trainer checkpoint: plain, FSDP, PEFT or Gaudi"
-    keeps = ("optimizer", "scheduler", "rng", "files")
+    keeps = ("optimizer", "scheduler", "rng", "files", "parts")
     axes = ("dp",)
     naming = "hf"
     loads = "live to resume"
@@ -58,6 +59,7 @@ class HfTrainer(Format):
         KEEP_CALLS,
         FROZEN,
         PARAM_ORDER,
+        PART,
     )
     member_patterns = (*_MODEL_PATTERNS, *_OPTIMIZERS, *TRAINER_PATTERNS, *MODEL_FILES)
 
@@ -100,6 +102,11 @@ class HfTrainer(Format):
         best = next((best_folder(path) for _, path in reversed(steps) if STATE_FILE in path.names()), None)
         pins = {best: "it is the run's best checkpoint"}
         return [Save(step, path, pinned=pins.get(path.name), problem=_problem(path)) for step, path in steps]
+
+    def unexpected_files(self, folder: Location) -> list[str]:
+        from .models import unexpected_files
+
+        return unexpected_files(folder, super().unexpected_files(folder))
 
     def rules(self) -> Iterable[Rule]:
         from .checks import RULES

@@ -21,8 +21,9 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import LiveNames, live_adapter_names, saved_adapter_name, with_saved_names
 
-from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, wants_torch_files
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, named_adapters, wants_torch_files
 from ..hf.folder import read_weight_file, read_weights
+from ..hf.parts import without_parts
 from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
@@ -55,7 +56,7 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
         read_weight_file(folder / FSDP_MODEL_FILE, checkpoint)
     elif adapter := adapter_file(folder):
         read_weight_file(adapter, checkpoint)
-    else:
+    elif not checkpoint.parts or any(map(folder.glob, WEIGHT_PATTERNS)):
         read_weights(folder, checkpoint)
     plain = unwrapped_names(checkpoint.with_aliases())
     if form == "none" and (wrapped := [name for name in plain if plain[name] != name]):
@@ -64,6 +65,10 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
     if form == "full" and not has_base:
         plain = {name: saved_adapter_name(new) for name, new in plain.items()}
     return rename_weights(checkpoint, plain.__getitem__)
+
+
+def unexpected_files(folder: Location, unmatched: list[str]) -> list[str]:
+    return without_parts(folder, unmatched)
 
 
 def adapter_file(folder: Location) -> Location | None:
@@ -81,12 +86,10 @@ def _refuse_unsupported(folder: Location) -> None:
             file=per_rank[0][1],
             remedy="Save with FULL_STATE_DICT or SHARDED_STATE_DICT.",
         )
-    for name in folder.names():
-        if "." not in name and not name.startswith("checkpoint-") and ADAPTER_CONFIG in (folder / name).names():
-            remedy = "Open each adapter's folder for its weights."
-            raise UnsupportedError(
-                "a run with named or several adapters is not read", file=folder / name, remedy=remedy
-            )
+    is_whole_model = fsdp_form(folder) != "none" or any(map(folder.glob, WEIGHT_PATTERNS))
+    if is_whole_model and (named := named_adapters(folder)):
+        message = "named adapters beside FSDP's or a whole model's files are not read"
+        raise UnsupportedError(message, file=folder / named[0], remedy="Open each adapter's folder for its weights.")
 
 
 def read_sharded(folder: Location, key: str, checkpoint: Checkpoint, request: ReadRequest) -> Any:

@@ -28,6 +28,7 @@ from ckpttool.architectures import (
 )
 
 from ..codecs.model_folder import ADAPTER_FILES, read_companions
+from ..hf.parts import add_parts, find_parts, read_one_part
 from ..torch.container import load_file
 from ..torch.naming import DOES_NOT_FIT, LORA_PART, name_entries
 from ..torch.optimizers import is_optimizer, read_optimizer
@@ -69,8 +70,11 @@ class _Origin(NamedTuple):
 
 
 def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
-    stored = Checkpoint()
+    stored, places, part = Checkpoint(), find_parts(folder), request.options.get("part")
+    if part is not None and (part, len(places)) != ("default", 1):
+        return _one_part(read_one_part(folder, places, part, request), part)
     read_companions(folder, stored)
+    add_parts(folder, places, stored)
     config, names, fsdp = {**stored.config, **request.facts}, folder.names(), fsdp_form(folder)
     stored = read_model(folder, stored, request)
     is_old = GAUDI_CONFIG in names or str(stored.config.get("transformers_version")).startswith(("3.", "4."))
@@ -109,6 +113,13 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     }
     checkpoint.details |= {key: value for key, value in details.items() if value}
     return checkpoint
+
+
+def _one_part(model: Checkpoint, name: str) -> Checkpoint:
+    native = dict.fromkeys(("state", "arguments", "scaler", "processes", "groups"))
+    model.native[NATIVE] = native | {"fsdp": "none", "gaudi": False, "version": 5, "not loaded": [], "not loadable": []}
+    model.missing_optimizer = f"an optimizer for {name} alone"
+    return model
 
 
 def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
@@ -170,7 +181,10 @@ def _add_optimizer(
     model_type = {**checkpoint.config, **request.facts}.get("model_type")
     optimizer = read_optimizer(tree)
     newest = max(views, key=lambda view: view.version)
-    if optimizer.unnamed and has_unknown_fusion(newest.model, [optimizer]):
+    if optimizer.unnamed and checkpoint.parts:
+        view, optimizer.named_by = views[0], "the files do not say which of the model's parts it trains"
+        checkpoint.optimizers = [optimizer]
+    elif optimizer.unnamed and has_unknown_fusion(newest.model, [optimizer]):
         view, optimizer.named_by = newest._replace(version=5), why_unnamed(model_type)
         checkpoint.optimizers = [optimizer]
     else:

@@ -23,7 +23,7 @@ from ckpttool.architectures import Order, live_adapter_names, parameter_orders, 
 
 from ..codecs.model_folder import wants_torch_files
 from ..hf.proof import require_fit
-from ..hf.writing import companion_files, model_config
+from ..hf.writing import companion_files, model_config, part_files
 from ..torch.container import save
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
@@ -62,7 +62,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         require_fit(model, config if "architectures" in config else {}, request)
         resumes_in_5 = request.with_state and target.version == 5
         files = companion_files(model, request, _with_rope_parameters(config) if resumes_in_5 else config)
-    files += [*gaudi_files, *model_files(model, target.fsdp, request)]
+    files += [*gaudi_files, *part_files(model, request), *model_files(model, target.fsdp, request)]
     if not request.with_state:
         return files
 

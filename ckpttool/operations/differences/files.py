@@ -20,7 +20,9 @@ _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".model", ".py")
 _LARGEST_JSON = 1 << 26
 
 
-def compare_files(a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Resources, *, weights_only: bool) -> None:
+def compare_files(
+    a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Resources, *, weights_only: bool, any_dtype: bool
+) -> None:
     ours, theirs = ({n: data for n, data in side.files.items() if not is_bookkeeping(n)} for side in (a, b))
     for label, holder, other, names in ("A", a, b, ours.keys() - theirs), ("B", b, a, theirs.keys() - ours):
         has_place = _has_place_for_files(other, holder)
@@ -37,7 +39,7 @@ def compare_files(a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Res
     equal = {name for name, gaps in zip(alike, results, strict=True) if not (gaps and gaps[0].differing)}
     for name in shared:
         if name not in equal:
-            _compare_contents(name, ours[name], theirs[name], outcome)
+            _compare_contents(name, ours[name], theirs[name], outcome, any_dtype)
 
 
 def _has_place_for_files(side: Checkpoint, other: Checkpoint) -> bool:
@@ -49,13 +51,14 @@ def _has_place_for_files(side: Checkpoint, other: Checkpoint) -> bool:
     )
 
 
-def _compare_contents(name: str, first: Tensor, second: Tensor, outcome: Outcome) -> None:
+def _compare_contents(name: str, first: Tensor, second: Tensor, outcome: Outcome, any_dtype: bool) -> None:
     x, y = (_json_in(data) if name.endswith(".json") else None for data in (first, second))
     if x is None or y is None:
         outcome.add("file", name, "the bytes differ")
     elif "config" in name and isinstance(x, dict) and isinstance(y, dict):
         for key, ours, theirs in differing_settings(settings_of(x), settings_of(y)):
-            outcome.add("config", f"{name} {key}", against(ours, theirs))
+            if not (any_dtype and key.endswith("dtype")):
+                outcome.add("config", f"{name} {key}", against(ours, theirs))
     elif x != y:
         outcome.add("file", name, "the contents differ")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ... import faults, registry
@@ -146,6 +147,14 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
     yield from seal_findings(opened.path, resources, quick) if checkpoint.path else ()
     if not quick:
         yield from _value_findings(opened, checks, resources)
+    for name, part in checkpoint.parts.items():
+        # What reading found, the checksums and the seal are the whole's.
+        alone = replace(part.model, findings=[], checksums=[], path="")
+        for finding in findings_of(
+            Opened(alone, registry.get(alone.format), locate(part.model.path)), resources, quick
+        ):
+            tensor = finding.tensor and f"part/{name}/{finding.tensor.removeprefix('model/')}"
+            yield finding._replace(file=finding.file or part.model.path, tensor=tensor)
 
 
 def _value_findings(opened: Opened, checks: list[Check], resources: Resources) -> Iterator[Finding]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ... import faults
+from ... import faults, registry
 from ...checkpoint.checkpoint import Checkpoint
 from ...format import Format
+from ...text import shorten
 from .structure import catalogue_fit, known_family
 
 AFTER_DAMAGE = "the rest, since damage stopped the checks"
@@ -19,6 +20,9 @@ def skipped_checks(checkpoint: Checkpoint, adapter: Format, quick: bool) -> Iter
         yield "checksums, which were not saved"
     if checkpoint.weights and not (known_family(checkpoint) or catalogue_fit(checkpoint, adapter)):
         yield "whether a weight is missing, since the model's architecture is not known"
+    models = {name: part.model for name, part in checkpoint.parts.items()}
+    if unknown := [n for n, m in models.items() if not (known_family(m) or catalogue_fit(m, registry.get(m.format)))]:
+        yield f"whether a weight of {shorten(unknown)} is missing, since the architecture is not known"
     if any(optimizer.unnamed for optimizer in checkpoint.optimizers):
         yield "optimizer state against its weights, since its entries have no names"
     if any(optimizer.kind is None and optimizer.state for optimizer in checkpoint.optimizers):

@@ -31,7 +31,7 @@ def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
         yield rules.NO_TENSORS.finding("it holds no weights and no optimizer state", file=checkpoint.path)
     # Only an adapter must have weights. Other container files may be a script's small state files.
     is_adapter = "adapter" in PurePath(checkpoint.path).name
-    if not checkpoint.weights and checkpoint.format and (is_adapter or not adapter.is_container):
+    if not (checkpoint.weights or checkpoint.parts) and checkpoint.format and (is_adapter or not adapter.is_container):
         yield rules.EMPTY_WEIGHT.finding("its weight file holds no tensors", file=checkpoint.path)
     if wrappers := wrapper_classes(checkpoint.config):
         yield rules.WRAPPER_CLASS.finding(f"the config's architectures names {shorten(wrappers)}", file=checkpoint.path)

@@ -35,6 +35,7 @@ _SAFE_CALLS = re.compile(
 )
 _ENUMS = re.compile(
     r"""(transformers\.(trainer_utils|training_args|debug_utils|utils\.generic|utils\.quantization_config)
+    |sentence_transformers\.(base\.sampler|training_args)
     |accelerate\.utils\.dataclasses|peft\.utils\.peft_types|megatron\.[\w.]*enums
     |deepspeed\.runtime\.zero\.(config|offload_config)|(pytorch_lightning|lightning\.pytorch)\.trainer\.states
     |torch\.distributed\.checkpoint\.(metadata|planner)|torch\.distributed\.fsdp\.api)\._?[A-Z]\w*""",
