@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from .errors import RefusedError
 
-Kind = Literal["dropped", "cast", "padded", "assumed", "made up", "lost", "note"]
+Kind = Literal["changed", "dropped", "cast", "padded", "assumed", "made up", "lost", "note"]
 
 
 class Entry(NamedTuple):

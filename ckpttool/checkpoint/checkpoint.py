@@ -192,6 +192,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """Which of its format's ways of storing it the files use, where that decides how it can be resumed."""
     wrapper_prefix: str = ""
     """What the reader took off the front of the stored names, such as `module.`."""
+    is_edited: bool = False
+    """The model was changed after it was read, so where `native` describes it, `config` is right."""
     missing_optimizer: str | None = None
     """The path of optimizer state that the run had, but that was deleted."""
     is_numbered_freely: bool = False

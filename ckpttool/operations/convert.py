@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -27,11 +27,11 @@ from ..transforms.casting import Cast, CastState, widens
 from ..transforms.loader_names import adapter_names, loader_names
 from ..transforms.naming import Unwrap, name_transforms
 from ..transforms.parts import require_main_model
-from ..transforms.selection import Select, WeightsOnly
+from ..transforms.selection import OnlyModel, Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
-from .edits import quantization, real_weights
+from .edits import model_edits, quantization, real_weights
 from .facts import require_used
 from .integrity import replica_checks
 from .opening import Openable, Opened, adopt, open_model, open_sound
@@ -72,6 +72,9 @@ def convert(
     weights_only: bool = False,
     dtype: Any = None,
     state_dtype: Any = None,
+    reset_optimizer: bool = False,
+    resize_vocab: int | None = None,
+    layers: str | Iterable[int] | None = None,
     merge_lora: bool = False,
     base: Openable | None = None,
     adapter_config: PathLike | None = None,
@@ -140,6 +143,10 @@ def convert(
     steps += real_weights(opened.checkpoint, dequantize, merge_lora, base, adapter_config, unrounded=bool(dtype))
     if include or exclude:
         steps.append(Select(include, exclude, state))
+    if reset_optimizer and not state:
+        raise UsageError("--reset-optimizer is for an output with training state", remedy="Pass --with-state.")
+    if changes := model_edits(reset_optimizer, resize_vocab, layers):
+        steps += changes if state else [OnlyModel(), *changes]
     edits = len(steps)
     if dtype:
         steps.append(Cast(dtype, trains_masters=state and "masters" in target.keeps))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 from .. import registry
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import PathLike, locate
 from ..errors import UsageError
 from ..format import Format
+from ..report import Report
 from ..transforms import Transform
 from .opening import Openable, open_model
 
@@ -33,6 +37,35 @@ def real_weights(
 
         return [Dequantize(unrounded)]
     return []
+
+
+def model_edits(reset_optimizer: bool, resize_vocab: int | None, layers: str | Iterable[int] | None) -> list[Transform]:
+    edits: list[Transform] = []
+    if reset_optimizer:
+        from ..transforms.editing.optimizer import ResetOptimizer
+
+        edits.append(ResetOptimizer())
+    if resize_vocab is not None:
+        from ..transforms.editing.vocabulary import ResizeVocabulary
+
+        edits += [ResizeVocabulary(resize_vocab), _FitsTokenizer()]
+    if layers is not None:
+        from ..transforms.editing.layers import ChooseLayers, parse_layers
+
+        edits.append(ChooseLayers(parse_layers(layers)))
+    return edits
+
+
+@dataclass(frozen=True)
+class _FitsTokenizer(Transform):
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        from .validation.rules import TOKENIZER_TOO_LARGE
+        from .validation.tokenizer import tokenizer_findings
+
+        for finding in tokenizer_findings(checkpoint):
+            if finding.code == TOKENIZER_TOO_LARGE.code:
+                report.lose(f"the tokenizer would not fit: {finding.message}", "Choose a larger --resize-vocab.")
+        return checkpoint
 
 
 def quantization(scheme: str | None, target: Format) -> list[Transform]:

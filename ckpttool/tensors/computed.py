@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +140,7 @@ def held(tensor: Tensor) -> NDArray[Any]:
 
 
 class _Reduce(Kernel):
-    def __init__(self, block: Shape, measure: Literal["largest", "norm"]) -> None:
+    def __init__(self, block: Shape, measure: Literal["largest", "norm", "mean"]) -> None:
         self.block, self.measure = block, measure
 
     def regions(self, box: Box) -> Sequence[Box | None]:
@@ -152,15 +153,16 @@ class _Reduce(Kernel):
         import numpy as np
 
         (rows, columns), is_norm = matrix.shape, self.measure == "norm"
-        combine = np.add if is_norm else np.maximum
+        combine = np.maximum if self.measure == "largest" else np.add
         result = np.zeros(Box(slice(0, rows), slice(0, columns)).blocks(self.block).shape)
         count = max(ELEMENTS_IN_CACHE // columns, 1)
         for start in range(0, rows, count):
             values = floats(matrix.narrow(0, start, min(start + count, rows)))
-            values = np.square(values, dtype=np.float64) if is_norm else np.abs(values)
+            values = np.abs(values) if self.measure == "largest" else values.astype(np.float64) ** (1 + is_norm)
             across = combine.reduceat(values, range(0, columns, self.block[1]), axis=1)
             blocks, firsts = np.unique(np.arange(start, start + len(values)) // self.block[0], return_index=True)
             result[blocks] = combine(result[blocks], combine.reduceat(across, firsts))
+        result /= math.prod(self.block) if self.measure == "mean" else 1
         return (np.sqrt(result) if is_norm else result).astype(np.float32)
 
 
@@ -177,7 +179,19 @@ def _once(*_: object) -> Callable[[Callable[[], Any]], NDArray[Any]]:
     return result
 
 
-def reduce_blocks(matrix: Tensor, block: Shape, measure: Literal["largest", "norm"], name: str) -> Tensor:
-    """The largest magnitude, or the norm, of each block. It takes a pass of its own over the matrix."""
+def reduce_blocks(matrix: Tensor, block: Shape, measure: Literal["largest", "norm", "mean"], name: str) -> Tensor:
+    """The largest magnitude or norm of each block, or the mean of each whole one. It takes a pass of its own."""
     shape = tuple(-(-length // size) for length, size in zip(matrix.shape, block, strict=True))
     return computed(_Reduce(block, measure), [matrix], FLOAT32, shape, name)
+
+
+class _Repeat(Kernel):
+    def regions(self, box: Box) -> Sequence[Box | None]:
+        return [Box(slice(0, 1), box.columns)]
+
+    def compute(self, inputs: Sequence[Tensor], box: Box, reader: Reader) -> NDArray[Any]:
+        return floats(inputs[0], reader).repeat(box.shape[0], axis=0)
+
+
+def repeat_row(row: Tensor, count: int, name: str) -> Tensor:
+    return computed(_Repeat(), [row], FLOAT32, (count, row.shape[1]), name)

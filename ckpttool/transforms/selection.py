@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from ..architectures.quantized import quantized_sets
-from ..checkpoint.checkpoint import Checkpoint, TrainerState
+from ..checkpoint.checkpoint import Checkpoint, Optimizer, TrainerState
 from ..checkpoint.rearrange import drop_weights, require_names
 from ..errors import RefusedError, UsageError
 from ..report import Report
@@ -60,6 +60,17 @@ class Select(Transform):
         extras = {name: tensor for name, tensor in checkpoint.extras.items() if f"extra/{name}" in kept}
         weights = dict.fromkeys(name for key, name in gone.items() if key.startswith("model/"))
         return replace(drop_weights(checkpoint, weights), extras=extras)
+
+
+@dataclass(frozen=True)
+class OnlyModel(Transform):
+    """Before an edit whose output has no training state: keep just the masters, which a cast may still want."""
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        masters = Optimizer(state={name: {"master": master} for name, master in checkpoint.masters().items()})
+        if checkpoint.extras:
+            report.add("dropped", f"other tensors ({shorten(checkpoint.extras)}): only weights are written")
+        return replace(checkpoint, optimizers=[masters][: len(checkpoint.optimizers)], extras={})
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,9 @@ def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: st
     dialect = _dialect(checkpoint, request, distributed)
     checkpoint = _whole_model(checkpoint, dialect)
     before = Grid.of_args(source["args"]) if "num_layers" in source.get("args", ()) else None
-    args = dict(source["args"]) if before else derive_args(checkpoint, report)
+    args = dict(source["args"]) if before else {}
+    if checkpoint.is_edited or not before:
+        args |= derive_args(checkpoint, report)
     grid = _grid(checkpoint, args, request, distributed)
     chunks = _chunks(checkpoint, args, request, before, grid)
     checkpoint = _pad_vocabulary(checkpoint, args, request, before, distributed)

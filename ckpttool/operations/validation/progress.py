@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ... import faults, registry
-from ...checkpoint.checkpoint import Checkpoint
+from ...checkpoint.checkpoint import Checkpoint, Optimizer
+from ...checkpoint.optimizers.kinds import DIVISOR_SLOTS
 from ...errors import CkptError
 from ...findings import Finding
 from ...tensors.inert import walk
+from ...tensors.tensor import Tensor
 from ..opening import Opened
 from . import rules
 
@@ -75,9 +77,22 @@ def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Find
         updates = {count, count - optimizer.rule.get("extra_steps", 0)}
         if step in updates or _may_be_skipped(checkpoint, min(updates), step):
             continue
+        if _is_fresh(optimizer):
+            yield rules.FRESH_OPTIMIZER.finding(
+                f"the run is at step {step:,}, but the optimizer is new", file=checkpoint.path
+            )
+            continue
         # A reset optimizer lags behind the trainer, but its scheduler would have been reset too.
         rule = faults.STEP_MISMATCH if count > step or scheduled is not None else rules.STEP_DOUBTFUL
         yield rule.finding(f"the trainer is at step {step:,}, but the optimizer at {count:,}", file=checkpoint.path)
+
+
+def _is_fresh(optimizer: Optimizer) -> bool:
+    """A count of 0 beside moments with a history is damage. A few of their values tell the two apart."""
+    slots = (value for entry in optimizer.state.values() for slot, value in entry.items() if slot in DIVISOR_SLOTS)
+    moments = [value for value in slots if isinstance(value, Tensor)]
+    samples = (moment.flatten()[:256].tobytes() for moment in moments[:: len(moments) // 8 + 1])
+    return optimizer.step == 0 and not any(any(sample) for sample in samples)
 
 
 def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Iterator[Finding]:

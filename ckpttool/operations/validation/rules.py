@@ -99,6 +99,12 @@ STEP_DOUBTFUL = Rule(
     "Step counts disagree, in a way that a reset, skipped updates or a script's own counting might explain.",
     "Check that all parts come from one save.",
 )
+FRESH_OPTIMIZER = Rule(
+    "fresh-optimizer",
+    "warning",
+    "The run is under way, but its optimizer has made no update.",
+    "That is right after --reset-optimizer. Otherwise use an earlier checkpoint.",
+)
 LR_MISMATCH = Rule(
     "lr-mismatch",
     "warning",
