@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import drop_weights, rename_weights
@@ -16,26 +16,33 @@ from .catalogue.entry import template_of
 from .loading import RECOMPUTED, best_fit, own_spelling
 
 
-def with_own_spellings(checkpoint: Checkpoint, report: Report) -> Checkpoint:
-    """With the prefix and the endings of the class that the config names. The same object if no name changes."""
-    names = checkpoint.with_aliases()
-    fit = best_fit(checkpoint.config, {name: tensor.shape for name, tensor in names.items()})
+def with_own_spellings(checkpoint: Checkpoint, report: Report, *, strict: bool = False) -> Checkpoint:
+    """With the prefix and the endings of the class that the config names and, if `strict`, only its weights."""
+    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    fit = best_fit(checkpoint.config, shapes)
     if fit is None or fit.missing or not names_class(checkpoint.config, fit.model.name):
         return checkpoint
-    spelled = {name: own_spelling(fit.model, name) or name for name in fit.live}
-    if not (changed := {name: new for name, new in spelled.items() if new != name}):
+    model = fit.model.name
+    changed = {name: new for name in fit.live if (new := own_spelling(fit.model, name) or name) != name}
+    if not (changed or strict):
         return checkpoint
-    old, new = next(iter(changed.items()))
-    report.add("note", f"{len(changed):,} names become those of {fit.model.name} in memory, such as {new} for {old}")
-    unplaced = [name for name in names if name not in fit.live]
-    unexpected = set(fit.unexpected)
-    if buffers := [n for n in unplaced if n not in unexpected and re.search(rf"{RECOMPUTED}|attn\.bias$", n)]:
-        report.add("dropped", f"{shorten(buffers)}, which {fit.model.name} now computes for itself")
-    if unused := sorted(set(unplaced).difference(buffers)):
-        report.add(
-            "note", f"{fit.model.name} has no place for {shorten(unused)}; for a strict load, --exclude leaves them out"
-        )
-    return rename_weights(drop_weights(checkpoint, buffers), lambda name: changed.get(name, name))
+    for old, new in islice(changed.items(), 1):
+        report.add("note", f"{len(changed):,} names become those of {model} in memory, such as {new} for {old}")
+    unplaced, unexpected = [name for name in shapes if name not in fit.live], set(fit.unexpected)
+    if left := [name for name in unplaced if name not in unexpected and re.search(rf"{RECOMPUTED}|attn\.bias$", name)]:
+        report.add("dropped", f"{shorten(left)}, which {model} now computes for itself")
+    if strict and (unused := sorted(set(unplaced).difference(left))):
+        left, sibling = unplaced, best_fit(checkpoint.config, shapes, any_class=True)
+        if sibling and not sibling.faults and sibling.live.keys() >= {*unused}:
+            report.add("dropped", f"{shorten(unused)}, which {sibling.model.name} has and the config's {model} has not")
+        else:
+            report.lose(
+                f"the loader fails on {shorten(unused)}, for which the config's {model} has no place",
+                'If the script has a class of its own, name that under "architectures" in the config.',
+            )
+    if not (changed or left):
+        return checkpoint
+    return rename_weights(drop_weights(checkpoint, left), lambda name: changed.get(name, name))
 
 
 def with_numbered_aliases(live: Checkpoint, report: Report) -> Checkpoint:

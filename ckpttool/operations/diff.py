@@ -10,6 +10,7 @@ from .. import faults
 from ..architectures.live_names import with_saved_names
 from ..architectures.peft import is_adapter_alone, saved_adapter_name
 from ..architectures.recognition import Architecture, recognise
+from ..architectures.strict_loading import with_own_spellings
 from ..architectures.ties import with_owners
 from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
@@ -237,7 +238,8 @@ def _as_saved(side: Checkpoint, other: Checkpoint) -> Checkpoint:
     if is_adapter_alone(side.with_aliases()):
         return rename_weights(side, saved_adapter_name)
     try:
-        return replace(with_saved_names(replace(side, config={**other.config, **side.config})), config=side.config)
+        spelled = with_own_spellings(replace(side, config={**other.config, **side.config}), Report())
+        return replace(with_saved_names(spelled), config=side.config)
     except RefusedError:
         # A factored moment of fused experts cannot be divided. The differing names are then reported.
         return side

@@ -63,7 +63,9 @@ class NamesInMemory(Transform):
             return rename_weights(checkpoint, saved_adapter_name)
         is_published = not (checkpoint.naming or _is_from_memory(checkpoint) or checkpoint.format == target.name)
         if is_published:
-            checkpoint = with_own_spellings(checkpoint, report)
+            # From a container the loader picks what it needs. A framework's takes the whole state dict.
+            strict = target.loads == "live" and not (target.is_container or checkpoint.optimizers)
+            checkpoint = with_own_spellings(checkpoint, report, strict=strict)
         if checkpoint.naming or (_keeps_its_names(checkpoint, target) and not (self.version or target.is_model_folder)):
             return checkpoint
         source = _recorded_version(checkpoint)

@@ -35,3 +35,15 @@ def test_the_strict_loader_gets_every_name(name, tmp_path):
 
     run("convert", tmp_path / "hub", tmp_path / "trainer", "--to", "hf-trainer")
     assert load_file(tmp_path / "trainer/model.safetensors").keys() <= expected.keys()
+    run("diff", tmp_path / "hub", tmp_path / "trainer")
+
+
+@pytest.mark.oracle
+def test_deepspeed_gets_no_weight_that_the_class_lacks(tmp_path):
+    config = transformers.BertConfig(vocab_size=16, **BERT)
+    transformers.BertForPreTraining(config).save_pretrained(tmp_path / "hub")
+    config.architectures = ["BertForMaskedLM"]
+    config.save_pretrained(tmp_path / "hub")
+    assert "bert.pooler" in run("convert", tmp_path / "hub", tmp_path / "out", "--to", "deepspeed").text
+    stored = torch.load(next((tmp_path / "out").rglob("*model_states.pt")), weights_only=False)
+    transformers.BertForMaskedLM(config).load_state_dict(stored["module"], strict=True)
