@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
+from .dtypes import BFLOAT16, BY_NAME, FLOAT16, FLOAT32, FLOAT64, DType
 from .shapes import round_up
 
 Bits = NDArray[Any]
 
 BLOCK_ELEMENTS = 1 << 19
 """Smaller blocks are no faster, and make threads contend for the GIL."""
-_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+_E4M3 = BY_NAME["float8_e4m3fn"]
+_FRACTION_AND_BIAS = {FLOAT16: (10, 15), _E4M3: (3, 7)}
 SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 """The largest relative distance between neighbouring values."""
 UNDERFLOW = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-24, BFLOAT16: 2.0**-126}
@@ -28,7 +29,7 @@ FIRST_NON_FINITE = {
     "float8_e4m3fn": 0x7F,
     "float8_e5m2": 0x7C,
 }
-_MAY_OVERFLOW = {BFLOAT16: 0x7F7F, FLOAT16: 0x477F}
+_MAY_OVERFLOW = {BFLOAT16: 0x7F7F, FLOAT16: 0x477F, _E4M3: 0x43E8}
 """A float32 whose magnitude has these high 16 bits, or more, may overflow the type."""
 _BFLOAT16_NAN = 0x7FC0
 _thread = threading.local()
@@ -76,13 +77,13 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             return dtype.itemsize > target.itemsize and _has_overflow(values, out, target)
         # torch narrows a double in two steps, through float32.
         single = np.asarray(values, np.float32, order="C")
-        if target in _MAY_OVERFLOW and _round_to_16_bits(single.view(np.uint32), out, target):
+        if target in _MAY_OVERFLOW and _round(single.view(np.uint32), out, target):
             return False
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
         else:
             out.view(target.numpy())[...] = single
-        if target.name == "float8_e4m3fn":
+        if target == _E4M3:
             # It has no infinity, and torch saturates.
             beyond = np.isnan(decode(out, target)) & ~np.isnan(single)
             out[beyond] = np.where(np.signbit(single), 0xFE, 0x7E)[beyond]
@@ -109,17 +110,24 @@ def high_halves(bits: Bits, out: Bits) -> None:
     out[-1] = bits[-1] >> 16
 
 
-def _round_to_16_bits(bits: Bits, out: Bits, target: DType) -> bool:
+def _round(bits: Bits, out: Bits, target: DType) -> bool:
     """Narrow float32 with integer arithmetic, several times faster than numpy does. Say whether all values fit."""
     flat, fits = bits.reshape(-1), True
-    result = out.reshape(-1) if out.flags.c_contiguous else np.empty(flat.size, np.uint16)
+    result = (
+        out.reshape(-1)
+        if (is_direct := out.flags.c_contiguous and out.itemsize == 2)
+        else np.empty(flat.size, np.uint16)
+    )
     for start in range(0, flat.size, BLOCK_ELEMENTS):
         block, high = flat[start : start + BLOCK_ELEMENTS], result[start : start + BLOCK_ELEMENTS]
         high_halves(block, high)
         fits &= largest_magnitude(high) < _MAY_OVERFLOW[target]
-        (_round_to_bfloat16 if target == BFLOAT16 else _round_to_float16)(block, high)
-    if not out.flags.c_contiguous:
-        out[...] = result.reshape(out.shape)
+        if target == BFLOAT16:
+            _round_to_bfloat16(block, high)
+        else:
+            _round_by_adding(block, high, target)
+    if not is_direct:
+        np.copyto(out, result.reshape(out.shape), casting="unsafe")
     return fits
 
 
@@ -131,19 +139,23 @@ def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
     high += np.greater(low, 0x8000, out=carry)
 
 
-def _round_to_float16(bits: Bits, high: Bits) -> None:
-    """For finite results. Adding 2**13 times a value's own power of two rounds its significand into the low bits."""
+def _round_by_adding(bits: Bits, high: Bits, target: DType) -> None:
+    """For finite results. Adding a large multiple of a value's own power of two rounds it into the sum's low bits."""
+    fraction, bias = _FRACTION_AND_BIAS[target]
+    dropped = 23 - fraction
     exponent, rounded, narrow = scratch_arrays(bits.size, np.uint32, np.float32, np.uint16)
     power = np.bitwise_and(bits, 0xFF << 23, out=exponent).view(np.float32)
-    np.clip(power, _SMALLEST_NORMAL_FLOAT16, np.inf, out=power)
-    exponent += 13 << 23
+    np.clip(power, 2.0 ** (1 - bias), np.inf, out=power)
+    exponent += dropped << 23
     np.abs(bits.view(np.float32), out=rounded)
     rounded += power
-    exponent >>= 13
+    exponent >>= dropped
     exponent += rounded.view(np.uint32)
     np.copyto(narrow, exponent, casting="unsafe")
-    narrow -= (126 << 10) & 0xFFFF
+    narrow -= (128 + dropped - bias << fraction) & 0xFFFF
     high &= 0x8000
+    if target.itemsize == 1:
+        high >>= 8
     high |= narrow
 
 

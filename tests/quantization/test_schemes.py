@@ -15,7 +15,7 @@ from support import FIXTURES, run, writable_copy
 from support.models import logits, raw_bytes, saved, tiny
 
 import ckpttool
-from ckpttool.adapter import dtypes, from_numpy
+from ckpttool.adapter import cast, dtypes, from_numpy
 from ckpttool.quantization import real_values
 from ckpttool.quantization.codes import LEVELS_OF_TYPE, scaled, unpack
 
@@ -184,3 +184,12 @@ def test_short_edge_blocks_take_their_size_from_the_config():
         {"a.weight": from_numpy(codes), "a.weight_scale_inv": from_numpy(scales)}, config=config
     )
     assert real_values(stored)["a.weight"][:, 0].torch().tolist() == [2] * 128 + [3] * 64
+
+
+def test_fp8_rounds_as_torch_does():
+    halves = torch.arange(0x43E8, dtype=torch.int32) << 16
+    values = torch.cat([halves, halves + 1, halves + 0xFFFF]).view(torch.float32)
+    values = torch.cat([values, -values])
+    assert cast(from_numpy(values.numpy()), dtypes.parse("fp8"), "w").tobytes() == raw_bytes(
+        values.to(torch.float8_e4m3fn)
+    )
