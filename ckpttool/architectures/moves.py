@@ -24,12 +24,17 @@ def moves_of(
     stacks: dict[tuple[str | None, str], int] = {}
 
     def named(side: Sequence[str], layer: str | None, leaf: str, experts: Iterable[object]) -> list[str]:
+        leaf = "" if mapping.bare and side is not mapping.hf_names else leaf
         return [*dict.fromkeys(name.format(layer=layer, expert=expert) + leaf for expert in experts for name in side)]
 
     for match in filter(None, map(pattern(before[0]).fullmatch, names)):
         layer, expert, leaf = match.groupdict().get("layer"), match.groupdict().get("expert"), match["leaf"]
         if layers and layer and int(layer) >= layers:
             continue
+        if mapping.bare:
+            if leaf != (".weight" if from_hf else ""):
+                continue
+            leaf = ".weight"
         if are_apart[0] == are_apart[1]:
             sources, targets = (named(side, layer, leaf, [expert]) for side in (before, after))
             yield Move(sources, targets, run if mapping.steps else None)

@@ -49,7 +49,7 @@ class Architecture:
         """The weights with a role."""
         for mapping in (mapping for mapping in self.mappings if mapping.module.role == role):
             fullmatch, end = pattern(mapping.name).fullmatch, mapping.name.rpartition("}")[2]
-            ends, axes = (end, f"{end}.weight"), 2 + mapping.module.stacked
+            ends, axes = (end, f"{end}.weight"), 2 + mapping.module.stacked + mapping.module.piled
             yield from filter(
                 None, (fullmatch(n) for n, s in self.shapes.items() if n.endswith(ends) and len(s) == axes)
             )
@@ -61,6 +61,8 @@ class Architecture:
     def _shape_of(self, mapping: Mapping) -> Shape:
         """Outputs by inputs, of a module's first weight. Empty if there is none."""
         shape = (self._example(mapping) or ())[mapping.module.stacked :]
+        if mapping.module.piled:
+            shape = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else ()
         return shape[:: -1 if mapping.module.transposed else 1] if len(shape) == 2 else ()
 
     def _shape(self, role: str) -> Shape:
@@ -91,7 +93,9 @@ class Architecture:
         return not first or self._shape("mlp_input")[:1] == (self._shape("mlp_output")[1] * first.module.holds,)
 
     def unexpected(self) -> list[str]:
-        kinds = {name for name in self._examples if not any(pattern(m.name).fullmatch(name) for m in self.mappings)}
+        naming = self.family.namings[self.naming]
+        known = [*(m.name for m in self.mappings), *(naming.layer_prefix + name for name in naming.zeros)]
+        kinds = {name for name in self._examples if not any(pattern(each).fullmatch(name) for each in known)}
         return [name for name in self.shapes if _NUMBERED.sub(".0.", name) in kinds] if kinds else []
 
     def misfit(self) -> tuple[int, ...]:
@@ -168,8 +172,9 @@ def _resolve(
 ) -> Architecture | None:
     shapes = dict(weights)
     shapes |= {alias: shapes[owner] for alias, owner in ties if owner in shapes}
-    if family and (found := next(filter(Architecture.fits, candidates(family, naming, shapes)), None)):
-        return found
+    if family and (fitting := list(filter(Architecture.fits, candidates(family, naming, shapes)))):
+        # The releases of a framework share most of their names.
+        return min(fitting, key=Architecture.misfit) if fitting[1:] else fitting[0]
     if not any(name.endswith(".weight") for name in shapes):
         return None
     examples = {_NUMBERED.sub(".0.", name): shape for name, shape in reversed(shapes.items())}

@@ -11,7 +11,7 @@ Sizes = Callable[[str], int]
 
 
 class Step(Table):
-    """One of four changes, each named by its key."""
+    """One of several changes, each named by its key."""
 
     transpose: bool = False
     fuse: Sequence[str | int] = ()
@@ -19,6 +19,8 @@ class Step(Table):
     groups: str | None = None
     """With `fuse`, each group's rows of every part stay together."""
     unfuse: Sequence[str | int] = ()
+    pile: int = 0
+    """Cut the rows into so many equal parts, along a new first axis."""
     pair_rotary_rows: int = 0
     """Transformers rotates the two halves of a head against each other, and others adjacent rows.
 
@@ -26,12 +28,18 @@ class Step(Table):
     """
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.transpose, self.fuse, self.unfuse, self.pair_rotary_rows))) != 1:
-            raise ValueError("a step has one of transpose, fuse, unfuse and pair_rotary_rows")
+        if sum(map(bool, (self.transpose, self.fuse, self.unfuse, self.pile, self.pair_rotary_rows))) != 1:
+            raise ValueError("a step has one of transpose, fuse, unfuse, pile and pair_rotary_rows")
 
     def apply(self, tensors: list[Tensor], size: Sizes, *, forwards: bool) -> list[Tensor]:
         if self.transpose:
             return [tensor.transposed() for tensor in tensors]
+        if self.pile:
+            if not forwards and any(tensor.shape[0] != self.pile for tensor in tensors):
+                raise ValueError(f"its first axis must have length {self.pile}")
+            return [
+                t.reshape(self.pile, -1, *t.shape[1:]) if forwards else t.reshape(-1, *t.shape[2:]) for t in tensors
+            ]
         if count := self.pair_rotary_rows:
             axes = (2, size("head_dim") // 2)[:: 1 if forwards else -1]
             rotated = (

@@ -24,6 +24,7 @@ from .order import order_to_write
 from .quantized import quantized_sets
 from .recognition import Architecture, dimensions, recognise
 from .ties import config_ties
+from .zero_buffers import with_zero_buffers, without_zero_buffers
 
 _TIED_COPIES_DIFFER = faults.REPLICAS_DIFFER._replace(remedy="To keep both, pass --assume tie_word_embeddings=false.")
 
@@ -70,7 +71,8 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     if naming == HF:
         return checkpoint
     _require_model_type(checkpoint, found.family, naming)
-    return replace(_apply_mappings(checkpoint, found.family, naming, report, from_hf=True), naming=naming)
+    checkpoint = _apply_mappings(checkpoint, found.family, naming, report, from_hf=True)
+    return replace(with_zero_buffers(checkpoint, found.family.namings[naming], report), naming=naming)
 
 
 def unrecorded_settings(checkpoint: Checkpoint, found: Architecture) -> dict[str, Any]:
@@ -87,6 +89,8 @@ def _who_can(naming: str) -> str:
 def _require_model_type(checkpoint: Checkpoint, family: Family, naming: str) -> None:
     """Many models borrow a family's names and arrange their elements otherwise, so the config has the last word."""
     model_type = checkpoint.config.get("model_type")
+    if family.namings[naming].needs_model_type:
+        checkpoint.fact("model_type", f"because several models have these {naming} names, and arrange them differently")
     if foreign := [
         name for glob in family.namings[naming].foreign for name in fnmatch.filter(checkpoint.weights, glob)
     ]:
@@ -141,6 +145,7 @@ def to_hf_names(
     if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {shorten(differences, 6)}, so the target would compute other results")
     config |= unrecorded_settings(checkpoint, found)
+    checkpoint = without_zero_buffers(checkpoint, naming, report)
     if "vocab_size" in config or "padded_vocab_size" in checkpoint.facts or naming.pads_vocabulary:
         checkpoint = with_vocabulary(
             checkpoint, checkpoint.fact("vocab_size", "to tell tokens from padding rows"), report

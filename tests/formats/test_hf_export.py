@@ -104,13 +104,12 @@ def test_metas_names_do_not_make_qwen3_a_llama(tmp_path):
     weights, folder = load_file(tmp_path / "meta.safetensors"), saved(tmp_path / "qwen3", "qwen3", head_dim=6)
     weights |= {f"layers.{n}.attention.{x}_norm.weight": torch.ones(6) for n in range(5) for x in "qk"}
     save_file(weights, tmp_path / "titan.safetensors")
-    (tmp_path / "qwen3.json").write_text(json.dumps(config_of(tmp_path / "llama") | {"model_type": "qwen3"}))
-    for facts in (
-        ["--config", tmp_path / "qwen3.json"],
-        ["--assume", "vocab_size=" + str(config_of(folder)["vocab_size"])],
+    (tmp_path / "llama.json").write_text(json.dumps(config_of(tmp_path / "llama")))
+    for facts, message in (
+        (["--config", tmp_path / "llama.json"], "under meta names is not known"),
+        (["--assume", "vocab_size=" + str(config_of(folder)["vocab_size"])], "model_type"),
     ):
-        result = export(tmp_path / "titan.safetensors", tmp_path / "out", *facts, "--allow-loss", status=2)
-        assert "under meta names is not known" in result.err
+        assert message in export(tmp_path / "titan.safetensors", tmp_path / "out", *facts, "--allow-loss", status=2).err
 
 
 def deepseek():

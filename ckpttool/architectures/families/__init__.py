@@ -55,10 +55,24 @@ def _file_of(name: str) -> Path | None:
 @cache
 def get_family(name: str) -> Family:
     table, lineage = _read(name)
+    table = {**table, "namings": _own_namings(name, table.get("namings", {}))}
     try:
         return Family(name, next(each for each in lineage if not each.startswith("_")), parse_table(table, Spec, None))
     except UsageError as error:
         raise UsageError(error.message, file=_file_of(name), remedy=error.remedy) from error
+
+
+def _own_namings(model_type: str, namings: Any) -> Any:
+    """Those that are not `only` for other types, each over the one that it `includes`."""
+    if not (isinstance(namings, dict) and all(isinstance(naming, dict) for naming in namings.values())):
+        return namings
+    shared = {str(naming.get("includes")) for naming in namings.values()}
+    whole = {name: _merge(namings.get(str(n.get("includes")), {}), n) for name, n in namings.items()}
+    return {
+        name: {key: value for key, value in naming.items() if key not in ("only", "includes")}
+        for name, naming in whole.items()
+        if name not in shared and (not isinstance(only := naming.get("only"), list) or model_type in only)
+    }
 
 
 _parse_file = cache(read_toml)

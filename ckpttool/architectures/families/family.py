@@ -33,6 +33,8 @@ class Mapping(NamedTuple):
     hf_names: Sequence[str]
     steps: Sequence[Step]
     module: Module
+    bare: bool = False
+    """The framework's name for the weight lacks `.weight`."""
 
     @property
     def has_experts(self) -> bool:
@@ -75,7 +77,7 @@ class Family:
                     if used[hf_name] > 1 or theirs != NUMBER.findall(prefix + name) + ["expert"] * row.stacked:
                         raise UsageError(f"{where} must be alone in holding {hf_name}, and have its {{...}} numbers")
                 module = _combine([self._modules[hf_name] for hf_name in hf_names], row, where)
-                yield Mapping(prefix + name, hf_names, row.steps, module)
+                yield Mapping(prefix + name, hf_names, row.steps, module, row.bare)
 
 
 def _combine(sources: list[Module], row: Row, where: str) -> Module:
@@ -85,6 +87,8 @@ def _combine(sources: list[Module], row: Row, where: str) -> Module:
     for step in row.steps:
         if step.transpose:
             module = replace(module, transposed=not module.transposed)
+        elif step.pile:
+            module = replace(module, piled=True, split=None)
         elif step.unfuse:
             count *= len(step.unfuse)
         elif step.fuse:

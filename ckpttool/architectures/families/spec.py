@@ -26,6 +26,7 @@ class Module(Table):
     holds: int = 1
     inputs: str | None = None
     length: str | None = None
+    piled: bool = False
 
 
 class Row(Table):
@@ -33,6 +34,12 @@ class Row(Table):
     steps: Sequence[Step] = ()
     pad: bool = True
     stacked: bool = False
+    bare: bool = False
+
+
+class Zeros(Table):
+    rows_of: str
+    written: bool = True
 
 
 class Arg(Table):
@@ -66,7 +73,9 @@ class Naming(Table):
     layer_prefix: str
     modules: Mapping[str, str | Row] = {}
     layer: Mapping[str, str | Row] = {}
+    zeros: Mapping[str, Zeros] = {}
     foreign: Sequence[str] = ()
+    needs_model_type: bool = False
     pads_vocabulary: bool = False
     defaults: Mapping[str, Any] = {}
     supports: Mapping[str, Sequence[Any]] = {}

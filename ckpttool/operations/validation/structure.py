@@ -143,8 +143,9 @@ def _required_names(
     """
     usual = [end for end, n in Counter(end for ends in layers.values() for end in ends).items() if 2 * n >= len(layers)]
     if architecture.naming != HF:
-        dense = not any(_EXPERT.search(end) for ends in layers.values() for end in ends)
-        return [f"{stem}{number}{end}" for number in layers for end in usual if dense or not end.startswith(".mlp.")]
+        dense = not any("experts." in end for ends in layers.values() for end in ends)
+        shared = [end for end in usual if dense or not end.startswith((".mlp.", ".moe.", ".feed_forward."))]
+        return [f"{stem}{number}{end}" for number in layers for end in shared]
     experts = sorted({int(match[1]) for end in usual if (match := _EXPERT.search(end))})
     always = architecture.missing(checkpoint.config, layers, experts)
     shared = [f"{stem}{number}{end}" for number in layers for end in usual if end.endswith((".weight", ".bias"))]
