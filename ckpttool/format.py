@@ -196,6 +196,10 @@ class Format:
         """What the framework does when told to resume with another degree. `changes` means silently."""
         return "aborts" if axis in self.axes else "fine"
 
+    def rank_state_findings(self, checkpoint: Checkpoint, dp: int) -> Iterable[Finding]:
+        """What a resume on `dp` ranks needs because of state that depends on their number, such as a data loader's."""
+        return ()
+
     @property
     def can_read(self) -> bool:
         return type(self).read is not Format.read

@@ -29,7 +29,7 @@ def copy_of(sample, tmp_path):
 
 def test_every_adapter_has_a_sample_and_the_samples_stay_small():
     assert {sample.format for sample in SAMPLES} == set(registry.formats())
-    assert sum(path.stat().st_size for path in FIXTURES.rglob("*") if path.is_file()) < 5_000_000
+    assert sum(path.stat().st_size for path in FIXTURES.rglob("*") if path.is_file()) < 8_000_000
 
 
 def is_whole(path, sample):

@@ -31,21 +31,18 @@ def attach_part(main: Checkpoint, name: str, part: Checkpoint) -> dict[str, Any]
     main.findings += part.findings
     return {
         "description": description,
-        "dtypes": {key: tensor.dtype.name for key, tensor in shown.items()},
+        "keys": list(shown),
         "others": {key: tensor for key, tensor in tensors.items() if key not in shown},
     }
 
 
-def detach_part(main: Checkpoint, name: str, record: Mapping[str, Any], report: Report) -> Checkpoint:
-    """The model that `attach_part` added, with what has been done to its tensors since."""
+def detach_part(main: Checkpoint, name: str, record: Mapping[str, Any]) -> Checkpoint:
+    """The model that `attach_part` added."""
     from .flat import unflatten
 
-    remedy = "Write each model by itself, with --part."
-    if absent := [key for key in record["dtypes"] if f"{name}/{key}" not in main.extras]:
-        raise RefusedError(f"{name} would lack {shorten(absent)}", remedy=remedy)
-    shown = {key: main.extras[f"{name}/{key}"] for key in record["dtypes"]}
-    if any(key.startswith("optim/") and tensor.dtype.name != record["dtypes"][key] for key, tensor in shown.items()):
-        report.lose(f"the optimizer state of {name} would be cast with the weights", remedy)
+    if absent := [key for key in record["keys"] if f"{name}/{key}" not in main.extras]:
+        raise RefusedError(f"{name} would lack {shorten(absent)}", remedy="Leave out --include and --exclude.")
+    shown = {key: main.extras[f"{name}/{key}"] for key in record["keys"]}
     return unflatten({**shown, **record["others"]}, record["description"], main.path)
 
 

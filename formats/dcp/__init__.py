@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
     Checkpoint,
+    Finding,
     Format,
     Location,
     Match,
@@ -49,6 +51,12 @@ STEPS_BY_RANK = Rule(
     "warning",
     "One rank's file has another optimizer step than the rest, and may be from an earlier save.",
     "Compare the files' times.",
+)
+RANK_STATE = Rule(
+    "dcp-rank-state", "error", "State that is stored for each rank does not suit the expected number of ranks."
+)
+SHARED_LOADER = Rule(
+    "dcp-loader-position", "warning", "A data loader's position is one rank's, and means another on other ranks."
 )
 
 
@@ -130,7 +138,12 @@ class Dcp(Format):
         return [name for name in super().unexpected_files(folder) if is_dcp_folder(folder) or name not in shards]
 
     def rules(self) -> list[Rule]:
-        return [INDEX_BY_RANK, RAW_OPTIMIZER, UNINDEXED_FILE, STEPS_BY_RANK]
+        return [INDEX_BY_RANK, RAW_OPTIMIZER, UNINDEXED_FILE, STEPS_BY_RANK, RANK_STATE, SHARED_LOADER]
+
+    def rank_state_findings(self, checkpoint: Checkpoint, dp: int) -> Iterable[Finding]:
+        from .loaders import loader_findings
+
+        return loader_findings(checkpoint, dp)
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         stored = checkpoint.variant

@@ -50,7 +50,7 @@ def read_rank_files(folder: Location, weights_only: bool = False) -> Contents:
         for (rank, file), loaded in zip(files, load_files([file for _, file in files]), strict=True):
             contents.checksums += loaded.checksums
             contents.findings += loaded.findings if rank == files[0][0] else []
-            tree = _with_pieces(loaded.tree, rank, file, mesh_sizes)
+            tree = with_pieces(loaded.tree, rank, file, mesh_sizes)
             entries, paths = flatten(tree if len(series) == 1 and isinstance(tree, dict) else {top: tree})
             contents.paths |= paths
             for key, value in entries.items():
@@ -58,7 +58,7 @@ def read_rank_files(folder: Location, weights_only: bool = False) -> Contents:
         if len(files) > 1 or len(mesh_sizes) > 1 or declared:
             require_ranks((rank for rank, _ in files), max(mesh_sizes), folder / name)
     for key, by_rank in found.items():
-        _add(contents, key, by_rank, folder)
+        add_entry(contents, key, by_rank, folder)
     return contents
 
 
@@ -70,7 +70,7 @@ def _top_keys(series: Collection[str]) -> list[str]:
     return next(keys for keys in (short, long, list(series)) if len(set(keys)) == len(keys))
 
 
-def _add(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: Location) -> None:
+def add_entry(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: Location) -> None:
     first = by_rank[0][1]
     if not isinstance(first, Tensor | Sharded):
         contents.add_value(key, by_rank, folder)
@@ -90,7 +90,7 @@ def _add(contents: Contents, key: str, by_rank: list[tuple[int, Any]], folder: L
     contents.add_tensor(key, first.dtype, tuple(first.shape), pieces, folder)
 
 
-def _fields(node: Any, schema: Any = dict) -> dict[str, Any]:
+def fields_of(node: Any, schema: Any = dict) -> dict[str, Any]:
     """An object's attributes, which are pickled as a dict or, with slots, as a pair of them."""
     state = node.state if isinstance(node, Instance) else node
     parts = expect(state if isinstance(state, tuple) else [state], [dict | None], "a sharded tensor's fields")
@@ -99,7 +99,7 @@ def _fields(node: Any, schema: Any = dict) -> dict[str, Any]:
     return fields
 
 
-def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) -> Any:
+def with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) -> Any:
     def replace(node: Any) -> Any:
         node = unwrap_parameter(node)
         if not (isinstance(node, Instance) and node.maker == FROM_TYPE):
@@ -110,16 +110,16 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
         _, dtype, size = expect(arguments[:3], (object, Global, tuple), f"a {kind.name}", file)
         shape = check_shape(size, "a tensor", file)
         if kind.name == "DTensor":
-            fields = _fields(state, {"_spec": object, "_local_tensor": object})
-            spec = _fields(fields["_spec"], {"mesh": object, "placements": [Instance], "shard_order?": [Instance]})
-            mesh = _mesh_shape(_fields(spec["mesh"]), file)
+            fields = fields_of(state, {"_spec": object, "_local_tensor": object})
+            spec = fields_of(fields["_spec"], {"mesh": object, "placements": [Instance], "shard_order?": [Instance]})
+            mesh = mesh_shape(fields_of(spec["mesh"]), file)
             mesh_sizes.append(prod(mesh))
             pieces = list(_dtensor_pieces(fields["_local_tensor"], shape, spec, mesh, rank, file))
         else:
             (shards,) = expect(expect(state, tuple, "a ShardedTensor", file)[:1], (list,), "a ShardedTensor", file)
             pieces = []
-            for shard in (_fields(shard, {"metadata": object, "tensor": object}) for shard in shards):
-                offsets = _fields(shard["metadata"], {"shard_offsets": (int,) * len(shape)})["shard_offsets"]
+            for shard in (fields_of(shard, {"metadata": object, "tensor": object}) for shard in shards):
+                offsets = fields_of(shard["metadata"], {"shard_offsets": (int,) * len(shape)})["shard_offsets"]
                 pieces.append(Piece(rank, check_shape(offsets, "a shard", file), shard["tensor"]))
         if dtype.name not in dtypes.BY_NAME:
             raise UnsupportedError(f"the dtype {dtype} is unknown", file=file)
@@ -130,7 +130,7 @@ def _with_pieces(tree: Any, rank: int, file: Location, mesh_sizes: list[int]) ->
     return map_tree(tree, replace)
 
 
-def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
+def mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
     """The mesh's shape, from any of the three forms that PyTorch releases have pickled."""
 
     def size(part: Any) -> int:
@@ -139,8 +139,8 @@ def _mesh_shape(mesh: dict[str, Any], file: Location) -> tuple[int, ...]:
 
     if isinstance(ranks := mesh.get("mesh", mesh.get("_mesh")), Tensor):
         return ranks.shape
-    layout = _fields(mesh.get("_layout"), {"axes?": list | tuple, "shape?": int | tuple})
-    axes = [_fields(axis).get("shape") for axis in layout["axes"]] if layout.get("axes") else layout.get("shape")
+    layout = fields_of(mesh.get("_layout"), {"axes?": list | tuple, "shape?": int | tuple})
+    axes = [fields_of(axis).get("shape") for axis in layout["axes"]] if layout.get("axes") else layout.get("shape")
     return tuple(map(size, axes if isinstance(axes, list | tuple) else [axes]))
 
 
@@ -156,7 +156,7 @@ def _part(runs: Sequence[range], count: int, index: int) -> list[range]:
 def _dtensor_pieces(
     local: Any, shape: tuple[int, ...], spec: dict[str, Any], mesh: tuple[int, ...], rank: int, file: Location
 ) -> Iterator[Piece]:
-    coordinate = _fields(spec["mesh"], {"_coordinate_on_dim": object})["_coordinate_on_dim"]
+    coordinate = fields_of(spec["mesh"], {"_coordinate_on_dim": object})["_coordinate_on_dim"]
     if coordinate is None:
         return
     expect(coordinate, (int,) * len(mesh), "the rank's place in the mesh", file)
@@ -164,7 +164,7 @@ def _dtensor_pieces(
         raise faults.MALFORMED.error(f"a DTensor's placements do not fit its mesh of {list(mesh)}", file=file)
     cuts: list[list[tuple[int, int]]] = [[] for _ in shape]
     for dimension, placement in enumerate(spec["placements"]):
-        kind, fields = placement.class_name.rpartition(".")[2], _fields(placement)
+        kind, fields = placement.class_name.rpartition(".")[2], fields_of(placement)
         if kind in ("Shard", "_StridedShard"):
             stripes = expect(fields.get("split_factor", 1), int, "split_factor", file)
             cuts[_axis(fields.get("dim"), shape, file)].append((dimension, limits.check(stripes, _MAX_STRIPES, kind)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +38,7 @@ from ..torch.tensors import unwrap_parameter
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
 from .index import Path
+from .loaders import shared_loader, stuck_state
 from .mesh import Chunker
 from .reading import NOTE, STYLE
 from .state import COUNTER
@@ -136,7 +136,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
     if len(set(keys.values())) != len(keys):
         raise UsageError("--nest would store two entries under one key")
-    _require_every_rank(entries, request)
+    _require_every_rank(entries, checkpoint.layout.dp, request)
     _report(checkpoint, native, request)
     # As entries, empty dicts would make `dcp.load` take the folder for one of PyTorch 2.3.
     empty = {key for key, value in entries.items() if isinstance(value, Mapping)}
@@ -246,14 +246,14 @@ def _apply_nesting(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
     return result
 
 
-def _require_every_rank(entries: Mapping[str, Any], request: WriteRequest) -> None:
+def _require_every_rank(entries: Mapping[str, Any], saved_by: int | None, request: WriteRequest) -> None:
     """Each rank asks `dcp.load` for its own entry, as torchtitan's data loaders do."""
-    ranks = {match[0]: int(match[1]) for key in entries if (match := re.match(r".*\bdp_rank_([0-9]{1,9})\b", key))}
-    if request.resharding and request.layout.dp and ranks and set(ranks.values()) != set(range(request.layout.dp)):
-        request.report.lose(
-            f"{shorten(ranks)} hold each rank's own state, which cannot be divided among {request.layout.dp} ranks",
-            "The resumed run must leave these keys out of what it loads.",
-        )
+    if not (request.resharding and request.layout.dp):
+        return
+    if stuck := stuck_state(entries, request.layout.dp):
+        request.report.lose(f"{stuck.problem}. {stuck.remedy}".removesuffix("."))
+    elif (shared := shared_loader(entries)) and request.layout.dp != saved_by:
+        request.report.add("note", f"{shared.problem}. {shared.remedy}")
 
 
 def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: WriteRequest) -> None:

@@ -78,13 +78,15 @@ class HuggingFace(Format):
         return adapter_findings(checkpoint) if is_adapter(checkpoint) else ()
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .adapted import holds_base, split_adapter
         from .proof import adapter_findings, require_loadable
         from .writing import is_adapter, is_lora_file, model_config, model_files
 
         if is_lora_file(checkpoint) or (checkpoint.parts and not checkpoint.weights):
             return model_files(checkpoint, request)
+        checkpoint, adapter = split_adapter(checkpoint, request) if holds_base(checkpoint) else (checkpoint, [])
         if not is_adapter(checkpoint):
             require_loadable(checkpoint, model_config(checkpoint, request.report), request)
         elif finding := next(adapter_findings(checkpoint), None):
             raise RefusedError(finding.message, remedy=finding.remedy)
-        return model_files(checkpoint, request)
+        return [*adapter, *model_files(checkpoint, request)]

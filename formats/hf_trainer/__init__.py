@@ -95,7 +95,7 @@ class HfTrainer(Format):
             return []
         # Scripts use these folder names too. If Trainer made two or more saves, the first has these files.
         has_records = any({STATE_FILE, ARGUMENTS_FILE} & set(path.names()) for _, path in steps)
-        if not has_records and (len(steps) > 1 or parts_of(steps[0][1])):
+        if not has_records and (len(steps) > 1 or parts_of(steps[0][1]) or steps[0][1].glob("random_states_*")):
             return []
         from .state import best_folder
 

@@ -42,6 +42,9 @@ def is_distributed(path: Location) -> bool:
 def saves(folder: Location) -> list[Save]:
     names = [path.name for _, path in folder.matches(SAVE_FOLDER) if path.is_dir()]
     latest = read_tracker(folder) if TRACKER in folder.names() else None
+    # verl's tracker has the same name.
+    if not names and folder.glob("global_step_*"):
+        return []
     # Other tools have folders with these names too.
     if TRACKER not in folder.names():
         names = [name for name in names if (folder / name).matches(RANK_FOLDER) or is_distributed(folder / name)]

@@ -232,7 +232,7 @@ def test_lightnings_meta_file_is_a_loss_for_a_resume(tmp_path):
     run("convert", source, tmp_path / "weights.safetensors")
 
 
-def test_accelerates_own_files_are_a_loss_for_a_resume(tmp_path):
+def test_a_scheduler_that_lags_accelerates_optimizer_is_not_scaled(tmp_path):
     import accelerate
 
     accelerator, model = accelerate.Accelerator(cpu=True), tiny("llama")

@@ -54,6 +54,8 @@ def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) 
     if "optimizer" in expect:
         yield from _optimizer(checkpoint, expect["optimizer"], source)
     yield from _degrees(opened, {axis: expect[axis] for axis in Layout._fields if axis in expect}, source)
+    if "dp" in expect:
+        yield from opened.adapter.rank_state_findings(checkpoint, expect["dp"])
 
 
 def _failure(checkpoint: Checkpoint, message: str, remedy: str) -> Finding:

@@ -107,7 +107,9 @@ def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Itera
     ):
         yield finding("the optimizer at", counts[0])
     scheduled, epoch = _scheduler_steps(checkpoint), checkpoint.trainer.epoch
-    if scheduled is not None and not any(_same_progress(count, scheduled) for count in [step, *counts]):
+    # Accelerate advances a scheduler once for each process.
+    fitting = [step, *counts, step * (checkpoint.layout.dp or 1)]
+    if scheduled is not None and not any(_same_progress(count, scheduled) for count in fitting):
         per_epoch = scheduled < step if epoch is None else abs(scheduled - epoch) <= 1
         if not per_epoch:
             yield finding("the scheduler at", scheduled)
