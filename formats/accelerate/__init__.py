@@ -21,6 +21,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import MODEL_FILES
 
+from ..codecs.model_folder import ADAPTER_FILES, DIFFUSERS_PATTERNS, LORA_FILES, WEIGHT_PATTERNS
 from ..codecs.parts import PART
 from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER
 
@@ -47,8 +48,22 @@ SCHEDULE_PACE = Rule(
 )
 
 
+def hooked_folders(path: Location) -> list[str]:
+    """The sub-folders into which a save hook has put a model."""
+    patterns = ("config.json", *WEIGHT_PATTERNS, *ADAPTER_FILES, *DIFFUSERS_PATTERNS)
+    return [name for name in path.names() if any(map((path / name).glob, patterns))]
+
+
+def is_hooked(path: Location) -> bool:
+    return not path.matches(MODEL) and bool(hooked_folders(path) or any(map(path.glob, LORA_FILES)))
+
+
 def is_save(path: Location) -> bool:
-    if not path.matches(f"{RNG_FILE}|{SCHEDULER}") or path.matches(_OF_OTHERS):
+    if path.matches(_OF_OTHERS) or not path.matches(f"{RNG_FILE}|{SCHEDULER}|{OPTIMIZER}"):
+        return False
+    if is_hooked(path):
+        return True
+    if not path.matches(f"{RNG_FILE}|{SCHEDULER}"):
         return False
     if path.matches(MODEL):
         return True
@@ -59,7 +74,7 @@ def is_save(path: Location) -> bool:
 class Accelerate(Format):
     name = NATIVE
     summary = "a folder of accelerate's save_state, with any number of models and optimizers; plain or FSDP"
-    keeps = ("optimizer", "scheduler", "rng", "extras", "files")
+    keeps = ("optimizer", "scheduler", "rng", "extras", "files", "parts")
     axes = ("dp",)
     loads = "live"
     is_container = True
@@ -86,14 +101,16 @@ class Accelerate(Format):
 
     def saves(self, folder: Location) -> list[Save]:
         parent = folder / "checkpoints" if "checkpoints" in folder.names() else folder
-        found = [(int(m[1]), path) for m, path in parent.matches(r"checkpoint_([0-9]{1,18})") if path.is_dir()]
+        found = [(int(m[1]), path) for m, path in parent.matches(r"checkpoint[-_]([0-9]{1,18})") if path.is_dir()]
         if not any(is_save(path) for _, path in found):
             return []
         unfinished = "random_states_0.pkl, which is written after the rest, is missing"
         return [Save(number, path, problem=None if path.matches(RNG_FILE) else unfinished) for number, path in found]
 
     def unexpected_files(self, folder: Location) -> list[str]:
-        return [name for name in super().unexpected_files(folder) if not re.fullmatch(OWN_FILES, name)]
+        hooked = {*hooked_folders(folder), *LORA_FILES} if is_hooked(folder) else ()
+        others = super().unexpected_files(folder)
+        return [name for name in others if name not in hooked and not re.fullmatch(OWN_FILES, name)]
 
     def rank_state_findings(self, checkpoint: Checkpoint, dp: int) -> Iterable[Finding]:
         saved, native = checkpoint.layout.dp, checkpoint.native[NATIVE]

@@ -33,19 +33,24 @@ from ..torch.container import load_file
 from ..torch.naming import name_entries, parameter_shape
 from ..torch.optimizers import learning_rate, read_optimizer
 from ..torch.state_dicts import add_weights, named_tensors
-from . import CUSTOM, MODEL, NATIVE, OPTIMIZER, OTHER_STATE, OWN_FILES, RNG_FILE, SCHEDULER
+from . import CUSTOM, MODEL, NATIVE, OPTIMIZER, OTHER_STATE, OWN_FILES, RNG_FILE, SCHEDULER, is_hooked
+from .hooks import read_hooked
 from .rng import from_stored
 from .schedule import per_update
 
 
 def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
-    files = _numbered(folder, MODEL, "model")
-    if not files:
+    files, hooked = _numbered(folder, MODEL, "model"), is_hooked(folder)
+    if not (files or hooked):
         raise faults.FILE_MISSING.error("the model's file is missing", file=folder / "model.safetensors")
-    names = [f"model_{index}" if index else "model" for index in range(len(files))]
-    part = chosen_part(names, request)
+    names = [f"model_{index}" if index else "model" for index in range(len(files) or 1)]
+    part = None if hooked else chosen_part(names, request)
     main = names.index(part or "model")
     models = [_read_model(file, request, index == main) for index, file in enumerate(files)]
+    models = models or [read_hooked(folder, request)]
+    if models[main].native[NATIVE].get("is part"):
+        models[main].missing_optimizer = "an optimizer for this part alone"
+        return models[main]
     checkpoint = models[main]
     if request.weights_only:
         return checkpoint
@@ -62,6 +67,9 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
         own = [*schedulers.values()][native["optimizers"][0]["index"]]
         trainer.scheduler = per_update(own, trainer.step, checkpoint.layout.dp)
     checkpoint.is_numbered_freely = True
+    if hooked and not (checkpoint.trainer.rng and (checkpoint.optimizers or not schedulers)):
+        lost = "optimizer.bin" if checkpoint.trainer.rng else "random_states_0.pkl"
+        checkpoint.findings.append(faults.FILE_MISSING.finding("the file is missing", file=folder / lost))
     if len(names) > 1:
         checkpoint.details["parts"] = names
         if part:
@@ -122,7 +130,7 @@ def _add_optimizer(models: list[Checkpoint], main: int, index: int, file: Locati
     # FSDP pairs them by their number. Otherwise nothing records which model an optimizer trains.
     owners = [model] if by_name or len(models) == 1 else [each for each in models if _may_train(optimizer, each)]
     model = model if model in owners or not owners else owners[0]
-    if len(owners) == 1:
+    if len(owners) == 1 and not model.parts:
         alone = Checkpoint(model.weights, model.ties, [optimizer], config=model.config, files=model.files)
         own = request if model is models[main] else ReadRequest({}, {})
         name_entries(alone, own, stored_order=model.native[NATIVE]["file"].endswith(".bin"))

@@ -20,6 +20,7 @@ from ckpttool.adapter import (
 
 from ..codecs.parts import detach_part, require_only_parts
 from ..dcp.container import by_rows
+from ..hf.writing import part_files, weight_files
 from ..hf_trainer.models import sharded_files
 from ..hf_trainer.rng import states_for
 from ..safetensors import container as safetensors
@@ -62,7 +63,9 @@ def _model_files(model: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         return name if request.unwrap else str(names.get(name, name))
 
     weights = {spell(name): t for name, t in model.with_aliases().items() if name in names or name in model.weights}
-    if file.endswith(".safetensors"):
+    if not file:
+        files = [*part_files(model, request), *weight_files(model, request)]
+    elif file.endswith(".safetensors"):
         files = [OutputFile(file, safetensors.save(weights))]
     elif file.endswith(".bin"):
         files = [OutputFile(file, save(Ordered(weights), request))]
