@@ -113,6 +113,8 @@ class Format:
     """The keys of `Checkpoint.native` that it writes back, besides its own name."""
     axes: Sequence[str] = ()
     """The fields of `Layout` that it can be written for."""
+    opt_in_axes: Sequence[str] = ()
+    """Those of `axes` whose degree `reshard` does not take over from a source in another format."""
     naming: str | None = None
     """The naming scheme that its weights must have. The core translates to it before `lay_out`."""
     namings: Sequence[str] = ()

@@ -291,6 +291,8 @@ def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layo
                 f"{target.name} cannot be written with --{axis} {degree}", remedy=f"Pass --to: {', '.join(able)}."
             )
     kept = opened.checkpoint.layout.known() if asked is not None or target is opened.adapter else {}
+    if target is not opened.adapter:
+        kept = {axis: degree for axis, degree in kept.items() if axis not in target.opt_in_axes}
     if given.get("pp") == 1:
         kept.pop("vpp", None)
     return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})

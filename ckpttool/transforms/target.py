@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from .. import faults, registry
+from ..architectures.families import HF
 from ..architectures.side_files import drop_files, with_files_beside
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
@@ -84,4 +85,9 @@ class FitToTarget(Transform):
         foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
         if with_state and foreign and "native" not in target.keeps:
             report.add("dropped", f"whatever only {shorten(foreign)} has a place for")
-        return translate(checkpoint, target.naming, report, strict=False) if self.rename else checkpoint
+        if not self.rename:
+            return checkpoint
+        # A framework may have replaced some of the model's modules by its own, which only it can undo.
+        for source in filter(None, map(registry.formats().get, foreign if target.naming else ())):
+            checkpoint = source.translate(checkpoint, HF, report) or checkpoint
+        return translate(checkpoint, target.naming, report, strict=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ckpttool.adapter import (
@@ -17,6 +17,7 @@ from ckpttool.adapter import (
     ReadRequest,
     Report,
     Rule,
+    Save,
     WriteRequest,
 )
 
@@ -29,13 +30,16 @@ REWARD_NAMINGS = ("sequence-classification", "deepspeed-chat", "deepspeed-chat-o
 
 class DeepSpeed(Format):
     name = "deepspeed"
-    summary = "DeepSpeed ZeRO 0 to 3 and pipelines, alone or in a Trainer folder; DeepSpeed-Chat reward models"
+    summary = (
+        "DeepSpeed ZeRO 0 to 3, pipelines, AutoTP and MoE, alone or in a Trainer folder; DeepSpeed-Chat reward models"
+    )
     keeps = ("optimizer", "masters", "scheduler", "rng", "files")
-    native_keys = (folders.NATIVE, folders.TRAINER)
-    axes = ("dp", "pp", "zero")
+    native_keys: Sequence[str] = (folders.NATIVE, folders.TRAINER)
+    axes: Sequence[str] = ("dp", "tp", "pp", "ep", "zero")
+    opt_in_axes = ("tp", "ep")
     naming = "hf"
     loads = "live"
-    namings = REWARD_NAMINGS
+    namings: Sequence[str] = REWARD_NAMINGS
     options = (
         Option("ds_config", "The DeepSpeed config of the run that will resume, if it is not the source's.", "FILE"),
         Option("partition", "A DeepSpeed pipeline's stages: parameters, uniform, or boundaries like 0,5,9.", "HOW"),
@@ -44,7 +48,6 @@ class DeepSpeed(Format):
         *(FROZEN, PARAM_ORDER, KEEP_CALLS, MAX_SHARD_SIZE, WEIGHT_FILES, TRANSFORMERS),
     )
     universal = False
-    saves = staticmethod(folders.saves)
     unexpected_files = staticmethod(folders.unexpected_files)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
@@ -81,9 +84,15 @@ class DeepSpeed(Format):
 
         return checkpoint_files(checkpoint, request, self.universal)
 
+    def saves(self, folder: Location) -> list[Save]:
+        return folders.saves(folder)
+
     def translate(self, checkpoint: Checkpoint, naming: str, report: Report) -> Checkpoint | None:
+        from .expert_names import with_transformers_names
         from .reward import with_reward_names
 
+        if naming == self.naming:
+            return with_transformers_names(checkpoint, report)
         return with_reward_names(checkpoint, naming, report) if naming in REWARD_NAMINGS else None
 
     def rules(self) -> Iterable[Rule]:
@@ -104,4 +113,5 @@ class DeepSpeed(Format):
 class DeepSpeedUniversal(DeepSpeed):
     name = "deepspeed-universal"
     summary = "DeepSpeed universal checkpoints, for ZeRO 1 and 2 or for ZeRO 3"
+    axes = ("dp", "pp", "zero")
     universal = True

@@ -25,6 +25,8 @@ from ckpttool.adapter import (
 from ..torch.container import load_file, load_files
 from ..torch.state_dicts import add_weights, named_tensors
 from . import rules
+from .affine import INFO
+from .expert_names import AUTOEP
 from .folders import EXPERT_FILE, LAYER_FILE, MODEL_FILE, OPTIMIZER_FILE
 from .layer_names import layer_of, state_dict_name
 from .partitions import Shape, Zero3SubGroup, undo_round_robin
@@ -70,7 +72,7 @@ def unsupported(what: str, tag: Location) -> UnsupportedError:
 
 
 class ModelFiles:
-    """One file for each pipeline stage or, at ZeRO stage 3, for each rank."""
+    """One file for each pipeline stage or tensor-parallel rank or, at ZeRO stage 3, for each rank."""
 
     def __init__(self, tag: Location, checkpoint: Checkpoint) -> None:
         self.tag, self.checkpoint = tag, checkpoint
@@ -92,13 +94,17 @@ class ModelFiles:
         self.is_pipeline = not isinstance(first["module"], dict)
         self.ranks = limits.check(first["dp_world_size"], limits.RANKS, "dp_world_size", self.paths[0])
         self.stages = first.get("mp_world_size") or 1
+        """The number of model-parallel ranks, which without a pipeline are tensor-parallel ones."""
+        self.tensor_ranks = 1 if self.is_pipeline else self.stages
+        self.has_experts = bool(first.get("num_experts") or first.get(AUTOEP) or tag.matches(EXPERT_FILE))
         self._refuse_by_content(any(int(match["mp"]) for match, _ in found))
         self._live_names: dict[str, str] = {}
         self._use_live_names(first)
         if self.per_rank:
             require_ranks((int(match["dp"]) for match, _ in found), self.ranks, tag, "the model file of rank")
         else:
-            require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, "the model file of stage")
+            unit = "stage" if self.is_pipeline else "TP rank"
+            require_ranks((int(match["mp"]) for match, _ in found), self.stages, tag, f"the model file of {unit}")
         self.trees = [
             first,
             *map(self._check_against_first, self.paths[1:], load_dicts(self.paths[1:], checkpoint, _MODEL_FILE)),
@@ -143,10 +149,11 @@ class ModelFiles:
     def _refuse_by_content(self, several_model_ranks: bool) -> None:
         first, config = self.first, self.config
         tensor_ranks = setting(first, "checkpoint_parallel_dimensions", "tp_degree") or 1
-        if first.get("num_experts") or any("autoep" in str(key) and first[key] for key in first):
-            raise unsupported("mixture-of-experts (MoE)", self.tag)
-        if tensor_ranks > 1 or (not self.is_pipeline and (self.stages > 1 or several_model_ranks)):
-            raise unsupported("tensor-parallel", self.tag)
+        is_cut = tensor_ranks > 1 or (not self.is_pipeline and (self.stages > 1 or several_model_ranks))
+        if self.has_experts and (is_cut or self.is_pipeline or self.per_rank):
+            raise unsupported("mixture-of-experts (MoE) with TP, a pipeline or ZeRO-3", self.tag)
+        if is_cut and (self.is_pipeline or self.per_rank or not setting(first, INFO, "affine_map")):
+            raise unsupported("tensor-parallel (other than AutoTP with its affine map, at ZeRO 0 to 2)", self.tag)
         if zero_setting(config, "offload_optimizer", "device") == "nvme":
             raise unsupported("NVMe-offload", self.tag)
         if 0 < (zero_setting(config, "mics_shard_size") or 0) < self.ranks:
@@ -172,14 +179,16 @@ class ModelFiles:
         return tree
 
     def layout(self, stage: int) -> Layout:
-        return Layout(dp=self.ranks, tp=1, pp=self.stages, zero=stage)
+        return Layout(dp=self.ranks, tp=self.tensor_ranks, pp=self.stages // self.tensor_ranks, zero=stage)
 
     def flat_groups(self, stage: int) -> list[dict[str, Shape]]:
         """The tensors of each flat buffer of a pipeline stage."""
         return [shapes_in(group, self.paths[stage]) for group in self.trees[stage].get("param_shapes") or ()]
 
     def native(self) -> dict[str, Any]:
-        clients = [{key: value for key, value in tree.items() if key not in _DERIVED_KEYS} for tree in self.trees]
+        derived = _DERIVED_KEYS | ({"num_experts", AUTOEP} if self.has_experts else set())
+        derived |= {INFO} if self.tensor_ranks > 1 or self.first.get(AUTOEP) else set()
+        clients = [{key: value for key, value in tree.items() if key not in derived} for tree in self.trees]
         module = self.first["module"] if isinstance(self.first["module"], dict) else {}
         tensors = named_tensors(module)
         return {
@@ -250,13 +259,11 @@ def check_partitions(
 
 
 def _refuse_by_names(tag: Location) -> None:
-    if tag.matches(EXPERT_FILE):
-        raise unsupported("mixture-of-experts (MoE)", tag)
     if "offloaded_tensors" in tag.names():
         raise unsupported("NVMe-offload", tag)
     sliced = any(match["dp"] and int(match["mp"]) for match, _ in tag.matches(MODEL_FILE))
     if sliced or any(int(match["tp"] or 0) for match, _ in tag.matches(LAYER_FILE)):
-        raise unsupported("tensor-parallel", tag)
+        raise unsupported("tensor-parallel ZeRO-3 or pipeline", tag)
 
 
 def optimizer_paths(models: ModelFiles) -> list[list[Location]]:
@@ -271,8 +278,9 @@ def optimizer_paths(models: ModelFiles) -> list[list[Location]]:
             file=models.tag,
             remedy="The weights alone can be had with --weights-only." if whole else None,
         )
-    require_ranks(by_stage, models.stages, models.tag, "every optim_states file of stage")
+    unit = "stage" if models.is_pipeline else "TP rank"
+    require_ranks(by_stage, models.stages, models.tag, f"every optim_states file of {unit}")
     for stage, files in by_stage.items():
-        where = f"stage {stage}'s optim_states file" if models.is_pipeline else "the optim_states file"
+        where = f"{unit} {stage}'s optim_states file" if models.is_pipeline or stage else "the optim_states file"
         require_ranks((rank for rank, _ in files), models.ranks, models.tag, f"{where} of rank")
     return [[path for _, path in sorted(by_stage[stage], key=lambda file: file[0])] for stage in range(models.stages)]

@@ -26,6 +26,12 @@ def undo_round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
     return [places[index] for index in range(len(items))]
 
 
+def teams(ranks: int, count: int, *, adjacent: bool) -> list[range]:
+    """The ranks that share each of `count` copies of a buffer: all for dense weights, and fewer for experts."""
+    size = ranks // count
+    return [range(n * size, (n + 1) * size) if adjacent else range(n, ranks, count) for n in range(count)]
+
+
 def alignment_gaps(shapes: Mapping[str, Shape], multiple: int) -> list[int]:
     """The padding after each tensor that aligns the next one to `multiple` elements."""
     return [*(-prod(shape) % multiple for shape in list(shapes.values())[:-1]), 0]

@@ -11,10 +11,10 @@ from ckpttool.adapter import Checkpoint, Group, Optimizer, ReadRequest, Replicas
 from ..torch.naming import name_entries
 from ..torch.state_dicts import add_weights, named_tensors
 from .folders import LAYER_FILE, NATIVE
+from .joining import with_names
 from .layer_names import TIED, layer_of, prefix_of
 from .models import ModelFiles, load_dicts
 from .settings import precision_of
-from .unsharded import with_names
 
 _SAMPLE = 4096
 

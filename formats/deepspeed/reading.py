@@ -24,9 +24,12 @@ from ..codecs.pickles.numpy_values import count, number
 from ..torch.naming import name_entries
 from ..torch.optimizers import describe, learning_rate
 from . import folders, rules
-from .models import ModelFiles, optimizer_paths
+from .affine import INFO
+from .expert_ranks import ExpertRanks
+from .models import ModelFiles, optimizer_paths, unsupported
 from .settings import batch_size, differing_settings, read_scaler, schedule_of, setting, zero_setting
 from .sharded import StageState, read_ranks, stage_of
+from .tensor_ranks import TensorRanks
 from .unsharded import read_unsharded
 
 
@@ -34,6 +37,10 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
     models = ModelFiles(tag, checkpoint)
     if models.note and not checkpoint.config:
         apply_note(checkpoint, models.note)
+    if universal and (models.tensor_ranks > 1 or models.has_experts):
+        raise unsupported("universal tensor-parallel or MoE", tag)
+    tensor_ranks = TensorRanks(models) if models.tensor_ranks > 1 else None
+    experts = ExpertRanks(models) if models.has_experts else None
     if not (models.per_rank or models.is_pipeline):
         models.read_whole_weights()
     first = models.first
@@ -42,7 +49,11 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
         not has_own_optimizer and bool(first.get("param_shapes") or tag.matches(folders.OPTIMIZER_FILE))
     )
     has_weights = bool(tag.matches(folders.LAYER_FILE)) if models.is_pipeline else not models.per_rank
-    if request.weights_only and has_weights and not has_own_optimizer:
+    if request.weights_only and (tensor_ranks or experts):
+        states, is_sharded = [], False
+    elif experts and not is_sharded and (has_own_optimizer or tag.matches(folders.EXPERT_OPTIMIZER_FILE)):
+        states = [experts.read_unsharded(request)]
+    elif request.weights_only and has_weights and not has_own_optimizer:
         states = [StageState(_listed_parameters(models, stage), {}) for stage in range(models.stages)]
         is_sharded = universal = False
     elif universal:
@@ -65,6 +76,13 @@ def read_tag(tag: Location, request: ReadRequest, universal: bool, checkpoint: C
         optimizer = read_pipeline(models, [state.optimizer for state in states], request, universal)
     elif models.per_rank:
         models.read_sliced_weights({name: slots["master"] for name, slots in optimizer.state.items()})
+    elif tensor_ranks:
+        optimizer = tensor_ranks.join([state.optimizer for state in states], request) if states else optimizer
+        native["autotp"] = {"info": first[INFO], "ranks": models.tensor_ranks}
+    elif experts:
+        optimizer = experts.join(optimizer, states[0].experts) if states else optimizer
+        native["experts"] = experts.native()
+        checkpoint.layout = checkpoint.layout._replace(ep=max(experts.degrees, default=None))
     elif optimizer.unnamed and not native.get("fused"):
         buffers = set(native["buffers"])
         parameters = {name: tensor for name, tensor in checkpoint.weights.items() if name not in buffers}
@@ -141,6 +159,8 @@ def _read_progress(models: ModelFiles, states: list[StageState]) -> None:
     trainer, scaler = checkpoint.trainer, checkpoint.native[folders.NATIVE]["scaler"]
     trainer.step, trainer.samples = count(first["global_steps"]), count(first.get("global_samples"))
     trainer.batch_size = batch_size(models.config, models.ranks)
+    if models.tensor_ranks > 1:
+        _count_samples_once(models)
     trainer.learning_rate = learning_rate(checkpoint)
     # A pipeline stage drops the groups that are empty on it, and its scheduler has a rate for each of the rest.
     fullest = max(range(len(states)), key=lambda stage: len(states[stage].optimizer.groups), default=0)
@@ -155,6 +175,17 @@ def _read_progress(models: ModelFiles, states: list[StageState]) -> None:
         "sub-group size": number(zero_setting(models.config, "sub_group_size")) if models.per_rank else None,
     }
     checkpoint.details |= {key: value for key, value in details.items() if value}
+
+
+def _count_samples_once(models: ModelFiles) -> None:
+    """Unless the script made the mesh first, DeepSpeed counts a sample once for each tensor-parallel rank."""
+    trainer, ranks = models.checkpoint.trainer, models.tensor_ranks
+    own = batch_size({key: v for key, v in models.config.items() if key != "train_batch_size"}, models.ranks)
+    trainer.batch_size = own
+    repeats = not own or trainer.samples != own * (trainer.step or 0)
+    models.checkpoint.native[folders.NATIVE]["samples_once"] = not repeats
+    if repeats and trainer.samples and not trainer.samples % ranks:
+        trainer.samples //= ranks
 
 
 def _describe(optimizer: Optimizer, models: ModelFiles, state: StageState) -> None:

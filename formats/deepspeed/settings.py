@@ -8,6 +8,8 @@ from typing import Any
 from ckpttool.adapter import DType, Global, Instance, Report, dtypes, expect
 
 SUB_GROUP_SIZE = 1_000_000_000
+DATA_FIRST = "use_data_before_expert_parallelism"
+"""The setting that makes the ranks that share an expert adjacent."""
 _SCALERS = "deepspeed.runtime.fp16.loss_scaler"
 _DYNAMIC_SCALER = {
     "cur_scale": 65536.0,

@@ -1,23 +1,19 @@
-"""The `*_optim_states.pt` files of ZeRO stages 1 to 3: flat partitions to slots by parameter, and back."""
+"""Reading the `*_optim_states.pt` files of ZeRO stages 1 to 3: from flat partitions to slots by parameter."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
     Checkpoint,
-    Global,
     Group,
     Instance,
     Location,
     Optimizer,
-    Ordered,
-    OutputFile,
     Tensor,
-    dtypes,
     expect,
     faults,
     load_into_memory,
@@ -26,19 +22,19 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.pickles.numpy_values import number
-from ..torch.container import save
 from . import rules
 from .folders import OPTIMIZER_FILE
 from .models import ModelFiles, check_partitions, load_dicts, unsupported
-from .partitions import FlatGroup, Shape, Zero3SubGroup, alignment_gaps, round_robin, sub_groups, undo_round_robin
-from .settings import SUB_GROUP_SIZE, is_enabled, scaler_entries, uses_bf16_optimizer, zero_setting
-from .slots import flat_slots
-from .target import Target
+from .partitions import (
+    FlatGroup,
+    Shape,
+    Zero3SubGroup,
+    teams,
+    undo_round_robin,
+)
+from .settings import DATA_FIRST, is_enabled, setting, zero_setting
 
-_FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
-_STAGE = Global("deepspeed.runtime.zero.config", "ZeroStageEnum")
 _WRAPPER = {"param_alignment_paddings?": list, "param_slice_mappings?": [{object: Instance}]}
-_ALIGNMENT_BYTES = 16
 _FIRST_MEMBER = 128
 """The name of a zip file's first member lies within this many bytes."""
 
@@ -51,6 +47,8 @@ class StageState(NamedTuple):
     optimizer: Optimizer
     wrapper: Mapping[str, Any]
     """The state dict of DeepSpeed's wrapper around it, from the first rank."""
+    experts: Mapping[str, Sequence[dict[str, Any]]] = {}
+    """For each of a rank's own experts, the slots on each expert-parallel rank."""
 
 
 def stage_of(wrapper: Mapping[str, Any], models: ModelFiles) -> int:
@@ -61,6 +59,17 @@ def stage_of(wrapper: Mapping[str, Any], models: ModelFiles) -> int:
         message = f"its optimizer is of ZeRO stage {stage}, but its model files are of another"
         raise faults.LAYOUT_MISMATCH.error(message, file=models.tag)
     return int(stage)
+
+
+def _expert_ranks(settings: Mapping[str, Any], ranks: int, file: object = None) -> int:
+    """How many different copies of a group there are."""
+    if not settings.get("moe"):
+        return 1
+    match = re.fullmatch(r"ep_size_([1-9]\d{0,6})", str(settings.get("name")))
+    if not match or ranks % int(match[1]):
+        message = f"a group of experts is called {settings.get('name')}, which is no EP size for {ranks} ranks"
+        raise faults.LAYOUT_MISMATCH.error(message, file=file)
+    return int(match[1])
 
 
 def named_groups(
@@ -78,7 +87,7 @@ def named_groups(
     for group in param_groups:
         names = [name for index in group["params"] for name in flats[index]]
         if is_enabled(models.config, stage, "round_robin_gradients"):
-            names = undo_round_robin(names, models.ranks)
+            names = undo_round_robin(names, models.ranks // _expert_ranks(group, models.ranks, models.tag))
         elif stage == 3 and len({models.first["module"][name].dtype for name in names}) > 1:
             members = set(names)
             names = [name for name in models.first["module"] if name in members]
@@ -97,7 +106,7 @@ def read_ranks(models: ModelFiles, pipeline_stage: int, paths: Sequence[Location
         before = len(checkpoint.checksums)
     state = read_partitions(models, pipeline_stage, paths, wrappers)
     _refuse_copies(models.flat_groups(pipeline_stage), state.optimizer, paths, sums)
-    _refuse_renamed(paths)
+    refuse_renamed(paths, OPTIMIZER_FILE)
     return state
 
 
@@ -106,17 +115,13 @@ def read_partitions(
 ) -> StageState:
     first, flats = wrappers[0], models.flat_groups(pipeline_stage)
     if first.get("ds_zero_partition_groups"):
-        raise unsupported("mixture-of-experts (MoE)", models.tag)
+        raise unsupported("mixture-of-experts (MoE) with ZeRO-3", models.tag)
     stage = stage_of(first, models)
     if not flats:
         raise faults.MALFORMED.error("it has no param_shapes to name the ZeRO files' data", file=models.paths[0])
     masters_key = "fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"
     for wrapper, path in zip(wrappers, paths, strict=True):
         expect(wrapper, {masters_key: list, **_WRAPPER}, "optimizer_state_dict", path)
-        counts = wrapper.get("partition_count", len(paths))
-        if any(count != len(paths) for count in (counts if isinstance(counts, list) else [counts])):
-            message = f"its partition_count is {counts}, but the checkpoint has {len(paths)} ranks"
-            raise faults.LAYOUT_MISMATCH.error(message, file=path)
         for key in masters_key, "param_alignment_paddings", "param_slice_mappings":
             if (key == masters_key or wrapper.get(key)) and len(wrapper[key]) != len(flats):
                 message = f"it has {len(wrapper[key])} flat buffers, but param_shapes describes {len(flats)}"
@@ -125,19 +130,36 @@ def read_partitions(
     _require_one_step(inner, paths)
     optimizer = Optimizer(groups=named_groups(inner[0]["param_groups"], flats, models, stage))
     gaps = first.get("param_alignment_paddings") or [None] * len(flats)
+    copies = [_expert_ranks(g, len(paths), models.tag) for g in inner[0]["param_groups"] for _ in g["params"]]
+    of_experts = [bool(group.get("moe")) for group in inner[0]["param_groups"] for _ in group["params"]]
+    expected = [len(paths) // count for count in copies]
+    for wrapper, path in zip(wrappers, paths, strict=True):
+        counts = wrapper.get("partition_count", expected)
+        if any(a != b for a, b in zip(counts if isinstance(counts, list) else [counts], expected, strict=False)):
+            message = f"its partition_count is {counts}, but the checkpoint has {len(paths)} ranks"
+            raise faults.LAYOUT_MISMATCH.error(message, file=path)
+    experts: dict[str, list[dict[str, Any]]] = {}
     for index, shapes in enumerate(flats):
         if gaps[index] and len(expect(gaps[index], [int], "param_alignment_paddings", paths[0])) != len(shapes):
             message = f"its group {index} has {len(gaps[index])} tensors, but param_shapes lists {len(shapes)}"
             raise faults.SHARDS_DO_NOT_TILE.error(message, file=paths[0])
-        buffer = Zero3SubGroup(shapes, len(paths)) if stage == 3 else FlatGroup(shapes, len(paths), gaps[index])
-        if isinstance(buffer, FlatGroup):
-            _require_own_ranks(buffer, index, wrappers, paths)
-        entries = [
-            {**state["state"].get(index, {}), "master": wrapper[masters_key][index]}
-            for state, wrapper in zip(inner, wrappers, strict=True)
-        ]
-        optimizer.state |= _slots(buffer, entries, paths, f"{pipeline_stage}.{index}", models.checkpoint)
-    return StageState(optimizer, first)
+        size = expected[index]
+        buffer = Zero3SubGroup(shapes, size) if stage == 3 else FlatGroup(shapes, size, gaps[index])
+        for team in teams(len(paths), copies[index], adjacent=bool(setting(models.config, DATA_FIRST))):
+            files, label = (
+                [paths[rank] for rank in team],
+                f"{pipeline_stage}.{index}" + (f".{team[0]}" if team[0] else ""),
+            )
+            if isinstance(buffer, FlatGroup):
+                _require_own_ranks(buffer, index, [wrappers[rank] for rank in team], files)
+            entries = [{**inner[r]["state"].get(index, {}), "master": wrappers[r][masters_key][index]} for r in team]
+            for name, slots in _slots(buffer, entries, files, label, models.checkpoint).items():
+                optimizer.state.setdefault(name, slots)
+                if of_experts[index]:
+                    experts.setdefault(name, []).append(slots)
+    if experts and not models.has_experts:
+        raise faults.LAYOUT_MISMATCH.error("it has groups of experts, but the model file has none", file=paths[0])
+    return StageState(optimizer, first, experts)
 
 
 def _inner_state(wrapper: Mapping[str, Any], stage: int, path: Location) -> Mapping[str, Any]:
@@ -195,11 +217,11 @@ def _refuse_copies(
             raise faults.RANK_DUPLICATE.error(f"it holds the same data as {seen[crcs].name}", file=path)
 
 
-def _refuse_renamed(paths: Sequence[Location]) -> None:
+def refuse_renamed(paths: Sequence[Location], pattern: str) -> None:
     """Detect renamed rank files by the archive's root folder, which torch.save names after the file."""
     for path in paths:
-        saved = re.search(OPTIMIZER_FILE.replace(r"\.pt", "/"), path.head()[:_FIRST_MEMBER].decode("latin-1"))
-        named = re.fullmatch(OPTIMIZER_FILE, path.name)
+        saved = re.search(pattern.replace(r"\.pt", "/"), path.head()[:_FIRST_MEMBER].decode("latin-1"))
+        named = re.fullmatch(pattern, path.name)
         if saved and named and saved.groups() != named.groups():
             message = f"it was saved as {saved[0][:-1]}.pt, so it holds another rank's partition"
             raise faults.RANK_DUPLICATE.error(message, file=path)
@@ -239,97 +261,3 @@ def _slots(
         for name, value in values.items():
             state[name][str(slot)] = value
     return state
-
-
-def buffers_of(groups: Sequence[Group], target: Target) -> list[list[Buffer]]:
-    """The flat buffers that DeepSpeed will make of each group."""
-    weights, config, ranks = target.checkpoint.weights, target.config, target.ranks
-
-    def of_group(names: list[str]) -> Iterator[Buffer]:
-        if target.stage == 3:
-            limit = zero_setting(config, "sub_group_size")
-            for members in sub_groups(
-                {n: weights[n] for n in names}, ranks, SUB_GROUP_SIZE if limit is None else limit
-            ):
-                yield Zero3SubGroup({name: weights[name].shape for name in members}, ranks)
-            return
-        order = round_robin(names, ranks) if is_enabled(config, target.stage, "round_robin_gradients") else names
-        shapes = {name: weights[name].shape for name in order}
-        is_aligned = is_enabled(config, target.stage, "parameter_alignment")
-        multiple = _ALIGNMENT_BYTES // weights[names[0]].dtype.itemsize if is_aligned else 1
-        yield FlatGroup(shapes, ranks, alignment_gaps(shapes, multiple))
-
-    return [list(of_group(group.params)) for group in groups]
-
-
-def param_groups_of(groups: Sequence[Group], buffers: Sequence[Sequence[Buffer]]) -> list[dict[str, Any]]:
-    numbers = iter(range(sum(map(len, buffers))))
-    return [{**g.settings, "params": [next(numbers) for _ in own]} for g, own in zip(groups, buffers, strict=True)]
-
-
-def shared_entries(buffers: Sequence[Buffer], target: Target) -> dict[str, Any]:
-    """What the wrapper's state dict has on every rank."""
-    entries = scaler_entries(target.scaler) if target.scaler else {}
-    if target.stage:
-        entries["zero_stage"] = Instance(_STAGE, (target.stage,))
-    if target.stage == 3:
-        return {**entries, "partition_count": target.ranks}
-    if (clipping := target.optimizer.rule.get("max_grad_norm")) is not None:
-        entries["clip_grad"] = clipping
-    # Without this key DeepSpeed takes the files whether or not the run aligns its parameters.
-    if target.config_is_known and not uses_bf16_optimizer(target.config, target.stage):
-        entries["param_alignment_paddings"] = [buffer.gaps for buffer in buffers if isinstance(buffer, FlatGroup)]
-    return {**entries, "partition_count": [target.ranks] * len(buffers), "ds_version": target.version}
-
-
-def rank_files(
-    groups: Sequence[Group], by_group: Sequence[Sequence[Buffer]], pipeline_stage: int, target: Target
-) -> Iterator[OutputFile]:
-    buffers = [buffer for own in by_group for buffer in own]
-    states: list[list[dict[str, Any]]] = [[{} for _ in buffers] for _ in range(target.ranks)]
-    for index, buffer in enumerate(buffers):
-        scalars, tensors = flat_slots(list(buffer.shapes), target)
-        for slot, values in scalars.items():
-            for state in states:
-                state[index][slot] = values
-        for slot, by_name in tensors.items():
-            for state, partition in zip(states, buffer.split(by_name), strict=True):
-                state[index][slot] = partition
-    fragments = [buffer.fragments() for buffer in buffers if isinstance(buffer, FlatGroup)]
-    shared, param_groups = shared_entries(buffers, target), param_groups_of(groups, by_group)
-    prefix = "bf16_" if target.precision == dtypes.BFLOAT16 else ""
-    for rank, entries in enumerate(states):
-        masters = [entry.pop("master") for entry in entries]
-        inner = {"state": {index: entry for index, entry in enumerate(entries) if entry}, "param_groups": param_groups}
-        if target.stage == 3:
-            own = {"optimizer_state_dict": inner, "fp32_flat_groups": masters}
-        else:
-            own = _partition_entries(inner, masters, [buffer.unpadded_size(rank) for buffer in buffers], target)
-            own["param_slice_mappings"] = [_slice_mapping(by_rank[rank]) for by_rank in fragments]
-        tree = {"optimizer_state_dict": {**shared, **own}, "ds_config": target.config, "ds_version": target.version}
-        name = f"{prefix}zero_pp_rank_{rank}_mp_rank_{pipeline_stage:02d}_optim_states.pt"
-        yield OutputFile(name, save(tree, target.request, root=name.removesuffix(".pt")))
-
-
-def _partition_entries(inner: dict[str, Any], masters: list[Tensor], held: list[int], target: Target) -> dict[str, Any]:
-    def unpadded(value: Any, index: int) -> Any:
-        return value.narrow(0, 0, held[index]) if isinstance(value, Tensor) and value.ndim else value
-
-    keeps_padding = uses_bf16_optimizer(target.config, target.stage)
-    entries = {
-        "base_optimizer_state": inner,
-        "single_partition_of_fp32_groups": masters if keeps_padding else [*map(unpadded, masters, range(len(held)))],
-        "group_paddings": [master.numel - length for master, length in zip(masters, held, strict=True)],
-    }
-    if not target.is_elastic:
-        return entries
-    states = [{slot: unpadded(v, n) for slot, v in inner["state"].get(n, {}).items()} for n in range(len(held))]
-    step = inner["param_groups"][0].get("step")
-    return {**entries, "base_optimizer_state": states, **({} if step is None else {"base_optimizer_state_step": step})}
-
-
-def _slice_mapping(fragments: Mapping[str, tuple[int, int]]) -> Ordered:
-    return Ordered(
-        (name, Instance(_FRAGMENT, state={"numel": length, "start": start}, how="new"))
-        for name, (length, start) in fragments.items()
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from ckpttool.adapter import (
     Group,
     Optimizer,
     RefusedError,
+    Tensor,
     UsageError,
     WriteRequest,
     complete_groups,
@@ -31,6 +33,7 @@ from ckpttool.architectures import live_adapter_names, order_to_write, weight_ki
 from ..codecs.model_folder import ADAPTER_CONFIG
 from ..torch.naming import given_order, matching_weights
 from . import settings
+from .expert_names import NUMBERED
 from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
 from .partitions import round_robin, undo_round_robin
@@ -59,6 +62,8 @@ class Target:
         self.is_pipeline = "pipeline" in self.native and self._has_pipeline_names()
         self.ranks = request.layout.dp or checkpoint.layout.dp or 1
         self.stages = request.layout.pp or (checkpoint.layout.pp if self.is_pipeline else None) or 1
+        self.tensor_ranks = self._degree("tp", "autotp", settings.setting(given, "tensor_parallel", "autotp_size"))
+        self.expert_ranks = self._degree("ep", "experts", settings.setting(given, "expert_parallel", "autoep_size"))
         self.stage = self._stage(given)
         self.optimizer = self._optimizer()
         self.precision = self._precision()
@@ -81,6 +86,13 @@ class Target:
     @property
     def trained(self) -> set[str]:
         return set(self.optimizer.params)
+
+    def holding(self, weights: dict[str, Tensor], optimizer: Optimizer) -> Target:
+        """The same run, as seen by a rank that holds only part of the model."""
+        part = copy(self)
+        ties = {alias: owner for alias, owner in self.checkpoint.ties.items() if owner in weights}
+        part.checkpoint, part.optimizer = replace(self.checkpoint, weights=weights, ties=ties), optimizer
+        return part
 
     def buffers(self) -> set[str]:
         """The weights that are not parameters. Any other weight outside the optimizer is frozen."""
@@ -105,6 +117,14 @@ class Target:
     def _has_pipeline_names(self) -> bool:
         known = {prefix for _, prefix in self.native["pipeline"]["files"]}
         return all(prefix in known if known else prefix for prefix in map(prefix_of, self.checkpoint.weights))
+
+    def _degree(self, axis: str, key: str, configured: Any) -> int:
+        asked = getattr(self.request.layout, axis)
+        kept = getattr(self.checkpoint.layout, axis) if key in self.native else None
+        if configured and (type(configured) is not int or configured != (asked or configured)):
+            message = f"--ds-config is for {axis} {configured}, not {asked}"
+            raise UsageError(message, remedy=f"Pass --{axis} {configured}.")
+        return int(asked or configured or kept or 1)
 
     def _stage(self, given: dict[str, Any]) -> int:
         asked, configured = self.request.layout.zero, settings.zero_setting(given, "stage")
@@ -197,6 +217,15 @@ class Target:
         batch = self.checkpoint.trainer.batch_size
         if batch and not given and (self.ranks != self.checkpoint.layout.dp or not self.native):
             config = settings.for_batch(config, batch, self.ranks, self.request.report)
+        for section, key, degree in (
+            ("tensor_parallel", "autotp_size", self.tensor_ranks),
+            ("expert_parallel", "autoep_size", self.expert_ranks),
+        ):
+            if isinstance(config.get(section), dict) or (key == "autotp_size" and degree > 1):
+                config[section] = {**(config.get(section) or {}), key: degree}
+        if self.tensor_ranks > 1 and not given and "train_micro_batch_size_per_gpu" in config:
+            # Whether this counts tensor-parallel ranks depends on the script.
+            config.pop("train_batch_size", None)
         if "gradient_clipping" not in config and "max_grad_norm" in self.optimizer.rule:
             config["gradient_clipping"] = self.optimizer.rule["max_grad_norm"]
         if (clipping := settings.setting(given, "gradient_clipping")) is not None:
@@ -239,6 +268,19 @@ class Target:
             )
 
     def _require_supported(self) -> None:
+        has_experts = "experts" in self.native
+        if not has_experts and (self.expert_ranks > 1 or any(map(NUMBERED.fullmatch, self.checkpoint.weights))):
+            raise RefusedError(
+                "experts' files can be written only for a source that DeepSpeed's MoE layers or AutoEP saved",
+                remedy="Leave out --ep, or pass --to hf or --to torch and let DeepSpeed divide that.",
+            )
+        if self.tensor_ranks > 1 and (has_experts or self.is_pipeline):
+            raise RefusedError("a pipeline or an MoE model cannot be written with AutoTP", remedy="Pass --tp 1.")
+        if (self.tensor_ranks > 1 or has_experts) and (self.universal or self.stage == 3):
+            message = "AutoTP and MoE can be written only as native files for ZeRO stages 0 to 2"
+            raise RefusedError(
+                message, remedy="Pass --to deepspeed --zero 1" + ("." if has_experts else ", or --tp 1.")
+            )
         if self.stages > 1 and not self.is_pipeline:
             message = "only a PipelineModule's checkpoint, under its own names, can be written in several stages"
             raise RefusedError(message, remedy="Pass --pp 1.")

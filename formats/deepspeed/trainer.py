@@ -31,6 +31,7 @@ from ..hf.writing import companion_files, model_files
 from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
 from ..safetensors import container as safetensors
 from . import rules
+from .expert_names import with_transformers_names
 from .folders import LATEST, NATIVE, latest_tag
 from .reading import read_tag
 from .target import Target
@@ -61,7 +62,11 @@ def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool)
     if adapter := _adapter_copy(folder):
         _add_frozen_embeddings(checkpoint, adapter)
     if not request.weights_only:
+        engines = checkpoint.trainer.batch_size, checkpoint.trainer.samples
         read_trainer_files(folder, checkpoint, request.facts)
+        if (checkpoint.layout.tp or 1) > 1:
+            # The Trainer's files count processes, of which several share each sample.
+            checkpoint.trainer.batch_size, checkpoint.trainer.samples = engines
     checkpoint.native[NATIVE]["model_copy"] = _has_model_copy(folder)
     checkpoint.native[NATIVE]["scheduler_file"] = SCHEDULER_FILE in folder.names()
     checkpoint.details["inside"] = "a transformers Trainer folder"
@@ -135,14 +140,17 @@ def _differs(name: str, copy: Tensor, gaps: list[Gap]) -> Iterator[Finding]:
 
 def trainer_folder_files(checkpoint: Checkpoint, target: Target) -> list[OutputFile]:
     """The Trainer's files for the new number of processes, with trainer_state.json last."""
-    from ..hf_trainer.state import trainer_files
+    from ..hf_trainer.state import for_tensor_ranks, trainer_files
 
-    request = target.request._replace(layout=target.request.layout._replace(dp=target.ranks))
+    request = target.request._replace(layout=target.request.layout._replace(dp=target.ranks * target.tensor_ranks))
+    if target.tensor_ranks > 1 or (checkpoint.layout.tp or 1) > 1:
+        checkpoint = for_tensor_ranks(checkpoint, target.ranks, target.tensor_ranks, request.report)
     if ADAPTER_CONFIG in checkpoint.files:
         model = [OutputFile(name, [data]) for name, data in checkpoint.files.items() if name not in ADAPTER_FILES]
         model += [OutputFile(ADAPTER_FILES[0], safetensors.save(checkpoint.with_aliases()))]
     else:
-        saved = with_saved_names(replace(checkpoint, optimizers=[]))
+        alone = replace(checkpoint, optimizers=[])
+        saved = with_saved_names(with_transformers_names(alone, request.report) or alone)
         write = model_files if target.native.get("model_copy", True) else companion_files
         model = write(replace(saved, optimizers=checkpoint.optimizers), request)
     # The engine holds the loss scaler, and the scheduler too if DeepSpeed's config makes it.

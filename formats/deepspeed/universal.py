@@ -27,9 +27,10 @@ from ..torch.container import load_files, save
 from .models import ModelFiles, load_dicts
 from .partitions import Shape
 from .settings import differing_settings
-from .sharded import StageState, buffers_of, named_groups, param_groups_of, shared_entries, stage_of
+from .sharded import StageState, named_groups, stage_of
 from .slots import flat_slots
 from .target import Target
+from .zero_files import buffers_of, param_groups_of, shared_entries
 
 SHARED_STEP = (
     "at stage 3 DeepSpeed's universal loader gives all groups one step tensor, which a torch optimizer then advances "

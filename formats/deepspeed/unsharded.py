@@ -7,10 +7,11 @@ from itertools import pairwise
 from math import prod
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, Tensor, View, concat, dtypes, faults, walk
+from ckpttool.adapter import Checkpoint, Group, Location, Optimizer, Tensor, View, concat, dtypes, expect, faults, walk
 
 from ..torch.optimizers import is_optimizer, optimizer_tree, read_optimizer
 from . import rules
+from .joining import with_names
 from .models import ModelFiles
 from .partitions import Shape
 from .settings import SCALER_FIELDS
@@ -19,12 +20,16 @@ from .slots import flat_slots, master_of
 from .target import Target
 
 
-def read_unsharded(models: ModelFiles, pipeline_stage: int) -> StageState:
-    """Entries are named where the file proves their names, and `#<index>` otherwise."""
-    wrapper, path = models.trees[pipeline_stage]["optimizer"], models.paths[pipeline_stage]
+def read_unsharded(models: ModelFiles, pipeline_stage: int, stored: tuple[Any, Location] | None = None) -> StageState:
+    """Entries are named where the file proves their names, and `#<index>` otherwise.
+
+    `stored` is an optimizer and its file, where that is not the model file.
+    """
+    tree, path = stored or (models.trees[pipeline_stage].get("optimizer"), models.paths[pipeline_stage])
+    wrapper = expect(tree, dict, "optimizer", path)
     inner = wrapper.get("optimizer_state_dict", wrapper)
     if not is_optimizer(inner):
-        return _read_opaque_state(models, pipeline_stage)
+        return _read_opaque_state(wrapper, models.checkpoint, path.name if stored else pipeline_stage, path)
     optimizer, listed = read_optimizer(inner), models.flat_groups(pipeline_stage)
     masters = wrapper.get("fp32_groups") or [[flat] for flat in wrapper.get("fp32_groups_flat") or ()]
     if masters and [len(own) for own in masters] != [len(group.params) for group in optimizer.groups]:
@@ -40,22 +45,12 @@ def read_unsharded(models: ModelFiles, pipeline_stage: int) -> StageState:
     return StageState(optimizer, wrapper)
 
 
-def with_names(optimizer: Optimizer, names: Sequence[str]) -> Optimizer:
-    """The optimizer with its entries, in the order of its groups, called `names`."""
-    new = dict(zip(optimizer.params, names, strict=True))
-    return Optimizer(
-        groups=[Group([new[name] for name in group.params], group.settings) for group in optimizer.groups],
-        state={new[name]: slots for name, slots in optimizer.state.items()},
-    )
-
-
-def _read_opaque_state(models: ModelFiles, pipeline_stage: int) -> StageState:
-    wrapper, checkpoint = models.trees[pipeline_stage]["optimizer"], models.checkpoint
+def _read_opaque_state(wrapper: Any, checkpoint: Checkpoint, label: object, path: Location) -> StageState:
     for where, node in walk(wrapper):
         if isinstance(node, Tensor):
-            checkpoint.extras[".".join(map(str, ("optimizer", pipeline_stage, *where)))] = node
+            checkpoint.extras[".".join(map(str, ("optimizer", label, *where)))] = node
     message = "its stage 0 optimizer is partitioned or of an unknown kind, so its state is shown as it is stored"
-    checkpoint.findings.append(rules.OPAQUE_STATE.finding(message, file=models.paths[pipeline_stage]))
+    checkpoint.findings.append(rules.OPAQUE_STATE.finding(message, file=path))
     return StageState(Optimizer(), wrapper)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ckpttool.adapter import (
@@ -24,20 +24,31 @@ from ckpttool.architectures import drop_files
 from ..codecs.flat import note_of
 from ..torch.container import save
 from ..torch.optimizers import is_scheduler
+from .affine import INFO
+from .autotp import tensor_rank_targets
 from .folders import LATEST, TRAINER
 from .layer_names import prefix_of, state_dict_name
+from .moe import Experts
 from .partitions import Shape, Zero3SubGroup
 from .reward import is_reward_model, reward_files
 from .settings import SUB_GROUP_SIZE
-from .sharded import buffers_of, rank_files
 from .stages import Layers
 from .target import Target
 from .trainer import trainer_folder_files
 from .universal import parameter_files
 from .unsharded import unsharded_state
+from .zero_files import buffers_of, rank_files
 
 
-def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: bool) -> list[OutputFile]:
+def checkpoint_files(
+    checkpoint: Checkpoint,
+    request: WriteRequest,
+    universal: bool,
+    *,
+    tag: str | None = None,
+    client: Mapping[str, Any] | None = None,
+) -> list[OutputFile]:
+    """A trainer that saves through DeepSpeed may give the `tag`, and its `client` state for a source that has none."""
     if is_reward_model(checkpoint) and not (checkpoint.optimizers or universal):
         return reward_files(checkpoint, request)
     in_trainer_folder = request.with_state and TRAINER in checkpoint.native
@@ -45,8 +56,8 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest, universal: b
     if not in_trainer_folder:
         target.checkpoint = drop_files(target.checkpoint, request.report, resumes=checkpoint.has_state)
     _report(target, in_trainer_folder)
-    tag = (target.native.get("tag") or f"global_step{target.step}") + ("_universal" if universal else "")
-    files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target)]
+    tag = (tag or target.native.get("tag") or f"global_step{target.step}") + ("_universal" if universal else "")
+    files = [OutputFile(f"{tag}/{file.path}", file.segments) for file in _tag_files(target, client or {})]
     files.append(OutputFile(LATEST[universal], [tag.encode()]))
     return [*files, *trainer_folder_files(checkpoint, target)] if in_trainer_folder else files
 
@@ -81,8 +92,17 @@ def _report(target: Target, in_trainer_folder: bool) -> None:
         report.add("made up", f"fp32 master weights, widened from the 16-bit weights, for {shorten(rounded)}")
 
 
-def _tag_files(target: Target) -> Iterator[OutputFile]:
+def _tag_files(target: Target, client: Mapping[str, Any]) -> Iterator[OutputFile]:
     groups = target.optimizer.groups
+    if "experts" in target.native:
+        experts = Experts(target)
+        yield from experts.files()
+        yield from _model_rank_files(experts.groups, 0, experts.ranks, {**client, **experts.entries()}, experts.experts)
+        return
+    if target.tensor_ranks > 1:
+        for rank, (part, info) in enumerate(tensor_rank_targets(target)):
+            yield from _model_rank_files(list(enumerate(groups)), rank, [part], {**client, INFO: info})
+        return
     members = [list(enumerate(group.params for group in groups))]
     if target.is_pipeline:
         layers = Layers(target)
@@ -94,18 +114,31 @@ def _tag_files(target: Target) -> Iterator[OutputFile]:
         message = "a stage lacks one of the first groups, so the universal loader would give it another's settings"
         raise RefusedError(message, remedy="Pass --to deepspeed.")
     for stage, listed in enumerate(members):
-        own = [Group(names, groups[index].settings) for index, names in listed]
-        buffers = buffers_of(own, target) if target.is_sharded else []
-        if target.is_sharded and not target.universal:
-            yield from rank_files(own, buffers, stage, target)
-        entries = {
-            "optimizer": unsharded_state(own, target) if own and not target.is_sharded else None,
-            "param_shapes": _param_shapes([b.shapes for of_group in buffers for b in of_group], own, target),
-            "lr_scheduler": _scheduler(target, [index for index, _ in listed]),
-        }
-        yield from _model_files(entries, stage, target)
+        own = [(index, Group(names, groups[index].settings)) for index, names in listed]
+        yield from _model_rank_files(own, stage, [target], client)
     if target.universal:
         yield from parameter_files(target)
+
+
+def _model_rank_files(
+    listed: Sequence[tuple[int, Group]],
+    rank: int,
+    holders: Sequence[Target],
+    more: Mapping[str, Any],
+    stored_apart: Collection[str] = (),
+) -> Iterator[OutputFile]:
+    """The files of one pipeline stage or tensor-parallel rank. Each group comes with its index in the source."""
+    groups, target = [group for _, group in listed], holders[0]
+    buffers = buffers_of(groups, target) if target.is_sharded else []
+    if target.is_sharded and not target.universal:
+        yield from rank_files(groups, buffers, rank, holders)
+    entries = {
+        "module": None if target.is_pipeline else _module(target, stored_apart),
+        "optimizer": unsharded_state(groups, target) if groups and not target.is_sharded else None,
+        "param_shapes": _param_shapes([b.shapes for of_group in buffers for b in of_group], groups, target),
+        "lr_scheduler": _scheduler(target, [index for index, _ in listed]),
+    }
+    yield from _model_files(entries, more, rank, target)
 
 
 def _sizes(shapes: Mapping[str, Shape]) -> Ordered:
@@ -133,7 +166,7 @@ def _scheduler(target: Target, groups: Sequence[int]) -> dict[str, Any] | None:
     if position and "last_batch_iteration" in scheduler:
         return {**scheduler, "last_batch_iteration": int(position)}
     before = checkpoint.optimizers[0].groups if checkpoint.optimizers else []
-    if len(before) != len(target.optimizer.groups):
+    if len(before) != len(target.optimizer.groups) and "experts" not in target.native:
         trained = target.trained
         kept = [index for index, group in enumerate(before) if not trained.isdisjoint(group.params)]
         groups = [kept[index] for index in groups] if before else []
@@ -143,15 +176,16 @@ def _scheduler(target: Target, groups: Sequence[int]) -> dict[str, Any] | None:
     }
 
 
-def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterator[OutputFile]:
+def _model_files(entries: dict[str, Any], more: Mapping[str, Any], stage: int, target: Target) -> Iterator[OutputFile]:
     checkpoint, native, buffers, trained = target.checkpoint, target.native, target.buffers(), target.trained
     frozen = {name: t for name, t in checkpoint.weights.items() if name not in trained and name not in buffers}
     saves_frozen = target.stage >= 2 and (bool(frozen) or not target.lacks_frozen)
     prefixes = {prefix_of(name) for shapes in entries["param_shapes"] or () for name in shapes}
-    dimensions = {"checkpoint_parallel_dimensions": {"pp_degree": target.stages, "tp_degree": 1}}
-    samples = {} if checkpoint.trainer.samples is None else {"global_samples": checkpoint.trainer.samples}
+    dimensions = {"checkpoint_parallel_dimensions": {"pp_degree": target.stages, "tp_degree": target.tensor_ranks}}
+    model_ranks, repeats = target.stages * target.tensor_ranks, 1 if native.get("samples_once") else target.tensor_ranks
+    samples = {} if checkpoint.trainer.samples is None else {"global_samples": checkpoint.trainer.samples * repeats}
     common = {
-        "module": None if target.is_pipeline else _module(buffers, target),
+        "module": entries["module"],
         "buffer_names": [
             n for n in checkpoint.weights if n in buffers and (target.stages == 1 or prefix_of(n) in prefixes)
         ],
@@ -163,7 +197,7 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
         "global_steps": target.step,
         **samples,
         "dp_world_size": target.ranks,
-        "mp_world_size": target.stages,
+        "mp_world_size": model_ranks,
         **(dimensions if native.get("records_dimensions", True) else {}),
         "ds_config": target.config,
     }
@@ -174,27 +208,32 @@ def _model_files(entries: dict[str, Any], stage: int, target: Target) -> Iterato
     )
     if target.stage < 3:
         fragments = {"frozen_param_fragments": Ordered(frozen) if saves_frozen else None}
-        tree = {**common, **fragments, **_client_state(target, stage, target.stages)}
-        yield OutputFile(f"mp_rank_{stage:02d}_model_states.pt", save(tree, target.request, note))
+        tree = {**common, **fragments, **_client_state(target, stage, model_ranks), **more}
+        name = f"mp_rank_{stage:02d}_model_states"
+        yield OutputFile(f"{name}.pt", save(tree, target.request, note, root=name))
         return
     slices = {name: Zero3SubGroup({name: tensor.shape}, target.ranks).split(frozen) for name, tensor in frozen.items()}
     ranks_are_equal = not slices and len(native.get("clients") or ()) < 2
     for rank in range(target.ranks):
         own = Ordered((name, by_rank[rank]) for name, by_rank in slices.items()) if saves_frozen else None
-        tree = {**common, "frozen_param_fragments": own, **_client_state(target, rank, target.ranks)}
+        tree = {**common, "frozen_param_fragments": own, **_client_state(target, rank, target.ranks), **more}
         # Only rank 0 has the note. If the other ranks are equal, they reuse rank 1's bytes.
         if rank < 2 or not ranks_are_equal:
             segments = save(tree, target.request, None if rank else note)
         yield OutputFile(f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt", segments)
 
 
-def _module(buffers: set[str], target: Target) -> Ordered:
+def _module(target: Target, stored_apart: Collection[str]) -> Ordered:
+    buffers, ties = target.buffers(), target.checkpoint.ties
+
     def stored(name: str, tensor: Tensor) -> Tensor:
-        is_buffer = target.checkpoint.ties.get(name, name) in buffers
+        is_buffer = ties.get(name, name) in buffers
         return tensor if target.stage < 3 or is_buffer else zeros(tensor.dtype, [0])
 
     module = Ordered(
-        (state_dict_name(name), stored(name, tensor)) for name, tensor in target.checkpoint.with_aliases().items()
+        (state_dict_name(name), stored(name, tensor))
+        for name, tensor in target.checkpoint.with_aliases().items()
+        if ties.get(name, name) not in stored_apart
     )
     module |= target.native.get("extra_state") or {}
     module.state = target.native.get("module_versions")

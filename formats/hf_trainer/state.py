@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
@@ -130,6 +131,19 @@ def trainer_files(checkpoint: Checkpoint, request: WriteRequest, *, gaudi: bool 
         if tree is not None
     ]
     return [*files, json_file(STATE_FILE, _progress(checkpoint, batch, report), sort_keys=True)]
+
+
+def for_tensor_ranks(checkpoint: Checkpoint, dp: int, tp: int, report: Report) -> Checkpoint:
+    """What `trainer_files` needs for `dp` groups of `tp` adjacent processes, which share samples and random numbers."""
+    native, trainer, before = dict(checkpoint.native[NATIVE]), replace(checkpoint.trainer), checkpoint.layout.mesh()
+    if (before.dp, before.tp) != (dp, tp):
+        one_each = replace(checkpoint, trainer=replace(trainer, rng=trainer.rng[:: before.tp]))
+        trainer.rng = [state for state in states_for(one_each, dp * tp, report)[:dp] for _ in range(tp)]
+    trainer.batch_size = trainer.batch_size and trainer.batch_size * tp
+    native["processes"] = before.dp * tp
+    if rows := fields(native["arguments"]).get("per_device_train_batch_size"):
+        native["arguments"] = for_processes(native["arguments"], before.dp * tp, rows, None)
+    return replace(checkpoint, trainer=trainer, native={**checkpoint.native, NATIVE: native})
 
 
 def _rng_files(checkpoint: Checkpoint, processes: int, gaudi: bool | None, report: Report) -> dict[str, Any]:

@@ -12,6 +12,8 @@ KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be 
 FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
 PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
 TRANSFORMERS = Option("transformers", "The major version that loads the output (default: the source's).", "4|5")
+LIGHTNING, LIGHTNING_VERSION = "lightning", "pytorch-lightning_version"
+"""The key in `Checkpoint.native` for the state of a Lightning folder, and the entry that marks the Trainer's."""
 _ENDING = r"\.(pt|pth|bin|ckpt|pth\.tar)"
 _MODEL_FILE = rf"(model|net|weights|checkpoint|ckpt)(_state|_state_dict|_weights)?{_ENDING}"
 _STATE_FILE = (
@@ -34,6 +36,7 @@ class Torch(Format):
     summary = "torch.save files: state dicts, training dicts, Lightning, whole modules, TorchScript"
     extensions = (".pt", ".pth", ".bin", ".ckpt", ".pth.tar")
     keeps = ("optimizer", "scheduler", "rng", "extras", "packed")
+    native_keys = (LIGHTNING,)
     loads = "live to resume"
     is_container = True
     member_patterns = tuple(f"*{ending}" for ending in extensions)
@@ -70,4 +73,11 @@ class Torch(Format):
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .composing import compose_file
 
+        is_lightnings = LIGHTNING_VERSION in checkpoint.native.get(LIGHTNING, {}).get("state", ())
+        if is_lightnings and (request.with_state or request.name.endswith(".ckpt")):
+            from ..codecs.flat import note_of
+            from .container import save
+            from .lightning import lightning_tree
+
+            return [OutputFile("", save(lightning_tree(checkpoint, request), request, note_of(checkpoint)))]
         return [OutputFile("", compose_file(checkpoint, request))]

@@ -315,7 +315,6 @@ def test_quantized_state_stops_a_reshard_but_not_an_export(tmp_path, out):
     [
         ("mp_rank_01_model_states.pt", "tensor-parallel"),
         ("layer_01-model_01-model_states.pt", "tensor-parallel"),
-        ("layer_0_expert_1_mp_rank_00_model_states.pt", "MoE"),
         ("offloaded_tensors", "NVMe"),
     ],
 )

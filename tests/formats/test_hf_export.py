@@ -222,13 +222,14 @@ def test_a_config_in_a_model_folder_brings_its_tokenizer(tmp_path, config):
     assert sorted(ckpttool.open(tmp_path / "out").files) == brought
 
 
-def test_lightnings_meta_file_is_a_loss_for_a_resume(tmp_path):
+def test_lightnings_meta_file_is_a_loss_for_a_resume_as_plain_dcp(tmp_path):
     source = writable_copy(FIXTURES / "dcp/fsdp2-tied", tmp_path / "in")
     (source / "train.log").write_text("loss 2.3")
     run("reshard", source, tmp_path / "fine", "--dp", "1")
     torch.save({"global_step": 3}, source / "meta.pt")
-    assert "a resume may need meta.pt" in run("reshard", source, tmp_path / "out", "--dp", "1", status=2).err
-    run("reshard", source, tmp_path / "out", "--dp", "1", "--allow-loss")
+    as_dcp = ["reshard", source, tmp_path / "out", "--dp", "1", "--from", "dcp"]
+    assert "a resume may need meta.pt" in run(*as_dcp, status=2).err
+    run(*as_dcp, "--allow-loss")
     run("convert", source, tmp_path / "weights.safetensors")
 
 

@@ -190,6 +190,7 @@ def train_plain(config, save=None, load=None):
 def run_trainer(config, folder, settings=None, load=None, *, lora=False):
     """Six steps in the transformers Trainer, saving after the third; the losses of the last three."""
     model, ranks = model_of(config), dist.get_world_size()
+    ranks //= (settings or {}).get("tensor_parallel", {}).get("autotp_size", 1)
     if lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"]))
     rows = [{"input_ids": row, "labels": row} for step in range(6) for row in batch(step, model.config.vocab_size)]
