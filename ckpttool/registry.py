@@ -73,6 +73,7 @@ def list_formats() -> list[dict[str, Any]]:
             "reshard": list(adapter.axes),
             "extensions": list(adapter.extensions),
             "summary": adapter.summary,
+            "options": [{"flag": f"--{each.name.replace('_', '-')}", **each._asdict()} for each in adapter.options],
         }
         for name, adapter in formats().items()
     ]

@@ -57,5 +57,7 @@ def test_links_and_flags_exist(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / target).exists(), target
     for command, rest in re.findall(r"^ *ckpttool (\w+) +(.*)", text, re.MULTILINE):
-        known = run(command, "--help").out
+        known = run(command, "--help").out + run("formats", "--json").out * (
+            command in ("convert", "reshard", "average")
+        )
         assert [flag for flag in re.findall(r"(?<= )--[a-z-]+", rest) if flag not in known] == []

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ import click
 from .. import __version__, registry
 from ..errors import CkptError, InternalError, unknown_choice
 from .console import tell
+from .sections import write_options
 
 _COMMANDS = {
     "inspect": "inspect",
@@ -48,6 +50,7 @@ class _Commands(click.Group):
         # In --help, what only some formats take comes last.
         of_formats = registry.options()
         command.params.sort(key=lambda parameter: parameter.name in of_formats)
+        command.format_options = partial(write_options, command)  # type: ignore[method-assign]
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

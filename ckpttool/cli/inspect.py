@@ -10,7 +10,7 @@ import ckpttool
 
 from ..operations.inspect import Inspection, fold_names, summary
 from ..operations.overview import overview
-from ..text import format_size, pluralize
+from ..text import format_size, pluralize, shorten
 from . import options
 from .console import progress_bar, show, show_json, show_table, tell
 
@@ -75,3 +75,9 @@ def _show_tensors(result: Inspection) -> None:
     show_table(rows, ["tensor", "dtype", "shape", "size", *measures], right=range(3, 4 + len(measures)))
     if not rows:
         tell("no tensor matches", "note")
+    bad = {name: found.non_finite for name, found in result.statistics.items() if found.non_finite}
+    if bad:
+        listed = shorten((f"{name} ({count:,})" for name, count in bad.items()), 10)
+        show(f"NaN or Inf in {pluralize(len(bad), 'tensor')}: {listed}", "warning")
+    elif result.statistics:
+        show("all values are finite")

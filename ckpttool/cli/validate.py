@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,16 @@ if TYPE_CHECKING:
     from ..operations.validation import Verdict
 
 
+def _expectations(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for value in values:
+        if not (match := re.fullmatch(r"\s*(\w+)\s*(?:==?|(?=[<>]))(.*)", value)):
+            raise click.BadParameter(f"expected KEY=VALUE or a bound in quotes, such as 'step>=1000', found {value!r}")
+        is_second_bound = found.get(match[1], "")[:1] in ("<", ">") and match[2][:1] in ("<", ">")
+        found[match[1]] = f"{found[match[1]]},{match[2]}" if is_second_bound else match[2]
+    return found
+
+
 @click.command("validate")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
 @click.option("--quick/--full", default=None, help="Read metadata only, or also checksums and values (the default).")
@@ -30,9 +42,11 @@ if TYPE_CHECKING:
     "--expect",
     multiple=True,
     metavar="KEY=VALUE",
-    callback=options.pairs,
-    help="The intended resume: step, dp, tp, pp, vpp, ep, zero, dtype, format or optimizer. Repeatable.",
+    callback=_expectations,
+    help="The intended resume: step, dp, tp, pp, vpp, ep, zero, dtype, format or optimizer; or a bound, "
+    "such as 'step>=1000'. Repeatable.",
 )
+@click.option("--recursive", "-r", is_flag=True, help="Check every checkpoint below the paths, old saves too.")
 @click.option("--junit", type=click.Path(dir_okay=False, path_type=Path), help="Also write a JUnit XML report.")
 @click.option("--github/--no-github", default=None, help="Print GitHub annotations (default: in GitHub Actions).")
 @options.opening

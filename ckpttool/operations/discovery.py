@@ -41,6 +41,17 @@ def match(path: Location, request: ReadRequest = _METADATA) -> Match:
         return max(adapter.detect(path, request) for adapter in registry.formats().values())
 
 
+def snapshot_of(path: Location) -> Location:
+    """The revision to open in a folder of the hub's cache, `models--owner--name`. Any other path is itself."""
+    if not (path.name.startswith("models--") and "snapshots" in path.names()):
+        return path
+    revisions, main = (path / "snapshots").names(), (path / "refs/main").head().decode("ascii", "replace").strip()
+    if main not in revisions and len(revisions) != 1:
+        message = f"this cached model has {len(revisions)} revisions, and none of them is main"
+        raise UsageError(message, file=path, remedy="Give one of the folders in its snapshots/.")
+    return path / "snapshots" / (main if main in revisions else revisions[0])
+
+
 def saves_in(folder: Location, request: ReadRequest = _METADATA) -> list[Save]:
     """The checkpoints of a run folder in the order of their steps."""
     with faults.attribute_errors(folder):

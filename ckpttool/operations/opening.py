@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..tensors.build import sources_of
 from ..tensors.source import MemorySource
 from ..text import shorten
 from .chronology import require_newest, require_one_series
-from .discovery import detect, saves_in
+from .discovery import detect, saves_in, snapshot_of
 from .facts import apply_facts, given_facts
 
 Openable = PathLike | Mapping[str, Any]
@@ -67,7 +68,10 @@ def open_path(
     request = ReadRequest(facts, registry.given_options(options or {}), metadata_only, weights_only)
     forced = registry.get(source_format) if source_format else None
     if not location.exists():
-        raise UsageError("there is no such file or folder", file=location)
+        is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location.path) and not location.parent.exists()
+        remedy = f"For a model on the Hugging Face hub, give hf://{location}" if is_hub_name else None
+        raise UsageError("there is no such file or folder", file=location, remedy=remedy)
+    location = snapshot_of(location)
     if location.name.endswith(STAGING_SUFFIX):
         remedy = "Run the write again, with --resume to go on where it stopped."
         raise faults.UNFINISHED.error("it is what an interrupted write left behind", file=location, remedy=remedy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Any
 
 from ckpttool.adapter import (
@@ -97,6 +98,16 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         checkpoint.wrapper_prefix = checkpoint.details["wrapper prefix"] = prefix
     if keys := [dotted(root)] if root else [dotted(model.path) for model in models if model.path]:
         checkpoint.details["model key"] = shorten(keys)
+    if isinstance(tree, dict) and checkpoint.details.get("model key"):
+        inside = {model.path[0] for model in models if model.path}
+        entries = (
+            f"{key} = {value!r:.30}" if isinstance(value, int | float | str) else key
+            for key, value in tree.items()
+            if key not in inside
+        )
+        checkpoint.details["other keys"] = shorten(entries, 20)
+        if copies := _other_models(checkpoint):
+            checkpoint.details["other models"] = f"{shorten(copies)}; --model-key {copies[0]} takes that as the model"
     checkpoint.native[NATIVE] = {
         "tree": map_tree(tree, lambda node: refs.get(id(node), node)),
         "models": list(prefixes.items()),
@@ -107,6 +118,12 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
         "progress": progress,
     }
     return checkpoint
+
+
+def _other_models(checkpoint: Checkpoint) -> list[str]:
+    """The keys that hold at least half as many tensors as the model, such as an EMA copy."""
+    counts = Counter(name.partition(".")[0] for name in checkpoint.extras)
+    return [key for key, count in counts.items() if 2 * count >= len(checkpoint.weights) and count > 1]
 
 
 def _networks_of_names(

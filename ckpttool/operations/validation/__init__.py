@@ -13,6 +13,7 @@ from ...engine.resources import Progress, Resources
 from ...engine.runner import run
 from ...errors import CkptError, DamagedError, UsageError, unknown_choice
 from ...findings import Finding
+from ...format import ReadRequest
 from ...quantization import real_values
 from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
@@ -25,6 +26,7 @@ from .skipped import AFTER_DAMAGE, skipped_checks
 from .slots import slot_findings
 from .structure import structure_findings, tie_checks
 from .tokenizer import tokenizer_findings
+from .tree import Found, checkpoints_below
 
 __all__ = ["Validation", "Verdict", "findings_of", "validate"]
 
@@ -42,6 +44,7 @@ class _Request(NamedTuple):
 
 def validate(
     *paths: Openable,
+    recursive: bool = False,
     quick: bool = False,
     strict: bool = False,
     ignore: Iterable[str] = (),
@@ -58,6 +61,7 @@ def validate(
     """Check structure, trainer state and, unless `quick`, checksums and values. Damage is a finding, not an exception.
 
     A lone path that cannot be validated at all raises; among several it gets the finding `not-checked`.
+    `recursive` takes every checkpoint below the paths; `expect` then applies to the newest of each run.
     """
     if not paths:
         raise UsageError("there is nothing to validate", remedy="Give one or more paths.")
@@ -72,13 +76,15 @@ def validate(
         expectations.parse_expectations(expect or {}),
     )
     verdicts = []
-    for given in paths:
-        path = locate(getattr(given, "path", "") if isinstance(given, Mapping) else given)
+    for given, (path, problem, is_newest) in _chosen(paths, request, recursive):
+        if problem:
+            verdicts.append(Verdict(str(path), [faults.UNFINISHED.finding(problem, file=path)], skipped=[AFTER_DAMAGE]))
+            continue
         try:
             with faults.attribute_errors(path):
-                verdicts.append(_verdict(given if isinstance(given, Mapping) else path, path, request))
+                verdicts.append(_verdict(given, path, request if is_newest else request._replace(expect={})))
         except (CkptError, OSError) as error:
-            if len(paths) == 1:
+            if len(paths) == 1 and not recursive:
                 raise
             why = (
                 error if isinstance(error, CkptError) else CkptError(error.strerror or str(error), file=error.filename)
@@ -86,6 +92,16 @@ def validate(
             finding = rules.NOT_CHECKED.finding(why.message, file=why.file or path, remedy=why.remedy)
             verdicts.append(Verdict(str(path), [finding]))
     return Validation(verdicts, quick)
+
+
+def _chosen(paths: Iterable[Openable], request: _Request, recursive: bool) -> Iterator[tuple[Openable, Found]]:
+    for given in paths:
+        if isinstance(given, Mapping):
+            yield given, Found(locate(getattr(given, "path", "")))
+            continue
+        path = locate(given)
+        below = list(checkpoints_below(path, ReadRequest(request.facts, request.options, True))) if recursive else []
+        yield from ((found.path, found) for found in below or [Found(path)])
 
 
 def _known_codes(codes: list[str]) -> list[str]:

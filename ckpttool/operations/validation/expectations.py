@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -21,6 +23,14 @@ _PRESENT, _ABSENT = ("any", "true", "yes"), ("none", "false", "no")
 _WHAT_CHANGES = {"dp": "the global batch, the data position or the random states"}
 
 
+_BOUND = re.compile(r"([<>]=?)\s*([0-9]{1,18})")
+_HOLDS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+class _Bounds(list[tuple[str, int]]):
+    """Limits on a stored number, where a plain value describes the resume."""
+
+
 def parse_expectations(expect: Mapping[str, Any]) -> dict[str, Any]:
     """Parse --expect before opening anything, so that a typo is a usage error and not a failed validation."""
     return {key: _parse_value(key, str(value).strip()) for key, value in expect.items()}
@@ -35,6 +45,10 @@ def _parse_value(key: str, text: str) -> Any:
         return registry.get(text).name
     if key == "optimizer":
         return text.lower()
+    if bounds := [_BOUND.fullmatch(part.strip()) for part in text.split(",") if text[:1] in ("<", ">")]:
+        if not all(bounds):
+            raise UsageError(f"--expect {key} has the bound {text!r}", remedy=f"Write it like '{key}>=1000'.")
+        return _Bounds((match[1], int(match[2])) for match in bounds if match)
     least = 0 if key in ("step", "zero") else 1
     if not (text.isascii() and text.isdigit() and int(text) >= least):
         raise UsageError(f"--expect {key} takes a whole number from {least} up, not {text!r}")
@@ -44,6 +58,17 @@ def _parse_value(key: str, text: str) -> Any:
 def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) -> Iterator[Finding]:
     """`given` is the path as the user wrote it, for the commands in the remedies."""
     checkpoint, source = opened.checkpoint, shlex.quote(given)
+    stored = {
+        "step": checkpoint.trainer.step,
+        **dict.fromkeys(("tp", "pp", "vpp", "ep"), 1),
+        **checkpoint.layout.known(),
+    }
+    for key, bounds in expect.items():
+        for sign, limit in bounds if isinstance(bounds, _Bounds) else ():
+            if (found := stored.get(key)) is None or not _HOLDS[sign](found, limit):
+                has = f"it records no {key}" if found is None else f"its {key} is {found}"
+                yield _failure(checkpoint, f"{has}, but {key}{sign}{limit} was expected", "Use another checkpoint.")
+    expect = {key: value for key, value in expect.items() if not isinstance(value, _Bounds)}
     if "step" in expect:
         yield from _step(checkpoint, expect["step"])
     if expect.get("format", checkpoint.format) != checkpoint.format:
