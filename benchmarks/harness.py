@@ -12,11 +12,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 Command = Sequence[object]
 OURS = "ckpttool"
-_QUICK_SECONDS = 5
 
 # A child's peak memory starts at its parent's, so a bare interpreter forks each command and reports its usage.
 _LAUNCHER = """
@@ -55,8 +55,6 @@ class Case(NamedTuple):
     memory_mib: int | None = 200
     before: Callable[[], None] | None = None
     """Called before each run, outside the timing."""
-    rounds: int | None = None
-    """At most this many, for a slow case."""
 
 
 class Measure(NamedTuple):
@@ -83,24 +81,19 @@ def measure(command: Command) -> Measure:
 
 
 def compare(case: Case, rounds: int) -> dict[str, Measure]:
-    """The best time and the highest memory of each command, over interleaved rounds."""
+    """The median time and the highest memory of each command, over interleaved rounds."""
     commands = {OURS: case.ours, **{name: peer.command for name, peer in case.peers.items()}}
     runs: dict[str, list[Measure]] = {name: [] for name in commands}
     os.sync()
-    for _ in range(min(rounds, case.rounds or rounds)):
+    for _ in range(rounds):
         for name, command in commands.items():
-            # On a virtual machine, memory that has been free for a few seconds is slow to touch again. A quick
-            # command therefore runs twice in a row, so that its place after a slow one does not decide its time.
-            for _ in range(2):
-                if case.before:
-                    case.before()
-                runs[name].append(measure(command))
-                if case.output:
-                    remove(case.output)
-                if runs[name][-1].seconds > _QUICK_SECONDS:
-                    break
+            if case.before:
+                case.before()
+            runs[name].append(measure(command))
+            if case.output:
+                remove(case.output)
     return {
-        name: Measure(min(run.seconds for run in found), max(run.mib for run in found), found[-1].bytes_read)
+        name: Measure(median(run.seconds for run in found), max(run.mib for run in found), found[-1].bytes_read)
         for name, found in runs.items()
     }
 

@@ -19,7 +19,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiply the size of the inputs")
-    parser.add_argument("--rounds", type=int, default=5, help="interleaved runs of each command; the best counts")
+    parser.add_argument("--rounds", type=int, default=3, help="interleaved runs of each command; the median counts")
     parser.add_argument("--match", default="", help="only the jobs whose titles contain this")
     parser.add_argument("--folder", type=Path, help="where to put the inputs (default: the temporary folder)")
     options = parser.parse_args()

@@ -78,6 +78,4 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     wide = llama.write_folder(folder / "wide", scale / 2, "F32") / "model.safetensors"
     for dtype, faster in (("bfloat16", 3), ("float16", None)):
         peers = {"`load_file`, `to`, `save_file`": Peer(python(CAST, wide, out, dtype), faster=faster)}
-        yield Case(
-            f"float32 to {dtype}", convert(wide, "safetensors", "--dtype", dtype, "--no-sync"), peers, out, rounds=3
-        )
+        yield Case(f"float32 to {dtype}", convert(wide, "safetensors", "--dtype", dtype, "--no-sync"), peers, out)

@@ -50,7 +50,6 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
             "accelerate merge-weights": Peer([accelerate, "merge-weights", sharded, out], faster=5),
         },
         out,
-        rounds=2,
     )
     yield Case(
         "DCP from 8 ranks to dp 3, tp 2",
@@ -63,5 +62,5 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
         count = max(round(chunks * min(scale, 1) / _MANY_RANKS), 1) * _MANY_RANKS
         many = _many_chunks(folder, count)
         peers = {"torch, reading only the index": Peer(python(_READ_METADATA, many))}
-        yield Case(f"inspect DCP with {count:,} chunks", ckpttool("inspect", many), peers, rounds=2)
+        yield Case(f"inspect DCP with {count:,} chunks", ckpttool("inspect", many), peers)
         remove(many)

@@ -36,9 +36,7 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     for stage in STAGES:
         source = folder / f"zero{stage}"
         to_fp32 = [sys.executable, "-m", "deepspeed.utils.zero_to_fp32", source, out]
-        yield Case(
-            f"ZeRO-{stage} to fp32 weights", export(source), {"zero_to_fp32": Peer(to_fp32, faster=8)}, out, rounds=2
-        )
+        yield Case(f"ZeRO-{stage} to fp32 weights", export(source), {"zero_to_fp32": Peer(to_fp32, faster=8)}, out)
         folders = ["--input_folder", source / "global_step1", "--output_folder", out / "global_step1"]
         peers = {
             "ds_to_universal": Peer(
@@ -46,10 +44,10 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
             ),
             "cp -r": Peer(["cp", "-r", source, out], at_most=2),
         }
-        yield Case(f"ZeRO-{stage}, 4 to 3 ranks", reshard(source, 3), peers, out, rounds=2)
-        yield Case(f"ZeRO-{stage}, 4 to {MANY_RANKS} ranks", reshard(source, MANY_RANKS), {}, out, rounds=1)
+        yield Case(f"ZeRO-{stage}, 4 to 3 ranks", reshard(source, 3), peers, out)
+        yield Case(f"ZeRO-{stage}, 4 to {MANY_RANKS} ranks", reshard(source, MANY_RANKS), {}, out)
         measure(reshard(source, MANY_RANKS, many))
         remove(source)
-        yield Case(f"ZeRO-{stage}, {MANY_RANKS} to 3 ranks", reshard(many, 3), {}, out, rounds=1)
-        yield Case(f"ZeRO-{stage}, {MANY_RANKS} ranks to fp32 weights", export(many), {}, out, rounds=1)
+        yield Case(f"ZeRO-{stage}, {MANY_RANKS} to 3 ranks", reshard(many, 3), {}, out)
+        yield Case(f"ZeRO-{stage}, {MANY_RANKS} ranks to fp32 weights", export(many), {}, out)
         remove(many)

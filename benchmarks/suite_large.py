@@ -17,17 +17,15 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
         ckpttool("convert", model, out, "--to", "torch", "--no-sync"),
         copying,
         out,
-        rounds=1,
     )
     yield Case(
         "22 GB: `reshard --tp 4 --pp 2`",
         ckpttool("reshard", model, out, "--tp", 4, "--pp", 2, "--no-sync"),
         copying,
         out,
-        rounds=1,
     )
     measure(ckpttool("convert", model, folder / "model.pt", "--no-sync"))
     remove(model)
     yield Case("22 GB: `inspect`, torch", ckpttool("inspect", folder / "model.pt"), {}, memory_mib=64)
     command = ckpttool("convert", folder / "model.pt", out, "--to", "safetensors", "--no-sync")
-    yield Case("22 GB: torch to safetensors", command, {}, out, rounds=1)
+    yield Case("22 GB: torch to safetensors", command, {}, out)

@@ -130,6 +130,8 @@ class Format:
     """Whether its weights must be those of the transformers model that its config describes."""
     shards_any_model: bool = False
     """Whether `reshard` writes it for a source that has no sharded form of its own."""
+    schedules_by_rank: bool = False
+    """Whether its framework advances a scheduler once for each process."""
     takes_template: bool = False
     """Whether it writes into the structure of an existing checkpoint, given by --template."""
     quantizations: Sequence[str] = ()

@@ -78,6 +78,7 @@ class Accelerate(Format):
     axes = ("dp",)
     loads = "live"
     is_container = True
+    schedules_by_rank = True
     options = (
         PART,
         Option("keep_schedule", "Do not scale accelerate's schedulers to the new number of processes.", None),

@@ -26,7 +26,7 @@ def progress_findings(opened: Opened) -> Iterator[Finding]:
     if (step := checkpoint.trainer.step) is not None:
         # A container holds whatever a script calls its step; a framework's format gives it one meaning.
         if opened.adapter.is_container:
-            yield from _script_step_findings(checkpoint, step, opened.path.name)
+            yield from _script_step_findings(opened, step)
         else:
             yield from _step_in_name(opened, step)
             yield from _framework_step_findings(checkpoint, step)
@@ -95,7 +95,9 @@ def _is_fresh(optimizer: Optimizer) -> bool:
     return optimizer.step == 0 and not any(any(sample) for sample in samples)
 
 
-def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Iterator[Finding]:
+def _script_step_findings(opened: Opened, step: int) -> Iterator[Finding]:
+    checkpoint, name = opened.checkpoint, opened.path.name
+
     def finding(what: str, count: int) -> Finding:
         return rules.STEP_DOUBTFUL.finding(f"it is at step {step:,}, but {what} {count:,}", file=checkpoint.path)
 
@@ -107,8 +109,7 @@ def _script_step_findings(checkpoint: Checkpoint, step: int, name: str) -> Itera
     ):
         yield finding("the optimizer at", counts[0])
     scheduled, epoch = _scheduler_steps(checkpoint), checkpoint.trainer.epoch
-    # Accelerate advances a scheduler once for each process.
-    fitting = [step, *counts, step * (checkpoint.layout.dp or 1)]
+    fitting = [step, *counts, step * (checkpoint.layout.dp or 1) if opened.adapter.schedules_by_rank else step]
     if scheduled is not None and not any(_same_progress(count, scheduled) for count in fitting):
         per_epoch = scheduled < step if epoch is None else abs(scheduled - epoch) <= 1
         if not per_epoch:
