@@ -65,7 +65,9 @@ class InfiniTrain(Format):
         Option("infinitrain_mode", "The files of InfiniTrain's seed generations: pth or bin.", "MODE"),
         Option("infinitrain_device", "Where a single-rank InfiniTrain GPT-2 will resume: cpu or cuda.", "DEVICE"),
         Option("infinitrain_sp", "Whether InfiniTrain will resume with sequence parallelism: on or off.", "SWITCH"),
-        Option("infinitrain_stock", "Record the dimensions that InfiniTrain's unedited examples build in.", None),
+        Option(
+            "infinitrain_stock", "Write for InfiniTrain's examples, and say what to edit in them, if anything.", None
+        ),
     )
     member_patterns = (*_RANK_FILES, "rank_[0-9]*")
 

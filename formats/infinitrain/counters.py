@@ -7,16 +7,14 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Report, WriteRequest, missing_fact, round_up
+from ckpttool.adapter import Checkpoint, Report, WriteRequest, missing_fact
 from ckpttool.architectures import dimension
 
 from ..codecs.data_position import Batching, batches_read
-from ..llmc.transformer import HEAD, LLAMA_DEFAULTS, VOCABULARY_MULTIPLE
-from . import trainer_state
+from ..llmc.transformer import HEAD, LLAMA_DEFAULTS
+from . import example, trainer_state
 from .target import NAME, Target
 from .trainer_state import COUNTERS, DIMENSIONS, KEYS, State
-
-STOCK = {"gpt2": (12, 12, 12, 768, 50304), "llama": (16, 32, 8, 2048, 128256)}
 
 
 def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, request: WriteRequest) -> dict[str, Any]:
@@ -28,7 +26,7 @@ def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, reques
         report.add("note", f"the output is for no context parallelism, where the source's was {old['cp_size']}")
     values = {
         **old,
-        **(_dimensions(checkpoint, target, old, request) if "n_layer" in keys else {}),
+        **(example.dimensions(checkpoint, target, old, request) if "n_layer" in keys else {}),
         **dict.fromkeys(COUNTERS, _counter(checkpoint, target, report)),
         "global_step": trainer.step or 0,
         "data_batch_stride": grid.dp,
@@ -60,27 +58,6 @@ def _last_rate(checkpoint: Checkpoint, old: Mapping[str, Any]) -> Any:
     rates = [group.settings.get("lr") for optimizer in checkpoint.optimizers for group in optimizer.groups]
     found = (checkpoint.trainer.learning_rate, *rates, old.get("last_lr"))
     return next((float(rate) for rate in found if isinstance(rate, int | float)), 0)
-
-
-def _dimensions(
-    checkpoint: Checkpoint, target: Target, old: Mapping[str, Any], request: WriteRequest
-) -> dict[str, Any]:
-    """The dimensions to record. A resume compares them with the program's built-in ones, so keep the source's."""
-    model = target.model
-    if request.options.get("infinitrain_stock"):
-        return dict(zip(DIMENSIONS, STOCK[model.family], strict=True))
-    if all(key in old for key in DIMENSIONS):
-        return {}
-    if model.heads is None:
-        raise missing_fact("num_attention_heads", f"for {NAME}'s trainer state")
-    rows = model.rows
-    if model.is_gpt2 and target.grid.tp == 1:
-        rows = checkpoint.facts.get("padded_vocab_size") or round_up(rows, VOCABULARY_MULTIPLE)
-    sizes = (model.layers, model.heads, model.key_heads, model.width, rows)
-    if sizes != STOCK[model.family]:
-        message = f"{NAME} is built with this model's dimensions; for its unedited example pass --infinitrain-stock"
-        request.report.add("assumed", message)
-    return dict(zip(DIMENSIONS, sizes, strict=True))
 
 
 def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from ckpttool.adapter import (
@@ -33,6 +33,8 @@ from .order import Stage
 from .sharding import MisalignedError, causal_mask, key_prefix, split_of, stages, stored_names, zero_pieces
 from .target import NAME, Target, target_of
 
+_COMPARED_ROWS = 1024
+
 Shards = dict[str, list[Tensor]]
 """By global name, the share of each TP rank."""
 
@@ -50,7 +52,31 @@ def prepare(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     elif HEAD in checkpoint.weights and target.mode == "bin":
         copies = [(name, checkpoint.weights[name]) for name in (EMBEDDING, HEAD)]
         checkpoint = replace(checkpoint, replicas=[*checkpoint.replicas, Replicas(f"model/{EMBEDDING}", copies)])
-    return _with_rows(checkpoint, target, report)
+    checkpoint = _with_rows(checkpoint, target, report)
+    if HEAD in checkpoint.weights and "infinitrain_device" not in request.options:
+        _require_device(checkpoint, target)
+    return checkpoint
+
+
+def _require_device(checkpoint: Checkpoint, target: Target) -> None:
+    """On a CPU the head is the embedding, so the two would be loaded into one tensor without a word."""
+    state = trainer_state.State(target.native.get("state", {}))
+    was_one_rank = bool(state.values) and all(state.degree(axis) == 1 for axis in ("ddp", "tp", "pp"))
+    # A single rank that trained them apart ran on a GPU, and a model.bin holds no head on any device.
+    if target.grid.size > 1 or was_one_rank or target.mode == "bin":
+        return
+    rows = zip(*(_row_blocks(checkpoint.weights[name]) for name in (EMBEDDING, HEAD)), strict=True)
+    if any(HEAD in optimizer.state for optimizer in checkpoint.optimizers) or any(a != b for a, b in rows):
+        raise RefusedError(
+            f"it was trained apart from {EMBEDDING}. With one rank {NAME} keeps them apart on a GPU, but on a CPU "
+            "it makes them one tensor, and resumes another model",
+            tensor=HEAD,
+            remedy="Pass --infinitrain-device cuda, or --infinitrain-device cpu --allow-loss to give up the head.",
+        )
+
+
+def _row_blocks(matrix: Tensor) -> Iterator[bytes]:
+    return (matrix[row : row + _COMPARED_ROWS].tobytes() for row in range(0, matrix.shape[0], _COMPARED_ROWS))
 
 
 def _with_rows(checkpoint: Checkpoint, target: Target, report: Report) -> Checkpoint:

@@ -29,11 +29,13 @@ from support.llmc import (
 )
 
 import ckpttool
+from ckpttool.adapter import dtypes, zeros
 from ckpttool.formats.infinitrain.order import layer_order, murmur
 from ckpttool.formats.infinitrain.sharding import Piece, zero_pieces
 
 TOKENS = ("--assume", "vocab_size=101")
 SINGLE = ("--dp", 1, "--tp", 1, "--pp", 1)
+CUDA = ("--infinitrain-device", "cuda")
 ACCUMULATION = ("--assume", "grad_accum=1")
 UNRECORDED = ("--assume", "rope_theta=500000", "--assume", "rms_norm_eps=1e-5")
 
@@ -258,7 +260,9 @@ def test_padding_is_asked_about_and_recomputed_from_the_true_size(tmp_path):
 
 
 def test_a_vocabulary_that_would_cut_tokens_is_refused(tmp_path):
-    assert "padding" in reshard(GPT2_RUN, tmp_path / "out", "--tp", 1, "--assume", "vocab_size=100", status=2).err
+    assert (
+        "padding" in reshard(GPT2_RUN, tmp_path / "out", "--tp", 1, "--assume", "vocab_size=100", *CUDA, status=2).err
+    )
     assert "64 rows" in run("inspect", LLAMA_RUN, "--assume", "vocab_size=60", status=2).err
 
 
@@ -303,7 +307,7 @@ def test_built_in_dimensions_are_kept_but_not_believed(tmp_path):
     run("convert", step, tmp_path / "hf", "--to", "hf", *TOKENS, "--assume", "n_head=2")
     config = json.loads((tmp_path / "hf/config.json").read_text())
     assert (config["n_embd"], config["n_head"], config["activation_function"]) == (16, 2, "gelu_new")
-    reshard(step, tmp_path / "out", "--tp", 1, *TOKENS)
+    reshard(step, tmp_path / "out", "--tp", 1, *TOKENS, *CUDA)
     assert counters(tmp_path / "out")["n_embd"] == 768
 
 
@@ -320,6 +324,42 @@ def test_a_plain_llama_gets_what_a_resume_needs(tmp_path):
     assert contents(ckpttool.open(tmp_path / "back")) == contents(ckpttool.open(source))
     original, back = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "back"))
     assert original.items() <= back.items()
+
+
+def test_a_head_that_trained_apart_needs_the_device_for_one_rank(tmp_path):
+    arguments = (GPT2_RUN, tmp_path / "out", *SINGLE, *TOKENS)
+    assert "--infinitrain-device cuda" in reshard(*arguments, status=2).err
+    reshard(*arguments, "--infinitrain-device", "cpu", status=2)
+    reshard(*arguments, "--infinitrain-device", "cuda")
+    assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(GPT2_RUN, assume={"vocab_size": 101}))
+    reshard(tmp_path / "out", tmp_path / "again", *SINGLE)
+    reshard(*arguments, "--force", "--infinitrain-device", "cpu", "--allow-loss")
+    assert ckpttool.open(tmp_path / "out").ties == {"lm_head.weight": "transformer.wte.weight"}
+
+
+def test_a_head_without_moments_needs_the_device_only_if_it_differs(tmp_path):
+    reshard(hf_gpt2(tmp_path / "hf"), tmp_path / "pp2", "--to", "infinitrain", "--pp", 2)
+    source = ckpttool.open(tmp_path / "pp2", assume={"tie_word_embeddings": False})
+    ckpttool.reshard(source, tmp_path / "equal", pp=1)
+    source.weights["lm_head.weight"] = zeros(dtypes.FLOAT32, source["lm_head.weight"].shape)
+    with pytest.raises(ckpttool.RefusedError, match="trained apart"):
+        ckpttool.reshard(source, tmp_path / "other", pp=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "layout", "edits", "recorded"),
+    [
+        (hf_llama, {}, "llama3/config.h is edited to .original_vocab_size = 40:", (8, 2048)),
+        (hf_gpt2, {}, "gpt2/config.h is edited to .n_kv_head = 4:", (4, 768)),
+        (hf_gpt2, {"tp": 2, "pp": 2}, ".n_kv_head = 4, .n_embd = 16, .original_vocab_size = 250:", (4, 16)),
+    ],
+)
+def test_the_stock_example_is_told_which_constants_to_edit(tmp_path, make, layout, edits, recorded):
+    source = make(tmp_path / "hf")
+    report = ckpttool.reshard(source, tmp_path / "out", to="infinitrain", infinitrain_stock=True, **layout).report
+    assert any(edits in entry.message for entry in report)
+    state = counters(tmp_path / "out" / ("rank_000000" if layout else ""))
+    assert (state["n_kv_head"], state["n_embd"]) == recorded
 
 
 def test_the_scheduler_goes_to_every_rank(tmp_path, single):
