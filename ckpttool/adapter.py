@@ -59,6 +59,7 @@ from .tensors.build import (
     load_into_memory,
     stored,
 )
+from .tensors.computed import Box, Kernel, computed, floats
 from .tensors.dtypes import DType
 from .tensors.elementwise import Operation, cast, map_elements, weighted_sum
 from .tensors.inert import Global, Instance, Ordered, Ref, Size, map_tree, walk

@@ -4,6 +4,7 @@ from .computation import LLAMA3_ROPE as LLAMA3_ROPE
 from .computation import model_settings as model_settings
 from .computation import rope_scaling as rope_scaling
 from .computation import unsupported_settings as unsupported_settings
+from .conditions import evaluate as evaluate
 from .conditions import holds as holds
 from .config import dimension as dimension
 from .config import with_facts as with_facts
@@ -51,6 +52,7 @@ from .side_files import drop_files as drop_files
 from .side_files import files_in as files_in
 from .ties import config_ties as config_ties
 from .ties import implied_ties as implied_ties
+from .translation import naming_moves as naming_moves
 from .translation import tie as tie
 from .translation import translate as translate
 from .translation import with_vocabulary as with_vocabulary

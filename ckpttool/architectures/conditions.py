@@ -20,6 +20,11 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 def holds(condition: str, settings: Mapping[str, Any]) -> bool:
     """An absent setting is None. A condition that cannot be computed does not hold."""
+    return bool(evaluate(condition, settings))
+
+
+def evaluate(expression: str, settings: Mapping[str, Any]) -> Any:
+    """None if it cannot be computed."""
 
     def value(node: ast.expr) -> Any:
         match node:
@@ -30,12 +35,15 @@ def holds(condition: str, settings: Mapping[str, Any]) -> bool:
             case ast.UnaryOp(op=ast.Not()):
                 return not value(node.operand)
             case ast.BoolOp():
-                return (all if isinstance(node.op, ast.And) else any)(map(value, node.values))
+                for each in node.values:
+                    if bool(result := value(each)) == isinstance(node.op, ast.Or):
+                        break
+                return result
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](value(left), value(right))
         raise SyntaxError(ast.unparse(node))
 
     try:
-        return bool(value(ast.parse(condition, mode="eval").body))
+        return value(ast.parse(expression, mode="eval").body)
     except (TypeError, ZeroDivisionError, SyntaxError):
-        return False
+        return None

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from ..engine.tables import Table
+from ..tensors.build import full
+from ..tensors.dtypes import FLOAT32
+from ..tensors.elementwise import weighted_sum
 from ..tensors.sharding import Split
 from ..tensors.tensor import Tensor, concat
 
@@ -19,6 +22,8 @@ class Step(Table):
     groups: str | None = None
     """With `fuse`, each group's rows of every part stay together."""
     unfuse: Sequence[str | int] = ()
+    add: float = 0
+    """To each value, in float32. A norm may be stored as its distance from 1."""
     pile: int = 0
     """Cut the rows into so many equal parts, along a new first axis."""
     pair_rotary_rows: int = 0
@@ -28,12 +33,15 @@ class Step(Table):
     """
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.transpose, self.fuse, self.unfuse, self.pile, self.pair_rotary_rows))) != 1:
-            raise ValueError("a step has one of transpose, fuse, unfuse, pile and pair_rotary_rows")
+        if sum(map(bool, (self.transpose, self.fuse, self.unfuse, self.add, self.pile, self.pair_rotary_rows))) != 1:
+            raise ValueError("a step has one of transpose, fuse, unfuse, add, pile and pair_rotary_rows")
 
     def apply(self, tensors: list[Tensor], size: Sizes, *, forwards: bool) -> list[Tensor]:
         if self.transpose:
             return [tensor.transposed() for tensor in tensors]
+        if self.add:
+            offsets = (full(FLOAT32, t.shape, self.add if forwards else -self.add) for t in tensors)
+            return [weighted_sum([offset, t], [1, 1]) for offset, t in zip(offsets, tensors, strict=True)]
         if self.pile:
             if not forwards and any(tensor.shape[0] != self.pile for tensor in tensors):
                 raise ValueError(f"its first axis must have length {self.pile}")

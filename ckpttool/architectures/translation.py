@@ -171,16 +171,21 @@ def _in_model_order(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, optimizers=[sort_groups(optimizer, order) for optimizer in checkpoint.optimizers])
 
 
-def _apply_mappings(
-    checkpoint: Checkpoint, family: Family, naming: str, report: Report, *, from_hf: bool, keep_unexpected: bool = False
-) -> Checkpoint:
+def naming_moves(checkpoint: Checkpoint, family: Family, naming: str, *, from_hf: bool) -> list[Move]:
+    """What becomes of each weight on its way to or from Hugging Face's names."""
     sizes, names = dimensions(checkpoint), checkpoint.with_aliases()
     layers = sizes["num_hidden_layers"] if from_hf and family.spec.prediction_layers else None
-    moves = [
+    return [
         move
         for mapping in family.mappings[naming]
         for move in moves_of(mapping, names, sizes.__getitem__, layers, from_hf)
     ]
+
+
+def _apply_mappings(
+    checkpoint: Checkpoint, family: Family, naming: str, report: Report, *, from_hf: bool, keep_unexpected: bool = False
+) -> Checkpoint:
+    moves, names = naming_moves(checkpoint, family, naming, from_hf=from_hf), checkpoint.with_aliases()
     for move in moves:
         if absent := [source for source in move.sources if source not in names]:
             present = next(source for source in move.sources if source in names)

@@ -141,6 +141,8 @@ class Packed(NamedTuple):
 
     kind: str
     tree: Any
+    only_for: str | None = None
+    """The one format that can store it."""
 
 
 class ModelPart(NamedTuple):
@@ -196,6 +198,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """The model was changed after it was read, so where `native` describes it, `config` is right."""
     missing_optimizer: str | None = None
     """The path of optimizer state that the run had, but that was deleted."""
+    files_are_rebuilt: bool = False
+    """The format stores what `files` mean and not their bytes, so they differ from the ones that it was made from."""
     is_numbered_freely: bool = False
     """The script chose the number in its name, which may be an epoch or a loop's index and not the step."""
     parts: dict[str, ModelPart] = field(default_factory=dict)

@@ -55,10 +55,12 @@ class FitToTarget(Transform):
                 raise RefusedError(message, file=checkpoint.path, remedy=choose_part(checkpoint))
             report.add("note", f"the files of {shorten(checkpoint.parts)} are copied as they are, and not cast")
             checkpoint = parts_as_files(checkpoint)
-        if checkpoint.packed and "packed" not in target.keeps:
+        is_foreign = any(form.only_for not in (None, target.name) for form in checkpoint.packed.values())
+        if is_foreign or (checkpoint.packed and "packed" not in target.keeps):
             report.lose(
                 f"{cannot} sparse or quantized tensors, so {shorten(checkpoint.packed)} must be densified or "
-                "dequantized"
+                "dequantized",
+                "Pass --dequantize." if all(form.kind == "quantized" for form in checkpoint.packed.values()) else "",
             )
             checkpoint = replace(checkpoint, packed={})
         if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):

@@ -21,7 +21,6 @@ class Kind(NamedTuple):
 _SOURCE = "Use the checkpoint that it was exported from."
 _SAVE = "and save the arrays with safetensors.numpy.save_file."
 _KINDS = (
-    Kind("GGUF, which is not supported", _SOURCE, "*.gguf", rb"GGUF"),
     Kind("a GGML model of an early llama.cpp", _SOURCE, "*.ggml", rb"lmgg|fmgg|tjgg"),
     Kind(
         "a TensorFlow SavedModel",

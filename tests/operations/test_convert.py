@@ -143,7 +143,7 @@ BAD_FILES = {
     ),
     "pointer": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
     "page": (b"\n<!DOCTYPE html><html>404</html>", "HTML"),
-    "unknown": (b"GGUF" + bytes(99), "unknown format"),
+    "unknown": (b"WHAT" + bytes(99), "unknown format"),
 }
 
 

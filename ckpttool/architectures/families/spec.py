@@ -85,6 +85,8 @@ class Naming(Table):
     neutral_args: Mapping[str, Any] = {}
     scalings: Mapping[str, Scaling] = {}
     requires: Mapping[str, Requirement] = {}
+    implied: Mapping[str, str] = {}
+    window_period: int | None = None
     implementation: str | None = None
     note: str | None = None
 

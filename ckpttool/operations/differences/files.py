@@ -24,6 +24,12 @@ def compare_files(
     a: Checkpoint, b: Checkpoint, outcome: Outcome, resources: Resources, *, weights_only: bool, any_dtype: bool
 ) -> None:
     ours, theirs = ({n: data for n, data in side.files.items() if not is_bookkeeping(n)} for side in (a, b))
+    if a.files_are_rebuilt != b.files_are_rebuilt and (ours or theirs):
+        unlike = [
+            name for name in {**ours, **theirs} if not name.endswith(".jinja") or name not in ours.keys() & theirs
+        ]
+        outcome.not_compared.append(f"{shorten(unlike)}, as one side does not store files byte for byte")
+        ours, theirs = ({n: data for n, data in side.items() if n not in unlike} for side in (ours, theirs))
     for label, holder, other, names in ("A", a, b, ours.keys() - theirs), ("B", b, a, theirs.keys() - ours):
         has_place = _has_place_for_files(other, holder)
         lost = [name for name in sorted(names) if has_place and not (weights_only and name.endswith(_TEXT_SUFFIXES))]

@@ -1,0 +1,36 @@
+"""llama.cpp's model files: weights, settings and tokenizer in one file, or in a numbered series."""
+
+from __future__ import annotations
+
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
+
+MAGIC, NAMING = b"GGUF", "gguf"
+
+
+class Gguf(Format):
+    name = "gguf"
+    summary = "llama.cpp's model file, with the tokenizer"
+    extensions = (".gguf",)
+    state = "never"
+    keeps = ("files", "packed")
+    quantizations = ("q8_0",)
+
+    def detect(self, path: Location, request: ReadRequest) -> Match:
+        if path.head().startswith(MAGIC):
+            return Match.MODEL
+        return Match.WEAK if path.glob("*-00001-of-?????.gguf") or len(path.glob("*.gguf")) == 1 else Match.NO
+
+    def read(self, path: Location, request: ReadRequest) -> Checkpoint:
+        from .reading import read_model
+
+        return read_model(path)
+
+    def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
+        from .writing import in_gguf_names
+
+        return in_gguf_names(checkpoint, request)
+
+    def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+        from .writing import model_file
+
+        return [model_file(checkpoint, request)]
