@@ -41,7 +41,15 @@ def weight_kinds(checkpoint: Checkpoint) -> dict[str, Kind]:
             return "parameter"
         return "untrained" if node is None and not _OF_A_LAYER.search(name) else "frozen"
 
-    return {name: "parameter" if name in trained else kind(name, t) for name, t in checkpoint.weights.items()}
+    # Without an adapter's exceptions, tensors that differ only in their numbers are of one kind.
+    kinds: dict[tuple[str, str], Kind] = {}
+    return {
+        name: "parameter"
+        if name in trained
+        else kinds.get(key := (name if untrained else template_of(name), t.dtype.name))
+        or kinds.setdefault(key, kind(name, t))
+        for name, t in checkpoint.weights.items()
+    }
 
 
 def is_plainly_buffer(name: str, tensor: Tensor) -> bool:

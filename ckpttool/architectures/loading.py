@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from ..text import shorten
@@ -104,7 +105,22 @@ def has_own_code(config: Mapping[str, Any]) -> bool:
 def live_targets(model: ModelClass, names: Collection[str]) -> dict[str, list[str]]:
     """For each stored name that has a place, the tensors in memory that it goes into."""
     are_live = all(model.tensor(name) is not None for name in names)
-    return {name: found for name in names if (found := [name] if are_live else _destinations(model, name))}
+    if are_live:
+        return {name: [name] for name in names}
+
+    @cache
+    def stack_of(first_expert: str) -> list[str]:
+        found = _destinations(model, first_expert)
+        return [] if any(".experts.0." in name for name in found) else found
+
+    def destinations(name: str) -> list[str]:
+        """Experts that are saved apart and held together are most of a large model, and all go the same way."""
+        module, experts, rest = name.partition(".experts.")
+        number, _, leaf = rest.partition(".")
+        is_expert = experts and number.isascii() and number.isdigit() and len(number) < 10
+        return (is_expert and stack_of(f"{module}.experts.0.{leaf}")) or _destinations(model, name)
+
+    return {name: found for name in names if (found := destinations(name))}
 
 
 def fit(model: ModelClass, shapes: Shapes) -> Fit:
@@ -214,10 +230,10 @@ def _absent_pieces(model: ModelClass, live: Mapping[str, list[str]]) -> Iterator
 
 def _mismatches(model: ModelClass, live: Mapping[str, Collection[str]], shapes: Shapes) -> dict[str, str]:
     wrong: dict[str, dict[str, str]] = defaultdict(dict)
-    confirmed = set()
+    confirmed, saved_as = set(), cache(model.saved_as)
     for name, targets in live.items():
         target = next(iter(targets))
-        if name != target and (row := model.saved_as(target)) and row.how != "renamed":
+        if name != target and (row := saved_as(target)) and row.how != "renamed":
             continue
         for axis, key in (model.tensor(target) or {}).get("axes", {}).items():
             if type(size := model.setting(key)) is not int:

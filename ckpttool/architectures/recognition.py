@@ -11,6 +11,7 @@ from typing import Any
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError, missing_fact
 from .catalogue import model_classes
+from .catalogue.entry import template_of
 from .config import COUNTS, dimension, spellings
 from .families import HF, Family, find_family, shipped_families
 from .families.family import Mapping, pattern
@@ -42,8 +43,7 @@ class Architecture:
 
     @cached_property
     def _examples(self) -> dict[str, Shape]:
-        """The first tensor of each kind, with 0 for its numbers."""
-        return {_NUMBERED.sub(".0.", name): shape for name, shape in reversed(self.shapes.items())}
+        return _examples_of(self.shapes)
 
     def matrices(self, role: str) -> Iterator[re.Match[str]]:
         """The weights with a role."""
@@ -177,11 +177,17 @@ def _resolve(
         return min(fitting, key=Architecture.misfit) if fitting[1:] else fitting[0]
     if not any(name.endswith(".weight") for name in shapes):
         return None
-    examples = {_NUMBERED.sub(".0.", name): shape for name, shape in reversed(shapes.items())}
+    examples = _examples_of(shapes)
     every = (each for family in shipped_families() for each in candidates(family, naming, examples))
     # A later one is a variant, and counts only if it fits better.
     best = min((e for e in every if e.fits() and e.may_be_guessed(has_type)), key=Architecture.misfit, default=None)
     return best and replace(best, shapes=shapes)
+
+
+def _examples_of(shapes: dict[str, Shape]) -> dict[str, Shape]:
+    """The first tensor of each kind, with 0 for its numbers."""
+    firsts = set(dict(zip(map(template_of, reversed(shapes)), reversed(shapes), strict=True)).values())
+    return {_NUMBERED.sub(".0.", name): shapes[name] for name in filter(firsts.__contains__, reversed(shapes))}
 
 
 def candidates(family: Family, naming: str | None, shapes: dict[str, Shape]) -> Iterator[Architecture]:

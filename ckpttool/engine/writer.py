@@ -10,11 +10,12 @@ from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of
 from ..tensors.tensor import Tensor
 from . import local
+from .adjacent import runs
 from .crc import Crc32, Sum
 from .executors import for_each
 from .jobs import Block, Job
 from .journal import Journal, read_task_sizes
-from .output import OutputFile, render_segment
+from .output import Crc32Of, OutputFile, Segment, render_segment
 from .plan import plan
 from .runner import Resources, Results, collect, resources_for, run, run_tasks
 from .task import Outcome
@@ -49,6 +50,7 @@ def write_files(
 
     Tensors go first and headers last, so that an interrupted file is never mistaken for a whole one.
     """
+    work = work._replace(files=list(map(_with_runs_joined, work.files)))
     writes = [
         Job(Write(path, offset, segment.dtype.itemsize, sync), [segment])
         for path, file in zip(paths, work.files, strict=True)
@@ -84,6 +86,17 @@ def write_files(
     return Results(results.values[len(writes) :], results.corrupt), reused
 
 
+def _with_runs_joined(file: OutputFile) -> OutputFile:
+    """A file that needs a tensor's own CRC has other bytes between its tensors anyway."""
+    if any(type(segment) is Crc32Of for segment in file.segments):
+        return file
+    segments, done = list[Segment](), 0
+    for start, stop, (joined,) in runs(zip(file.segments)):
+        segments += [*file.segments[done:start], joined]
+        done = stop
+    return file._replace(segments=[*segments, *file.segments[done:]])
+
+
 def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:
     """Keep the finished tasks whose staged bytes have the recorded CRCs. A crash can lose unsynced data."""
     claims, jobs = [], []
@@ -101,12 +114,12 @@ def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resour
 
 
 def _write_literals(path: str, file: OutputFile, crcs: dict[int, int]) -> None:
-    runs: list[tuple[int, bytearray]] = []
+    parts: list[tuple[int, bytearray]] = []
     for offset, segment in file.with_offsets():
         if isinstance(segment, Tensor):
             continue
-        if not runs or runs[-1][0] + len(runs[-1][1]) != offset:
-            runs.append((offset, bytearray()))
-        runs[-1][1].extend(render_segment(segment, crcs))
-    for offset, data in reversed(runs):
+        if not parts or parts[-1][0] + len(parts[-1][1]) != offset:
+            parts.append((offset, bytearray()))
+        parts[-1][1].extend(render_segment(segment, crcs))
+    for offset, data in reversed(parts):
         local.write_at(path, offset, [memoryview(data)])

@@ -16,6 +16,7 @@ from ..architectures.translation import to_hf_names
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.optimizers.kinds import MOMENTS
 from ..checkpoint.rearrange import rename_weights, unwrapped_names
+from ..engine.adjacent import runs
 from ..engine.jobs import Job
 from ..engine.location import PathLike
 from ..engine.measures import Compare, Gap
@@ -128,10 +129,11 @@ def compare(
         remarks.append(f"{pluralize(len(recast), 'tensor')} differ in dtype, and were compared by value")
     else:
         structure += recast
-    results = run([Job(Compare(atol, rtol), pair) for pair in pairs.values()], resources).values
+    suspects = _not_shown_equal(pairs, Compare(atol, rtol), resources)
+    results = run([Job(Compare(atol, rtol), pair) for pair in suspects.values()], resources).values
     values = [
         _values_differ(key, x, gap)
-        for (key, (x, _)), gaps in zip(pairs.items(), results, strict=True)
+        for (key, (x, _)), gaps in zip(suspects.items(), results, strict=True)
         for gap in gaps or ()
         if gap.differing
     ]
@@ -148,6 +150,21 @@ def _with_parts_alike(side: Checkpoint, other: Checkpoint) -> Checkpoint:
     """A format with no place for parts carries their files."""
     is_carried = any(path in other.files for part in side.parts.values() for path in part.stored)
     return parts_as_files(side) if is_carried else side
+
+
+def _not_shown_equal(
+    pairs: dict[str, tuple[Tensor, Tensor]], measure: Compare, resources: Resources
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """Small tensors that lie end to end on both sides are first compared together."""
+    keys, found = list(pairs), list(runs(pairs.values()))
+    results = run([Job(measure, each.joined) for each in found], resources).values if found else []
+    equal = {
+        key
+        for each, (gap,) in zip(found, results, strict=True)
+        if not gap.differing
+        for key in keys[each.start : each.stop]
+    }
+    return {key: pair for key, pair in pairs.items() if key not in equal}
 
 
 def _drifted_replicas(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ..engine.measures import Statistics
     from ..engine.runner import Progress
 
-_NUMBER = re.compile(r"(?<![^./#])[0-9]+(?![^./])")
+_NUMBER = re.compile(r"([0-9](?<![^./#].)[0-9]*)(?![^./])")
 _SHOWN_SIZES = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"),
     *("num_local_experts", "vocab_size"),
@@ -151,18 +151,16 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 def fold_names(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
     """Tensors that differ only in the numbers in their names, as one row: `layers.{0..31}.norm`, count, example."""
-    alike: dict[tuple[Any, ...], list[str]] = {}
-    for name in sorted(tensors, key=natural_order):
-        alike.setdefault((*_NUMBER.split(name), tensors[name].dtype, tensors[name].shape), []).append(name)
+    alike: dict[tuple[Any, ...], list[list[str]]] = defaultdict(list)
+    for name, tensor in tensors.items():
+        parts = _NUMBER.split(name)
+        alike[tensor.dtype, tensor.shape, *parts[::2]].append(parts)
     rows = []
-    for (*texts, _, _), names in alike.items():
-        ranges = [
-            _numbers(sorted(set(column), key=natural_order))
-            for column in zip(*map(_NUMBER.findall, names), strict=True)
-        ]
-        pattern = "".join(text + numbers for text, numbers in zip(texts, [*ranges, ""], strict=True))
-        rows.append((pattern, len(names), tensors[names[0]]))
-    return rows
+    for names in alike.values():
+        columns = [sorted(set(column), key=natural_order) for column in zip(*names, strict=True)]
+        pattern = "".join(_numbers(column) for column in columns)
+        rows.append((natural_order("".join(column[0] for column in columns)), pattern, len(names), "".join(names[0])))
+    return [(pattern, count, tensors[name]) for _, pattern, count, name in sorted(rows)]
 
 
 def _numbers(numbers: list[str]) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from ckpttool.adapter import (
     RefusedError,
@@ -12,9 +14,9 @@ from ckpttool.adapter import (
     Source,
     Tensor,
     UnsupportedError,
+    View,
     check_shape,
     dtypes,
-    expect,
     faults,
     limits,
     stored,
@@ -38,33 +40,36 @@ _CODES = {
 _DTYPES = {code: dtypes.BY_NAME[name] for name, code in _CODES.items()}
 
 
-def _reject_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = dict(pairs)
-    if len(entries) != len(pairs):
-        raise ValueError("a name occurs twice")
-    return entries
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+_MEMBERS, _ENTRY = msgspec.json.Decoder(dict[str, msgspec.Raw]), msgspec.json.Decoder(_Entry)
+_OFFSETS = re.compile(rb'"data_offsets"\s*:\s*\[')
+
+
+def _header(source: Source, length: int) -> tuple[dict[str, _Entry], dict[str, str]]:
+    text, name = source.read(8, length, "its header"), None
+    try:
+        members, entries = _MEMBERS.decode(text), {}
+        metadata = msgspec.json.decode(members.pop("__metadata__", b"null"), type=dict[str, Any] | None)
+        for name, member in members.items():
+            entries[name] = _ENTRY.decode(member)
+    except (ValueError, RecursionError) as error:
+        raise faults.MALFORMED.error(f"its header is not valid: {error}", file=source, tensor=name) from None
+    if len(_OFFSETS.findall(text)) > len(entries):
+        raise faults.MALFORMED.error("its header is not valid: a name occurs twice", file=source)
+    return entries, metadata or {}
 
 
 def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors in the header's order, and the metadata."""
     length = int.from_bytes(source.read(0, 8, "its header"), "little")
-    limits.check(length, _MAX_HEADER_BYTES, "the header's size", source)
-    try:
-        header = json.loads(source.read(8, length, "its header").decode(), object_pairs_hook=_reject_duplicate_keys)
-    except (ValueError, RecursionError) as error:
-        raise faults.MALFORMED.error(f"its header is not valid: {error}", file=source) from None
-    metadata = expect(header, {"__metadata__?": dict}, "header", source).pop("__metadata__", None) or {}
-    entries: dict[str, Any] = {}
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": code, "shape": list(shape), "data_offsets": [int(start), int(stop)]}:
-                entries[name] = code, shape, start, stop
-            case _:
-                message = f"its header is not valid: expected a dtype, a shape and two offsets, found {entry!r:.80}"
-                raise faults.MALFORMED.error(message, file=source, tensor=name)
-    ranges = sorted((start, stop, name) for name, (_, _, start, stop) in entries.items())
+    entries, metadata = _header(source, limits.check(length, _MAX_HEADER_BYTES, "the header's size", source))
     body, position = 8 + length, 0
-    for start, stop, name in ranges:
+    for (start, stop), name in sorted((entry.data_offsets, name) for name, entry in entries.items()):
         if start != position or stop < start:
             message = f"its data is at {start:,} to {stop:,}, but the tensor before it ends at {position:,}"
             raise faults.MALFORMED.error(message, file=source, tensor=name)
@@ -74,19 +79,31 @@ def load(source: Source) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise faults.MALFORMED.error(
             f"the file has {source.size:,} bytes but its header accounts for {body + position:,}", file=source
         )
-    tensors = {}
-    for name, (code, shape, start, stop) in entries.items():
-        if code in ("F6_E2M3", "F6_E3M2"):
-            raise UnsupportedError(f"the dtype {code} cannot be read", file=source, tensor=name)
-        if not isinstance(code, str) or code not in _DTYPES:
-            raise faults.MALFORMED.error(f"its dtype {code!r} is unknown", file=source, tensor=name)
-        if code == "F4" and check_shape(shape, name, source):
-            shape[-1] //= 2
-        tensors[name] = stored(source, body + start, _DTYPES[code], shape, name=name)
-        if tensors[name].nbytes != stop - start:
-            message = f"{code} {shape} takes {tensors[name].nbytes:,} bytes, but it has {stop - start:,}"
-            raise faults.MALFORMED.error(message, file=source, tensor=name)
+    tensors: dict[str, Tensor] = {}
+    # Most tensors are like an earlier one, which was checked, but for their place.
+    checked: dict[tuple[str, tuple[int, ...], int], Any] = {}
+    for name, entry in entries.items():
+        start, stop = entry.data_offsets
+        if start < stop and (like := checked.get((entry.dtype, entry.shape, stop - start))):
+            tensors[name] = View(source, body + start, like.dtype, like.shape, like.strides)
+        else:
+            tensors[name] = checked[entry.dtype, entry.shape, stop - start] = _tensor(source, body, name, entry)
     return tensors, metadata
+
+
+def _tensor(source: Source, body: int, name: str, entry: _Entry) -> Tensor:
+    code, shape, (start, stop) = entry.dtype, list(entry.shape), entry.data_offsets
+    if code in ("F6_E2M3", "F6_E3M2"):
+        raise UnsupportedError(f"the dtype {code} cannot be read", file=source, tensor=name)
+    if code not in _DTYPES:
+        raise faults.MALFORMED.error(f"its dtype {code!r} is unknown", file=source, tensor=name)
+    if code == "F4" and check_shape(shape, name, source):
+        shape[-1] //= 2
+    tensor = stored(source, body + start, _DTYPES[code], shape, name=name)
+    if tensor.nbytes != stop - start:
+        message = f"{code} {shape} takes {tensor.nbytes:,} bytes, but it has {stop - start:,}"
+        raise faults.MALFORMED.error(message, file=source, tensor=name)
+    return tensor
 
 
 def save(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Segment]:
@@ -99,14 +116,16 @@ def save(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = Non
                 f"safetensors {problem}", tensor=name, remedy="Leave it out with --exclude, or write torch or raw."
             )
         code = _CODES[tensor.dtype.name]
-        header[name] = {
-            "dtype": code,
-            "shape": [*tensor.shape[:-1], tensor.shape[-1] * 2] if code == "F4" else tensor.shape,
-        }
+        header[name] = _Entry(
+            code, (*tensor.shape[:-1], tensor.shape[-1] * 2) if code == "F4" else tensor.shape, (0, 0)
+        )
     order, offset = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize), 0
     for name in order:
-        header[name]["data_offsets"] = [offset, offset := offset + tensors[name].nbytes]
-    text = json.dumps(header, separators=(",", ":")).encode()
+        header[name].data_offsets = (offset, offset := offset + tensors[name].nbytes)
+    try:
+        text = msgspec.json.encode(header)
+    except UnicodeError as error:
+        raise RefusedError(f"a name is not valid text: {error}", remedy="Change it with --rename.") from None
     # Page-aligned data is written faster; a small file is not worth the padding.
     text += b" " * (-(8 + len(text)) % (4096 if offset > 1 << 24 else 8))
     if len(text) > _MAX_HEADER_BYTES:

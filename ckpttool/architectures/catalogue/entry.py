@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
-NUMBER = re.compile(r"(?:(?<![^.])|(?<=\.expert_))[0-9]{1,9}(?![^.])")
-"""A place in a list of modules, within a tensor's name."""
+NUMBER = re.compile(r"[0-9](?:(?<![^.].)|(?<=\.expert_.))[0-9]{0,8}(?![^.])")
+"""A place in a list of modules, within a tensor's name. Starting with the digit makes the search much faster."""
 
 Condition = tuple[str, bool]
 """A config key, by its dotted path, and whether it must be set or unset."""
@@ -71,8 +73,9 @@ class Entry(TypedDict):
     synonyms: dict[str, list[str]]
 
 
+@lru_cache(maxsize=1 << 18)
 def template_of(name: str) -> str:
-    return NUMBER.sub("#", name)
+    return sys.intern(NUMBER.sub("#", name))
 
 
 def nodes_of(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:

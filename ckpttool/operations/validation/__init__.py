@@ -174,12 +174,13 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
 
 
 def _value_findings(opened: Opened, checks: list[Check], resources: Resources) -> Iterator[Finding]:
+    from .screening import plainly_sound
     from .values import ValueScan
 
     checkpoint = opened.checkpoint
     with faults.attribute_errors(opened.path):
         checks = [*checks, *opened.adapter.integrity(checkpoint)]
-        scan = ValueScan(checkpoint)
+        scan = ValueScan(checkpoint, plainly_sound(checkpoint, resources))
         results = run([*scan.jobs, *(check.job for check in checks)], resources, checkpoint.checksums)
     yield from checksum_findings(checkpoint, results.corrupt)
     yield from collect_findings(checks, results.values[len(scan.jobs) :])

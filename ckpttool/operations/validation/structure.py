@@ -5,8 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import PurePath
+from weakref import WeakKeyDictionary
 
+from ...architectures.catalogue.entry import template_of
 from ...architectures.families import HF, find_family
 from ...architectures.loading import Fit, best_fit, may_be_empty
 from ...architectures.recognition import Architecture, candidates, contradictions, recognise
@@ -23,6 +26,7 @@ from ...tensors.build import file_of
 from ...text import shorten
 from . import rules
 
+_FITS: WeakKeyDictionary[Checkpoint, Fit | None] = WeakKeyDictionary()
 _EXPERT = re.compile(r"experts\.([0-9]{1,9})\.")
 
 
@@ -42,6 +46,12 @@ def structure_findings(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
 
 
 def catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
+    if checkpoint not in _FITS:
+        _FITS[checkpoint] = _catalogue_fit(checkpoint, adapter)
+    return _FITS[checkpoint]
+
+
+def _catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
     """A model folder must fit its config. Elsewhere a script may have put the model inside one of its own."""
     if "model_type" not in checkpoint.config or checkpoint.naming or checkpoint.packed:
         return None
@@ -116,8 +126,9 @@ def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     stem, names = architecture.roles["mlp_output"].name.partition("{layer}")[0], checkpoint.with_aliases()
     layers: dict[int, list[str]] = defaultdict(list)
+    is_derived = cache(architecture.family.is_derived)
     for match in map(re.compile(re.escape(stem) + r"([0-9]{1,9})(\..+)").fullmatch, names):
-        if match and not architecture.family.is_derived(match[0]):
+        if match and not is_derived(template_of(match[0])):
             layers[int(match[1])].append(match[2])
     if not layers:
         return

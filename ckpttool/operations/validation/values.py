@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -54,13 +54,16 @@ class _Parameter(NamedTuple):
 class ValueScan:
     """Run `jobs`, and give their results to `findings`."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, sound: Collection[str] = ()) -> None:
+        """`sound` names weights that need no scan."""
         self._checkpoint = checkpoint
         self._settings = {optimizer: optimizer.settings_of() for optimizer in checkpoint.optimizers}
         self._counters: list[_Member] = []
         sets: dict[tuple[str, Shape], list[_Member]] = defaultdict(list)
         for name, member in _members(checkpoint):
             tensor = member.tensor
+            if name in sound and tensor is checkpoint.weights[name]:
+                continue
             if member.slot == "step" and tensor.numel == 1 and tensor.dtype.kind in ("float", "int", "uint"):
                 self._counters.append(member)
             elif tensor.numel and tensor.dtype.kind in ("float", "complex"):

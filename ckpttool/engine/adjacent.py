@@ -1,0 +1,61 @@
+"""Small tensors that lie end to end in a file, taken as one. A job costs more than moving a few kilobytes does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..tensors.dtypes import DType
+from ..tensors.tensor import Tensor, View
+
+_SMALL, _LONGEST_RUN = 1 << 18, 1 << 22
+
+
+class Run(NamedTuple):
+    start: int
+    stop: int
+    joined: list[Tensor]
+    """For each place in the rows `start` to `stop`, their tensors as one flat one."""
+
+
+def runs(rows: Iterable[Sequence[object]]) -> Iterator[Run]:
+    """The stretches of two or more rows in which each tensor goes on where that of the row before ends."""
+    sizes: dict[tuple[DType, tuple[int, ...], tuple[int, ...]], int] = {}
+
+    def size_of(item: object) -> int:
+        """0 unless it is a small, plain range of bytes."""
+        if type(item) is not View or item.big_endian:
+            return 0
+        if (size := sizes.get(key := (item.dtype, item.shape, item.strides))) is None:
+            size = sizes[key] = item.nbytes if item.nbytes <= _SMALL and item.is_contiguous else 0
+        return size
+
+    start, first, ends = 0, list[View](), list[int]()
+    for number, row in enumerate([*rows, ()]):
+        goes_on = bool(first) and len(row) == len(first) and ends[0] - first[0].offset < _LONGEST_RUN
+        later: list[int] = []
+        for place, view in enumerate(row):
+            if not (size := size_of(view)):
+                goes_on, later = False, []
+                break
+            assert isinstance(view, View)
+            later.append(view.offset + size)
+            goes_on = (
+                goes_on
+                and view.offset == ends[place]
+                and view.source is first[place].source
+                and view.dtype is first[place].dtype
+            )
+        if not goes_on:
+            if number - start > 1:
+                lengths = ((end - view.offset) // view.dtype.itemsize for view, end in zip(first, ends, strict=True))
+                yield Run(
+                    start,
+                    number,
+                    [
+                        View(v.source, v.offset, v.dtype, (n,), (v.dtype.itemsize,))
+                        for v, n in zip(first, lengths, strict=True)
+                    ],
+                )
+            start, first = number, [view for view in row if isinstance(view, View)] if later else []
+        ends = later
