@@ -44,10 +44,28 @@ def plain_shape(height: int, width: int) -> tuple[int, ...]:
     return (height,) if width == 1 else (height, width)
 
 
+def layers_of(model: ModelFile, source: Source) -> list[Layer]:
+    """In execution order, or none if the records are not understood."""
+    data = source.read(model.layer_bytes.start, len(model.layer_bytes))
+    return _layers(data, model, in_place_flag=True) or _layers(data, model, in_place_flag=False)
+
+
+def has_local_statistics(layers: list[Layer]) -> bool:
+    """Whether a batch norm takes its statistics from a group of ranks, and not from the whole mini-batch."""
+    tails = (layer.tail for layer in layers if layer.kind == "batch_normalization_layer")
+    # The group's size ends the record, but for a flag in newer versions.
+    return any(int.from_bytes(tail[: len(tail) // 2 * 2][-4:], "little", signed=True) > 0 for tail in tails)
+
+
+def has_unbiased_variance(layers: list[Layer]) -> bool:
+    """Whether a batch norm trains with Bessel's correction. Only newer versions have a flag to turn it off."""
+    tails = (layer.tail for layer in layers if layer.kind == "batch_normalization_layer")
+    return any(len(tail) % 2 == 0 or tail[-1] for tail in tails)
+
+
 def links_of(model: ModelFile, source: Source) -> list[TensorMapping]:
     """A mapping for each weights record, in layer order. Weights of unknown layers keep their name and shape."""
-    data = source.read(model.layer_bytes.start, len(model.layer_bytes))
-    layers = _layers(data, model, in_place_flag=True) or _layers(data, model, in_place_flag=False)
+    layers = layers_of(model, source)
     links: dict[str, TensorMapping] = {}
     for key, (layer, edges) in enumerate(zip(layers, model.edges, strict=False), 1):
         owned = [model.weights[index] for index in edges.weights]
@@ -66,7 +84,7 @@ def links_of(model: ModelFile, source: Source) -> list[TensorMapping]:
     return list(links.values())
 
 
-def _sizes(cursor: Cursor) -> list[int]:
+def read_sizes(cursor: Cursor) -> list[int]:
     count = cursor.integer("<Q")
     if count > _MAX_ITEMS:
         raise cursor.fault("a list is too long")
@@ -77,7 +95,7 @@ def _header(cursor: Cursor, in_place_flag: bool) -> tuple[str, list[list[int]]] 
     try:
         parents, children, frozen = cursor.numbers("<iiB")
         name, count = read_string(cursor), cursor.integer("<Q")
-        outputs = [_sizes(cursor) for _ in range(count)] if count <= _MAX_ITEMS else None
+        outputs = [read_sizes(cursor) for _ in range(count)] if count <= _MAX_ITEMS else None
         in_place = cursor.take(1)[0] if in_place_flag else 0
         hint_type = cursor.integer("<I")
         hint = cursor.integer("<I") if hint_type else 0
@@ -113,8 +131,17 @@ def _layers(data: bytes, model: ModelFile, in_place_flag: bool) -> list[Layer]:
     for key, ((_, tail, name, outputs), (stop, *_)) in enumerate(pairwise(records), 1):
         if tail > stop:
             return []
-        layers.append(Layer(kinds.get(model.layer_types[key], ""), name, outputs, data[tail:stop]))
+        layer = Layer(kinds.get(model.layer_types[key], ""), name, outputs, data[tail:stop])
+        layers.append(_as_operator(layer, kinds) if layer.kind == "OperatorLayer" else layer)
     return layers
+
+
+def _as_operator(layer: Layer, kinds: dict[int, str]) -> Layer:
+    """A layer of one operator, with that operator's kind and fields."""
+    count, number, length = (int.from_bytes(layer.tail[a:b], "little") for a, b in ((0, 8), (8, 12), (12, 20)))
+    if count != 1 or number & ~NEW not in kinds:
+        return layer
+    return layer._replace(kind=kinds[number & ~NEW], tail=layer.tail[21 + length if number & NEW else 13 :])
 
 
 def _roles(layer: Layer, inputs: list[int], owned: list[Weights]) -> Iterator[_Role]:
@@ -145,7 +172,7 @@ def _convolution(layer: Layer, channels_in: int) -> Iterator[_Role]:
     transposed = layer.kind.startswith("de")
     for factor_bytes in (4, 8, 2):
         cursor = Cursor(MemorySource(layer.tail))
-        channels_out, (kernel, *_) = cursor.integer("<i"), [_sizes(cursor) for _ in range(4)]
+        channels_out, (kernel, *_) = cursor.integer("<i"), [read_sizes(cursor) for _ in range(4)]
         groups = cursor.integer("<i")
         rest = len(layer.tail) - cursor.position - factor_bytes
         if rest == 0 or (transposed and rest == 8 + 4 * len(kernel)):

@@ -1,4 +1,7 @@
-"""A model that the checkpoint stores as a chain of layers, in `config["layers"]`."""
+"""A model that the checkpoint stores as a list of layers, in `config["layers"]`.
+
+Each takes the output of the one before it, or of those whose indices are its `inputs`, where -1 is the model's input.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from .task import SUPPLY_MODEL, Arrays, Batch, Task, wrap_errors
 
 _SEQUENCE_LENGTH = 8
 _LARGEST_SIDE = 256
+_FUNCTIONS = {"Select": torch.select, "Add": lambda *terms: sum(terms)}
 
 
 class _Chain(torch.nn.Module):  # type: ignore[misc]
@@ -24,10 +28,11 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, layers: list[Mapping[str, Any]]) -> None:
         super().__init__()
         self._steps: list[Any] = []
+        self._inputs = [layer.get("inputs", [index - 1]) for index, layer in enumerate(layers)]
         for layer in layers:
             kind, arguments = layer["type"], layer.get("args", {})
-            if kind == "Select":
-                self._steps.append(partial(torch.select, **arguments))
+            if kind in _FUNCTIONS:
+                self._steps.append(partial(_FUNCTIONS[kind], **arguments))
                 continue
             build = getattr(torch.nn, kind, None)
             if not (isinstance(build, type) and issubclass(build, torch.nn.Module)):
@@ -40,15 +45,17 @@ class _Chain(torch.nn.Module):  # type: ignore[misc]
             self._modules[name] = module
 
     def forward(self, x: Any) -> Any:
-        for step in self._steps:
-            x = step(x)
-            x = x[0] if isinstance(x, tuple) else x
+        outputs = {-1: x}
+        for index, (step, inputs) in enumerate(zip(self._steps, self._inputs, strict=True)):
+            x = step(*(outputs[source] for source in inputs))
+            x = outputs[index] = x[0] if isinstance(x, tuple) else x
         return x
 
 
 class LayerTask(Task):
     def __init__(self, checkpoint: Checkpoint, report: Report) -> None:
-        self.config, self.facts, self.report = checkpoint.config, checkpoint.facts, report
+        self.config, self.report = checkpoint.config, report
+        self.input_shape = checkpoint.facts.get("input_shape") or self.config.get("input_shape")
         self.layers = self.config["layers"]
         with wrap_errors("building the stored layers"):
             self.model = _Chain(self.layers)
@@ -80,9 +87,9 @@ class LayerTask(Task):
     def loss(self, batch: Batch) -> Any:
         output, target = self.model(batch[0]), batch[1]
         if target.is_floating_point():
-            self.report.add("assumed", "the loss, which is not stored, is the mean squared error")
+            self.report.add("assumed", "the loss is the mean squared error")
             return functional.mse_loss(output, target.reshape(output.shape))
-        self.report.add("assumed", "the loss, which is not stored, is the negative log-likelihood of the class")
+        self.report.add("assumed", "the loss is the negative log-likelihood of the class")
         if self.last != "LogSoftmax":
             output = output.log() if self.last == "Softmax" else output.log_softmax(-1)
         return functional.nll_loss(output.flatten(0, -2), target.flatten())
@@ -104,14 +111,14 @@ class LayerTask(Task):
             except (RuntimeError, ValueError, IndexError):
                 continue
             if len(output) == 2:
-                if "input_shape" not in self.facts:
+                if not self.input_shape:
                     self.report.add("assumed", f"a row has the shape {list(shape)}; --assume input_shape=[...] sets it")
                 return shape, tuple(output.shape[1:])
         raise missing_fact("input_shape", "in a form that the layers accept, such as [3,32,32], to make up data")
 
     def _candidates(self) -> Iterator[tuple[int, ...]]:
-        if "input_shape" in self.facts:
-            yield tuple(self.facts["input_shape"])
+        if self.input_shape:
+            yield tuple(self.input_shape)
             return
         sides = range(1, _LARGEST_SIDE + 1)
         for layer in self.layers:
