@@ -198,6 +198,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """The model was changed after it was read, so where `native` describes it, `config` is right."""
     missing_optimizer: str | None = None
     """The path of optimizer state that the run had, but that was deleted."""
+    widened: frozenset[str] = frozenset()
+    """The weights that its format gives in float32 whatever the model's type, which is then no difference."""
     files_are_rebuilt: bool = False
     """The format stores what `files` mean and not their bytes, so they differ from the ones that it was made from."""
     is_numbered_freely: bool = False

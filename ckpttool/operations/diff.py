@@ -122,7 +122,8 @@ def compare(
         if x.shape != y.shape:
             structure.append(Difference("shape", key, f"shape {list(x.shape)} against {list(y.shape)}"))
             continue
-        if x.dtype != y.dtype:
+        name = key.removeprefix("model/")
+        if x.dtype != y.dtype and (name in a.widened) == (name in b.widened):
             recast.append(Difference("dtype", key, f"dtype {x.dtype} against {y.dtype}"))
         pairs[key] = (x, y)
     if recast and (atol or rtol):

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, WriteRequest
+from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, Rule, WriteRequest
 
 MAGIC, NAMING = b"GGUF", "gguf"
+UNKNOWN_TOKENIZER = Rule(
+    "gguf-tokenizer",
+    "note",
+    "The tokenizer cannot be rebuilt as files for transformers.",
+    "--config with the original model's folder brings them.",
+)
 
 
 class Gguf(Format):
@@ -34,3 +40,6 @@ class Gguf(Format):
         from .writing import model_file
 
         return [model_file(checkpoint, request)]
+
+    def rules(self) -> list[Rule]:
+        return [UNKNOWN_TOKENIZER]

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 
 PLAIN = {0: "float32", 1: "float16", 30: "bfloat16", 28: "float64", 24: "int8", 25: "int16", 26: "int32", 27: "int64"}
 Q8_0, Q8_0_VALUES, _Q8_0_BYTES = 8, 32, 34
+_PRECISE = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "token_types.weight")
+
+
+def stays_float32(name: str, shape: Sequence[int]) -> bool:
+    """llama.cpp takes vectors, routers and a few other tensors in no other type."""
+    return len(shape) < 2 or not name.endswith(".weight") or name.endswith(_PRECISE)
 
 
 class Stored(NamedTuple):

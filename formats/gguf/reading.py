@@ -26,10 +26,10 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import Family, naming_moves, recognise, shipped_families, translate
 
-from . import NAMING, rotary, settings
-from .blocks import PLAIN, Stored, describe
+from . import NAMING, UNKNOWN_TOKENIZER, rotary, settings
+from .blocks import PLAIN, Stored, describe, stays_float32
 from .container import Contents, load
-from .tokenizer_reading import special_ids, tokenizer_files
+from .tokenizer_reading import PREFIX, special_ids, tokenizer_files
 
 _PART = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)")
 _SPLIT = {"split.no?": int, "split.count?": int, "split.tensors.count?": int, f"{settings.ARCHITECTURE}?": str}
@@ -45,14 +45,26 @@ def read_model(path: Location) -> Checkpoint:
         checkpoint, origins = _in_hf_names(checkpoint, metadata)
     except (RefusedError, UnsupportedError, UsageError) as error:
         checkpoint.details["names"] = f"GGUF's own: {error.message}"
+    widened = set()
     for name, (origin, part, parts) in origins.items():
         if tensors[origin].kind not in PLAIN:
             checkpoint.packed[name] = packed_form(origin, tensors[origin], part, parts)
+        if tensors[origin].kind not in PLAIN or (
+            tensors[origin].kind == 0 and stays_float32(origin, tensors[origin].shape)
+        ):
+            widened.add(name)
+    checkpoint.widened = frozenset(widened)
     checkpoint.files = {name: from_bytes(data) for name, data in tokenizer_files(metadata).items()}
     checkpoint.files_are_rebuilt = True
+    tokens = metadata.get(f"{PREFIX}tokens") or ()
+    if tokens and not checkpoint.files:
+        kind = "/".join(str(metadata.get(PREFIX + key)) for key in ("model", "pre"))
+        message = f"its tokenizer is of the kind {kind}, which only another GGUF keeps"
+        checkpoint.findings.append(UNKNOWN_TOKENIZER.finding(message, file=path))
     kept = {key: value for key, value in encoded.items() if not key.startswith("split.")}
     checkpoint.native[NAMING] = {
         "metadata": kept,
+        "tokens": len(tokens),
         "files": dict(checkpoint.files),
         "keeps_names": bool(checkpoint.naming),
     }

@@ -28,14 +28,12 @@ from ckpttool.adapter import (
 from ckpttool.architectures import complete_config, implied_ties, is_quantized, naming_moves, recognise, translate
 
 from . import NAMING, settings
-from .blocks import PLAIN, Q8_0, Q8_0_VALUES, Stored, quantize_q8_0
+from .blocks import PLAIN, Q8_0, Q8_0_VALUES, Stored, quantize_q8_0, stays_float32
 from .container import ALIGNMENT, encode, save
 from .reading import packed_form
 from .tokenizer_writing import tokenizer_keys
 
 _FILE_TYPE, _FILE_TYPES = "general.file_type", {0: 0, 1: 1, Q8_0: 7, 30: 32}
-_PRECISE = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", "token_types.weight")
-"""Matrices that llama.cpp needs in float32."""
 _LONGEST_NAME, _MOST_AXES = 63, 4
 
 
@@ -47,6 +45,9 @@ def in_gguf_names(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     if is_quantized(checkpoint.config) or (packed and "quantize" in request.options):
         raise RefusedError("it is already quantized", file=checkpoint.path, remedy="Pass --dequantize too.")
     if checkpoint.naming == NAMING and NAMING in checkpoint.native:
+        if "quantize" in request.options:
+            message = "it is not known which tensors of this architecture may be quantized"
+            raise UnsupportedError(message, file=checkpoint.path, remedy="Run `llama-quantize IN OUT Q8_0`.")
         return checkpoint
     if "adapter_config.json" in checkpoint.files or any(".lora_" in name for name in checkpoint.weights):
         raise RefusedError("it holds a LoRA adapter", file=checkpoint.path, remedy="Pass --merge-lora.")
@@ -107,7 +108,9 @@ def model_file(checkpoint: Checkpoint, request: WriteRequest) -> OutputFile:
         config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
         ours = {settings.ARCHITECTURE: architecture, **{f"{architecture}.{key}": value for key, value in keys.items()}}
         ours[settings.CONFIG] = json.dumps(config, sort_keys=True)
-        has_tokenizer = native and _same_files(native["files"], checkpoint.files)
+        has_tokenizer = native.get("tokens") == found.sizes["vocabulary_rows"] and _same_files(
+            native["files"], checkpoint.files
+        )
         if not has_tokenizer:
             ours |= tokenizer_keys(checkpoint, found.sizes["vocabulary_rows"], report)
         stale = (f"{architecture}.", *(() if has_tokenizer else ("tokenizer.",)))
@@ -138,7 +141,7 @@ def _typed(weights: Mapping[str, Tensor], packed: Mapping[str, Packed], request:
     for name, tensor in weights.items():
         if len(name.encode()) > _LONGEST_NAME or tensor.ndim > _MOST_AXES:
             raise UnsupportedError(f"GGUF allows {_LONGEST_NAME} bytes in a name, and {_MOST_AXES} axes", tensor=name)
-        is_matrix = tensor.ndim > 1 and name.endswith(".weight") and not name.endswith(_PRECISE)
+        is_matrix = not stays_float32(name, tensor.shape)
         quantizes = is_matrix and tensor.dtype.is_float and "quantize" in request.options
         if name in packed:
             tensors[name] = _stored_form(packed[name])

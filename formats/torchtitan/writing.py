@@ -49,7 +49,10 @@ def for_torchtitan(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     if release != own and (asked or not is_ours):
         checkpoint = _in_names_of(checkpoint, str(release), request.report)
     others = {name: data for name, data in checkpoint.native.items() if name != NATIVE}
-    checkpoint = for_pytorch(replace(checkpoint, native=others, naming=None), request)
+    if checkpoint.trainer.rng:
+        request.report.add("dropped", "RNG state, which torchtitan does not store")
+    trainer = replace(checkpoint.trainer, rng=[])
+    checkpoint = for_pytorch(replace(checkpoint, native=others, naming=None, trainer=trainer), request)
     state: dict[str, Any] = {}
     if checkpoint.optimizers:
         checkpoint = replace(checkpoint, optimizers=[_one_optimizer(checkpoint, str(release), request.report)])
@@ -138,6 +141,9 @@ def _training_state(
     step = adam_step(optimizer, None, "torchtitan") if trainer.step is None else trainer.step
     position = to_number((trainer.scheduler or {}).get("last_epoch", step))
     scheduler = scheduler_state(optimizer, position) if release == RELEASES[0] else {"last_epoch": position}
+    known = ("optimizer", "lr_scheduler", "train_state", "dataloader")
+    if others := [key for key, value in stored.items() if key not in known and not isinstance(value, Ref)]:
+        report.lose(f"{shorten(others)} cannot follow the weights to their new names")
     if "train_state" not in stored:
         report.add("made up", "0 for the tokens seen, which torchtitan only logs")
         report.add("note", "torchtitan takes the learning rate's schedule from its own config, which must match")
@@ -148,5 +154,9 @@ def _training_state(
     }
     if same_release and "dataloader" in stored:
         return {**state, "dataloader": stored["dataloader"]}
-    report.add("dropped", "the data loader's position: resume with dataloader in the checkpoint's exclude_from_loading")
+    advice = "the resume needs --checkpoint.exclude_from_loading dataloader, and starts the data afresh"
+    if "dataloader" in stored:
+        report.lose(f"the data loader's state is that of another release than {release}: {advice}")
+    else:
+        report.add("note", f"there is no state for torchtitan's data loader: {advice}")
     return state

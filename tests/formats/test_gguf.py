@@ -214,6 +214,41 @@ def test_a_model_that_no_family_accounts_for_keeps_its_names(tmp_path, old, new)
     assert (tmp_path / "again.gguf").read_bytes() == file.read_bytes()
 
 
+def test_norms_in_float32_are_no_difference_from_a_narrow_source(tmp_path):
+    run("convert", folder := model_folder(tmp_path / "hf", "mixtral"), tmp_path / "narrow", "--dtype", "bf16")
+    run("convert", tmp_path / "narrow", tmp_path / "model.gguf")
+    run("diff", tmp_path / "narrow", tmp_path / "model.gguf")
+    run("diff", folder, tmp_path / "model.gguf", status=1)
+
+
+def test_a_tokenizer_that_cannot_be_rebuilt_is_reported_and_kept_in_gguf(tmp_path):
+    (file := tmp_path / "model.gguf").write_bytes((SAMPLES / "llama.gguf").read_bytes().replace(b"smollm", b"future"))
+    assert "gpt2/future" in run("convert", file, tmp_path / "hf").text
+    run("convert", file, tmp_path / "again.gguf")
+    assert (tmp_path / "again.gguf").read_bytes() == file.read_bytes()
+
+
+@pytest.mark.oracle
+@pytest.mark.network
+@needs_llama_cpp
+def test_a_real_lora_run_goes_to_llama_cpp_in_one_command(tmp_path):
+    import peft
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
+    ids = tokenizer(TEXT).input_ids
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=2, learning_rate=2e-3, report_to=[], use_cpu=True)
+    data = [{"input_ids": ids[:8], "labels": ids[:8]}]
+    transformers.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()
+    run("convert", tmp_path / "checkpoint-2", tmp_path / "out.gguf", "--merge-lora", "--dtype", "f32", "--no-sync")
+    found_ids, found = llama_cpp(tmp_path / "out.gguf", tmp_path)
+    (tmp_path / "out.gguf").unlink()
+    assert found_ids == ids
+    assert np.abs(found - model.eval()(torch.tensor([ids])).logits[0, -1].detach().numpy()).max() < 1e-3
+
+
 def test_a_huge_count_is_not_believed(tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0) + bytes(64))
     assert "truncated" in run("validate", tmp_path / "bad.gguf", status=1).text

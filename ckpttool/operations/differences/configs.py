@@ -41,7 +41,8 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
         name, is_shared = key.rpartition(".")[2], x is not None and y is not None
         if (name == "dtype" and any_dtype) or (key in _CHOSEN_BY_FRAMEWORK and a.naming != b.naming):
             continue
-        is_rope = key.startswith("rope_") and (has_rope or is_whole)
+        is_switched_off = key == name and (x is False or y is False)
+        is_rope = key.startswith("rope_") and ((has_rope and not is_switched_off) or is_whole)
         if is_shared or is_rope or (is_whole and not weights_only and name not in _SHOWN_BY_WEIGHTS):
             outcome.add("config", f"config {key}", against(x, y))
         elif name not in _SHOWN_BY_WEIGHTS:
