@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -52,7 +52,7 @@ class ModelClass:
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
-        return dict(nodes_of(self.entry["root"]))
+        return _tables(_Same(self.entry)).nodes
 
     def tensor(self, name: str) -> Node | None:
         """The tensor that has this name in memory."""
@@ -78,15 +78,10 @@ class ModelClass:
 
     @cached_property
     def _rows(self) -> tuple[_Rows, _Rows]:
-        by_live: _Rows = defaultdict(list)
-        by_saved: _Rows = defaultdict(list)
-        for row in map(SavedAs._make, self.entry["saved"]):
-            for rows, name in ((by_live, row.live), *((by_saved, name) for name in row.saved)):
-                rows[template_of(name).replace("*", "#")].append((_MARK.findall(name), row))
-        return by_live, by_saved
+        return _tables(_Same(self.entry)).rows
 
     def parts(self) -> list[tuple[str, tuple[str, str, str]]]:
-        return [(prefix, node["part"]) for prefix, node in self.nodes.items() if prefix and "part" in node]
+        return _tables(_Same(self.entry)).parts
 
     def with_part(self, prefix: str, path: str, inner: Entry) -> ModelClass:
         """With another model under `prefix`, whose config lies at `path`."""
@@ -121,6 +116,34 @@ class ModelClass:
 
 _Rows = dict[str, list[tuple[list[str], SavedAs]]]
 _MARK = re.compile(rf"[#*]|{NUMBER.pattern}")
+
+
+class _Same(NamedTuple):
+    """An entry as a key. The store gives the same object each time."""
+
+    entry: Entry
+
+    def __hash__(self) -> int:
+        return id(self.entry)
+
+
+class _Tables(NamedTuple):
+    nodes: dict[str, Node]
+    parts: list[tuple[str, tuple[str, str, str]]]
+    rows: tuple[_Rows, _Rows]
+    """By live name, and by saved name."""
+
+
+@lru_cache(maxsize=512)
+def _tables(key: _Same) -> _Tables:
+    nodes = dict(nodes_of(key.entry["root"]))
+    by_live: _Rows = defaultdict(list)
+    by_saved: _Rows = defaultdict(list)
+    for row in map(SavedAs._make, key.entry["saved"]):
+        for rows, name in ((by_live, row.live), *((by_saved, name) for name in row.saved)):
+            rows[template_of(name).replace("*", "#")].append((_MARK.findall(name), row))
+    parts = [(prefix, node["part"]) for prefix, node in nodes.items() if prefix and "part" in node]
+    return _Tables(nodes, parts, (by_live, by_saved))
 
 
 def _apply(rows: _Rows, name: str) -> Iterator[Conversion]:
