@@ -101,7 +101,8 @@ class Architecture:
     def misfit(self) -> tuple[int, ...]:
         """Least for the family with a place for most tensors, then with fewest modules absent, then with most proof."""
         absent = sum(self._example(m) is None for m in self.mappings if not m.module.optional)
-        return len(self.unexpected()), absent, -sum(bool(m.module.length) for m in self.mappings)
+        is_shared = self.naming != HF and self.family.namings[self.naming].needs_model_type
+        return len(self.unexpected()), absent, is_shared, -sum(bool(m.module.length) for m in self.mappings)
 
     def may_be_guessed(self, has_type: bool) -> bool:
         """Whether the tensors alone may choose this family."""

@@ -70,7 +70,7 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     checkpoint = to_hf_names(checkpoint, found, report)
     if naming == HF:
         return checkpoint
-    _require_model_type(checkpoint, found.family, naming)
+    _require_model_type(checkpoint, found, naming)
     checkpoint = _apply_mappings(checkpoint, found.family, naming, report, from_hf=True)
     return replace(with_zero_buffers(checkpoint, found.family.namings[naming], report), naming=naming)
 
@@ -86,14 +86,14 @@ def _who_can(naming: str) -> str:
     return f"The model types that can are: {able}. --to safetensors keeps the names that the tensors have."
 
 
-def _require_model_type(checkpoint: Checkpoint, family: Family, naming: str) -> None:
+def _require_model_type(checkpoint: Checkpoint, found: Architecture, naming: str) -> None:
     """Many models borrow a family's names and arrange their elements otherwise, so the config has the last word."""
-    model_type = checkpoint.config.get("model_type")
+    model_type, family = checkpoint.config.get("model_type"), found.family
     if family.namings[naming].needs_model_type:
         checkpoint.fact("model_type", f"because several models have these {naming} names, and arrange them differently")
-    if foreign := [
-        name for glob in family.namings[naming].foreign for name in fnmatch.filter(checkpoint.weights, glob)
-    ]:
+    foreign = [name for glob in family.namings[naming].foreign for name in fnmatch.filter(checkpoint.weights, glob)]
+    # A variant may have a place for what its base does not.
+    if foreign and foreign[0] in found.unexpected():
         model_type = f"a model with {foreign[0]}"
     if model_type not in (None, family.model_type):
         raise UnsupportedError(
@@ -140,7 +140,7 @@ def to_hf_names(
         return _with_config_ties(
             rename_weights(checkpoint, lambda name: name if name.startswith(head) else base + name)
         )
-    _require_model_type(checkpoint, family, found.naming)
+    _require_model_type(checkpoint, found, found.naming)
     naming, config = family.namings[found.naming], dict(checkpoint.config)
     if differences := checkpoint.facts.get("computes_differently"):
         report.lose(f"the model uses {shorten(differences, 6)}, so the target would compute other results")

@@ -61,6 +61,9 @@ class NamesInMemory(Transform):
         if target.is_model_folder and is_adapter_alone(checkpoint.with_aliases()):
             # PEFT's loader puts the adapter's name back by itself.
             return rename_weights(checkpoint, saved_adapter_name)
+        # With nothing to resume, a plain file is a copy of the source's weights.
+        if target.loads != "live" and target.is_container and not (checkpoint.has_state or self.version):
+            return checkpoint
         is_published = not (checkpoint.naming or _is_from_memory(checkpoint) or checkpoint.format == target.name)
         if is_published:
             # From a container the loader picks what it needs. A framework's takes the whole state dict.
