@@ -5,6 +5,7 @@
 
 from . import faults, limits
 from .architectures.diffusers import is_diffusers
+from .checkpoint.change import Change
 from .checkpoint.checkpoint import (
     Checkpoint,
     Checksum,
@@ -17,14 +18,22 @@ from .checkpoint.checkpoint import (
     RuleKey,
     TrainerState,
 )
-from .checkpoint.facts import Facts
+from .checkpoint.facts import BETAS, Facts
 from .checkpoint.layout import Mesh
-from .checkpoint.optimizers import schedules
+from .checkpoint.optimizers import schedulers, schedules
 from .checkpoint.optimizers.adam import WEIGHTS_ONLY, Moments, adam_moments, has_trained_state
 from .checkpoint.optimizers.kinds import ADAMS, COMMON_SLOTS, KINDS, MASTER_SLOTS, MOMENTS, torch_switches
 from .checkpoint.optimizers.masters import with_masters_as_weights
 from .checkpoint.optimizers.settings import complete_groups, to_number
-from .checkpoint.optimizers.state import adam_step, in_torch_terms, merge_optimizers, sort_groups, zero_moments
+from .checkpoint.optimizers.state import (
+    adam_step,
+    in_torch_terms,
+    merge_optimizers,
+    sort_groups,
+    with_count,
+    with_extra_steps,
+    zero_moments,
+)
 from .checkpoint.rearrange import (
     Move,
     drop_weights,

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
+    from .checkpoint.change import Change
     from .checkpoint.checkpoint import Checkpoint, Layout
     from .engine.jobs import Check
     from .engine.location import Location
@@ -151,6 +152,14 @@ class Format:
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         """Changes before `lay_out` that add to `Checkpoint.replicas`, such as tying weights or cutting padding."""
         return checkpoint
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        """Finish a --set in this format's own data: the config, groups and trainer state already have the value.
+
+        None means that the format has no place for it. Raise `change.refusal` to give a better reason.
+        """
+        is_kept = self.is_container and (change.about == "optimizer" or change.key in ("step", "samples"))
+        return checkpoint if is_kept or change.about == "model" else None
 
     def written_layout(self, asked: Layout) -> Layout:
         """The degrees that the files get, where those differ from the ones asked for."""

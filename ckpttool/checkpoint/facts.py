@@ -80,9 +80,9 @@ FACTS = {
     "optimizer": Fact("optimizer", _NAME),
     "learning_rate": Fact("optimizer", _AMOUNT, ("lr",)),
     "weight_decay": Fact("optimizer", _AMOUNT),
-    "adam_beta1": Fact("optimizer", _BETA),
-    "adam_beta2": Fact("optimizer", _BETA),
-    "adam_epsilon": Fact("optimizer", _AMOUNT, ("eps", "adagrad_eps", "adadelta_eps", "rmsprop_eps")),
+    "adam_beta1": Fact("optimizer", _BETA, ("beta1",)),
+    "adam_beta2": Fact("optimizer", _BETA, ("beta2",)),
+    "adam_epsilon": Fact("optimizer", _AMOUNT, ("eps", "adam_eps", "adagrad_eps", "adadelta_eps", "rmsprop_eps")),
     "momentum": Fact("optimizer", _AMOUNT, ("sgd_momentum", "rmsprop_momentum")),
     "alpha": Fact("optimizer", _AMOUNT, ("rmsprop_alpha",)),
     "rho": Fact("optimizer", _AMOUNT, ("adadelta_rho",)),
@@ -92,7 +92,9 @@ FACTS = {
     **dict.fromkeys(("nesterov", "amsgrad", "centered", "maximize"), Fact("optimizer", _SWITCH)),
     **dict.fromkeys(("decoupled_weight_decay", "eps_before_correction"), Fact("optimizer", _SWITCH)),
     "loss_factor": Fact("optimizer", _POSITIVE),
-    "step": Fact("run", _INDEX),
+    "step": Fact("run", _INDEX, ("global_step", "global_steps", "iteration")),
+    "samples": Fact("run", _INDEX, ("data_position", "consumed_samples", "consumed_train_samples", "global_samples")),
+    "current_rate": Fact("run", _AMOUNT),
     "padded_vocab_size": Fact("run", COUNT, overrides=True),
     **dict.fromkeys(("vpp", "world_size", "grad_accum", "grid_height"), Fact("run", COUNT)),
     **dict.fromkeys(("global_batch_size", "train_batch_size", "mini_batch_size"), Fact("run", COUNT)),
@@ -114,7 +116,7 @@ def is_about_model(key: str) -> bool:
     return key not in NAMES or FACTS[NAMES[key]].about == "model"
 
 
-def check_facts(given: Mapping[str, Any]) -> dict[str, Any]:
+def check_facts(given: Mapping[str, Any], flag: str = "--assume") -> dict[str, Any]:
     """The values in their types, under the table's names. A config key keeps its spelling, which is its family's."""
     pairs = [(key, value) for key, value in given.items() if key != "betas"]
     if "betas" in given:
@@ -127,7 +129,7 @@ def check_facts(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in FACTS and value is not None:
             value = FACTS[name].type.convert(value)
             if not FACTS[name].type.accepts(value):
-                raise UsageError(f"{key} must be {FACTS[name].type.expected}, not {typed!r}", remedy="Check --assume.")
+                raise UsageError(f"{key} must be {FACTS[name].type.expected}, not {typed!r}", remedy=f"Check {flag}.")
         for other, earlier in checked.items():
             if NAMES.get(other) == name and earlier != value:
                 raise UsageError(f"{name} is given twice, as {earlier!r} and as {value!r}", remedy="Keep one.")

@@ -26,6 +26,13 @@ _writing = options.combine(
     ),
     click.option("--dtype", metavar="TYPE", help="Cast float weights: fp32, bf16, fp16, ..."),
     click.option("--state-dtype", metavar="TYPE", help="Cast the optimizer's moments too."),
+    click.option(
+        "--set",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=options.typed_pairs,
+        help="Change a stored value: learning_rate, weight_decay, betas, step, samples, a config key. Repeatable.",
+    ),
     click.option("--reset-optimizer", is_flag=True, help="Start the optimizer afresh; keep the step and schedule."),
     click.option("--resize-vocab", type=int, metavar="N", help="Grow or cut the vocabulary to N tokens."),
     click.option("--layers", metavar="0-5,8", help="Keep, reorder or repeat layers."),

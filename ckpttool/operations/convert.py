@@ -31,7 +31,7 @@ from ..transforms.selection import OnlyModel, Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
 from .config_folder import config_file, saved_with_config
 from .divergence import copy_checks
-from .edits import model_edits, quantization, real_weights
+from .edits import model_edits, quantization, real_weights, report_new_config, require_config_placed, value_edits
 from .facts import require_used
 from .integrity import replica_checks
 from .opening import Openable, Opened, adopt, open_model, open_sound
@@ -72,6 +72,7 @@ def convert(
     weights_only: bool = False,
     dtype: Any = None,
     state_dtype: Any = None,
+    set: Mapping[str, Any] | None = None,
     reset_optimizer: bool = False,
     resize_vocab: int | None = None,
     layers: str | Iterable[int] | None = None,
@@ -121,6 +122,11 @@ def convert(
     named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
     wants_state = (named is None or named.state == "by default") if with_state is None else with_state
     opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
+    changes = model_edits(reset_optimizer, resize_vocab, layers)
+    is_plain_edit = (changes or set) and not (layout and layout.known()) and with_state is not False
+    if is_plain_edit and not (named or _by_extension(target_path)) and opened.adapter.can_write:
+        named, layout = opened.adapter, Layout()
+        with_state = with_state or (named.state == "on request" and opened.checkpoint.has_state) or None
     target = named or _default_target(opened, target_path, layout, with_state)
     _require_supported(target, with_state, template is not None, names, options)
     state = target.state == "by default" if with_state is None else with_state
@@ -145,7 +151,7 @@ def convert(
         steps.append(Select(include, exclude, state))
     if reset_optimizer and not state:
         raise UsageError("--reset-optimizer is for an output with training state", remedy="Pass --with-state.")
-    if changes := model_edits(reset_optimizer, resize_vocab, layers):
+    if changes := [*changes, *value_edits(set, target, state, target_path.name, options)]:
         steps += changes if state else [OnlyModel(), *changes]
     edits = len(steps)
     if dtype:
@@ -165,8 +171,10 @@ def convert(
     others = [other for step in steps for other in step.inputs]
     request = request._replace(saved_with_config=partial(saved_with_config, [opened.checkpoint, *others], config_path))
 
-    def plan_write(source: Checkpoint, report: Report) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
-        selection = apply_transforms(source, steps[:edits], report)
+    def plan_write(
+        source: Checkpoint, report: Report, first: Sequence[Transform] = steps[:edits]
+    ) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:
+        selection = apply_transforms(source, first, report)
         checkpoint = apply_transforms(selection, steps[edits:], report)
         with faults.attribute_errors(opened.path):
             checkpoint = target.prepare(checkpoint, request._replace(report=report))
@@ -174,6 +182,10 @@ def convert(
 
     selection, checkpoint, files = plan_write(opened.checkpoint, report)
     require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
+    if set:
+        require_config_placed(steps[:edits], files, lambda s: plan_write(opened.checkpoint, Report(True), s)[2], report)
+    if changes and (state or not target.is_model_folder):
+        report_new_config(opened.checkpoint, selection, report)
     given = None if isinstance(source, Mapping) else locate(source)
     inputs = [opened._replace(checkpoint=replace(opened.checkpoint, replicas=checkpoint.replicas))]
     inputs += _other_inputs(opened.checkpoint, steps, files) if transforms or others or not given else []

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from .. import registry
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.facts import check_facts, is_about_model
 from ..engine.location import PathLike, locate
-from ..errors import UsageError
+from ..engine.output import OutputFile
+from ..errors import CkptError, RefusedError, UsageError
 from ..format import Format
 from ..report import Report
+from ..text import shorten
 from ..transforms import Transform
+from .facts import outline
 from .opening import Openable, open_model
+
+_STEP_IN_NAME = re.compile(r"(?:checkpoint|step|iter)[-_=]?([0-9]{1,18})(\.\w+)?$")
 
 
 def real_weights(
@@ -54,6 +63,57 @@ def model_edits(reset_optimizer: bool, resize_vocab: int | None, layers: str | I
 
         edits.append(ChooseLayers(parse_layers(layers)))
     return edits
+
+
+def value_edits(
+    given: Mapping[str, Any] | None, target: Format, with_state: bool, name: str, options: Mapping[str, Any]
+) -> list[Transform]:
+    """A step comes after the peak, from which its rate follows, and before a data position that overrides its own."""
+    if not given:
+        return []
+    from ..transforms.editing.values import SetValue
+
+    values = check_facts(given, "--set")
+    if unset := [key for key, value in given.items() if value is None and not is_about_model(key)]:
+        raise UsageError(f"--set {unset[0]} needs a value, not null")
+    if not with_state and (of_run := [key for key in values if not is_about_model(key)]):
+        remedy = "Write a format that resumes." if target.state == "never" else "Pass --with-state."
+        raise UsageError(f"--set {of_run[0]} is for an output with training state", remedy=remedy)
+    if (rate := values.pop("current_rate", None)) is not None and "step" not in values:
+        raise UsageError(
+            "current_rate is the rate at a new step", remedy="Pass --set learning_rate, or --set step too."
+        )
+    if (named := _STEP_IN_NAME.search(name)) and values.get("step") not in (None, int(named[1])):
+        raise UsageError(f"the name {name} says another step than {values['step']}", remedy="Rename the output.")
+    keys = sorted(values, key=lambda key: (key == "samples", key == "step"))
+    return [SetValue(key, values[key], target.name, options, rate if key == "step" else None) for key in keys]
+
+
+def require_config_placed(
+    steps: Sequence[Transform],
+    files: Sequence[OutputFile],
+    lay_out: Callable[[Sequence[Transform]], Sequence[OutputFile]],
+    report: Report,
+) -> None:
+    """Refuse a changed key of the config that makes no difference to the files."""
+    from ..transforms.editing.values import SetValue
+
+    for step in (step for step in steps if isinstance(step, SetValue) and is_about_model(step.key)):
+        if any(kind == "changed" and message.startswith(f"{step.key} ") for kind, message in report.entries):
+            with suppress(CkptError):
+                if outline(lay_out([other for other in steps if other is not step])) == outline(files):
+                    break
+    else:
+        return
+    message = f"{step.key} cannot be set: this {step.format} output has no place for it"
+    raise RefusedError(message, remedy="Change it where the model is built, or write a model folder with --to hf.")
+
+
+def report_new_config(old: Checkpoint, new: Checkpoint, report: Report) -> None:
+    """A script builds its model before it loads a checkpoint, whatever config that holds."""
+    changed = [f"{key}={value!r:.60}" for key, value in new.config.items() if value != old.config.get(key)]
+    if new.is_edited and changed:
+        report.add("note", f"a script that builds the model itself must now give it {shorten(changed, 8)}")
 
 
 @dataclass(frozen=True)

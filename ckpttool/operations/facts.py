@@ -27,7 +27,7 @@ MAY_VARY = re.compile(
     r"|tie_word_embeddings$|token_id$|drop(out)?(_prob|_rate)?$|initializer_|id2label|label2id|^task_specific_params"
 )
 """Config keys that may differ between saves of one model: they change no logit, or the tensors verify them."""
-_ONLY_FILLS = "A fact only fills in what the files lack, and never changes a stored value."
+_ONLY_FILLS = "A fact only fills in what the files lack; `convert --set` changes a stored value."
 
 
 class GivenFacts(Facts):
@@ -200,6 +200,7 @@ def _stored_values(checkpoint: Checkpoint, key: str) -> list[Any]:
         yield {
             "learning_rate": trainer.learning_rate,
             "step": trainer.step,
+            "samples": trainer.samples,
             "global_batch_size": trainer.batch_size,
             "vpp": checkpoint.layout.vpp,
         }.get(key)
@@ -254,7 +255,7 @@ def require_used(
         fewer.used = given.used
         try:
             apply_facts(other, fewer)
-            if _content(lay_out(other)) != _content(files):
+            if outline(lay_out(other)) != outline(files):
                 continue
         except CkptError:
             continue
@@ -272,6 +273,6 @@ def _fits_tensors(checkpoint: Checkpoint, key: str) -> bool:
     return NAMES.get(key) in (*COUNTS, "tie_word_embeddings", "model_type") and recognise(checkpoint) is not None
 
 
-def _content(files: Sequence[OutputFile]) -> list[Any]:
+def outline(files: Sequence[OutputFile]) -> list[Any]:
     """Headers and small files, which is where a fact ends up, and the size of everything else."""
     return [(file.path, file.size, [part for part in file.segments if isinstance(part, bytes)]) for file in files]

@@ -19,6 +19,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.parts import detach_part, require_only_parts
+from ..codecs.spellings import stored_names
 from ..dcp.container import by_rows
 from ..hf.writing import part_files, weight_files
 from ..hf_trainer.models import sharded_files
@@ -57,7 +58,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
 def _model_files(model: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     """A model, and its optimizers."""
     native, world = model.native[NATIVE], request.layout.dp or 1
-    file, names = native["file"], native["names"]
+    file, names = native["file"], stored_names(native["names"], model)
 
     def spell(name: str) -> str:
         return name if request.unwrap else str(names.get(name, name))

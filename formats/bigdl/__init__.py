@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ckpttool.adapter import (
+    Change,
     Check,
     Checkpoint,
     Format,
@@ -45,6 +46,11 @@ class BigDl(Format):
         from .reading import read_checkpoint
 
         return read_checkpoint(path, request.options.get(WEIGHT_FILE.name), request.weights_only)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import output_files

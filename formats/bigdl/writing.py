@@ -35,6 +35,7 @@ from ..codecs.patching import (
     with_masters,
 )
 from . import checksums, scala, torch_names, training
+from .changes import changed_fields
 from .files import EXTENSION, encoding_of, saved_models, saves, sidecar_beside, sidecar_name
 from .java import JavaObject
 from .java_writer import big_endian, serialize, table_like
@@ -154,7 +155,7 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
             restarted = {"evalCounter": step, "recordsProcessedThisEpoch": 0}
             values = {key: restarted.get(key, value) for key, value in values.items() if key != "Loss"} | counters
         rewritten = JavaObject(method.kind)
-        rewritten.fields = {**method.fields, "state": table_like(method.fields["state"], values)}
+        rewritten.fields = {**changed_fields(method, checkpoint), "state": table_like(method.fields["state"], values)}
         files[f"{name.rpartition('.')[0]}.{counters['neval']}"] = serialize(rewritten)
     history = [key for key, *_, slot in checkpoint.slots() if slot not in COMMON_SLOTS]
     if lost := [key for key in (*history, *checkpoint.nested_state()) if key not in kept]:
@@ -192,6 +193,10 @@ def _with_history(
         for key, optimizer, name, slot in checkpoint.slots()
         if optimizer.kind == kind.name and "momentum_scale" not in optimizer.rule
     }
+    if any(optimizer.step == 0 for optimizer in checkpoint.optimizers) and checkpoint.trainer.step:
+        report.add("note", "BigDL starts every run without history, and its count stays, since the schedule uses it")
+        kept.update(key for key, _ in slots.values())
+        slots = {}
     values = scala.entries(method.fields["state"])
     for key, old in training.history(method).items():
         parts = [slots[name, kind.slots[key]] for name in owned if (name, kind.slots.get(key)) in slots]

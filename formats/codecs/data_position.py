@@ -8,7 +8,7 @@ from fractions import Fraction
 from math import gcd
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, Report, Rule, TrainerState
+from ckpttool.adapter import Change, Checkpoint, Finding, RefusedError, Report, Rule, TrainerState
 
 DATA_POSITION = Rule(
     "data-position",
@@ -44,6 +44,13 @@ def with_step(checkpoint: Checkpoint, report: Report) -> Checkpoint:
         return checkpoint
     report.add("assumed", f"the run is at step {step}, as its optimizer is")
     return replace(checkpoint, trainer=replace(checkpoint.trainer, step=step))
+
+
+def require_batch_size(checkpoint: Checkpoint, change: Change) -> None:
+    if not checkpoint.trainer.batch_size:
+        raise change.refusal(
+            "the loader counts batches, whose size is not stored", "Pass --assume global_batch_size=N."
+        )
 
 
 def batches_read(trainer: TrainerState) -> Fraction:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Finding,
     Format,
@@ -21,7 +22,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.rank_files import RULES, STAGE_LAYERS
-from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS
+from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS, Torch
 
 METADATA = ".metadata"
 RANK_METADATA = r"__(\d+)\.metadata"
@@ -106,6 +107,9 @@ class Dcp(Format):
         from .reading import read_checkpoint
 
         return read_checkpoint(path, request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        return Torch().set_value(checkpoint, change)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .writing import for_pytorch

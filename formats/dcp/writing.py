@@ -32,6 +32,7 @@ from ckpttool.adapter import (
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
+from ..codecs.spellings import stored_names
 from ..torch.composing import compose, state_dict, to_stored_name, training_dict
 from ..torch.optimizers import optimizer_tree, torch_groups
 from ..torch.tensors import unwrap_parameter
@@ -211,7 +212,7 @@ def _optimizer_entries(
         style == "indices" and (supplied or not _same_weights(checkpoint, native))
     )
     with_names = with_names and (native is not None or style != "flat")
-    wrapped = native["wrapped"] if native and _keeps_wrappers(native, request) else {}
+    wrapped = stored_names(native["wrapped"], checkpoint) if native and _keeps_wrappers(native, request) else {}
     tree = optimizer_tree(
         replace(optimizer, state=state),
         by_name=style != "indices",

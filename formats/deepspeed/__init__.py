@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Check,
     Checkpoint,
     Finding,
@@ -78,6 +79,11 @@ class DeepSpeed(Format):
         from .reading import read_tag
 
         return read_tag(path, request, self.universal, Checkpoint())
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

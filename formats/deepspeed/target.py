@@ -27,10 +27,12 @@ from ckpttool.adapter import (
     require_names,
     shorten,
     sort_groups,
+    with_extra_steps,
 )
 from ckpttool.architectures import live_adapter_names, order_to_write, weight_kinds
 
 from ..codecs.model_folder import ADAPTER_CONFIG
+from ..codecs.spellings import stored_names
 from ..torch.naming import given_order, matching_weights
 from . import settings
 from .expert_names import NUMBERED
@@ -49,7 +51,7 @@ class Target:
         self.request, self.universal = request, universal
         self.native: dict[str, Any] = checkpoint.native.get(NATIVE) or {}
         checkpoint = drop_weights(checkpoint, checkpoint.weights.keys() & self.native.get("adapter_only", ()))
-        wrapped = self.native.get("wrapped") or {}
+        wrapped = stored_names(self.native.get("wrapped") or {}, checkpoint)
         if wrapped.keys() >= checkpoint.with_aliases().keys() and not request.unwrap:
             checkpoint = rename_weights(checkpoint, wrapped.__getitem__)
         is_saved_adapter = not self.native and ADAPTER_CONFIG in checkpoint.files
@@ -152,6 +154,9 @@ class Target:
                 f"a DeepSpeed engine has one optimizer, so only the first of {len(checkpoint.optimizers)} is kept"
             )
         optimizer = checkpoint.optimizers[0] if checkpoint.optimizers else Optimizer()
+        # DeepSpeed's own wrappers may be one step ahead, which a reader expects.
+        if optimizer.rule.get("extra_steps") != 1 or any("extra_steps" in own for _, own in optimizer.groups):
+            optimizer = with_extra_steps(optimizer)
         if self.native or not (optimizer.groups or optimizer.state):
             # DeepSpeed removes empty groups, but at stage 3 not those that hold only frozen parameters.
             keeps_empty = self.stage == checkpoint.layout.zero == 3 or self.is_pipeline

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ckpttool.adapter import (
+    Change,
     Check,
     Checkpoint,
     Compare,
@@ -28,7 +29,7 @@ from ckpttool.architectures import with_saved_names
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
 from ..hf.folder import read_model, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
-from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE
+from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE, HfTrainer
 from ..safetensors import container as safetensors
 from . import rules
 from .expert_names import with_transformers_names
@@ -158,3 +159,7 @@ def trainer_folder_files(checkpoint: Checkpoint, target: Target) -> list[OutputF
     optimizers = [target.optimizer] if has_scheduler and target.optimizer.groups else []
     own = trainer_files(replace(checkpoint, optimizers=optimizers), request)
     return [*model, *(f for f in own if f.path != SCALER_FILE and (has_scheduler or f.path != SCHEDULER_FILE))]
+
+
+def with_trainer_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+    return HfTrainer().set_value(checkpoint, change)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final, Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Finding,
     Format,
@@ -83,6 +84,11 @@ class HfTrainer(Format):
         from .reading import read_checkpoint
 
         return read_checkpoint(path, request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

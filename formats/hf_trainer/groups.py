@@ -22,12 +22,13 @@ from ckpttool.adapter import (
     require_names,
     shorten,
     torch_switches,
+    with_extra_steps,
 )
 from ckpttool.architectures import decay_groups, parameter_order, parameter_orders
 
 from ..codecs.pickles.numpy_values import number
 from ..torch.naming import given_order
-from . import EXTRA_STEPS, NATIVE
+from . import NATIVE
 
 _OPTIMS = ("adamw", "sgd", "adagrad", "rmsprop")
 """The optimizers that Trainer's `optim` can name."""
@@ -45,7 +46,7 @@ def for_trainer(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequ
     if gaudi and not all(group.params for group in groups):
         request.report.add("dropped", "the optimizer's empty group, as optimum-habana does")
         groups = [group for group in groups if group.params]
-    return replace(optimizer, groups=groups)
+    return with_extra_steps(replace(optimizer, groups=groups))
 
 
 def _saved_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[Group] | None:
@@ -163,7 +164,7 @@ def _convert_groups(checkpoint: Checkpoint, optimizer: Optimizer, report: Report
 def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> dict[str, Any]:
     kind, rate = _kind(optimizer, report), number(source["lr"])
     if kind in _OPTIMS:
-        read = ("weight_decay", "maximize", *KINDS[kind].numbers, *KINDS[kind].variants)
+        read = ("weight_decay", "maximize", "changed_betas", *KINDS[kind].numbers, *KINDS[kind].variants)
         kept = {key: source[key] for key in read if source.get(key) is not None and key != "decoupled_weight_decay"}
         settings = {**torch_switches(kind), **kept, "lr": rate}
     else:
@@ -174,8 +175,7 @@ def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimiz
         report.lose("the source's Adam has no bias correction, and Trainer's has")
     if (peak := _peak(source, rate, optimizer, checkpoint.facts.get("learning_rate"))) is not None:
         settings["initial_lr"] = peak
-    # Adam's step stays ahead of the global step by this much. Trainer keeps a group's unknown keys when it saves.
-    return settings | {key: value for key, value in optimizer.rule.items() if key == EXTRA_STEPS and value}
+    return settings
 
 
 def _peak(source: dict[str, Any], rate: float, optimizer: Optimizer, given: float | None) -> Any:

@@ -45,7 +45,7 @@ from . import (
     STATE_FILE,
     STEP_FOLDER,
 )
-from .arguments import fields, positive
+from .arguments import fields
 from .experts import has_unknown_fusion, why_unnamed
 from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
 from .state import read_trainer_files
@@ -198,7 +198,7 @@ def _add_optimizer(
     if model_type is None and has_separate_experts(checkpoint) and optimizer.groups and not optimizer.unnamed:
         # With no config to give the version, an entry for each expert shows it.
         view = view._replace(version=4)
-    if optimizer.groups and (extra := positive(optimizer.groups[0].settings.get(EXTRA_STEPS))):
+    if optimizer.groups and type(extra := optimizer.groups[0].settings.get(EXTRA_STEPS)) is int:
         checkpoint.optimizers[0].rule[EXTRA_STEPS] = extra
     return view, [list(group.params) for group in optimizer.groups]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Check,
     Checkpoint,
     Finding,
@@ -80,6 +81,11 @@ class InfiniTrain(Format):
         from .reading import read
 
         return read(path, request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .writing import prepare

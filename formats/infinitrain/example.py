@@ -24,7 +24,7 @@ def dimensions(checkpoint: Checkpoint, target: Target, old: Mapping[str, int], r
         built = stock | _needed(checkpoint, target, stock)
         if built != stock:
             request.report.add("assumed", f"{_edits(target, built)}: unedited, the example cannot train this model")
-    elif all(key in old for key in DIMENSIONS):
+    elif all(key in old for key in DIMENSIONS) and not checkpoint.is_edited:
         built = {**stock, **old}
         if target.grid.pp > 1 and old["n_embd"] != model.width and old.get("pp_size", 1) == 1:
             message = (

@@ -63,7 +63,7 @@ def _require_device(checkpoint: Checkpoint, target: Target) -> None:
     state = trainer_state.State(target.native.get("state", {}))
     was_one_rank = bool(state.values) and all(state.degree(axis) == 1 for axis in ("ddp", "tp", "pp"))
     # A single rank that trained them apart ran on a GPU, and a model.bin holds no head on any device.
-    if target.grid.size > 1 or was_one_rank or target.mode == "bin":
+    if target.grid.size > 1 or (was_one_rank and not checkpoint.is_edited) or target.mode == "bin":
         return
     rows = zip(*(_row_blocks(checkpoint.weights[name]) for name in (EMBEDDING, HEAD)), strict=True)
     if any(HEAD in optimizer.state for optimizer in checkpoint.optimizers) or any(a != b for a, b in rows):

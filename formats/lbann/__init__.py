@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Format,
     Location,
@@ -47,6 +48,11 @@ class Lbann(Format):
         from .reading import read_checkpoint
 
         return read_checkpoint(path, request.facts, request.weights_only)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import output_files

@@ -94,6 +94,7 @@ class ModelFile(NamedTuple):
     mini_batch_size: int | None
     loss_scale: float | None
     dialect: dict[str, bool]
+    mini_batch_offset: int
 
 
 def read_string(cursor: Cursor) -> str:
@@ -288,6 +289,7 @@ class _Parser:
         self.list_of(self.term)
         self.list_of(self.metric)
         layout = next((layout for layout in _MODEL_FIELDS[:-1] if self.has(layout)), _MODEL_FIELDS[-1])
+        offset = self.cursor.position + (layout == "<?q")
         fields = self.cursor.numbers(layout)
         edges = [
             Edges(self.list_of(self.layer), self.list_of(self.layer), self.list_of(self.weights_index))
@@ -300,4 +302,4 @@ class _Parser:
             raise self.cursor.fault("the layers' lists of parents and children do not mirror each other")
         size = None if layout == "<?" else fields[1 if layout == "<?q" else 0]
         scale = fields[2] if len(fields) > 2 and fields[1] else None
-        return ModelFile(name, layer_bytes, self.layer_types, edges, weights, size, scale, self.dialect)
+        return ModelFile(name, layer_bytes, self.layer_types, edges, weights, size, scale, self.dialect, offset)

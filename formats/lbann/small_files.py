@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from ckpttool.adapter import DamagedError, MemorySource, Source, faults, limits
@@ -14,6 +15,11 @@ from .model_file import read_string
 
 TRAINING = 0
 SEEDS = ("root_random_seed", "random_seed", "data_seq_random_seed")
+_DATASET = (
+    *("num_samples_processed", "total_samples", "current_mini_batch_idx", "mini_batch_size", "current_pos"),
+    *("stride_to_next_mini_batch", "base_offset", "sample_stride", "last_mini_batch_size"),
+    *("stride_to_last_mini_batch", "current_mini_batch_idx", "num_iterations_per_epoch"),
+)
 _FULL_CHECKPOINT = 3
 _CONTEXT, _OLD_CONTEXT = "<QQi", "<QQQQi"
 _TRAINER, _OLD_TRAINER = "<iQiii?", "<iQiii"
@@ -50,6 +56,7 @@ class Dataset(NamedTuple):
     samples: int
     sample_stride: Number | None = None
     steps_per_epoch: int | None = None
+    numbers: Sequence[Number] = ()
 
 
 def replace_numbers(source: Source, changes: Iterable[tuple[Number, int]]) -> bytes:
@@ -116,6 +123,24 @@ def trainer(source: Source) -> tuple[int, dict[str, int]]:
     return size.value, {name: seed.value for name, seed in zip(SEEDS, seeds, strict=False)}
 
 
+def batch(source: Source) -> Number:
+    """The mini-batch size in a trainer's file."""
+    return (
+        _xml_number(source, "m_max_mini_batch_size") if is_xml(source) else _record(source, _TRAINER, _OLD_TRAINER)[1]
+    )
+
+
+def dataset_fields(source: Source) -> list[list[tuple[str, Number]]]:
+    """Each dataset's numbers, with their names. One of them is stored twice."""
+    if not is_xml(source):
+        return [list(zip(_DATASET, dataset.numbers, strict=False)) for dataset in datasets(source)]
+    starts = [number.start for number in _xml_numbers(source, "key")]
+    found = [(name, number) for name in dict.fromkeys(_DATASET) for number in _xml_numbers(source, f"m_{name}")]
+    return [
+        [pair for pair in found if start < pair[1].start < stop] for start, stop in pairwise([*starts, source.size])
+    ]
+
+
 def new_trainer(context_file: Source, mini_batch_size: int, seeds: list[int]) -> bytes:
     """A trainer's file for the build that wrote the context."""
     is_old = context(context_file).mini_batch_size is not None
@@ -164,7 +189,7 @@ def _dataset(cursor: Cursor, role_first: bool | None, codes: str) -> Dataset:
         return Dataset(mode, numbers[0].value)
     if not role_first:
         read_string(cursor)
-    return Dataset(mode, numbers[0].value, numbers[7], numbers[11].value)
+    return Dataset(mode, numbers[0].value, numbers[7], numbers[11].value, numbers)
 
 
 def require_reader(source: Source) -> None:

@@ -112,7 +112,10 @@ class _Model:
         self.original = restore_skeleton(native["model"], MODEL_FILE)
         self.matrices: list[tuple[model_file.Matrix, Tensor]] = []
         self.settings: list[Patch] = []
-        entries, records = SourceState(checkpoint, report), model_file.parse(self.original.source).weights
+        model = model_file.parse(self.original.source)
+        entries, records = SourceState(checkpoint, report), model.weights
+        if model.mini_batch_size and (size := native.get("model_batch_size")):
+            self.settings.append(Patch(model.mini_batch_offset, model.mini_batch_offset + 8, [struct.pack("<Q", size)]))
         restarted = []
         for record in records:
             weight, slots = checkpoint[record.name], entries.slots(record)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Format,
     Location,
@@ -74,6 +75,11 @@ class LlmC(Format):
         from .reading import read
 
         return read(path, request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .loader import with_change
+
+        return with_change(checkpoint, change) if change.is_output else checkpoint
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .writing import prepare

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from math import gcd
 from typing import NamedTuple
 
-from ckpttool.adapter import Checkpoint, Report, Tensor, WriteRequest
+from ckpttool.adapter import Change, Checkpoint, Report, Tensor, WriteRequest, with_count
 
-from ..codecs.data_position import Batching, batches_read, micro_batches
+from ..codecs.data_position import Batching, batches_read, micro_batches, require_batch_size
 from .state_file import State
 
 SourceRanks = Sequence[tuple[State, Tensor | None]]
@@ -66,3 +67,16 @@ def _shuffling_loaders(old: SourceRanks, ranks: int, report: Report) -> list[Loa
         report.add("dropped", "the exact data position: each rank shuffles alone, so samples are repeated and skipped")
     followed = (old[rank * len(old) // ranks] for rank in range(ranks))
     return [Loader(state.shard, state.sample, tail) for state, tail in followed]
+
+
+def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+    if change.about == "optimizer":
+        raise change.refusal("llm.c takes the optimizer's settings from its command line or source", "Change it there.")
+    if change.key == "step":
+        # llm.c has one count for the run and for Adam.
+        return replace(checkpoint, optimizers=[with_count(o, change.value) for o in checkpoint.optimizers])
+    if change.key == "samples":
+        if "llmc" in checkpoint.native and change.before.trainer.batches is None:
+            raise change.refusal("this loader shuffles, or is past its first shard", "Leave it out.")
+        require_batch_size(checkpoint, change)
+    return checkpoint if change.about == "model" or change.key == "samples" else None

@@ -86,7 +86,8 @@ def _native(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _padded_rows(checkpoint: Checkpoint, vocabulary: int) -> int:
     old = _native(checkpoint)
-    rows = checkpoint.facts.get("padded_vocab_size") or (old["rows"] if old.get("version", 0) > 2 else None)
+    keeps_rows = old.get("version", 0) > 2 and not (checkpoint.is_edited and old["rows"] < vocabulary)
+    rows = checkpoint.facts.get("padded_vocab_size") or (old["rows"] if keeps_rows else None)
     if rows is not None and rows < vocabulary:
         raise UsageError(f"padded_vocab_size is {rows}, but there are {vocabulary} tokens", remedy="Check --assume.")
     return rows or round_up(vocabulary, VOCABULARY_MULTIPLE)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Finding,
     Format,
@@ -38,6 +39,11 @@ class _Megatron(Format):
 
     def written_layout(self, asked: Layout) -> Layout:
         return asked._replace(zero=asked.zero and 1)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .preparing import prepare_checkpoint

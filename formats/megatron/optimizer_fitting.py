@@ -160,6 +160,7 @@ def _shared_settings(
         args["sgd_momentum"] = momentum = float(number(given["momentum"]))
         return {**shared, "momentum": momentum, **{key: given.get(key, 0) for key in ("dampening", "nesterov")}}
     first, second, eps = (float(number(value)) for value in (*given["betas"], given["eps"]))
+    shared |= {key: given[key] for key in given.keys() & {"changed_betas"}}
     args.update(adam_beta1=first, adam_beta2=second, adam_eps=eps)
     return {**shared, "betas": (first, second), "eps": eps, "bias_correction": True, "decoupled_weight_decay": True}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
+    Facts,
     Global,
     RefusedError,
     Report,
@@ -71,6 +72,11 @@ def prepare_checkpoint(checkpoint: Checkpoint, request: WriteRequest, target: st
     before = Grid.of_args(source["args"]) if "num_layers" in source.get("args", ()) else None
     args = dict(source["args"]) if before else {}
     if checkpoint.is_edited or not before:
+        if args.get("tokenizer_type"):
+            checkpoint = replace(
+                checkpoint,
+                facts=Facts({"tokenizer_type": args["tokenizer_type"], **checkpoint.facts}, checkpoint.facts.used),
+            )
         args |= derive_args(checkpoint, report)
     grid = _grid(checkpoint, args, request, distributed)
     chunks = _chunks(checkpoint, args, request, before, grid)

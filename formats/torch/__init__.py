@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ckpttool.adapter import Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
+from ckpttool.adapter import Change, Checkpoint, Format, Location, Match, Option, OutputFile, ReadRequest, WriteRequest
 
 from ..codecs.magic import is_torch_file
 
@@ -69,6 +69,11 @@ class Torch(Format):
 
     def unexpected_files(self, folder: Location) -> list[str]:
         return [name for name in folder.names() if folder / name not in parts_of(folder)]
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .composing import compose_file

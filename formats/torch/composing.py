@@ -25,9 +25,11 @@ from ckpttool.adapter import (
     walk,
     wrapper_entries,
 )
+from ckpttool.architectures import dimension
 
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import number, numpy_tensor
+from ..codecs.spellings import stored_names
 from .container import save
 from .finding import dotted
 from .optimizers import optimizer_tree, torch_groups
@@ -121,7 +123,7 @@ def _array_as_list(node: Any) -> Any:
 
 def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteRequest) -> Any:
     weights = state_dict(checkpoint)
-    wrapped = {} if request.unwrap else native["wrapped"]
+    wrapped = {} if request.unwrap else stored_names(native["wrapped"], checkpoint)
     same_model = (native["names"], native["ties"], native["wrapped"]) == (
         list(checkpoint.weights),
         checkpoint.ties,
@@ -148,6 +150,9 @@ def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteReq
 
     tree = _drop_removed(map_tree(native["tree"], fill))
     _update_progress(tree, native.get("progress", {}), checkpoint.trainer)
+    if checkpoint.is_edited and isinstance(tree, dict) and isinstance(sizes := tree.get("model_args"), dict):
+        # nanoGPT builds the resumed model from these.
+        sizes.update({key: new for key in sizes if (new := dimension(checkpoint.config, key)) is not None})
     if same_model:
         return tree
     models = native["models"] or [((), "")]

@@ -14,6 +14,7 @@ from ckpttool.adapter import (
     with_masters_as_weights,
 )
 
+from ..codecs.spellings import stored_names
 from . import LIGHTNING
 from .composing import state_dict
 from .optimizers import optimizer_tree, torch_groups
@@ -25,7 +26,7 @@ _TRAINING = ("callbacks", "lr_schedulers")
 def lightning_tree(checkpoint: Checkpoint, request: WriteRequest) -> dict[str, Any]:
     native, report = checkpoint.native[LIGHTNING], request.report
     checkpoint = with_masters_as_weights(checkpoint, report)
-    names = {} if request.unwrap else native["names"]
+    names = {} if request.unwrap else stored_names(native["names"], checkpoint)
     weights = Ordered((names.get(name, name), tensor) for name, tensor in state_dict(checkpoint).items())
     weights.update(native.get("extra_state") or {})
     if not request.with_state:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ckpttool.adapter import Checkpoint, Location, Match, Option, ReadRequest, Rule, Save, WriteRequest
+from ckpttool.adapter import Change, Checkpoint, Location, Match, Option, ReadRequest, Rule, Save, WriteRequest
 
 from ..dcp import METADATA, Dcp
 
 RELEASES = ("0.2.2", "0.3.0", "0.4.0")
 _FIRST_KEY = re.compile(
-    rb"(?s)state_dict_metadata.{1,12}?(optimizer\.|dataloader\.|lr_scheduler\.|train_state\.|(tok_))"
+    rb"(?s)state_dict_metadata.{1,12}?(optimizer\.|dataloader\.|lr_scheduler\.|train_state\.|(?<!\.)(tok_))"
 )
 
 
@@ -40,6 +40,16 @@ class Torchtitan(Dcp):
         from .reading import with_trainer_state
 
         return with_trainer_state(super().read(path, request), request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        if change.is_output and change.key == "learning_rate":
+            stored = change.before.native.get("torch", {}).get("tree", {})
+            is_own = "train_state" in stored or "tok_embeddings.weight" in stored
+            has_peak = is_own and "base_lrs" in stored.get("lr_scheduler", ["base_lrs"])
+            if change.options.get("torchtitan", RELEASES[0] if has_peak else None) != RELEASES[0]:
+                why = f"after release {RELEASES[0]}, torchtitan's scheduler takes the peak from the run's config"
+                raise change.refusal(why, "Change the optimizer's lr there.")
+        return super().set_value(checkpoint, change)
 
     def prepare(self, checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         from .writing import for_torchtitan

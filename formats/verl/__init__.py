@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
+    Change,
     Checkpoint,
     Format,
     Location,
@@ -50,6 +51,11 @@ class Verl(Format):
         from .reading import read_checkpoint
 
         return read_checkpoint(path, request)
+
+    def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+        from .changes import with_change
+
+        return with_change(checkpoint, change)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

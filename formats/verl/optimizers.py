@@ -203,6 +203,13 @@ def optimizer_trees(checkpoint: Checkpoint, cutter: Cutter) -> list[dict[str, An
     if why := native.get("uncut"):
         raise RefusedError(f"the optimizer cannot be cut anew: {why}", remedy="Pass --weights-only to leave it out.")
     stored, shards = native["optimizer"], cutter.mesh[-1]
+    if checkpoint.is_edited and set(optimizer.state) != {name for _, names in stored["units"] for name in names}:
+        if stored["is flat"]:
+            message = "the edit changes which parameters FSDP1 flattens together, and that is up to the wrap policy"
+            raise RefusedError(message, remedy="Pass --to hf, and start a run from that model.")
+        indices = {name: index for index, name in enumerate(optimizer.params)}
+        units = [(index, [name]) for name, index in indices.items() if name in optimizer.state]
+        stored = {**stored, "units": units, "groups": [[indices[n] for n in g.params] for g in optimizer.groups]}
     states: list[_State] = [{} for _ in range(cutter.world)]
     for index, names in stored["units"]:
         for slot, first in optimizer.state[names[0]].items():

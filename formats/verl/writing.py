@@ -20,6 +20,7 @@ from ckpttool.adapter import (
 
 from ..codecs.model_folder import ADAPTER_CONFIG
 from ..codecs.parts import detach_part, require_only_parts
+from ..codecs.spellings import stored_names
 from ..dcp.dtensor_writing import Cutter, Pattern
 from ..hf_trainer.rng import states_for
 from ..torch.container import save
@@ -64,15 +65,17 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
 
 def _model_files(checkpoint: Checkpoint, request: WriteRequest, top: str) -> list[OutputFile]:
     native, weights = checkpoint.native[NATIVE], checkpoint.with_aliases()
-    if changed := weights.keys() ^ native["names"].keys():
+    # Which of a new layer's tensors the ranks hold whole is known only if none is.
+    spelled = native["names"] if native["whole"] else stored_names(native["names"], checkpoint)
+    if changed := weights.keys() ^ spelled.keys():
         message = f"verl loads exactly the weights that it saved, and {shorten(sorted(changed))} would differ"
-        raise RefusedError(message, remedy="Leave out --include, --exclude and --rename, or pass --to hf.")
+        raise RefusedError(message, remedy="Leave out --include, --exclude, --rename and --layers, or pass --to hf.")
     cutter = _cutter(checkpoint, request)
     # On one rank FSDP1 shards nothing.
     is_unsharded = cutter.world == 1 and (native["settings"].get("FSDP_version") == 1 or not native["pattern"])
     whole = set(weights if is_unsharded else native["whole"])
     cut = {name: [t] * cutter.world if name in whole else cutter.cut(t) for name, t in weights.items()}
-    names = native["names"].items()
+    names = spelled.items()
     trees: dict[str, list[Any]] = {
         "model": [Ordered({stored: cut[name][rank] for name, stored in names}) for rank in range(cutter.world)]
     }
@@ -92,10 +95,10 @@ def _model_files(checkpoint: Checkpoint, request: WriteRequest, top: str) -> lis
         loaders = _loader_states(native["loaders"], checkpoint.layout.dp or 1, cutter.world, request)
         files += [OutputFile(f"{top}data_{rank}.pt", save(tree, request)) for rank, tree in enumerate(loaders)]
     carried = {f"{MODEL_FOLDER}/{name}": data for name, data in checkpoint.files.items() if name != ADAPTER_CONFIG}
-    if sorted({tensor.dtype.name for tensor in weights.values()}) == native["dtypes"]:
+    if sorted({tensor.dtype.name for tensor in weights.values()}) == native["dtypes"] and not checkpoint.is_edited:
         carried |= native["copies"]
     elif native["copies"]:
-        request.report.add("dropped", f"{shorten(native['copies'])}, which are exports of the weights before the cast")
+        request.report.add("dropped", f"{shorten(native['copies'])}, which are exports of the model as it was before")
     files += [OutputFile(top + name, [data]) for name, data in (carried | native["kept"]).items()]
     if checkpoint.config:
         files.append(json_file(f"{top}{MODEL_FOLDER}/config.json", checkpoint.config, sort_keys=True))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ...errors import RefusedError
 from ...report import Report
@@ -14,6 +15,7 @@ from ...tensors.elementwise import weighted_sum
 from ...tensors.tensor import Tensor, zeros
 from ..checkpoint import Group, Optimizer
 from .kinds import KINDS, MASTER_SLOTS, MOMENTS
+from .schedulers import like
 
 
 def zero_moments(weight: Tensor, dtype: DType = dtypes.FLOAT32) -> dict[str, Tensor]:
@@ -27,6 +29,24 @@ def adam_step(optimizer: Optimizer, run_step: int | None, framework: str) -> int
         remedy = "Pass --assume step=N, or --weights-only if only the weights are wanted."
         raise RefusedError(f"{framework} needs Adam's step count, and the source has none", remedy=remedy)
     return step
+
+
+def with_count(optimizer: Optimizer, count: int) -> Optimizer:
+    """The optimizer as if it had made this many updates."""
+
+    def counted(entries: dict[str, Any]) -> dict[str, Any]:
+        return entries | ({"step": like(entries["step"], count)} if "step" in entries else {})
+
+    state = {name: counted(slots) for name, slots in optimizer.state.items()}
+    groups = [Group(params, counted(own)) for params, own in optimizer.groups]
+    return replace(optimizer, state=state, groups=groups, step=count, rule={**optimizer.rule, "extra_steps": 0})
+
+
+def with_extra_steps(optimizer: Optimizer) -> Optimizer:
+    """Record in the groups how far its count is from the run's. A resumed run passes their unknown keys on."""
+    extra = optimizer.rule.get("extra_steps", 0)
+    groups = [Group(p, s | {"extra_steps": extra} if extra or "extra_steps" in s else s) for p, s in optimizer.groups]
+    return replace(optimizer, groups=groups)
 
 
 def sort_groups(optimizer: Optimizer, order: Iterable[str]) -> Optimizer:

@@ -27,6 +27,9 @@ def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, A
     """The bound for one parameter after at most `step` updates, or None if it has none."""
     if (optimizer.kind or presume({*slots}, [settings])) not in ADAM_LIKE or not SLOTS.issuperset(slots):
         return None
+    # Moments from before a --set of the betas obey neither the old bound nor the new.
+    if settings.get("changed_betas"):
+        return None
     betas = None if optimizer.rule.get("assumed_betas") else settings.get("betas")
     if isinstance(betas, list | tuple) and len(betas) != 2:
         return None

@@ -28,7 +28,8 @@ class ModelEdit(Transform):
             raise RefusedError("an adapter cannot be edited", file=checkpoint.path, remedy="Pass --merge-lora.")
         if checkpoint.extras:
             message = f"{shorten(checkpoint.extras)} lie beside the model, and would no longer fit it"
-            raise RefusedError(message, file=checkpoint.path, remedy="Leave them out with --exclude 'extra/*'.")
+            remedy = "Leave them out with --exclude 'extra/*', or if they are another model, choose one with --part."
+            raise RefusedError(message, file=checkpoint.path, remedy=remedy)
         require_names(checkpoint, "to edit the model")
         checkpoint = replace(checkpoint, is_edited=True)
         if checkpoint.naming is None:

@@ -97,6 +97,9 @@ def _stack(checkpoint: Checkpoint) -> tuple[str, int]:
     if len(stacks) != 1:
         found = f"{len(stacks)} lists of layers ({shorten(stacks)})" if stacks else "no numbered layers"
         raise RefusedError(f"--layers needs one list of layers, but the model has {found}", file=checkpoint.path)
+    if not stacks[0] and stated not in (None, depths[""]):
+        message = f"its numbers count all {depths['']} modules of a pipeline, and not the model's {stated} layers"
+        raise RefusedError(message, file=checkpoint.path, remedy="Give it the model's own names with --rename.")
     if "model_type" in config and type(stated) is not int:
         message = f"it is not known where the config of {config['model_type']} gives its depth"
         raise RefusedError(message, file=checkpoint.path)
