@@ -96,7 +96,7 @@ FACTS = {
     "samples": Fact("run", _INDEX, ("data_position", "consumed_samples", "consumed_train_samples", "global_samples")),
     "current_rate": Fact("run", _AMOUNT),
     "padded_vocab_size": Fact("run", COUNT, overrides=True),
-    **dict.fromkeys(("vpp", "world_size", "grad_accum", "grid_height"), Fact("run", COUNT)),
+    **dict.fromkeys(("vpp", "world_size", "grad_accum", "grid_height", "io_partitions"), Fact("run", COUNT)),
     **dict.fromkeys(("global_batch_size", "train_batch_size", "mini_batch_size"), Fact("run", COUNT)),
     **dict.fromkeys(("logging_steps", "save_steps", "eval_steps"), Fact("run", COUNT)),
     **dict.fromkeys(("root_random_seed", "random_seed", "data_seq_random_seed"), Fact("run", _SEED)),

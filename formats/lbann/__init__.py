@@ -23,6 +23,9 @@ from ckpttool.adapter import (
 from . import folders, rules
 
 GRID_HEIGHT = Option("grid_height", "The rows of LBANN's process grid, as its --trainer_grid_height gives them.", "N")
+OMP_THREADS = Option("omp_threads", "The OpenMP threads of each LBANN rank, which all need RNG files.", "N")
+NAMES = Option("lbann_names", "The weights' names for LBANN's load_model, without a template: default or keep.", "HOW")
+EMBEDDING = Option("lbann_embedding", "With --lbann-names default: an embedding, or none.", "MODULE", multiple=True)
 
 
 class Lbann(Format):
@@ -33,6 +36,7 @@ class Lbann(Format):
     native_keys = ("lbann",)
     takes_template = True
     axes = ("dp",)
+    options: tuple[Option, ...] = (OMP_THREADS, NAMES, EMBEDDING)
     distributed = False
     unexpected_files = staticmethod(folders.unexpected_files)
 
@@ -84,5 +88,5 @@ class Lbann(Format):
 class LbannDistributed(Lbann):
     name = "lbann-distributed"
     summary = "an LBANN distributed checkpoint, with a folder for each rank"
-    options = (GRID_HEIGHT,)
+    options = (GRID_HEIGHT, OMP_THREADS)
     distributed = True

@@ -49,7 +49,7 @@ def read_checkpoint(path: Location, facts: Mapping[str, Any], weights_only: bool
     checkpoint.trainer.loss_scale = files[0][1].loss_scale
     slots = _add_weights(checkpoint, files, facts, step)
     if ranks and not weights_only:
-        _add_trainer(checkpoint, ranks, step)
+        _add_trainer(checkpoint, ranks, step, facts)
     add_optimizers(checkpoint, files[0][1].weights, slots)
     source, first = files[0]
     holes = [(matrix.values_start, matrix.stop) for record in first.weights for matrix in record.matrices]
@@ -151,7 +151,7 @@ def _small_files(folder: Location) -> dict[str, Location]:
     return {match[1]: file for match, file in folder.matches(SMALL_FILE)}
 
 
-def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step) -> None:
+def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step, facts: Mapping[str, Any]) -> None:
     small, trainer, native = _small_files(ranks[0]), checkpoint.trainer, checkpoint.native["lbann"]
     contexts = [_context(folder, step.ident) for folder in ranks.values()]
     trainer.step, trainer.epoch = contexts[0].step.value, contexts[0].epoch.value
@@ -167,15 +167,18 @@ def _add_trainer(checkpoint: Checkpoint, ranks: dict[int, Location], step: Step)
             small_files.require_reader(file.open())
         elif name.endswith("_ctx"):
             small_files.context(file.open())
-    trainer.rng = rng.read(ranks, step.distributed)
+    states = rng.read(ranks, step.distributed)
+    trainer.rng = rng.without_spare_threads(states)
+    if threads := rng.thread_count(states):
+        checkpoint.details[rng.THREADS] = str(threads)
     stride = training.sample_stride.value if training and training.sample_stride else None
     count = len(ranks) if step.distributed else len(trainer.rng) or stride
     checkpoint.layout = Layout(dp=count)
-    if stride and stride != count:
+    if stride and stride * facts.get("io_partitions", 1) != count:
         message = f"the data is read with a stride of {stride}, but there are files of {count} ranks"
         checkpoint.findings.append(rules.SAMPLE_STRIDE.finding(message, file=small["training_dc"]))
     missing = [f"{name}.bin" for name in ("training_dc", "training_dr") if name not in small]
-    missing += [f"{folders.RNG_FOLDER}/{name}" for name in rng.missing_files(trainer.rng, count or 1, step.distributed)]
+    missing += [f"{folders.RNG_FOLDER}/{name}" for name in rng.missing_files(states, count or 1, step.distributed)]
     if missing:
         message = (
             f"{shorten(missing)} cannot be found; an exact resume needs every generator's state and the data order"

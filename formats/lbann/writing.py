@@ -9,13 +9,12 @@ from typing import Any
 from ckpttool.adapter import (
     Checkpoint,
     Location,
-    MemorySource,
     OutputFile,
     RefusedError,
     Report,
     Segment,
-    Source,
     Tensor,
+    UsageError,
     WriteRequest,
     cast,
     dtypes,
@@ -25,18 +24,23 @@ from ckpttool.adapter import (
     zeros,
 )
 
+from ..codecs.data_position import with_step
 from ..codecs.links import BATCH_COUNTER, from_torch_form
 from ..codecs.patching import Patch, in_template_type, not_a_template, restore_skeleton, with_masters
-from . import folders, model_file, rng, small_files, torch_names
+from . import folders, model_file, rng, torch_names
+from .default_names import with_lbann_names
 from .dumps import HEADER
 from .folders import MODEL_FILE, RNG_FOLDER, CheckpointId
 from .grid import Grid, default_grid, given_grid
+from .layers import has_local_statistics, layers_of
 from .optimizers import SourceState
+from .position import trainer_files
 from .reading import read_checkpoint
 
 Native = Mapping[str, Any]
 
 _TEMPLATE = f"an LBANN checkpoint of the same model, with its {MODEL_FILE}"
+_USUAL_THREADS, _MOST_THREADS = 64, 4096
 
 
 def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: bool, height: object) -> list[OutputFile]:
@@ -51,7 +55,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
                 "Pass --template with a checkpoint of the same model, or write files for load_model with --to lbann."
             )
             raise RefusedError("a distributed checkpoint needs layer records and optimizer state", remedy=remedy)
-        return _files_for_load_model(checkpoint, report)
+        return _files_for_load_model(checkpoint, request)
     native = template.native["lbann"]
     require_names(checkpoint, "to put the state into LBANN's weights records")
     links = torch_names.from_tree(native["links"])
@@ -68,11 +72,13 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
         return [OutputFile(MODEL_FILE, model.segments(Grid(1, 1), 0))]
     ranks = request.layout.dp or native["ranks"] or 1
     if ranks != native["ranks"]:
-        report.add(
-            "note", "on another number of ranks, samples and random numbers fall differently than they would have"
-        )
+        report.add("note", "on another number of ranks, random numbers fall differently than they would have")
+        if has_local_statistics(layers_of(model_file.parse(model.original.source), model.original.source)):
+            report.add("note", "batch norm takes its statistics from each rank's samples, so the losses will change")
     states = _rng_states(checkpoint, template, report)
-    ident, small = _trainer_files(checkpoint, native, ranks, distributed, report)
+    owner = checkpoint if states is checkpoint.trainer.rng else template
+    threads = _threads(owner, ranks != native["ranks"], request)
+    ident, small = trainer_files(with_step(checkpoint, report), native, ranks, distributed, report)
     grid = _grid(native, ranks, height, report) if distributed else Grid(1, 1)
     files = []
     for rank in range(ranks):
@@ -81,7 +87,8 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
             content = {f"{native['model_name']}/{MODEL_FILE}": model.segments(grid, rank), **small}
         if states:
             content |= {
-                f"{RNG_FOLDER}/{name}": [it] for name, it in rng.files(states, rank, distributed, report).items()
+                f"{RNG_FOLDER}/{name}": [it]
+                for name, it in rng.files(states, rank, threads, distributed, report).items()
             }
         files += [OutputFile(f"{native['trainer']}/{ident.folder_name(rank)}/{n}", it) for n, it in content.items()]
     return [*files, *_pointers(ident, native["trainer"], report)]
@@ -103,6 +110,20 @@ def _rng_states(checkpoint: Checkpoint, template: Checkpoint, report: Report) ->
         return template.trainer.rng
     report.lose("there is no RNG state, without which LBANN aborts", "Pass a complete checkpoint as --template.")
     return []
+
+
+def _threads(owner: Checkpoint, new_ranks: bool, request: WriteRequest) -> int:
+    """LBANN aborts unless each OpenMP thread has RNG files, and other ranks usually come with other threads."""
+    saved, given = int(owner.details.get(rng.THREADS, 0)), request.options.get("omp_threads")
+    if given is not None:
+        if not (str(given).isdecimal() and 0 < int(given) <= _MOST_THREADS):
+            raise UsageError(f"--omp-threads must be a number from 1 to {_MOST_THREADS}, not {given}")
+        return int(given)
+    if not new_ranks:
+        return saved
+    threads = max(saved, _USUAL_THREADS)
+    request.report.add("assumed", f"a rank has at most {threads} OpenMP threads; --omp-threads gives another number")
+    return threads
 
 
 class _Model:
@@ -150,62 +171,19 @@ def _grid(native: Native, ranks: int, height: object, report: Report) -> Grid:
     return grid
 
 
-def _trainer_files(
-    checkpoint: Checkpoint, native: Native, ranks: int, distributed: bool, report: Report
-) -> tuple[CheckpointId, dict[str, list[Segment]]]:
-    """The template's small files, with the checkpoint's step and the new sample stride."""
-    files: dict[str, list[Segment]] = {name: [data] for name, data in native["files"].items()}
-    ending = "xml" if "training_ctx.xml" in files else "bin"
-    context_name, coordinator_name, trainer_name = (f"{n}.{ending}" for n in ("training_ctx", "training_dc", "trainer"))
-    context_file = MemorySource(native["files"][context_name].tobytes(), context_name)
-    context, steps_per_epoch = small_files.context(context_file), None
-    if coordinator_name in files:
-        coordinator = MemorySource(native["files"][coordinator_name].tobytes(), coordinator_name)
-        datasets = small_files.datasets(coordinator)
-        strides = [(dataset.sample_stride, ranks) for dataset in datasets if dataset.sample_stride]
-        files[coordinator_name] = [small_files.replace_numbers(coordinator, strides)]
-        steps_per_epoch = next((it.steps_per_epoch for it in datasets if it.mode == small_files.TRAINING), None)
-    step, epoch = checkpoint.trainer.step, checkpoint.trainer.epoch
-    if step is None:
-        step, epoch = context.step.value, context.epoch.value
-        report.add("assumed", f"step {step} and epoch {epoch}, the template's")
-    elif epoch is None:
-        epoch = step // steps_per_epoch if steps_per_epoch else context.epoch.value
-        report.add("assumed", f"{epoch} finished epochs, going by the template")
-    if step != context.step.value:
-        report.add("assumed", "the template's order of samples, and its position in the epoch")
-    files[context_name] = [
-        small_files.replace_numbers(context_file, [(context.step, step), (context.epoch, int(epoch))])
-    ]
-    if trainer_name not in files:
-        files[trainer_name] = [_new_trainer(checkpoint, context_file, native["batch_size"], report)]
-    return CheckpointId(native["algorithm"], distributed, native["hook"], int(epoch), step), files
-
-
-def _new_trainer(checkpoint: Checkpoint, context_file: Source, batch_size: int | None, report: Report) -> bytes:
-    size = batch_size or checkpoint.fact("mini_batch_size", "for the trainer's file")
-    seeds = [checkpoint.facts.get(name, 0) for name in small_files.SEEDS]
-    if unknown := [name for name in small_files.SEEDS if name not in checkpoint.facts]:
-        report.add("made up", f"0 for {shorten(unknown)}, which LBANN did not save; --assume gives them")
-    return small_files.new_trainer(context_file, size, seeds)
-
-
 def _pointers(ident: CheckpointId, trainer: str, report: Report) -> Iterator[OutputFile]:
     """LBANN picks a distributed checkpoint only if a shared pointer has its hook and is no newer."""
     if ident.distributed:
         report.add(
             "note", "set per_rank_dir so that <per_rank_dir>/<checkpoint_dir> is this folder too, or LBANN ignores it"
         )
-    elif ident.time == (0, 0):
-        report.add(
-            "note", "LBANN does not resume from a shared checkpoint of step 0; give the model folder to load_model"
-        )
     for kind in dict.fromkeys([ident.distributed, False]):
         name, content = ident._replace(distributed=kind).pointer()
         yield OutputFile(f"{trainer}/{name}", [content])
 
 
-def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[OutputFile]:
+def _files_for_load_model(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
+    report = request.report
     if any(optimizer.state for optimizer in checkpoint.optimizers):
         remedy = "Pass --template with an LBANN checkpoint of the same model, or --weights-only."
         report.lose(
@@ -221,8 +199,7 @@ def _files_for_load_model(checkpoint: Checkpoint, report: Report) -> list[Output
         records = model_file.parse(restore_skeleton(native["model"], MODEL_FILE).source).weights
         sizes = {record.name: record.values.shape for record in records}
     elif checkpoint.naming != "lbann":
-        report.add("assumed", "LBANN's weights have these names, and each 2-D tensor is its height x width matrix")
-        report.add("note", "LBANN stores an embedding transposed; a --template takes care of that, and of the names")
+        checkpoint = with_lbann_names(checkpoint, request)
     elif checkpoint.format != "lbann":
         report.add("assumed", "each 2-D tensor is LBANN's height x width matrix, though a 2-D norm or bias is a column")
     files = []

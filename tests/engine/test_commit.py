@@ -44,7 +44,7 @@ TARGETS = [
     Target("lightning-fsdp", sample="lightning/fsdp/epoch=0-step=3.ckpt"),
     Target("torchtitan", sample="torchtitan/step-4"),
     Target("gguf", "out.gguf", "gguf/llama.gguf"),
-    Target("lbann", "for_load_model"),
+    Target("lbann", "for_load_model", "lbann/weight_dumps_4r/save_model"),
     Target("lbann", sample="lbann/shared_2r_sgd"),
     Target("lbann-distributed", sample="lbann/shared_2r_sgd"),
     Target("bigdl", sample="bigdl/local_mlp_sgd_v013"),

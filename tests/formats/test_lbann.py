@@ -102,7 +102,9 @@ def test_each_kind_converts_to_the_bytes_that_lbann_wrote(sample, ranks, tmp_pat
 @pytest.mark.parametrize(("ranks", "height"), [(1, None), (3, None), (6, 3), (12, None)])
 def test_any_rank_count_keeps_the_state_and_can_be_resumed(ranks, height, tmp_path):
     out = tmp_path / "out"
-    ckpttool.reshard(DISTRIBUTED, out, dp=ranks, check=True, **({"grid_height": height} if height else {}))
+    ckpttool.reshard(
+        DISTRIBUTED, out, dp=ranks, check=True, omp_threads=1, **({"grid_height": height} if height else {})
+    )
     checkpoint = ckpttool.open(out)
     assert contents(checkpoint) == contents(ckpttool.open(DISTRIBUTED))
     assert checkpoint.layout.dp == ranks
@@ -142,7 +144,7 @@ def test_torch_names_and_the_way_back(tmp_path):
     ckpttool.convert(
         tmp_path / "bare.safetensors", tmp_path / "back", to="lbann", template=MANY_LAYERS, allow_loss=True
     )
-    assert files(tmp_path / "back", "model.bin") == files(MANY_LAYERS, "model.bin")
+    assert one(tmp_path / "back", "model.bin").read_bytes() == one(MANY_LAYERS, "model.bin").read_bytes()
 
 
 def test_a_pytorch_run_goes_into_a_template_with_its_step_and_settings(tmp_path):

@@ -108,7 +108,7 @@ def test_every_writer_asks_for_the_same_settings_and_takes_them(tmp_path, target
     ],
 )
 def test_a_fact_that_would_change_nothing_is_refused(tmp_path, name, target, fact):
-    flags = ["--to", target, "--allow-loss", "--assume", fact]
+    flags = ["--to", target, "--allow-loss", "--assume", fact, *["--lbann-names", "keep"] * (target == "lbann")]
     assert "would change nothing" in run("convert", LLMC, tmp_path / name, *flags, status=2).err
     assert not (tmp_path / name).exists()
 
