@@ -20,6 +20,10 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         return checkpoint if not change.is_output or _has_arg(checkpoint, change.key) else None
     if change.about == "run" and change.key not in ("step", "samples"):
         return None
+    if change.is_output and change.key == "weight_decay":
+        # Its scheduler sets the groups' decay as it loads, before it takes the stored one.
+        why = "Megatron's first update takes the command's, even with --use-checkpoint-opt_param-scheduler"
+        change.report.add("note", f"resume with --weight-decay {change.value:g} too: {why}")
     if (native := change.before.native.get(NATIVE)) is None:
         return checkpoint
     args, trainer, before = dict(native["args"]), checkpoint.trainer, change.before.trainer
@@ -44,7 +48,7 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
             del args["consumed_train_samples"]
     elif _ARGS.get(change.key) in args:
         args[_ARGS[change.key]] = change.value
-    if change.is_output and change.key in ("learning_rate", "weight_decay") and scheduler:
+    if change.is_output and change.key == "learning_rate" and scheduler:
         how = "resume with --use-checkpoint-opt_param-scheduler, or give Megatron's command the new values too"
         change.report.add("note", f"{how}; --override-opt_param-scheduler would bring back the command's")
     own = {**checkpoint.native, NATIVE: {**native, "args": args}}
