@@ -53,6 +53,7 @@ from .engine.output import Crc32Of, Digest, OutputFile, Segment, json_file, size
 from .errors import DamagedError, RefusedError, UnsupportedError, UsageError, missing_fact, unknown_choice
 from .findings import Finding, Rule
 from .format import Format, Match, Option, ReadRequest, Save, WriteRequest
+from .native import NativeLoader
 from .report import Report
 from .schema import expect
 from .tensors import dtypes, tree_json

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .engine.location import Location
     from .engine.output import OutputFile
     from .findings import Finding, Rule
+    from .native import NativeLoader
     from .report import Report
     from .tensors.tensor import Tensor
 
@@ -205,6 +206,10 @@ class Format:
         """The stream of token ids, if `verify --data` names one of this framework's data files."""
         return None
 
+    def native_loader(self, checkpoint: Checkpoint, path: Location) -> NativeLoader:
+        """How `verify --native` runs the framework's own loader on a checkpoint. A subclass does not inherit it."""
+        raise NotImplementedError
+
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         """What the framework does when told to resume with another degree. `changes` means silently."""
         return "aborts" if axis in self.axes else "fine"
@@ -212,6 +217,10 @@ class Format:
     def rank_state_findings(self, checkpoint: Checkpoint, dp: int) -> Iterable[Finding]:
         """What a resume on `dp` ranks needs because of state that depends on their number, such as a data loader's."""
         return ()
+
+    @property
+    def has_native_loader(self) -> bool:
+        return "native_loader" in vars(type(self))
 
     @property
     def can_read(self) -> bool:

@@ -61,6 +61,7 @@ _writing = options.combine(
     click.option("--allow-loss", is_flag=True, help="Accept a loss that would otherwise be refused."),
     click.option("--check", is_flag=True, help="Read the output back and compare it before it is committed."),
     click.option("--verify", is_flag=True, help="Resume training from SRC and the output, and compare, before that."),
+    click.option("--native", is_flag=True, help="--verify, and resume the output with its framework's own loader."),
     click.option(
         "--model", metavar="MODULE:FACTORY", help="For --verify: your function for the model, batches and loss."
     ),

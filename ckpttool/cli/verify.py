@@ -26,6 +26,9 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
     callback=options.typed_pairs,
     help="A fact that holds for OTHER alone, such as its vpp. Repeatable.",
 )
+@click.option("--native", is_flag=True, help="Also resume it with its framework's own loader, on local ranks.")
+@click.option("--timeout", type=float, default=600, metavar="SECONDS", help="For --native: the longest silence (600).")
+@click.option("--base", type=options.PATH, help="A LoRA adapter's base model (default: the one it names).")
 @click.option("--steps", type=int, default=3, metavar="N", help="Updates to run (default 3).")
 @click.option("--model", metavar="MODULE:FACTORY", help="Your function that returns the model, batches and loss.")
 @click.option("--data", type=options.PATH, metavar="FILE", help="llm.c tokens, .npy, safetensors or text.")
@@ -66,6 +69,7 @@ def verify_command(context: click.Context, /, as_json: bool, html: str | None, *
     Examples:
       ckpttool verify run/checkpoint-1000 --data tokens.bin --batch-size 8
       ckpttool verify original/ --against resharded/
+      ckpttool verify resharded/ --native
     """
     result = ckpttool.verify(**arguments)
     if result.rank:
@@ -87,6 +91,7 @@ def _show(result: Verification) -> None:
     facts = {
         "checkpoint": f"{result.path} ({result.format}{step})",
         "against": result.against,
+        "native": result.native,
         "model": result.model,
         "optimizer": result.optimizer,
         "data": result.data,
@@ -96,7 +101,7 @@ def _show(result: Verification) -> None:
     }
     show_table([name, value] for name, value in facts.items() if value)
     show()
-    others = {"against": result.against_steps, "reloaded": result.reloaded_steps}
+    others = {"against": result.against_steps, "native": result.native_steps, "reloaded": result.reloaded_steps}
     losses = {name: {step.step: f"{step.loss:.6f}" for step in steps} for name, steps in others.items() if steps}
     rows = [
         [

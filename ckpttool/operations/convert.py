@@ -96,6 +96,7 @@ def convert(
     allow_loss: bool = False,
     check: bool = False,
     verify: bool = False,
+    native: bool = False,
     model: str | Callable[..., Any] | None = None,
     sync: bool = True,
     resume: bool = False,
@@ -129,6 +130,10 @@ def convert(
         with_state = with_state or (named.state == "on request" and opened.checkpoint.has_state) or None
     target = named or _default_target(opened, target_path, layout, with_state)
     _require_supported(target, with_state, template is not None, names, options)
+    if native:
+        from .verification.request import require_native_loader
+
+        require_native_loader(target, target_path)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = _target_layout(opened, target, layout)
     _report_reading(opened, target, report, state, bool(include or exclude))
@@ -204,10 +209,10 @@ def convert(
             from .rereading import Reread
 
             hooks.append(Reread(plan, target, request, resources))
-        if verify:
+        if verify or native:
             from .verification.hook import ResumeCheck
 
-            hooks.append(ResumeCheck(opened.checkpoint, steps, target.name, request, model))
+            hooks.append(ResumeCheck(opened.checkpoint, steps, target.name, request, model, native))
         execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
     sizes = {file.path or target_path.name: file.size for file in files}
     pending = _pending(steps, sources, checks) if dry_run else []

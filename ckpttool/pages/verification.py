@@ -8,7 +8,8 @@ from .elements import chart, document, facts, section, table
 
 def page(result: Verification) -> str:
     runs = {"resumed": result.steps, "against": result.against_steps, "saved and reloaded": result.reloaded_steps}
-    about = ("format", "step", "against", "model", "optimizer", "data", "eval_before", "eval_after")
+    runs["native"] = result.native_steps
+    about = ("format", "step", "against", "native", "model", "optimizer", "data", "eval_before", "eval_after")
     rows = [[step.step, *(f"{value:.6g}" for value in step[1:])] for step in result.steps]
     headers = ["step", "loss", "gradient norm", "learning rate", "update", "of weights", "samples/s"]
     notes = [f"{entry.kind}: {entry.message}" for entry in result.report]

@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     Format,
     Location,
     Match,
+    NativeLoader,
     Option,
     OutputFile,
     ReadRequest,
@@ -148,6 +149,11 @@ class Dcp(Format):
         from .loaders import loader_findings
 
         return loader_findings(checkpoint, dp)
+
+    def native_loader(self, checkpoint: Checkpoint, path: Location) -> NativeLoader:
+        from .resuming import loader_for
+
+        return loader_for(checkpoint, path)
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         stored = checkpoint.variant

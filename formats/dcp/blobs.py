@@ -6,6 +6,7 @@ differ only in their data, checksums and serial number. So the first is parsed, 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -26,11 +27,14 @@ from ckpttool.adapter import (
 
 from ..codecs import zips
 from ..torch.container import load
+from . import DATA_FILE
 from .index import Blob
 
 _END_BYTES = 1280
 """torch puts less than this before a chunk's data, and after it."""
 _BATCH_BYTES = 4 << 20
+RANK_STAMP = b"rank "
+"""Starts the note in the first chunk that ckpttool writes to a file. Nothing else shows two files exchanged."""
 
 
 class BlobRequest(NamedTuple):
@@ -159,11 +163,16 @@ class BlobReader:
             )
             raise faults.INDEX_CONFLICT.error(message, file=file, remedy=faults.MALFORMED.remedy)
         self.findings.update(dict.fromkeys(loaded.findings))
+        stamp = re.fullmatch(RANK_STAMP + b"([0-9]{1,9})", loaded.note or b"")
+        named = re.fullmatch(DATA_FILE, item.blob.file)
+        if stamp and named and int(stamp[1]) != int(named[1]):
+            raise faults.RANK_DUPLICATE.error(f"it holds the data of rank {int(stamp[1])}, not {named[1]}", file=file)
         if not (isinstance(tensor, View) and tensor.source is ends):
             self.checksums += loaded.checksums
             return tensor
         self.checksums += [checksum._replace(source=file) for checksum in loaded.checksums]
-        if head.startswith(zips.MAGIC) and (pattern := _pattern(zips.Archive(ends, start, start + length), tensor)):
+        is_usual = head.startswith(zips.MAGIC) and not stamp
+        if is_usual and (pattern := _pattern(zips.Archive(ends, start, start + length), tensor)):
             self._patterns[item.dtype, sizes, length] = pattern
         return View(file, tensor.offset, tensor.dtype, tensor.shape, tensor.strides, tensor.big_endian)
 

@@ -38,7 +38,7 @@ from ckpttool.adapter import (
 
 from ..torch.container import save
 from . import DATA_FILE, METADATA, RANK_METADATA, UNINDEXED_FILE
-from .blobs import BlobReader, BlobRequest
+from .blobs import RANK_STAMP, BlobReader, BlobRequest
 from .index import Blob, Entry, Index, Path, Shape, index_bytes, read_index
 from .nesting import Piece, Sharded, flatten, unflatten
 
@@ -251,6 +251,9 @@ def write_folder(
         return Blob(f"__{rank}_0.distcp", ends[rank] - length, length, *box)
 
     def chunk(rank: int, offsets: Sequence[int], tensor: Tensor) -> Blob:
+        if ranks > 1 and not files[rank]:
+            stamped = save(tensor, request, RANK_STAMP + str(rank).encode())
+            return append(rank, stamped, size_of(stamped), tuple(offsets), tensor.shape)
         if (tensor.dtype, tensor.shape) not in frames:
             frame = save(zeros(tensor.dtype, tensor.shape), request)
             frames[tensor.dtype, tensor.shape] = frame, size_of(frame)

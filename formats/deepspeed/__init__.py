@@ -13,6 +13,7 @@ from ckpttool.adapter import (
     Format,
     Location,
     Match,
+    NativeLoader,
     Option,
     OutputFile,
     ReadRequest,
@@ -109,6 +110,11 @@ class DeepSpeed(Format):
 
         return findings(checkpoint, path, self.universal)
 
+    def native_loader(self, checkpoint: Checkpoint, path: Location) -> NativeLoader:
+        from .resuming import loader_for
+
+        return loader_for(checkpoint, path, self.universal)
+
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         stage = checkpoint.layout.zero or 0
         if axis == "zero":
@@ -121,3 +127,4 @@ class DeepSpeedUniversal(DeepSpeed):
     summary = "DeepSpeed universal checkpoints, for ZeRO 1 and 2 or for ZeRO 3"
     axes = ("dp", "pp", "zero")
     universal = True
+    native_loader = DeepSpeed.native_loader

@@ -12,6 +12,7 @@ from ckpttool.adapter import (
     Format,
     Location,
     Match,
+    NativeLoader,
     Option,
     OutputFile,
     ReadRequest,
@@ -130,6 +131,16 @@ class HfTrainer(Format):
 
     def transformers_for(self, options: Mapping[str, Any]) -> int | None:
         return 4 if str(options.get("gaudi")).lower() in ("yes", "true") else None
+
+    def native_loader(self, checkpoint: Checkpoint, path: Location) -> NativeLoader:
+        trainer = checkpoint.trainer
+        settings = {
+            "fsdp": checkpoint.native[NATIVE]["fsdp"],
+            "step": trainer.step or 0,
+            "scheduler": (trainer.scheduler or {}).get("last_epoch", trainer.step),
+        }
+        packages = ("transformers", "accelerate")
+        return NativeLoader(f"{__name__}.native", "Trainer", checkpoint.layout, packages, settings)
 
     def on_resume(self, checkpoint: Checkpoint, axis: str, degree: int) -> Literal["fine", "aborts", "changes"]:
         return "changes" if axis == "dp" else "fine"

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from math import lcm
 
-from ckpttool.adapter import Checkpoint, Format, Layout, Location, Match, OutputFile, ReadRequest, WriteRequest
+from ckpttool.adapter import (
+    Checkpoint,
+    Format,
+    Layout,
+    Location,
+    Match,
+    NativeLoader,
+    OutputFile,
+    ReadRequest,
+    UnsupportedError,
+    WriteRequest,
+)
 from ckpttool.architectures import MODEL_FILES
 
 from ..codecs.model_folder import WEIGHT_FILES
@@ -41,6 +52,15 @@ class Ranks(Format):
         from .bare import read_bare
 
         return read_bare(path, request)
+
+    def native_loader(self, checkpoint: Checkpoint, path: Location) -> NativeLoader:
+        if MANIFEST not in path.names():
+            raise UnsupportedError(f"--native needs rank folders with their {MANIFEST}", file=path)
+        manifest = (path / MANIFEST).read_json()
+        settings = {key: manifest[key] for key in ("placements", "rank_files")}
+        settings["step"] = next((optimizer.step for optimizer in checkpoint.optimizers), None)
+        layout = Layout(**{axis: int(manifest["layout"].get(axis, 1)) for axis in ("dp", "tp", "pp", "ep")})
+        return NativeLoader(f"{__name__}.native", "the parallel model", layout, ("safetensors",), settings)
 
     def written_layout(self, asked: Layout) -> Layout:
         """As in transformers, the experts are dealt over the ranks that tensor and data parallelism give a stage."""

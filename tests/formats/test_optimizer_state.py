@@ -133,7 +133,7 @@ def test_real_optimizers_are_named(tmp_path, build, kind):
     source, *config = training_file(tmp_path / "in.pt", build=build)
     assert ckpttool.open(source).optimizers[0].kind == kind
     if kind in ("muon", "adafactor"):
-        assert f"not with {kind}" in run("verify", source, *config, status=2).err
+        assert f"{kind} at step" in run("verify", source, *config).out
 
 
 @pytest.mark.parametrize("change", [as_lamb, as_schedule_free, as_bare_muon, as_bitsandbytes])

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.utils import ProjectConfiguration
-from oracles.trainer import _allow_fsdp_on_cpu
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
 
 import ckpttool
+from ckpttool.formats.hf_trainer.native import allow_fsdp_on_cpu
 
 CASES = {"plain": (2, 3), "bin": (1, 2), "FULL_STATE_DICT": (2, 3), "SHARDED_STATE_DICT": (2, 3)}
 ROWS = torch.sin(torch.arange(12 * 4.0)).reshape(12, 4)
@@ -41,7 +41,7 @@ def _rank(rank, scratch, run, case, world, resume):
     dist.init_process_group("gloo", init_method=f"file://{scratch}/store", rank=rank, world_size=world)
     plugin = None
     if case.isupper():
-        _allow_fsdp_on_cpu()
+        allow_fsdp_on_cpu()
         plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=case)
     project = ProjectConfiguration(str(run), automatic_checkpoint_naming=True)
     accelerator, average = Accelerator(cpu=True, fsdp_plugin=plugin, project_config=project), Average()

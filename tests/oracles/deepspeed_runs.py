@@ -1,6 +1,5 @@
 """Real DeepSpeed on a CPU: training, saving and resuming. Run through `support.ranks`."""
 
-import importlib
 import json
 import os
 import sys
@@ -25,22 +24,9 @@ from transformers import GPT2LMHeadModel, LlamaForCausalLM, Trainer, TrainingArg
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
 
 import ckpttool
+from ckpttool.formats.deepspeed.native import FusedAdam
 
 ROWS, TOKENS = 12, 8
-
-# Start-up would otherwise compile a C++ extension.
-importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-deepspeed.get_accelerator().is_fp16_supported = lambda: True
-
-
-class FusedAdam(torch.optim.AdamW):
-    """Stands in for the compiled optimizer, for which DeepSpeed flattens each group at stage 0."""
-
-    def __init__(self, groups, **settings):
-        super().__init__([{**group, "bias_correction": True} for group in groups], **settings)
-
-
-importlib.import_module("deepspeed.runtime.engine").FusedAdam = FusedAdam
 
 
 def model_of(config):

@@ -2,21 +2,19 @@
 
 import json
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
 import peft
 import torch
 import transformers
-from accelerate.state import AcceleratorState, PartialState
-from accelerate.utils import DistributedType
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 import ckpttool
 import ckpttool.formats.hf_trainer.reading
 import ckpttool.formats.hf_trainer.writing
 import ckpttool.operations.convert
+from ckpttool.formats.hf_trainer.native import allow_fsdp_on_cpu
 
 STEPS, SAVED_AT = 7, 3
 VOCABULARY = 53
@@ -30,23 +28,9 @@ CONFIGS = {
 }
 ROWS = [[3 + (7 * i + j * (1 + i % 5) + j * j * (i % 3)) % (VOCABULARY - 3) for j in range(10)] for i in range(60)]
 
-# Each forked rank would spend a second on importing these, and on DeepSpeed, which it does not use.
-sys.modules["deepspeed"] = None
+# Each forked rank would spend a second on importing these.
 for _name in ("LlamaForCausalLM", "GPT2LMHeadModel", "GPTNeoXForCausalLM", "MixtralForCausalLM"):
     getattr(transformers, _name)
-
-
-def _allow_fsdp_on_cpu():
-    """accelerate enables FSDP only on accelerators. Everything after this switch is its own code."""
-    original = AcceleratorState.__init__
-
-    def initialise(self, *arguments, **keywords):
-        original(self, *arguments, **keywords)
-        if keywords.get("fsdp_plugin") is not None:
-            self.fsdp_plugin = keywords["fsdp_plugin"]
-            self.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
-
-    AcceleratorState.__init__ = initialise
 
 
 class _SaveAsScript(TrainerCallback):
@@ -67,7 +51,7 @@ def train(folder, family, *, resume=None, rows=3, fsdp=None, lora=False, frozen=
             parameter.requires_grad_(False)
     sharding = {}
     if fsdp:
-        _allow_fsdp_on_cpu()
+        allow_fsdp_on_cpu()
         sharding = {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": f"{fsdp.upper()}_STATE_DICT"}}
     arguments = TrainingArguments(
         folder,

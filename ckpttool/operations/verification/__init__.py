@@ -25,6 +25,9 @@ def verify(
     *,
     against: Openable | None = None,
     against_assume: Mapping[str, Any] | None = None,
+    native: bool = False,
+    timeout: float = 600,
+    base: Openable | None = None,
     steps: int = 3,
     model: str | Callable[..., Any] | None = None,
     data: PathLike | None = None,
@@ -85,6 +88,8 @@ def verify(
         force=force,
         device=device,
         memory=memory,
+        base=base,
+        timeout=timeout,
         convert=convert,
     )
     require_extra()
@@ -101,7 +106,8 @@ def verify(
     from .session import run_session
 
     remarks = [remark for each in opened for remark in each.remarks()]
-    return run_session([each.checkpoint for each in opened], request, remarks)
+    checkpoints = [each.checkpoint for each in opened]
+    return run_session(checkpoints, request, remarks, (0, checkpoints[0]) if native else None)
 
 
 def _optimizer_facts(facts: Mapping[str, Any]) -> list[str]:

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.checkpoint import Checkpoint
+from ...native.rank import WEIGHT, norm
 from ...tensors.inert import Instance
 from ...tensors.tensor import Tensor
-from .parameters import norm
 from .results import ResumeFailedError, Step
 from .rules import UpdateRule
 
-WEIGHT = "weight"
 _RATE_TOLERANCE = 1e-4
 """Some frameworks store a rate as a float32, or with six digits."""
 _SETTING_TOLERANCE = 1e-5
@@ -166,17 +165,17 @@ def _setting_differences(first: RunRecord, second: RunRecord) -> Iterator[tuple[
     for name in sorted(first.settings.keys() ^ second.settings.keys()):
         yield name, f"only one of them trains {name}"
     for name, settings in first.settings.items():
-        for key, values in _differing_keys(settings, second.settings.get(name, {})):
+        for key, values in differing_keys(settings, second.settings.get(name, {})):
             yield name, f"{key} of {name} is {values}"
     for a, b in zip(first.rules, second.rules, strict=False):
         ours, theirs = a.optimizer.rule, b.optimizer.rule
         if _differ(ours["max_grad_norm"], theirs["max_grad_norm"], _RATE_TOLERANCE):
             yield None, f"max_grad_norm is {ours['max_grad_norm']} against {theirs['max_grad_norm']}"
-        for key, values in _differing_keys(ours.get("schedule", {}), theirs.get("schedule", {})):
+        for key, values in differing_keys(ours.get("schedule", {}), theirs.get("schedule", {})):
             yield None, f"the schedule's {key} is {values}"
 
 
-def _differing_keys(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def differing_keys(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """The keys that both have, and whose values differ by more than their storage explains."""
     for key, value in ours.items():
         if found := _first_difference(value, theirs.get(key)):
@@ -192,7 +191,7 @@ def _first_difference(a: object, b: object) -> str | None:
         counts = [sorted(key for key in each if isinstance(key, int)) for each in (a, b)]
         if counts[0] != counts[1]:
             return f"{counts[0]} against {counts[1]}"
-        return next((f"{found} in {key}" for key, found in _differing_keys(a, b)), None)
+        return next((f"{found} in {key}" for key, found in differing_keys(a, b)), None)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return next(filter(None, map(_first_difference, a, b)), None)
     if isinstance(a, float) and isinstance(b, int | float):
@@ -235,7 +234,7 @@ def require_same_position(first: Checkpoint, second: Checkpoint, what: str) -> N
         raise ResumeFailedError(f"{what} store different learning rates: {rates}")
     if first.format != second.format:
         return
-    for key, values in _differing_keys(a.scheduler or {}, b.scheduler or {}):
+    for key, values in differing_keys(a.scheduler or {}, b.scheduler or {}):
         raise ResumeFailedError(f"{what} would part in a longer run: the scheduler's {key} is {values}")
     if bool(a.scheduler) != bool(b.scheduler):
         lacking = second if a.scheduler else first

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from ...architectures.base_model import adapter_settings
+from ...architectures.completion import complete_config
 from ...architectures.recognition import contradictions, recognise
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.optimizers.masters import with_whole_masters
-from ...errors import UnsupportedError
+from ...checkpoint.rearrange import Move
+from ...errors import RefusedError, UnsupportedError, UsageError
+from ...quantization import dequantize
 from ...report import Report
 from ...text import shorten
+from ...transforms.lora import MergeLora
+from ..opening import open_model
 from . import naming
+from .entry_names import names_by_order, require_model_order, with_entries_named
 from .layer_task import LayerTask
 from .request import Request, require_extra
 from .results import ResumeFailedError
@@ -28,6 +37,8 @@ class RunSettings(NamedTuple):
     """Where two checkpoints pad their vocabulary differently, the rows that both have."""
     vocabulary: int | None = None
     """The size of the vocabulary without padding."""
+    is_alone: bool = False
+    """There is no second checkpoint."""
 
 
 class LoadedModel(NamedTuple):
@@ -38,13 +49,20 @@ class LoadedModel(NamedTuple):
     trace: Trace
     indices: dict[str, str]
     """By parameter, the index of each optimizer entry that was stored without a name."""
+    moves: Sequence[Move]
+    """From the names that the model is saved under to those of `view`."""
 
 
 def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> LoadedModel:
     request, source = terms.request, with_whole_masters(source, source.weights)
     chosen = naming.apply_request(source, request, report)
     task: Task | None = None if request.model is None else UserTask(request.model, source)
-    translates = task is None or not _has_names_of(task, chosen)
+    if task is None and any(".lora_" in name for name in chosen.weights):
+        task, translates = _adapter_task(chosen, terms, report), False
+    elif request.base is not None and terms.is_alone:
+        raise UsageError("--base is for a LoRA adapter, without --model", file=source.path)
+    else:
+        translates = task is None or not _has_names_of(task, chosen)
 
     def in_saved_names(checkpoint: Checkpoint, report: Report) -> Checkpoint:
         return naming.in_torch_names(checkpoint, report, terms.softmax_rows) if translates else checkpoint
@@ -53,7 +71,9 @@ def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> Loaded
     task = task or _stored_task(saved, terms, report)
     moves, shapes = task.moves(saved), task.shapes()
     view = naming.fit_to_model(saved, moves, shapes)
-    names = naming.names_by_order(view, task.groups(), report)
+    if saved.weights.keys() <= source.weights.keys():
+        require_model_order(view, task)
+    names = names_by_order(view, task, report)
 
     def to_model(checkpoint: Checkpoint) -> Checkpoint:
         silent = Report()
@@ -61,7 +81,7 @@ def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> Loaded
         return naming.fit_to_model(in_saved_names(requested, silent), moves, shapes)
 
     indices = {name: index for index, name in names.items()}
-    return LoadedModel(source, naming.with_entries_named(view, names), task, Trace(source, to_model), indices)
+    return LoadedModel(source, with_entries_named(view, names), task, Trace(source, to_model), indices, moves)
 
 
 def _has_names_of(task: Task, checkpoint: Checkpoint) -> bool:
@@ -74,9 +94,6 @@ def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> 
     config = checkpoint.config
     if isinstance(config.get("layers"), list) and config["layers"] and "model_type" not in config:
         return LayerTask(checkpoint, report)
-    if any(".lora_" in name for name in checkpoint.weights):
-        message = "it holds LoRA adapters, which transformers alone cannot build"
-        raise UnsupportedError(message, file=checkpoint.path, remedy=SUPPLY_MODEL)
     if "model_type" not in config and not recognise(checkpoint):
         unknown = f"names like {shorten(checkpoint.weights, 2)} are of no known architecture"
         raise UnsupportedError(
@@ -89,4 +106,36 @@ def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> 
     require_extra("transformers")
     from .transformers_task import TransformersTask
 
-    return TransformersTask(checkpoint, terms.seq_len, terms.vocabulary, report)
+    return TransformersTask(complete_config(checkpoint, Report()), terms.seq_len, terms.vocabulary, report)
+
+
+def with_base(checkpoint: Checkpoint, request: Request) -> Checkpoint | None:
+    """For an adapter that PEFT will run, the whole model. Merging reads no value."""
+    if request.model is not None or not any(".lora_" in name for name in checkpoint.weights):
+        return None
+    return _find_base(checkpoint, request).apply(replace(checkpoint, optimizers=[]), Report(True))
+
+
+def _find_base(adapter: Checkpoint, request: Request) -> MergeLora:
+    try:
+        return MergeLora.of(adapter, request.base, None, lambda base: open_model(base).checkpoint, False)
+    except (RefusedError, UnsupportedError) as error:
+        remedy = error.remedy if "--base" in (error.remedy or "") else SUPPLY_MODEL
+        raise UnsupportedError(error.message.replace("merge", "build"), file=adapter.path, remedy=remedy) from error
+
+
+def _adapter_task(adapter: Checkpoint, terms: RunSettings, report: Report) -> Task:
+    found = _find_base(adapter, terms.request)
+    base = Checkpoint()
+    if found.base is not None:
+        base = naming.in_torch_names(dequantize(replace(found.base, optimizers=[]), report), report)
+        report.add("note", f"the adapter's base model is {base.path}")
+    # Merging settles the head's class and a resized vocabulary.
+    config = complete_config(found.apply(replace(adapter, optimizers=[]), Report(True)), Report())
+    if "tie_word_embeddings" in base.config:
+        config["tie_word_embeddings"] = base.config["tie_word_embeddings"]
+    require_extra("transformers")
+    require_extra("peft")
+    from .peft_task import PeftTask
+
+    return PeftTask(config, terms.seq_len, terms.vocabulary, report, adapter_settings(adapter), base, list(adapter))

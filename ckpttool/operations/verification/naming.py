@@ -10,9 +10,9 @@ from ...architectures.config import dimension
 from ...architectures.families import HF
 from ...architectures.recognition import dimensions, recognise
 from ...architectures.translation import tie, translate, unrecorded_settings, with_vocabulary
-from ...checkpoint.checkpoint import Checkpoint, Group
+from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move, drop_weights, rearrange
-from ...errors import RefusedError, UnsupportedError
+from ...errors import UnsupportedError
 from ...faults import TRAINED_PADDING
 from ...report import Report
 from ...text import pluralize, shorten
@@ -35,11 +35,12 @@ class Shapes(NamedTuple):
 
 
 def apply_request(checkpoint: Checkpoint, request: Request, report: Report) -> Checkpoint:
-    if checkpoint.packed or "quantization_config" in checkpoint.config:
-        raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
     if request.weights_only:
         checkpoint = replace(checkpoint, optimizers=[])
-    return apply_transforms(checkpoint, request.transforms, report)
+    checkpoint = apply_transforms(checkpoint, request.transforms, report)
+    if checkpoint.packed or "quantization_config" in checkpoint.config:
+        raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
+    return checkpoint
 
 
 def softmax_rows(checkpoint: Checkpoint) -> int | None:
@@ -112,30 +113,3 @@ def fit_to_model(checkpoint: Checkpoint, moves: Sequence[Move], model: Shapes) -
             shapes = f"{list(weight.shape)} in the checkpoint but {list(model.tensors[name])} in the model"
             raise ResumeFailedError(f"{name} has the shape {shapes}", tensor=name)
     return checkpoint
-
-
-def names_by_order(checkpoint: Checkpoint, groups: Sequence[Sequence[str]] | None, report: Report) -> dict[str, str]:
-    """The parameter of each optimizer entry that has only an index, given the model's own groups."""
-    if not any(optimizer.unnamed for optimizer in checkpoint.optimizers):
-        return {}
-    stored = [group.params for optimizer in checkpoint.optimizers for group in optimizer.groups]
-    if groups is None or list(map(len, stored)) != list(map(len, groups)) or len(checkpoint.optimizers) > 1:
-        raise RefusedError(
-            f"the optimizer's groups of {shorten(map(len, stored))} entries have no parameter names",
-            file=checkpoint.path,
-            remedy="Give a --model factory that returns the groups' names, or pass --weights-only.",
-        )
-    report.add("assumed", "the optimizer's entries, which have no names, are in the order of the model's parameters")
-    return {index: name for pair in zip(stored, groups, strict=True) for index, name in zip(*pair, strict=True)}
-
-
-def with_entries_named(checkpoint: Checkpoint, names: Mapping[str, str]) -> Checkpoint:
-    optimizers = [
-        replace(
-            optimizer,
-            groups=[Group([names.get(n, n) for n in group.params], group.settings) for group in optimizer.groups],
-            state={names.get(name, name): slots for name, slots in optimizer.state.items()},
-        )
-        for optimizer in checkpoint.optimizers
-    ]
-    return replace(checkpoint, optimizers=optimizers)

@@ -12,10 +12,17 @@ import torch
 
 from ...checkpoint.checkpoint import Optimizer
 from ...checkpoint.optimizers.kinds import ADAMS, KINDS, MOMENTS, UPDATE_SETTINGS
+from ...errors import UnsupportedError
+from ...native.rank import norm
 from ...tensors.build import item
 from ...tensors.tensor import Tensor
+from .request import require_extra
 from .results import ResumeFailedError
 
+OTHER_KINDS = {"muon": "Muon", "adafactor": "Adafactor"}
+"""Their classes in PyTorch. They are trained with just the settings that they store."""
+UNCOUNTED = ("sgd", "muon")
+FACTORED_SLOTS = ("row_var", "col_var", "exp_avg_sq_row", "exp_avg_sq_col")
 _MARGIN = 2
 """Room on Adam's bound, for rounding and scheduled betas."""
 
@@ -36,7 +43,7 @@ class TrainedParameter:
         slots = optimizer.state.get(name, {})
         tensors = {slot: value for slot, value in slots.items() if isinstance(value, Tensor) and slot != "step"}
         for slot, value in tensors.items():
-            if value.ndim and value.shape != stored.shape:
+            if value.ndim and slot not in FACTORED_SLOTS and value.shape != stored.shape:
                 shapes = f"{list(value.shape)}, but the weight has {list(stored.shape)}"
                 raise ResumeFailedError(f"the optimizer's {slot} of {name} has the shape {shapes}", tensor=name)
         self.types = {slot: getattr(torch, value.dtype.name) for slot, value in {**tensors, "weight": stored}.items()}
@@ -48,18 +55,17 @@ class TrainedParameter:
         step = slots.get("step", 0 if is_new else optimizer.step or 0)
         self.step = int(item(step) if isinstance(step, Tensor) else step)
 
-        build = getattr(torch.optim, KINDS[self.kind].torch_class)
-        arguments = {key: value for key, value in settings.items() if key in _settings_of(build)}
+        build, arguments = torch_optimizer(self.kind, settings)
         if self.kind in ADAMS:
-            arguments |= {"betas": tuple(map(float, settings["betas"])), "fused": parameter.device.type == "cpu"}
+            arguments["fused"] = parameter.device.type == "cpu"
             if state and (absent := [slot for slot in MOMENTS if slot not in state]):
                 raise ResumeFailedError(f"the optimizer has no {absent[0]} for {name}", tensor=name)
-        self.optimizer = build([self.target], lr=1.0, **arguments)
+        self.optimizer = build([self.target], lr=None if arguments.get("relative_step") else 1.0, **arguments)
         self.settings, self.eps = self.optimizer.param_groups[0], settings.get("eps", 0.0)
         self.scale = self.rule.get("momentum_scale") or 1
         if "momentum_buffer" in state:
             state["momentum_buffer"] /= self.scale
-        if state and self.kind != "sgd":
+        if state and self.kind not in UNCOUNTED:
             state["step"] = torch.tensor(float(self.step))
         self.state = self.optimizer.state[self.target]
         self.state.update(state)
@@ -97,7 +103,7 @@ class TrainedParameter:
     def long_run_settings(self) -> dict[str, Any]:
         """The settings whose effect a few steps may not show, under names that all frameworks share."""
         decay = self.settings["weight_decay"]
-        decoupled = self.kind == "adamw" or self.settings.get("decoupled_weight_decay")
+        decoupled = self.kind in ("adamw", *OTHER_KINDS) or self.settings.get("decoupled_weight_decay")
         skipped = ("decoupled_weight_decay", "betas", "eps", *(() if self.settings.get("momentum") else ["dampening"]))
         return {
             **{key: self.settings[key] for key in UPDATE_SETTINGS if key in self.settings and key not in skipped},
@@ -126,10 +132,20 @@ class TrainedParameter:
         return float(_MARGIN * bound)
 
 
-def norm(tensor: Any) -> float:
-    """The L2 norm, summed by rows first, since one long float32 sum loses digits."""
-    rows = tensor.detach().flatten(1) if tensor.ndim > 1 else tensor.detach().reshape(1, -1)
-    return float(torch.linalg.vector_norm(torch.linalg.vector_norm(rows, dim=1).cpu().double()))
+def torch_optimizer(kind: str, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The class that makes this kind's update, and its arguments besides the rate."""
+    if kind == "adafactor" and "relative_step" in settings:
+        require_extra("transformers")
+        from transformers.optimization import Adafactor
+
+        build = Adafactor
+    elif (build := getattr(torch.optim, KINDS[kind].torch_class if kind in KINDS else OTHER_KINDS[kind], None)) is None:
+        raise UnsupportedError(f"torch {torch.__version__} has no {OTHER_KINDS[kind]}", remedy="Install a newer one.")
+    accepted = _arguments_of(build) & {*UPDATE_SETTINGS} if kind in KINDS else _arguments_of(build)
+    arguments = {key: value for key, value in settings.items() if key in accepted}
+    if kind in ADAMS:
+        arguments["betas"] = tuple(map(float, settings["betas"]))
+    return build, arguments
 
 
 def _max_abs(tensor: Any) -> float:
@@ -137,5 +153,5 @@ def _max_abs(tensor: Any) -> float:
 
 
 @cache
-def _settings_of(build: Any) -> set[str]:
-    return set(inspect.signature(build).parameters).intersection(UPDATE_SETTINGS)
+def _arguments_of(build: Any) -> set[str]:
+    return set(inspect.signature(build).parameters) - {"params", "lr", "foreach"}

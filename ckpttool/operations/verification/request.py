@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from ...engine.location import PathLike
+from ... import registry
+from ...engine.location import Location, PathLike
 from ...errors import UnsupportedError, UsageError
+from ...format import Format
 from ...transforms import Transform
 
 
@@ -52,11 +54,14 @@ class Request:
     force: bool = False
     device: str = "cpu"
     memory: int | str | None = None
+    base: Any = None
+    """A LoRA adapter's base model."""
+    timeout: float = 600
     convert: Callable[..., Any] | None = None
     """Writes the save. It is passed in because `convert` itself resumes, with no save, for --verify."""
 
     def __post_init__(self) -> None:
-        counts = dict.fromkeys(("steps", "batch_size", "seq_len", "replicas", "save_after"), 1)
+        counts = dict.fromkeys(("steps", "batch_size", "seq_len", "replicas", "save_after", "timeout"), 1)
         for name, lowest in {**counts, "start": 0, "seed": 0, "tolerance": 0}.items():
             value = getattr(self, name)
             if value is not None and not value >= lowest:
@@ -87,8 +92,15 @@ def parse_numbers(given: float | Iterable[float] | str | None, flag: str) -> lis
     return values
 
 
-def require_extra(package: str = "torch") -> None:
+def require_extra(package: str = "torch", install: str = "'ckpttool[verify]'") -> None:
     if find_spec(package) is None:
-        raise UnsupportedError(
-            f"verify trains the model, which needs {package}", remedy="Install it with: pip install 'ckpttool[verify]'"
-        )
+        message = f"verify trains the model, which needs {package}"
+        raise UnsupportedError(message, remedy=f"Install it with: pip install {install}")
+
+
+def require_native_loader(adapter: Format, path: Location) -> None:
+    if not adapter.has_native_loader:
+        able = ", ".join(name for name, each in registry.formats().items() if each.has_native_loader)
+        raise UnsupportedError(f"--native cannot run the loader of {adapter.name}", remedy=f"It applies to {able}.")
+    if not path.is_local:
+        raise UnsupportedError("--native needs the files on a local disk", file=path, remedy="Copy them to one.")

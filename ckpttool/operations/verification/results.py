@@ -49,6 +49,9 @@ class Verification:
     eval_after: float | None = None
     against: str | None = None
     against_steps: list[Step] = field(default_factory=list)
+    native: str | None = None
+    """The framework's loader, and its ranks."""
+    native_steps: list[Step] = field(default_factory=list)
     saved_step: int | None = None
     """The step of the checkpoint that was saved on the way."""
     saved: str | None = None
@@ -69,7 +72,7 @@ class Verification:
         return [step.loss for step in self.steps]
 
     def to_json(self) -> dict[str, Any]:
-        tables = ("steps", "against_steps", "reloaded_steps", "report")
+        tables = ("steps", "against_steps", "native_steps", "reloaded_steps", "report")
         return {
             "schema_version": 1,
             **{name: value for name, value in vars(self).items() if name != "rank"},

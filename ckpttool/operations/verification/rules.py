@@ -14,6 +14,7 @@ from ...checkpoint.optimizers.settings import facts_of, fill_settings, to_number
 from ...errors import UnsupportedError, unknown_choice
 from ...report import Report
 from ...text import shorten
+from .parameters import OTHER_KINDS
 from .request import Request
 
 _DEFAULT_RATE = 1e-5
@@ -87,9 +88,11 @@ def _complete_rule(
     for group in optimizer.groups:
         fallback = next((reference_settings[name] for name in group.params if name in reference_settings), {})
         settings = {**_numbers(fallback), **_numbers(group.settings)}
+        if kind in OTHER_KINDS:
+            settings = {**group.settings, **settings}
         if group.settings.get("bias_correction") is False or group.settings.get("correct_bias") is False:
             raise UnsupportedError("Adam without bias correction cannot be resumed", remedy=_WEIGHTS_ONLY)
-        for key, value in {**KINDS[kind].numbers, "weight_decay": 0.0}.items():
+        for key, value in {**(KINDS[kind].numbers if kind in KINDS else {}), "weight_decay": 0.0}.items():
             if key not in settings:
                 settings[key] = value
                 flags = " ".join(f"--assume {fact}=VALUE" for fact in facts_of(key))
@@ -124,6 +127,8 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
         kind = other.kind or kind
         if not other.kind:
             report.add("assumed", f"the optimizer is {kind}; --assume optimizer=KIND changes it")
+    if kind in OTHER_KINDS and optimizer.recognised_kind() == kind:
+        return kind
     slots = sorted(_slots(optimizer) - MASTER_SLOTS)
     if kind is None or kind not in KINDS:
         settings = [key for group in optimizer.groups[:1] for key in group.settings]
@@ -133,7 +138,9 @@ def _kind(optimizer: Optimizer, other: Optimizer, given: Mapping[str, Any], repo
         remedy = (
             _WEIGHTS_ONLY if kind else f"{_WEIGHTS_ONLY} If it is one of those, say so with --assume optimizer=KIND."
         )
-        raise UnsupportedError(f"verify trains with {', '.join(KINDS)}, and not with {what}", remedy=remedy)
+        raise UnsupportedError(
+            f"verify trains with {', '.join([*KINDS, *OTHER_KINDS])}, and not with {what}", remedy=remedy
+        )
     if foreign := sorted(optimizer.slot_names() - slots_of(KINDS[kind])):
         raise UnsupportedError(
             f"the optimizer stores {shorten(foreign)}, which {kind} does not use", remedy=_WEIGHTS_ONLY

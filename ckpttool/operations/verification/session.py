@@ -16,15 +16,18 @@ from ... import registry
 from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location, locate
 from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
+from ...native.rank import WEIGHT
 from ...report import Report
 from ...text import pluralize
 from ..destination import require_no_overlap, require_replaceable
 from ..opening import reopen
 from . import comparison, memory, pairing, verdicts
-from .comparison import WEIGHT, RunRecord
+from .comparison import RunRecord
 from .feed import Feed
-from .loading import RunSettings, load_model
-from .naming import BATCH_COUNTER
+from .loading import LoadedModel, RunSettings, load_model, with_base
+from .naming import BATCH_COUNTER, apply_request
+from .native_run import NativeRun
+from .parameters import UNCOUNTED
 from .ranks import Ranks, join_process_group
 from .request import Request
 from .results import ResumeFailedError, Step, Verification
@@ -35,8 +38,16 @@ from .trainee import Trainee, stored_generators
 _FLAT_FILE = "state.safetensors"
 
 
-def run_session(checkpoints: Sequence[Checkpoint], request: Request, remarks: Sequence[str] = ()) -> Verification:
-    """Verify the first checkpoint, against the second if there is one."""
+def run_session(
+    checkpoints: Sequence[Checkpoint],
+    request: Request,
+    remarks: Sequence[str] = (),
+    native: tuple[int, Checkpoint] | None = None,
+) -> Verification:
+    """Verify the first checkpoint, against the second if there is one.
+
+    `native` is the number of the one that its framework must load too, and that checkpoint as it was opened.
+    """
     first, report = checkpoints[0], Report()
     for remark in (*remarks, *(str(f._replace(remedy=None)) for each in checkpoints for f in each.findings)):
         report.add("note", remark)
@@ -49,7 +60,7 @@ def run_session(checkpoints: Sequence[Checkpoint], request: Request, remarks: Se
     ):
         result.rank, result.world_size = ranks.rank, ranks.size
         try:
-            result.reason = _Session(checkpoints, request, ranks, result, report, cleanup).run()
+            result.reason = _Session(checkpoints, request, ranks, result, report, cleanup, native).run()
             result.ok = True
         except ResumeFailedError as failure:
             result.reason, result.failed_step, result.failed_tensor = failure.reason, failure.step, failure.tensor
@@ -66,6 +77,7 @@ class _Session:
         result: Verification,
         report: Report,
         cleanup: ExitStack,
+        native: tuple[int, Checkpoint] | None,
     ) -> None:
         self.ranks, self.result, self.report, self.cleanup = ranks, result, report, cleanup
         self.first, self.other, rows = checkpoints[0], None, None
@@ -77,8 +89,21 @@ class _Session:
             if len(models) == 1 and not request.weights_only:
                 report.add("note", f"{models[0].path} holds only weights, so both start a new optimizer")
                 request = replace(request, weights_only=True)
-        self.request, self.feed = request, Feed(self.first, request, report)
-        self.terms = RunSettings(request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints))
+        self.native_number = native[0] if native else None
+        self.native = NativeRun(native[1], request) if native else None
+        self.native_model: LoadedModel | None = None
+        if self.native:
+            if ranks.size > 1:
+                raise UsageError("--native starts its own ranks", remedy="Run it without torchrun.")
+            if request.replicas not in (None, self.native.mesh.dp):
+                raise UsageError(f"with --native, batches are cut for the {self.native.mesh.dp} data-parallel ranks")
+            request, result.native = replace(request, replicas=self.native.mesh.dp, dropout=False), self.native.title
+        whole = with_base(apply_request(self.first, request, Report()), request)
+        described = self.first if whole is None else replace(self.first, config=whole.config, files=whole.files)
+        self.request, self.feed = request, Feed(described, request, report)
+        self.terms = RunSettings(
+            request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints), self.other is None
+        )
         self.parts = request.replicas or ranks.size
         self.is_narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
         self.dropout = False
@@ -89,23 +114,40 @@ class _Session:
             require_replaceable(locate(request.save), request.force)
         compares, at_once = request.reload or self.other is not None, -(-self.feed.rows // self.parts)
         result.memory_estimate = max(
-            memory.estimate(each, at_once, self.feed.seq_len, compares=compares, ranks=ranks.size)
+            memory.estimate(each, at_once, self.feed.seq_len, compares=compares, ranks=ranks.size, base=whole)
             for each in checkpoints
         )
+        if native and self.native and ranks.device.type == "cpu":
+            together = memory.estimate_ranks(native[1], self.native.mesh, at_once, self.feed.seq_len, whole)
+            result.memory_estimate = max(result.memory_estimate, together)
         memory.require_memory(result.memory_estimate, request.memory, ranks)
 
     def run(self) -> str:
         request, result = self.request, self.result
+        if self.native and not request.weights_only:
+            self.native.require_valid()
         outcome = self._resume_first()
         proofs = [f"{pluralize(request.steps, 'step')} ran soundly"]
+        if not any(step.update_norm for step in result.steps):
+            is_zero = not any(rate for rule in outcome.rules for rates in rule.rates[:-1] for rate in rates)
+            why = "the learning rate is 0" if is_zero else "every update is too small to change a weight"
+            proofs = [f"{pluralize(request.steps, 'step')} ran, but nothing was trained: {why} (--lr gives a rate)"]
+        loaded_natively = outcome
         if request.expected:
             tolerance = (2e-2 if self.is_narrow else 1e-4) if request.tolerance is None else request.tolerance
             verdicts.require_expected(result.steps, request.expected, tolerance)
             proofs.append("the loss is as expected")
         if self.other is not None:
-            self._compare_with(self.other, outcome)
+            theirs = self._compare_with(self.other, outcome)
+            loaded_natively = theirs if self.native_number else outcome
+            del theirs
             limit = " with a new optimizer, so only the weights are compared" if request.weights_only else ""
             proofs.append(f"{self.other.path} trains the same{limit}")
+        if self.native and self.native_model:
+            steps = result.native_steps
+            self.native.require_same(self.native_model, loaded_natively, self.feed.batches, steps, self.report)
+            proofs.append(f"{self.native.title} restores every tensor and trains the same")
+        del loaded_natively
         if self.saved is not None:
             self._reload(self.saved, outcome)
             proofs.append(f"a save at step {result.saved_step} continues the same")
@@ -124,6 +166,7 @@ class _Session:
         request, result, feed = self.request, self.result, self.feed
         began = time.perf_counter()
         trainee = self._restore(self.first, self.terms, self.report, self._reference_checkpoint())
+        self.native_model = trainee.loaded if self.native_number == 0 else None
         result.load_seconds = time.perf_counter() - began
         count = sum(trainee.tensors[each.name].numel() for each in trainee.parameters)
         result.model = f"{trainee.task.description}, {count:,} trained values"
@@ -192,15 +235,16 @@ class _Session:
         for each in trainee.parameters:
             for slot, value in each.values().items():
                 values.setdefault(WEIGHT if slot == "master" else slot, {})[each.name] = value
-        counts = {each.name: each.step for each in trainee.parameters if each.kind != "sgd"}
+        counts = {each.name: each.step for each in trainee.parameters if each.kind not in UNCOUNTED}
         settings = {each.name: each.long_run_settings() for each in trainee.parameters}
         return RunRecord(trainee.loaded.view, list(trainee.rules), steps, values, counts, updates, settings)
 
-    def _compare_with(self, other: Checkpoint, outcome: RunRecord) -> None:
+    def _compare_with(self, other: Checkpoint, outcome: RunRecord) -> RunRecord:
         report = Report()
         try:
             trainee = self._restore(other, self.terms, report, _as_reference(outcome))
             trainee.first_step = self.feed.first_step
+            self.native_model = trainee.loaded if self.native_number else self.native_model
             theirs = self._train(trainee, self.feed.batches, self.result.against_steps)
         except ResumeFailedError as failure:
             failure.reason = f"in {other.path}, {failure.reason}"
@@ -214,6 +258,7 @@ class _Session:
         if not self.request.weights_only:
             comparison.require_same_position(self.first, other, "the two checkpoints")
             comparison.require_same_extras(outcome.view, theirs.view, "the two checkpoints")
+        return theirs
 
     def _save(self, trainee: Trainee) -> None:
         feed, machine = self.feed, socket.gethostname()

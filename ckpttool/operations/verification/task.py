@@ -5,13 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
-from ...errors import CkptError
+from ...errors import CkptError, UnsupportedError
 from .naming import Shapes
 from .results import ResumeFailedError
 
@@ -21,6 +23,19 @@ Arrays = dict[str, Any]
 """Rows of a data file, as torch tensors by name."""
 SUPPLY_MODEL = "Supply the model with --model package.module:factory."
 DROPOUT = torch.nn.modules.dropout._DropoutNd
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Makes the task again in another process."""
+
+    task: type[Task]
+    arguments: Sequence[Any]
+    modules: Sequence[str] = ()
+    """What it will import."""
+
+    def __call__(self) -> Task:
+        return self.task(*self.arguments)
 
 
 class Task(ABC):
@@ -48,9 +63,20 @@ class Task(ABC):
         """From the names that the model is saved under to those that it has when it runs."""
         return ()
 
-    def groups(self) -> Sequence[Sequence[str]] | None:
-        """The parameters of the optimizer's groups, where the model's author has fixed their order."""
-        return None
+    def groupings(self) -> Sequence[Sequence[Sequence[str]]]:
+        """The ways in which a script may have put the parameters into an optimizer's groups."""
+        return ()
+
+    def parameter_order(self) -> Sequence[str]:
+        """The order that parameters have within a group. Empty if the training script's model is not this one."""
+        return ()
+
+    def builder(self) -> Builder:
+        raise UnsupportedError(f"--native cannot build {self.description}", remedy=SUPPLY_MODEL)
+
+    @staticmethod
+    def on_device(batch: Batch, device: Any, dtype: Any) -> Batch:
+        return map_batch(batch, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
     def set_training(self, dropout: bool) -> None:
         self.model.train()
@@ -79,6 +105,11 @@ def map_batch(batch: Batch, change: Callable[[Any], Any]) -> Batch:
     if isinstance(batch, list | tuple):
         return tuple(map_batch(value, change) for value in batch)
     return change(batch) if torch.is_tensor(batch) and batch.ndim else batch
+
+
+def split_batch(batch: Batch, count: int) -> list[Batch]:
+    bounds = [-(-rows_of(batch) * number // count) for number in range(count + 1)]
+    return [map_batch(batch, lambda tensor, at=slice(*pair): tensor[at]) for pair in pairwise(bounds)]  # type: ignore[misc]
 
 
 def rows_of(batch: Batch) -> int:

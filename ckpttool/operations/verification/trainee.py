@@ -6,26 +6,25 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ...checkpoint.checkpoint import Checkpoint
+from ...native.rank import CLIP_EPS, norm
 from ...report import Report
 from ...tensors import dtypes
 from ...tensors.tensor import Tensor
 from ...text import pluralize, shorten
 from .loading import LoadedModel
-from .parameters import TrainedParameter, Update, norm
+from .parameters import TrainedParameter, Update
 from .ranks import Ranks
 from .results import ResumeFailedError, Step
 from .rules import UpdateRule
-from .task import Batch, Task, map_batch, rows_of, wrap_errors
+from .task import Batch, Task, rows_of, split_batch, wrap_errors
 
 RNG_KEY = "cpu"
 """Where a rank's tree in `TrainerState.rng` has the state of torch's generator."""
-_CLIP_EPS = 1e-6
 
 
 class _Objective(torch.nn.Module):  # type: ignore[misc]
@@ -118,15 +117,12 @@ class Trainee:
         return len(self.generators) * int(self.loaded.source.facts.get("grad_accum", 1))
 
     def _on_device(self, batch: Batch) -> Batch:
-        device = self.ranks.device
-        return map_batch(batch, lambda tensor: tensor.to(device, self.dtype if tensor.is_floating_point() else None))
+        return self.task.on_device(batch, self.ranks.device, self.dtype)
 
     def _backward(self, batch: Batch, count: int) -> float:
         """Leave the gradient of the whole batch's mean loss on every rank, and return that loss."""
         self.task.set_training(dropout=bool(self.generators))
-        ranks, rows = self.ranks, rows_of(batch)
-        bounds = [-(-rows * number // count) for number in range(count + 1)]
-        parts = [map_batch(batch, lambda tensor, at=slice(*pair): tensor[at]) for pair in pairwise(bounds)]  # type: ignore[misc]
+        ranks, parts = self.ranks, split_batch(batch, count)
         weights = [self.task.weight(part) for part in parts]
         useful = [number for number, weight in enumerate(weights) if weight]
         if not useful:
@@ -162,9 +158,9 @@ class Trainee:
     def _update(self, rule: UpdateRule, groups: list[list[TrainedParameter]]) -> float:
         gradients = [each.parameter.grad for group in groups for each in group if each.parameter.grad is not None]
         total, limit = math.hypot(*map(norm, gradients)), rule.optimizer.rule["max_grad_norm"]
-        if limit and total + _CLIP_EPS > limit:
+        if limit and total + CLIP_EPS > limit:
             for gradient in gradients:
-                gradient.mul_(limit / (total + _CLIP_EPS))
+                gradient.mul_(limit / (total + CLIP_EPS))
         for group, rate in zip(groups, rule.rates[self.taken], strict=True):
             self.updates |= {each.name: each.update(rate) for each in group}
         return total

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -98,9 +99,7 @@ def live_moves(model: Any, checkpoint: Checkpoint) -> list[Move]:
         if not torch.equal(joined, torch.arange(tensor.numel())):
             raise UnsupportedError("it is saved in an arrangement that is not known", tensor=name, remedy=SUPPLY_MODEL)
         only_renamed = len(pieces) == 1 and orders[0] == sorted(orders[0]) and pieces[0][1].shape == tensor.shape
-        moves.append(
-            Move(sources, [name], None if only_renamed else partial(_fuse_pieces, orders, tuple(tensor.shape)))
-        )
+        moves.append(Move(sources, [name], None if only_renamed else _Fuse(orders, tuple(tensor.shape))))
     computed = [spelled.get(_normalize_name(name, model)) for name, _ in model.named_buffers() if name not in live]
     return [*moves, *(Move([name], []) for name in computed if name)]
 
@@ -125,6 +124,11 @@ def _stride(positions: Any, axis: int) -> int:
     return int(positions.select(axis, -1).min() - positions.min()) // max(positions.shape[axis] - 1, 1)
 
 
-def _fuse_pieces(orders: list[list[int]], shape: tuple[int, ...], pieces: list[Tensor]) -> list[Tensor]:
-    flat = [piece.permute(*order).flatten() for piece, order in zip(pieces, orders, strict=True)]
-    return [concat(flat, 0).reshape(*shape)]
+@dataclass(frozen=True)
+class _Fuse:
+    orders: list[list[int]]
+    shape: tuple[int, ...]
+
+    def __call__(self, pieces: list[Tensor]) -> list[Tensor]:
+        flat = [piece.permute(*order).flatten() for piece, order in zip(pieces, self.orders, strict=True)]
+        return [concat(flat, 0).reshape(*self.shape)]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ...architectures.completion import complete_config
+from ...architectures import decay_groups
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError, UsageError
 from ...report import Report
-from .task import SUPPLY_MODEL, Arrays, Batch, Task, rows_of
+from .task import SUPPLY_MODEL, Arrays, Batch, Builder, Task, rows_of
 from .transformers_model import build_model, dropouts, live_moves, silence_warnings
 
 _IGNORED = -100
@@ -30,9 +30,11 @@ _OBJECTIVES = {
 
 
 class TransformersTask(Task):
-    def __init__(self, checkpoint: Checkpoint, seq_len: int, vocabulary: int | None, report: Report) -> None:
+    def __init__(self, config: Mapping[str, Any], seq_len: int, vocabulary: int | None, report: Report) -> None:
         """`vocabulary` is the count of real tokens, where the model has padding rows too."""
-        self.model, self.report = build_model(complete_config(checkpoint, Report())), report
+        self.model, self.report = build_model(config), report
+        self.arguments: tuple[Any, ...] = (config, seq_len, vocabulary, Report())
+        self.module_name = type(self.model).__module__
         self.config, name = self.model.config, type(self.model).__name__
         self.description = f"{name} from transformers"
         self.has_dropout = bool(dropouts(self.config))
@@ -59,6 +61,21 @@ class TransformersTask(Task):
 
     def moves(self, checkpoint: Checkpoint) -> Sequence[Move]:
         return live_moves(self.model, checkpoint)
+
+    def groupings(self) -> Sequence[Sequence[Sequence[str]]]:
+        """One group, Trainer's two, or matrices apart from the rest."""
+        trained = {name: value for name, value in self.model.named_parameters() if value.requires_grad}
+        normed = {p for p, module in self.model.named_modules() if isinstance(module, torch.nn.LayerNorm)}
+        decayed = {n for n in decay_groups(list(trained))[0] if n.rpartition(".")[0] not in normed}
+        matrices = {name for name, value in trained.items() if value.ndim > 1}
+        pairs = [[[n for n in trained if (n in first) == side] for side in (1, 0)] for first in (decayed, matrices)]
+        return [[list(trained)], *pairs, *(pair[::-1] for pair in pairs)]
+
+    def parameter_order(self) -> Sequence[str]:
+        return list(dict(self.model.named_parameters()))
+
+    def builder(self) -> Builder:
+        return Builder(type(self), self.arguments, (__name__, self.module_name))
 
     def synthetic(self, step: int, rows: int, generator: Any) -> Batch:
         if self.seq_len:
@@ -124,7 +141,15 @@ class TransformersTask(Task):
         with silence_warnings():
             if self.objective == "next token":
                 output = self.model(**{key: value for key, value in batch.items() if key != "labels"})
-                loss = functional.cross_entropy(output.logits.flatten(0, 1), batch["labels"].flatten())
+                logits, labels = (
+                    output.logits.to(torch.promote_types(output.logits.dtype, torch.float32)),
+                    batch["labels"],
+                )
+                if logits.shape[-1] < self.vocabulary:
+                    # Tensor parallelism has split the logits, and has given the model a loss that suits them.
+                    loss = self.model.loss_function(logits, labels, self.rows, shift_labels=labels)
+                else:
+                    loss = functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
                 balance = getattr(output, "aux_loss", None)
                 return loss + self.config.router_aux_loss_coef * balance if torch.is_tensor(balance) else loss
             output = self.model(**batch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import pickle
 import runpy
 import sys
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import torch
 from ...checkpoint.checkpoint import Checkpoint
 from ...errors import UsageError
 from .request import Setup
-from .task import DROPOUT, Arrays, Batch, Task, wrap_errors
+from .task import DROPOUT, Arrays, Batch, Builder, Task, wrap_errors
 
 
 class UserTask(Task):
@@ -29,6 +30,7 @@ class UserTask(Task):
                 f"{self.description} returned {type(made).__name__}",
                 remedy="It must return (model, batches, loss), with batches(step, rows) and loss(model, batch).",
             )
+        self.arguments = (factory, checkpoint if _takes_checkpoint(function) else Checkpoint())
         self.setup = Setup(*made)
         self.model = self.setup.model
         self.has_dropout = any(isinstance(each, DROPOUT) and each.p > 0 for each in self.model.modules())
@@ -48,8 +50,20 @@ class UserTask(Task):
         preloaded = set(self.setup.preloaded)
         return {name: tensor for name, tensor in super().tensors().items() if name not in preloaded}
 
-    def groups(self) -> Sequence[Sequence[str]] | None:
-        return self.setup.groups or [[name for name, value in self.model.named_parameters() if value.requires_grad]]
+    def groupings(self) -> Sequence[Sequence[Sequence[str]]]:
+        return [self.setup.groups or [[name for name, value in self.model.named_parameters() if value.requires_grad]]]
+
+    def parameter_order(self) -> Sequence[str]:
+        return [name for group in self.setup.groups or [[*dict(self.model.named_parameters())]] for name in group]
+
+    def builder(self) -> Builder:
+        try:
+            pickle.dumps(factory := self.arguments[0])
+        except (pickle.PicklingError, AttributeError):
+            factory = None
+        if factory is None or getattr(factory, "__module__", None) == "__main__":
+            raise UsageError("with --native, other processes call the factory", remedy="Name it as file.py:factory.")
+        return Builder(UserTask, self.arguments, [__name__])
 
 
 def _takes_checkpoint(function: Callable[..., Any]) -> bool:

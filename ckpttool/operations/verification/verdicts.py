@@ -10,9 +10,9 @@ import torch
 from ...checkpoint.checkpoint import Checkpoint
 from ...engine.jobs import collect_findings
 from ...engine.runner import Resources, run
+from ...native.rank import norm
 from ...report import Report
 from ..integrity import checksum_findings, replica_checks
-from .parameters import norm
 from .results import ResumeFailedError, Step, Verification
 from .trainee import Trainee
 
