@@ -28,9 +28,8 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
     if not change.is_output or change.about == "optimizer":
         return checkpoint
     native, trainer = change.before.native.get("lbann", {}), checkpoint.trainer
-    if change.key == "step":
-        # The writer derives the epoch, and keeps the order of samples and the position in it.
-        return replace(checkpoint, trainer=replace(trainer, epoch=None, samples=change.before.trainer.samples))
+    if change.key in ("step", "samples"):
+        return _with_position(checkpoint, change)
     if change.key != "mini_batch_size":
         return None
     files: dict[str, Tensor] = dict(native.get("files", {}))
@@ -48,6 +47,35 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
     return replace(
         checkpoint, native={**checkpoint.native, "lbann": own}, trainer=replace(trainer, batch_size=change.value)
     )
+
+
+def _with_position(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
+    """Move the training dataset, and the epoch with it. The samples stay in the order of the saved epoch."""
+    native, old = change.before.native.get("lbann", {}), change.before.trainer
+    name = next((name for name in native.get("files", ()) if name.startswith("training_dc.")), "")
+    source = MemorySource(native["files"][name].tobytes() if name else b"", name)
+    found = zip(small_files.datasets(source), small_files.dataset_fields(source), strict=True) if name else ()
+    fields = next((fields for dataset, fields in found if dataset.mode == small_files.TRAINING), [])
+    stored = {key: number.value for key, number in fields}
+    if not (stored.get("num_iterations_per_epoch") and stored["total_samples"]):
+        # The writer derives the epoch from the step.
+        trainer = replace(checkpoint.trainer, epoch=None, samples=old.samples)
+        return replace(checkpoint, trainer=trainer) if change.key == "step" else None
+    total, size, count = (stored[key] for key in ("total_samples", "mini_batch_size", "num_iterations_per_epoch"))
+    if change.key == "step":
+        batches = int(old.epoch or 0) * count + stored["current_mini_batch_idx"] + change.value - change.old
+        epoch, index = divmod(max(batches, 0), count)
+    else:
+        epoch, position = divmod(change.value, total)
+        index, inside = divmod(position, size)
+        if inside:
+            raise change.refusal(f"that is inside a mini-batch of {size}", f"Pass {change.value - inside}.")
+    samples = epoch * total + index * size
+    new = {"num_samples_processed": samples, "current_mini_batch_idx": index, "current_pos": index * size}
+    data = small_files.replace_numbers(source, [(number, new[key]) for key, number in fields if key in new])
+    own = {**native, "files": {**native["files"], name: from_bytes(data)}, "positioned_by": change.key}
+    trainer = replace(checkpoint.trainer, epoch=epoch, samples=samples)
+    return replace(checkpoint, native={**checkpoint.native, "lbann": own}, trainer=trainer)
 
 
 def _batches(total: int, size: int, position: int) -> dict[str, int]:

@@ -29,8 +29,8 @@ def trainer_files(
     epoch, step = _time(checkpoint, context, training, report)
     readers = _readers(checkpoint, training, native, ranks, report)
     changes = [(dataset.sample_stride, readers) for dataset in datasets if dataset.sample_stride]
-    if (epoch, step) != (context.epoch.value, context.step.value):
-        # A run's own files keep their place in the data when only its step is changed.
+    if (epoch, step) != (context.epoch.value, context.step.value) and "positioned_by" not in native:
+        # A run's own files keep their place in the data, unless --set moves it.
         is_template = checkpoint.native.get("lbann") is not native
         fields = small_files.dataset_fields(coordinator)[datasets.index(training)] if training and is_template else []
         changes += _place_in_epoch(fields, epoch, step, checkpoint.trainer.samples, report)

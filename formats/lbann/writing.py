@@ -48,6 +48,10 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     if checkpoint.trainer.rng and not rng.is_lbann_state(checkpoint.trainer.rng):
         report.add("dropped", "the source's RNG state, which is not LBANN's")
     if request.template:
+        own = checkpoint.native.get("lbann", {})
+        if "model_batch_size" in own or own.get("positioned_by") == "samples":
+            message = "the template's files hold the mini-batch size and the data position, so --set would be undone"
+            raise RefusedError(message, remedy="Write the checkpoint first, and change that.")
         template = _read_template(request.template, checkpoint.facts)
     elif "lbann" not in checkpoint.native or not request.with_state:
         if distributed:

@@ -142,6 +142,21 @@ def test_lbanns_mini_batch_size(tmp_path):
     )
 
 
+@pytest.mark.parametrize("values", [{"step": 7}, {"samples": 56}])
+@pytest.mark.parametrize("name", ["distributed_2r_adam", "v0104_xml_both_2r_adam"])
+def test_lbanns_data_position(tmp_path, name, values):
+    _, after = changed(FIXTURES / "lbann" / name, tmp_path, **values)
+    (data,) = (data for name, data in after.native["lbann"]["files"].items() if name.startswith("training_dc"))
+    new = {name: n.value for name, n in small_files.dataset_fields(MemorySource(data.tobytes()))[0]}
+    # An epoch is two mini-batches of 8.
+    assert (after.trainer.epoch, after.trainer.samples, new["current_pos"], new["current_mini_batch_idx"]) == (
+        3,
+        56,
+        8,
+        1,
+    )
+
+
 @pytest.mark.oracle
 def test_lightning_resumes_at_the_new_step_and_rate(tmp_path):
     import lightning
