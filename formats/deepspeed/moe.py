@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -12,7 +12,7 @@ from ckpttool.adapter import Group, OutputFile, RefusedError, Tensor, require_na
 
 from ..torch.container import save
 from .affine import INFO, along
-from .expert_names import AUTOEP, expert_of, renumbered
+from .expert_names import AUTOEP, NUMBERED, STACKED, expert_of, renumbered
 from .joining import cut_slots, is_divisible
 from .target import Target
 from .unsharded import unsharded_state
@@ -21,11 +21,27 @@ MAX_GROUP_SIZE = 178_956_971
 """The elements after which `split_params_into_different_moe_groups_for_optimizer` starts another group."""
 
 
+def _edited_counts(names: Collection[str], counts: dict[str, int]) -> dict[str, int]:
+    """The number of experts by layer, after --layers has chosen among them."""
+    numbered = [match for name in names if (match := NUMBERED.fullmatch(name))]
+    if numbered:
+        found: dict[str, int] = {}
+        for match in numbered:
+            found[match[1]] = max(found.get(match[1], 0), int(match[2]) + 1)
+        return found
+    if new := [name for name in names if STACKED.fullmatch(name) and not expert_of(name, counts)]:
+        message = f"AutoEP's record of its layers has none for {shorten(new)}"
+        raise RefusedError(message, remedy="Pass --to hf, and start a run from that model.")
+    return counts
+
+
 class Experts:
     def __init__(self, target: Target) -> None:
         self.target, self.degree, self.stored = target, target.expert_ranks, target.native["experts"]
         self.counts: dict[str, int] = self.stored["counts"]
         weights = target.checkpoint.weights
+        if target.checkpoint.is_edited:
+            self.counts = _edited_counts(weights, self.counts)
         self.experts = {name: expert for name in weights if (expert := expert_of(name, self.counts))}
         self._require_supported()
         self.groups = self._groups()

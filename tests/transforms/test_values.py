@@ -189,6 +189,19 @@ def test_lightning_resumes_at_the_new_step_and_rate(tmp_path):
     assert fit(7, tmp_path / "new.ckpt") == pytest.approx([5, 1, 6, 0.5])
 
 
+@pytest.mark.parametrize("layers", [[1, 0, 1], [1]])
+def test_deepspeeds_experts_follow_their_layers(tmp_path, layers):
+    source = FIXTURES / "deepspeed/moe_zero2_ep2/checkpoint"
+    ckpttool.convert(source, tmp_path / "out", layers=layers, sync=False)
+    assert ckpttool.validate(tmp_path / "out").ok
+    before, after = (contents(ckpttool.open(path)) for path in (source, tmp_path / "out"))
+    for new, old in enumerate(layers):
+        own = {
+            key.replace(f"blocks.{new}.", f"blocks.{old}."): t for key, t in after.items() if f"blocks.{new}." in key
+        }
+        assert own == {key: tensor for key, tensor in before.items() if f"blocks.{old}." in key}
+
+
 def test_rotary_scaling_keeps_the_base(tmp_path):
     run("convert", TRAINER, tmp_path / "a", "--set", "rope_theta=7")
     run("convert", tmp_path / "a", tmp_path / "b", "--set", 'rope_scaling={"rope_type":"linear","factor":2.0}')
