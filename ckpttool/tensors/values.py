@@ -16,7 +16,6 @@ Bits = NDArray[Any]
 BLOCK_ELEMENTS = 1 << 19
 """Smaller blocks are no faster, and make threads contend for the GIL."""
 _E4M3 = BY_NAME["float8_e4m3fn"]
-_FRACTION_AND_BIAS = {FLOAT16: (10, 15), _E4M3: (3, 7)}
 SPACING = {FLOAT64: 2.0**-52, FLOAT32: 2.0**-23, FLOAT16: 2.0**-10, BFLOAT16: 2.0**-7}
 """The largest relative distance between neighbouring values."""
 UNDERFLOW = {FLOAT64: 2.0**-1022, FLOAT32: 2.0**-126, FLOAT16: 2.0**-24, BFLOAT16: 2.0**-126}
@@ -29,8 +28,8 @@ FIRST_NON_FINITE = {
     "float8_e4m3fn": 0x7F,
     "float8_e5m2": 0x7C,
 }
-_MAY_OVERFLOW = {BFLOAT16: 0x7F7F, FLOAT16: 0x477F, _E4M3: 0x43E8}
-"""A float32 whose magnitude has these high 16 bits, or more, may overflow the type."""
+_FAST = {BFLOAT16: ("bf16", 0x7F7F), FLOAT16: ("f16", 0x477F), _E4M3: ("e4m3", 0x43E8)}
+"""numkong's name for a type, and the high 16 bits of the smallest float32 that may overflow it."""
 _BFLOAT16_NAN = 0x7FC0
 _thread = threading.local()
 
@@ -77,12 +76,12 @@ def cast_into(out: NDArray[Any], target: DType, bits: NDArray[Any], dtype: DType
             return dtype.itemsize > target.itemsize and _has_overflow(values, out, target)
         # torch narrows a double in two steps, through float32.
         single = np.asarray(values, np.float32, order="C")
-        if target in _MAY_OVERFLOW and _round(single.view(np.uint32), out, target):
+        if target in _FAST and largest_magnitude(single.view(np.uint32)) < _FAST[target][1] << 16:
+            _round(single, out, target)
             return False
+        out.view(target.numpy())[...] = single
         if target == BFLOAT16:
             out[np.isnan(single)] = _BFLOAT16_NAN
-        else:
-            out.view(target.numpy())[...] = single
         if target == _E4M3:
             # It has no infinity, and torch saturates.
             beyond = np.isnan(decode(out, target)) & ~np.isnan(single)
@@ -110,53 +109,12 @@ def high_halves(bits: Bits, out: Bits) -> None:
     out[-1] = bits[-1] >> 16
 
 
-def _round(bits: Bits, out: Bits, target: DType) -> bool:
-    """Narrow float32 with integer arithmetic, several times faster than numpy does. Say whether all values fit."""
-    flat, fits = bits.reshape(-1), True
-    result = (
-        out.reshape(-1)
-        if (is_direct := out.flags.c_contiguous and out.itemsize == 2)
-        else np.empty(flat.size, np.uint16)
-    )
-    for start in range(0, flat.size, BLOCK_ELEMENTS):
-        block, high = flat[start : start + BLOCK_ELEMENTS], result[start : start + BLOCK_ELEMENTS]
-        high_halves(block, high)
-        fits &= largest_magnitude(high) < _MAY_OVERFLOW[target]
-        if target == BFLOAT16:
-            _round_to_bfloat16(block, high)
-        else:
-            _round_by_adding(block, high, target)
-    if not is_direct:
-        np.copyto(out, result.reshape(out.shape), casting="unsafe")
-    return fits
+def _round(values: NDArray[Any], out: Bits, target: DType) -> None:
+    """Narrow float32 with the processor's own instructions. numkong rounds as torch does, but mishandles NaN."""
+    import numkong
 
-
-def _round_to_bfloat16(bits: Bits, high: Bits) -> None:
-    low, odd, carry = scratch_arrays(bits.size, np.uint16, np.uint16, np.bool_)
-    np.copyto(low, bits, casting="unsafe")
-    # Ties round to even.
-    low |= np.bitwise_and(high, 1, out=odd)
-    high += np.greater(low, 0x8000, out=carry)
-
-
-def _round_by_adding(bits: Bits, high: Bits, target: DType) -> None:
-    """For finite results. Adding a large multiple of a value's own power of two rounds it into the sum's low bits."""
-    fraction, bias = _FRACTION_AND_BIAS[target]
-    dropped = 23 - fraction
-    exponent, rounded, narrow = scratch_arrays(bits.size, np.uint32, np.float32, np.uint16)
-    power = np.bitwise_and(bits, 0xFF << 23, out=exponent).view(np.float32)
-    np.clip(power, 2.0 ** (1 - bias), np.inf, out=power)
-    exponent += dropped << 23
-    np.abs(bits.view(np.float32), out=rounded)
-    rounded += power
-    exponent >>= dropped
-    exponent += rounded.view(np.uint32)
-    np.copyto(narrow, exponent, casting="unsafe")
-    narrow -= (128 + dropped - bias << fraction) & 0xFFFF
-    high &= 0x8000
-    if target.itemsize == 1:
-        high >>= 8
-    high |= narrow
+    rounded = numkong.astype(values.reshape(-1), _FAST[target][0])
+    out[...] = np.frombuffer(rounded, out.dtype).reshape(out.shape)
 
 
 class Excess(NamedTuple):
