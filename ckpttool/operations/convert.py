@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .. import faults, limits, registry
+from .. import faults, registry
 from ..architectures.side_files import leave_behind
 from ..checkpoint.checkpoint import Checkpoint, Layout
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
-from ..errors import RefusedError, UnsupportedError, UsageError
+from ..errors import UsageError
 from ..format import Format, WriteRequest
 from ..report import Entry, Report
 from ..tensors import dtypes
@@ -35,6 +34,7 @@ from .edits import model_edits, quantization, real_weights, report_new_config, r
 from .facts import require_used
 from .integrity import replica_checks
 from .opening import Openable, Opened, adopt, open_model, open_sound
+from .target import by_extension, default_target, layout_to_write, require_supported
 from .writing import Plan, execute
 
 
@@ -120,22 +120,22 @@ def convert(
             raise UsageError(message, remedy="Leave out --with-state.")
         with_state = False
     dtype, state_dtype = (given if given is None else dtypes.parse(given).name for given in (dtype, state_dtype))
-    named = registry.get(to) if to else _by_extension(target_path) if layout is None else None
+    named = registry.get(to) if to else by_extension(target_path) if layout is None else None
     wants_state = (named is None or named.state == "by default") if with_state is None else with_state
     opened = (open_sound if wants_state else open_model)(source, source_format, config, assume, options)
     changes = model_edits(reset_optimizer, resize_vocab, layers)
     is_plain_edit = (changes or set) and not (layout and layout.known()) and with_state is not False
-    if is_plain_edit and not (named or _by_extension(target_path)) and opened.adapter.can_write:
+    if is_plain_edit and not (named or by_extension(target_path)) and opened.adapter.can_write:
         named, layout = opened.adapter, Layout()
         with_state = with_state or (named.state == "on request" and opened.checkpoint.has_state) or None
-    target = named or _default_target(opened, target_path, layout, with_state)
-    _require_supported(target, with_state, template is not None, names, options)
+    target = named or default_target(opened, target_path, layout, with_state)
+    require_supported(target, with_state, template is not None, names, options)
     if native:
         from .verification.request import require_native_loader
 
         require_native_loader(target, target_path)
     state = target.state == "by default" if with_state is None else with_state
-    target_layout = _target_layout(opened, target, layout)
+    target_layout = layout_to_write(opened, target, layout)
     _report_reading(opened, target, report, state, bool(include or exclude))
     if opened.damage and dtype and widens(opened.checkpoint, dtype):
         report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
@@ -247,72 +247,6 @@ def _other_inputs(source: Checkpoint, transforms: Sequence[Transform], files: Se
     for other in dict.fromkeys([*(other for transform in transforms for other in transform.inputs), *mixed_in]):
         replicas = [copies for copies in other.replicas if read & sources_of(copy for _, copy in copies.copies)]
         yield adopt(replace(other, replicas=replicas), {})
-
-
-def _by_extension(destination: Location) -> Format | None:
-    name = destination.name.lower()
-    return next((adapter for adapter in registry.formats().values() if name.endswith(tuple(adapter.extensions))), None)
-
-
-def _default_target(opened: Opened, destination: Location, layout: Layout | None, with_state: bool | None) -> Format:
-    if layout is None:
-        is_model = with_state is False or not (with_state or opened.checkpoint.has_state)
-        # A model's name may end like a version, as in llama-3.1-8b, but no extension has a dash or starts with a digit.
-        if is_model and not re.search(r"\.[A-Za-z]\w*$", destination.name):
-            return next(a for a in registry.formats().values() if a.is_model_folder and a.state == "never")
-        writable = ", ".join(name for name, adapter in registry.formats().items() if adapter.can_write)
-        raise UsageError(
-            "its name does not say which format to write", file=destination, remedy=f"Pass --to: {writable}."
-        )
-    own = set(opened.adapter.axes)
-    beyond_data_parallel = any(degree > 1 for axis, degree in layout.known().items() if axis != "dp")
-    general = next(adapter for adapter in registry.formats().values() if adapter.shards_any_model)
-    if own and opened.adapter is not general and not (own == {"dp"} and beyond_data_parallel):
-        return opened.adapter
-    return _by_extension(destination) or general
-
-
-def _require_supported(
-    target: Format, with_state: bool | None, has_template: bool, names: str | None, options: Mapping[str, Any]
-) -> None:
-    if not target.can_write:
-        raise UnsupportedError(
-            f"{target.name} can only be read", remedy="`ckpttool formats` lists what can be written."
-        )
-    if with_state and target.state == "never":
-        raise UsageError(
-            f"{target.name} holds only weights", remedy="Leave out --with-state, or choose another format."
-        )
-    if has_template and not target.takes_template:
-        able = ", ".join(name for name, adapter in registry.formats().items() if adapter.takes_template)
-        raise UsageError(f"--template is not for {target.name}", remedy=f"It applies to {able}.")
-    variant_of = [adapter.naming for adapter in registry.formats().values() if names in adapter.namings]
-    if names and not target.is_container and target.naming not in (None, names, *variant_of):
-        raise UsageError(f"{target.name} has its own names", remedy="--names is for containers such as safetensors.")
-    for name in options:
-        users = registry.users_of(name)
-        if registry.options()[name].when == "write" and target.name not in users:
-            flag = name.replace("_", "-")
-            raise UsageError(f"--{flag} is not for {target.name}", remedy=f"It applies to {', '.join(users)}.")
-
-
-def _target_layout(opened: Opened, target: Format, asked: Layout | None) -> Layout:
-    given = asked.known() if asked else {}
-    for axis, degree in given.items():
-        lowest, highest = (0, 3) if axis == "zero" else (1, limits.RANKS)
-        if not lowest <= degree <= highest:
-            raise UsageError(f"--{axis} must be between {lowest} and {highest}, not {degree}")
-        if axis not in target.axes and degree != lowest:
-            able = [adapter.name for adapter in registry.formats().values() if axis in adapter.axes]
-            raise RefusedError(
-                f"{target.name} cannot be written with --{axis} {degree}", remedy=f"Pass --to: {', '.join(able)}."
-            )
-    kept = opened.checkpoint.layout.known() if asked is not None or target is opened.adapter else {}
-    if target is not opened.adapter:
-        kept = {axis: degree for axis, degree in kept.items() if axis not in target.opt_in_axes}
-    if given.get("pp") == 1:
-        kept.pop("vpp", None)
-    return Layout(**{axis: degree for axis, degree in {**kept, **given}.items() if axis in target.axes})
 
 
 def _report_reading(opened: Opened, target: Format, report: Report, with_state: bool, selects: bool) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from ckpttool.adapter import (
     Change,
@@ -97,6 +97,7 @@ class Dcp(Format):
     options = (
         Option("optimizer_keys", "How DCP keys the optimizer: names, flat (for pipelines) or indices.", "STYLE"),
         Option("nest", "Store a DCP key elsewhere, as in optimizer=app.optim. Repeatable.", "OLD=NEW", multiple=True),
+        Option("fuse_experts", "Fuse the experts as transformers 5 holds them, also for an older model.", None),
         *(RULES, STAGE_LAYERS, KEEP_CALLS, FROZEN, PARAM_ORDER, TRANSFORMERS),
     )
     member_patterns = (METADATA, f"{METADATA}.tmp", "__*.metadata", "__*.metadata.tmp", "*.distcp")
@@ -121,6 +122,9 @@ class Dcp(Format):
         from .writing import checkpoint_files
 
         return checkpoint_files(checkpoint, request)
+
+    def transformers_for(self, options: Mapping[str, Any]) -> int | None:
+        return 5 if options.get("fuse_experts") else None
 
     def saves(self, folder: Location) -> list[Save]:
         numbered = folder.matches(_SAVE_NAME)

@@ -119,3 +119,8 @@ def test_the_class_may_be_named_in_the_text_config(tmp_path):
     text = {"model_type": "qwen2_vl_text", "architectures": ["Qwen2VLForConditionalGeneration"]}
     source = trained(["model.norm.weight"], model_type="qwen2_vl", transformers_version="4.57.1", text_config=text)
     assert list(written(source, tmp_path / "out", to="dcp").weights) == ["model.language_model.norm.weight"]
+
+
+def test_dcp_fuses_an_older_models_experts_on_request(tmp_path):
+    source = trained(APART, model_type="qwen3_moe", transformers_version="4.57.1")
+    assert list(written(source, tmp_path / "out", to="dcp", fuse_experts=True).weights) == FUSED
