@@ -113,7 +113,8 @@ def _round(values: NDArray[Any], out: Bits, target: DType) -> None:
     """Narrow float32 with the processor's own instructions. numkong rounds as torch does, but mishandles NaN."""
     import numkong
 
-    rounded = numkong.astype(values.reshape(-1), _FAST[target][0])
+    # It refuses unaligned values, and a file may hold a tensor at any offset.
+    rounded = numkong.astype(np.require(values.reshape(-1), requirements=["C", "A"]), _FAST[target][0])
     out[...] = np.frombuffer(rounded, out.dtype).reshape(out.shape)
 
 
