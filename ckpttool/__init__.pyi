@@ -14,6 +14,7 @@ from .operations.diff import diff as diff
 from .operations.inspect import inspect as inspect
 from .operations.opening import open as open
 from .operations.pruning import prune as prune
+from .operations.repairing import repair as repair
 from .operations.runs import latest as latest
 from .operations.runs import list_run as list_run
 from .operations.seals import seal as seal

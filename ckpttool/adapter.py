@@ -50,9 +50,11 @@ from .engine.jobs import Action, Block, Check, Job
 from .engine.location import Location, locate, read_ahead
 from .engine.measures import Compare, Gap
 from .engine.output import Crc32Of, Digest, OutputFile, Segment, json_file, size_of, stream
+from .engine.overlay import Changes, overlaid
 from .errors import DamagedError, RefusedError, UnsupportedError, UsageError, missing_fact, unknown_choice
 from .findings import Finding, Rule
 from .format import Format, Match, Option, ReadRequest, Save, WriteRequest
+from .mending import Frame, MendRequest, is_torn
 from .native import NativeLoader
 from .report import Report
 from .schema import expect

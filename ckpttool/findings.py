@@ -39,6 +39,8 @@ class Rule(NamedTuple):
     remedy: str | None = None
     whole: bool = False
     """The checkpoint is complete and a conversion repairs this, so `latest` and `prune` do not call it broken."""
+    mendable: bool = False
+    """Although it is only a warning, `repair` acts on it."""
 
     def finding(
         self, message: str, *, file: object = None, tensor: str | None = None, remedy: str | None = None

@@ -7,12 +7,15 @@ from enum import IntEnum
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from .mending import Frame, MendRequest
+
 if TYPE_CHECKING:
     from .checkpoint.change import Change
     from .checkpoint.checkpoint import Checkpoint, Layout
     from .engine.jobs import Check
     from .engine.location import Location
     from .engine.output import OutputFile
+    from .engine.overlay import Changes
     from .findings import Finding, Rule
     from .native import NativeLoader
     from .report import Report
@@ -201,6 +204,17 @@ class Format:
     def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding | Check]:
         """Further findings, and checks that need values, which only `validate` pays for."""
         return ()
+
+    def frame(self, path: Location) -> Frame:
+        """What `repair` copies with a save, where that is more than `path`, and the pointers that it writes."""
+        return Frame(path, [path])
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        """Files that `repair` should replace, add or hide. It asks again, with the changes made, until there are none.
+
+        Report each: with `report.lose` unless it is derived exactly from the save's own files.
+        """
+        return {}
 
     def read_tokens(self, path: Location) -> Tensor | None:
         """The stream of token ids, if `verify --data` names one of this framework's data files."""

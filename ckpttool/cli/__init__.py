@@ -24,6 +24,7 @@ _COMMANDS = {
     "reshard": "convert",
     "average": "convert",
     "validate": "validate",
+    "repair": "repair",
     "diff": "diff",
     "verify": "verify",
     "list": "runs",

@@ -20,7 +20,7 @@ from .console import progress_bar, show, show_json, tell
 from .settings import with_settings
 
 if TYPE_CHECKING:
-    from ..operations.validation import Verdict
+    from ..operations.validation import Validation, Verdict
 
 
 def _expectations(_context: click.Context, _option: click.Parameter, values: Iterable[str]) -> dict[str, str]:
@@ -77,13 +77,18 @@ def validate_command(
     settings.update(quick=bool(settings["quick"]), strict=bool(settings["strict"]))
     with progress_bar() as progress:
         result = ckpttool.validate(*paths, progress=progress, **settings)
-    for verdict in result.verdicts:
+    repairs = {}
+    for path, verdict in zip(_repairable(paths, result, settings), result.verdicts, strict=True):
         if verdict.remark:
             tell(verdict.remark, "note")
         if not as_json:
             _show(verdict, result.quick)
+        if command := _repair_command(path, verdict, settings):
+            repairs[verdict.path] = command
+            if not as_json:
+                show(command, "repair")
     if as_json:
-        show_json(result.to_json())
+        show_json(result.to_json(repairs))
     if os.environ.get("GITHUB_ACTIONS") == "true" if github is None else github:
         for line in ci.github_annotations(result):
             click.echo(line, err=as_json)
@@ -91,6 +96,21 @@ def validate_command(
         junit.parent.mkdir(parents=True, exist_ok=True)
         junit.write_bytes(ci.junit(result))
     context.exit(int(not result.ok) if all(verdict.checked for verdict in result.verdicts) else 2)
+
+
+def _repairable(paths: list[str], result: Validation, settings: dict[str, Any]) -> list[str]:
+    """A verdict on a run folder names the save that opened, which may not be the one that is broken."""
+    return [verdict.path for verdict in result.verdicts] if settings["recursive"] else list(paths)
+
+
+def _repair_command(path: str, verdict: Verdict, settings: dict[str, Any]) -> str | None:
+    from ..operations.validation.rules import is_for_repair
+
+    if not verdict.checked or not any(is_for_repair(finding, verdict.format) for finding in verdict.findings):
+        return None
+    from .repair import command_for
+
+    return command_for(path, settings)
 
 
 def _require_no_other_file(report: Path) -> None:

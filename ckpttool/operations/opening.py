@@ -23,7 +23,7 @@ from .facts import apply_facts, given_facts
 
 Openable = PathLike | Mapping[str, Any]
 """A path, an opened checkpoint, or a dict of torch or numpy tensors."""
-_UNREADABLE = (
+UNREADABLE = (
     *(faults.FILE_MISSING, faults.RANK_MISSING, faults.FILE_EMPTY, faults.TRUNCATED, faults.UNFINISHED),
     *(faults.LFS_POINTER, faults.WEB_PAGE, faults.UNRECOGNISED, faults.MALFORMED, faults.CHECKSUM),
 )
@@ -194,7 +194,7 @@ def open_model(path: Openable, *args: Any) -> Opened:
         return open_sound(path, *args)
     except DamagedError as damage:
         # Files that contradict each other cast doubt on the weights too.
-        if damage.code not in {rule.code for rule in _UNREADABLE}:
+        if damage.code not in {rule.code for rule in UNREADABLE}:
             raise
         return open_sound(path, *args, weights_only=True)._replace(damage=damage)
 

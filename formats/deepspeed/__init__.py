@@ -7,12 +7,15 @@ from typing import Literal
 
 from ckpttool.adapter import (
     Change,
+    Changes,
     Check,
     Checkpoint,
     Finding,
     Format,
+    Frame,
     Location,
     Match,
+    MendRequest,
     NativeLoader,
     Option,
     OutputFile,
@@ -85,6 +88,18 @@ class DeepSpeed(Format):
         from .changes import with_change
 
         return with_change(checkpoint, change)
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend
+
+        return mend(path, request, self.universal)
+
+    def frame(self, path: Location) -> Frame:
+        if not folders.is_tag(path):
+            return super().frame(path)
+        run = path.parent
+        members = [path, *run.glob("zero_to_*.py")]
+        return Frame(run, members, {run / folders.LATEST[self.universal]: path.name.encode()})
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

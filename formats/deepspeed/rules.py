@@ -16,6 +16,7 @@ LATEST = Rule(
     "warning",
     "`latest` is missing or names an older save, so DeepSpeed would not resume from this one.",
     "Write the folder's name into that file, or pass the tag to load_checkpoint.",
+    mendable=True,
 )
 FROZEN_EXCLUDED = Rule(
     "deepspeed-frozen-excluded",
@@ -28,6 +29,7 @@ SCHEDULER_LOST = Rule(
     "warning",
     "The run had a scheduler, but its state was saved as None.",
     "Pass the scheduler to deepspeed.initialize; to resume from here, advance it to the step yourself.",
+    mendable=True,
 )
 OPAQUE_STATE = Rule(
     "deepspeed-opaque-state",

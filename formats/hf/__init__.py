@@ -6,11 +6,13 @@ import re
 from collections.abc import Iterable
 
 from ckpttool.adapter import (
+    Changes,
     Checkpoint,
     Finding,
     Format,
     Location,
     Match,
+    MendRequest,
     OutputFile,
     ReadRequest,
     RefusedError,
@@ -76,6 +78,11 @@ class HuggingFace(Format):
         from .writing import is_adapter
 
         return adapter_findings(checkpoint) if is_adapter(checkpoint) else ()
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend_indexes
+
+        return mend_indexes(path, request)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .adapted import holds_base, split_adapter

@@ -58,7 +58,7 @@ def read_weights(folder: Location, checkpoint: Checkpoint, variant: str = "") ->
         index = next((folder / name for name in index_names(plain, variant) if name in names), None)
         if single in names:
             read_weight_file(folder / single, checkpoint)
-            if index and set(_weight_map(index).values()) != {single}:
+            if index and set(weight_map(index).values()) != {single}:
                 message = f"it names shards, but {single} is there too, and a loader may take that instead"
                 checkpoint.findings.append(faults.INDEX_CONFLICT.finding(message, file=index))
             return plain
@@ -110,7 +110,7 @@ def read_weight_file(path: Location, checkpoint: Checkpoint) -> list[str]:
     return list(named)
 
 
-def _weight_map(index: Location) -> dict[str, str]:
+def weight_map(index: Location) -> dict[str, str]:
     mapping = index.read_json().get("weight_map")
     if not (isinstance(mapping, dict) and mapping and all(isinstance(file, str) for file in mapping.values())):
         raise faults.MALFORMED.error("expected a weight_map from tensor names to file names", file=index)
@@ -119,7 +119,7 @@ def _weight_map(index: Location) -> dict[str, str]:
 
 def _read_shards(folder: Location, index: Location, checkpoint: Checkpoint) -> None:
     wanted: dict[str, list[str]] = {}
-    for name, file in _weight_map(index).items():
+    for name, file in weight_map(index).items():
         wanted.setdefault(file, []).append(name)
     if absent := [file for file in wanted if not (folder / file).is_file()]:
         raise faults.FILE_MISSING.error(

@@ -7,11 +7,13 @@ from typing import Any, Final, Literal
 
 from ckpttool.adapter import (
     Change,
+    Changes,
     Checkpoint,
     Finding,
     Format,
     Location,
     Match,
+    MendRequest,
     NativeLoader,
     Option,
     OutputFile,
@@ -90,6 +92,11 @@ class HfTrainer(Format):
         from .changes import with_change
 
         return with_change(checkpoint, change)
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend
+
+        return mend(path, request)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import checkpoint_files

@@ -62,6 +62,7 @@ RNG_UNUSABLE = Rule(
     "warning",
     "The RNG files are absent, from another run, or lack the device's state.",
     "Dropout will differ from the uninterrupted run. `ckpttool reshard` writes a file for each rank.",
+    mendable=True,
 )
 BAD_GRADIENT = Rule(
     "trainer-gradient",

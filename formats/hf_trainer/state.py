@@ -28,7 +28,7 @@ from .arguments import arguments_for, fields, for_processes, positive, process_c
 from .batches import Batch, batch_for
 from .rng import states_for
 
-_INTERVALS = {"logging_steps": 1, "save_steps": 500, "eval_steps": 500}
+INTERVALS = {"logging_steps": 1, "save_steps": 500, "eval_steps": 500}
 _CONTROL = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
 
 
@@ -115,7 +115,7 @@ def trainer_files(checkpoint: Checkpoint, request: WriteRequest, *, gaudi: bool 
     """
     native, report, processes = checkpoint.native.get(NATIVE, {}), request.report, request.layout.dp or 1
     batch = batch_for(checkpoint, processes, report)
-    trees = {SCHEDULER_FILE: _scheduler(checkpoint, report), ARGUMENTS_FILE: native.get("arguments")}
+    trees = {SCHEDULER_FILE: scheduler_state(checkpoint, report), ARGUMENTS_FILE: native.get("arguments")}
     if trees[ARGUMENTS_FILE] and native["processes"] != processes:
         trees[ARGUMENTS_FILE] = for_processes(native["arguments"], processes, *batch)
     if native.get("scaler"):
@@ -130,7 +130,7 @@ def trainer_files(checkpoint: Checkpoint, request: WriteRequest, *, gaudi: bool 
         for name, tree in trees.items()
         if tree is not None
     ]
-    return [*files, json_file(STATE_FILE, _progress(checkpoint, batch, report), sort_keys=True)]
+    return [*files, json_file(STATE_FILE, progress_state(checkpoint, batch, report), sort_keys=True)]
 
 
 def for_tensor_ranks(checkpoint: Checkpoint, dp: int, tp: int, report: Report) -> Checkpoint:
@@ -157,7 +157,7 @@ def _rng_files(checkpoint: Checkpoint, processes: int, gaudi: bool | None, repor
     return {f"rng_state_{rank}.pth" if processes > 1 else "rng_state.pth": state for rank, state in enumerate(states)}
 
 
-def _scheduler(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:
+def scheduler_state(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:
     """Trainer's schedulers are `LambdaLR`s, whose state is a position and a base rate for each group."""
     old, is_own = checkpoint.trainer.scheduler or {}, NATIVE in checkpoint.native
     fits_trainer = "last_epoch" in old and (is_own or "lr_lambdas" in old)
@@ -193,7 +193,7 @@ def _scheduler(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:
     return {**{key: v for key, v in old.items() if fits_trainer and not isinstance(v, list)}, **made}
 
 
-def _progress(checkpoint: Checkpoint, batch: Batch, report: Report) -> dict[str, Any]:
+def progress_state(checkpoint: Checkpoint, batch: Batch, report: Report) -> dict[str, Any]:
     trainer = checkpoint.trainer
     step = next((s for s in (trainer.step, *(o.step for o in checkpoint.optimizers)) if s is not None), 0)
     state = dict(checkpoint.native.get(NATIVE, {}).get("state") or _first_state(checkpoint, step, report))
@@ -206,7 +206,7 @@ def _progress(checkpoint: Checkpoint, batch: Batch, report: Report) -> dict[str,
 
 
 def _first_state(checkpoint: Checkpoint, step: int, report: Report) -> dict[str, Any]:
-    intervals = {key: checkpoint.facts.get(key, value) for key, value in _INTERVALS.items()}
+    intervals = {key: checkpoint.facts.get(key, value) for key, value in INTERVALS.items()}
     report.add(
         "made up",
         f"{STATE_FILE} at step {step}, with {', '.join(f'{key} {value}' for key, value in intervals.items())}. Trainer "

@@ -8,12 +8,14 @@ from typing import Literal
 
 from ckpttool.adapter import (
     Change,
+    Changes,
     Check,
     Checkpoint,
     Finding,
     Format,
     Location,
     Match,
+    MendRequest,
     Option,
     OutputFile,
     ReadRequest,
@@ -91,6 +93,11 @@ class InfiniTrain(Format):
         from .writing import prepare
 
         return prepare(checkpoint, request)
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend
+
+        return mend(path, request)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import lay_out

@@ -7,10 +7,13 @@ from typing import Literal
 
 from ckpttool.adapter import (
     Change,
+    Changes,
     Checkpoint,
     Format,
+    Frame,
     Location,
     Match,
+    MendRequest,
     Option,
     OutputFile,
     ReadRequest,
@@ -57,6 +60,16 @@ class Lbann(Format):
         from .changes import with_change
 
         return with_change(checkpoint, change)
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend
+
+        return mend(path, request)
+
+    def frame(self, path: Location) -> Frame:
+        from .mending import frame
+
+        return frame(path)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import output_files

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
 from ckpttool.adapter import (
     Change,
+    Changes,
     Checkpoint,
     Format,
+    Frame,
     Location,
     Match,
+    MendRequest,
     Option,
     OutputFile,
     ReadRequest,
@@ -108,6 +112,19 @@ class LlmC(Format):
             )
             for step, found in sorted(members.items())
         ]
+
+    def frame(self, path: Location) -> Frame:
+        saves = (save for save in self.saves(path.parent) if path in save.members)
+        return next((Frame(path.parent, save.members) for save in saves), super().frame(path))
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        """The reader reports a missing DONE only once it has found the files of all ranks to be whole."""
+        member = re.fullmatch(MEMBER, path.name)
+        done = path.parent / done_name(int(member["step"])) if member else None
+        if not done or not any(finding.file == str(done) for finding in request.findings) or done.exists():
+            return {}
+        request.report.add("changed", f"{done.name} is added, since the files of all ranks are whole")
+        return {done: [b""]}
 
     def read_tokens(self, path: Location) -> Tensor | None:
         if (dtype := _TOKEN_TYPES.get(magic_of(path))) is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ckpttool.adapter import (
     Checkpoint,
     Finding,
     Format,
+    Frame,
     Layout,
     Location,
     Match,
@@ -49,6 +51,12 @@ class _Megatron(Format):
         from .preparing import prepare_checkpoint
 
         return prepare_checkpoint(checkpoint, request, self.name)
+
+    def frame(self, path: Location) -> Frame:
+        if not (match := re.fullmatch(folders.SAVE_FOLDER, path.name)):
+            return super().frame(path)
+        text = str(int(match[1])) if match[1] else folders.RELEASE
+        return Frame(path.parent, [path], {path.parent / folders.TRACKER: text.encode()})
 
     def rules(self) -> Iterable[Rule]:
         return rules.ALL

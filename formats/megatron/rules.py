@@ -17,6 +17,7 @@ TRACKER = Rule(
     "warning",
     "Megatron's tracker file is absent, unreadable or behind, so Megatron will not resume from this checkpoint.",
     f"Write this checkpoint's iteration into {folders.TRACKER}, beside its folder.",
+    mendable=True,
 )
 OPTIMIZER_UNMATCHED = Rule(
     "megatron-optimizer-unmatched",

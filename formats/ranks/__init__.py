@@ -5,11 +5,13 @@ from __future__ import annotations
 from math import lcm
 
 from ckpttool.adapter import (
+    Changes,
     Checkpoint,
     Format,
     Layout,
     Location,
     Match,
+    MendRequest,
     NativeLoader,
     OutputFile,
     ReadRequest,
@@ -67,6 +69,11 @@ class Ranks(Format):
         mesh = asked.mesh()
         least = lcm(mesh.tp, mesh.ep) // mesh.tp
         return asked._replace(dp=least) if mesh.dp == 1 < least else asked
+
+    def mend(self, path: Location, request: MendRequest) -> Changes:
+        from .mending import mend
+
+        return mend(path, request)
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
         from .writing import rank_files

@@ -9,6 +9,7 @@ from ckpttool.adapter import (
     Change,
     Checkpoint,
     Format,
+    Frame,
     Location,
     Match,
     Option,
@@ -67,6 +68,11 @@ class Verl(Format):
 
     def unexpected_files(self, folder: Location) -> list[str]:
         return folders.unexpected_files(folder)
+
+    def frame(self, path: Location) -> Frame:
+        if (step := folders.number_of(path)) is None:
+            return super().frame(path)
+        return Frame(path.parent, [path], {path.parent / folders.TRACKER: str(step).encode()})
 
     def rules(self) -> Iterable[Rule]:
         return [OPTIMIZER_BEHIND]

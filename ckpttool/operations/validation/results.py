@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...findings import Finding
@@ -81,13 +81,15 @@ class Validation(NamedTuple):
     def findings(self) -> list[Finding]:
         return [finding for verdict in self.verdicts for finding in verdict.findings]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, repairs: Mapping[str, str] = {}) -> dict[str, Any]:
+        """`repairs` has the command that mends a checkpoint, by its path."""
         return {
             "schema_version": 1,
             "ok": self.ok,
             "quick": self.quick,
             "checkpoints": [
                 {"path": v.path, "ok": v.ok, "format": v.format, "step": v.step, "skipped": list(v.skipped)}
+                | ({"repair": repairs[v.path]} if v.path in repairs else {})
                 for v in self.verdicts
             ],
             "findings": [{**folded.to_json(), "checkpoint": v.path} for v in self.verdicts for folded in v.folded()],

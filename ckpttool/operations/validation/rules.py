@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from ... import faults, registry
 from ...checkpoint.optimizers import masters
 from ...faults import COPY_AGAIN, USE_EARLIER
-from ...findings import Rule
+from ...findings import Finding, Rule
 
 _MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
 
@@ -17,7 +19,11 @@ NEGATIVE_MOMENT = Rule(
 )
 ADAM_BOUND = Rule("adam-bound", "error", "A first moment is larger than its second moment and the betas allow.", _MIXED)
 ADAM_BOUND_LIKELY = Rule(
-    "adam-bound-likely", "warning", "The betas are not stored, but no usual ones could give these moments.", _MIXED
+    "adam-bound-likely",
+    "warning",
+    "The betas are not stored, but no usual ones could give these moments.",
+    _MIXED,
+    mendable=True,
 )
 MASTER_MISMATCH = masters.MASTER_MISMATCH
 ZERO_WEIGHT = Rule("zero-weight", "error", "A weight matrix that must have been trained is all zeros.", COPY_AGAIN)
@@ -72,6 +78,7 @@ WRAPPER_CLASS = Rule(
     "warning",
     "The config names a class that wrapped the model in training, which servers such as vLLM do not know.",
     "`ckpttool convert --to hf` writes the model's own class.",
+    mendable=True,
 )
 TOKENIZER_BROKEN = Rule(
     "tokenizer-broken",
@@ -142,6 +149,7 @@ RNG_INCOMPLETE = Rule(
     "warning",
     "The random states do not cover the ranks.",
     "Dropout and data order will differ from the uninterrupted run. Gather the files of every rank.",
+    mendable=True,
 )
 SAMPLES_MISMATCH = Rule(
     "samples-mismatch",
@@ -170,6 +178,15 @@ NOT_CHECKED = Rule("not-checked", "error", "One of several paths could not be va
 
 def general() -> list[Rule]:
     return [rule for rule in globals().values() if isinstance(rule, Rule)]
+
+
+def is_for_repair(finding: Finding, format_name: str | None) -> bool:
+    if finding.severity != "warning":
+        return finding.severity == "error"
+    # A format's variant, or one inside it, reports rules that another lists.
+    own = registry.get(format_name).rules() if format_name else ()
+    known = [rule for rule in (*general(), *own) if rule.code == finding.code]
+    return any(rule.mendable for rule in known or chain(*catalogue().values()) if rule.code == finding.code)
 
 
 def catalogue() -> dict[str, list[Rule]]:

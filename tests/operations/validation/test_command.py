@@ -60,7 +60,7 @@ def test_a_sound_checkpoint_is_one_line(good):
 
 def test_findings_of_one_rule_are_folded_but_not_lost(bad):
     lines = run("validate", bad, status=1).out.splitlines()
-    assert len(lines) == 2
+    assert [line.partition(":")[0] for line in lines] == ["error", "failed", "repair"]
     assert f"{len(SHAPES) - 1} more" in lines[0]
     report = run("validate", bad, "--json", status=1).json
     (finding,) = report["findings"]
@@ -329,4 +329,4 @@ def test_the_rules_page_is_current():
 def test_the_pre_commit_hook_runs(good, bad):
     hook = dict(re.findall(r"(\w+): (.*)", (ROOT / ".pre-commit-hooks.yaml").read_text()))
     files = [path for path in (good, bad, ROOT / "README.md") if re.search(hook["files"], str(path))]
-    assert run(*hook["entry"].split()[1:], *files, status=1).out.count("\n") == 3
+    assert run(*hook["entry"].split()[1:], *files, status=1).out.count("\n") == 4

@@ -1,0 +1,245 @@
+"""`repair` on the fixtures. What is exact must equal the undamaged save, and `validate` must offer only what works."""
+
+import json
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from support import FIXTURES
+from support.samples import SAMPLES
+
+import ckpttool
+from ckpttool.cli import cli
+
+TRAINER = FIXTURES / "hf-trainer/llama-ddp2/checkpoint-5"
+EMBEDDING = "model.embed_tokens.weight"
+LBANN = "lbann/shared_2r_sgd"
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(cli, list(map(str, arguments)))
+
+
+def cut(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 2 // 3])
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def offered(source, *flags):
+    (entry,) = json.loads(invoke("validate", source, "--json", *flags).stdout)["checkpoints"]
+    return shlex.split(entry["repair"])[1:] if "repair" in entry else None
+
+
+def repaired(source, *, loss=False):
+    """Run the command that `validate` prints."""
+    before, command = contents(source), offered(source)
+    assert command, invoke("repair", source, source.parent / "why", "--allow-loss").output
+    assert ("--allow-loss" in command) == loss
+    if loss:
+        assert "Pass --allow-loss" in invoke(*command[:3]).output
+    done = invoke(*command, "--no-sync")
+    assert done.exit_code == 0, done.output
+    assert ckpttool.validate(command[2]).ok
+    assert offered(command[2]) is None
+    assert contents(source) == before
+    return source.parent / command[2]
+
+
+def refused(source, reason, **keywords):
+    assert keywords or offered(source) is None
+    with pytest.raises(ckpttool.RefusedError, match=reason):
+        ckpttool.repair(source, source.parent / "out", allow_loss=True, **keywords)
+    assert not (source.parent / "out").exists()
+
+
+def assert_equal(first, second, only=""):
+    ours, theirs = (ckpttool.open(path).tensors() for path in (first, second))
+    assert {k: t.tobytes() for k, t in ours.items() if k.startswith(only)} == {
+        k: t.tobytes() for k, t in theirs.items() if k.startswith(only)
+    }
+
+
+def with_nan(source, destination, key, **keywords):
+    checkpoint = ckpttool.open(source)
+    checkpoint[key] = np.full(checkpoint[key].shape, np.nan, np.float32)
+    ckpttool.reshard(checkpoint, destination, allow_loss=True, sync=False, **keywords)
+
+
+@pytest.fixture
+def run(tmp_path):
+    ckpttool.convert(TRAINER, tmp_path / "run/checkpoint-3", set={"step": 3}, allow_loss=True, sync=False)
+    shutil.copytree(TRAINER, tmp_path / "run/checkpoint-5", copy_function=shutil.copy)
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_a_sound_save_is_copied_and_a_torn_one_is_mended_or_refused(sample, tmp_path):
+    out = tmp_path / f"out{sample.path.suffix if sample.path.is_file() else ''}"
+    result = ckpttool.repair(sample.path, out, assume=sample.assume, sync=False)
+    assert result.was_sound == (not result.found)
+    out = out / sample.path.name if sample.format == "raw" else out
+    assert ckpttool.validate(out, assume=sample.assume).ok
+    cut(max([out] if out.is_file() else out.rglob("*"), key=lambda file: file.is_file() and file.stat().st_size))
+    if not ckpttool.validate(out, assume=sample.assume).ok:
+        try:
+            assert not ckpttool.repair(out, tmp_path / "again", assume=sample.assume, allow_loss=True).was_sound
+        except ckpttool.RefusedError:
+            assert not (tmp_path / "again").exists()
+        else:
+            assert_equal(sample.path, tmp_path / "again", "model/")
+
+
+@pytest.mark.parametrize("damage", ["lost", "torn", "stale"])
+def test_an_index_is_made_again(tmp_path, damage):
+    ckpttool.convert(TRAINER, source := tmp_path / "in", to="hf-trainer", max_shard_size="8KB", sync=False)
+    index = source / "model.safetensors.index.json"
+    right = json.loads(index.read_text())["weight_map"]
+    index.write_text(index.read_text().replace("-of-000", "-of-100") if damage == "stale" else "{")
+    if damage == "lost":
+        index.unlink()
+    assert json.loads((repaired(source) / index.name).read_text())["weight_map"] == right
+    next(source.glob("model-00002-*")).unlink()
+    refused(source, "cannot be repaired")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "pattern"),
+    [
+        ("deepspeed/zero2_gpt2_fp32_dp4/checkpoint", "latest"),
+        ("deepspeed/zero3_llama_fp32_dp2/checkpoint", "*/zero_pp_rank_0_*model_states.pt"),
+        ("llmc/gpt2_dp2_zero1", "DONE*"),
+        (LBANN, "*/*.checkpoint"),
+        ("infinitrain/llama_dp2_tp2_pp2/checkpoint_step_000003", "rank_000001/model.ckpt"),
+        ("infinitrain/llama_dp2_tp2_pp2/checkpoint_step_000003", "rank_000002/*"),
+    ],
+)
+def test_what_other_files_still_hold_needs_no_flag(tmp_path, fixture, pattern):
+    source = shutil.copytree(FIXTURES / fixture, tmp_path / "in")
+    lost = {file.relative_to(source): file.read_bytes() for file in source.glob(pattern)}
+    assert lost
+    for name in lost:
+        (source / name).unlink()
+    out = repaired(source)
+    assert_equal(FIXTURES / fixture, out)
+    assert all((out / name).read_bytes() == data for name, data in lost.items() if name.suffix != ".pt")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "pointer", "text"),
+    [
+        ("deepspeed/zero2_gpt2_fp32_dp4/checkpoint", "latest", "global_step9"),
+        ("verl/run", "latest_checkpointed_iteration.txt", "9"),
+        ("megatron/moe_dist_ep2", "latest_checkpointed_iteration.txt", "9"),
+    ],
+)
+def test_a_pointer_to_nothing_names_the_newest_save(tmp_path, fixture, pointer, text):
+    source = shutil.copytree(FIXTURES / fixture, tmp_path / "in")
+    (source / pointer).write_text(text)
+    assert (repaired(source) / pointer).read_text().strip() == (FIXTURES / fixture / pointer).read_text().strip()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "bin"])
+def test_a_rank_is_made_again_from_its_twin(tmp_path, kind):
+    ckpttool.reshard(TRAINER, source := tmp_path / "in", to="ranks", dp=2, tp=2, weight_files=kind, sync=False)
+    before = contents(source)
+    shutil.rmtree(source / "rank_000001")
+    assert contents(repaired(source)) == before
+    shutil.rmtree(source / "rank_000003")
+    refused(source, "cannot be repaired")
+
+
+def test_an_unfinished_llmc_save_gets_no_done_file(tmp_path):
+    source = shutil.copytree(FIXTURES / "llmc/gpt2_dp2_zero1", tmp_path / "in")
+    (source / "DONE_00000003").unlink()
+    cut(source / "state_00000003_00001.bin")
+    refused(source, "state takes")
+    for file in source.glob("state_*"):
+        file.unlink()
+    refused(source, "DONE_00000003")
+
+
+@pytest.mark.parametrize(
+    ("fixture", "keywords", "name"),
+    [
+        ("llama-ddp2", {"fsdp": "full"}, "model.safetensors"),
+        ("llama-ddp2", {"fsdp": "full"}, "pytorch_model_fsdp.bin"),
+        ("llama-ddp2", {"to": "deepspeed", "zero": 2}, "model.safetensors"),
+        ("llama-ddp2", {"to": "deepspeed", "zero": 2}, "latest"),
+        ("llama-lora", {"to": "deepspeed", "zero": 3, "dp": 2}, "adapter_model.safetensors"),
+    ],
+)
+def test_an_engine_gives_back_the_copy_of_the_model(tmp_path, fixture, keywords, name):
+    source = tmp_path / "in"
+    ckpttool.reshard(FIXTURES / f"hf-trainer/{fixture}/checkpoint-5", source, allow_loss=True, sync=False, **keywords)
+    whole = shutil.copytree(source, tmp_path / "whole")
+    (source / name).write_bytes(b"")
+    out = repaired(source)
+    assert_equal(whole, out)
+    assert contents(out).keys() == contents(whole).keys()
+
+
+def test_names_that_trainer_would_skip_are_rewritten(tmp_path):
+    source = shutil.copytree(FIXTURES / "hf-trainer/olmoe-fused-experts/checkpoint-5", tmp_path / "in")
+    assert_equal(source, repaired(source))
+
+
+def test_a_wrappers_class_is_replaced(tmp_path):
+    source = shutil.copytree(TRAINER, tmp_path / "in")
+    (source / "config.json").write_text((TRAINER / "config.json").read_text().replace('"LlamaFor', '"FSDPLlamaFor'))
+    assert ckpttool.open(repaired(source)).config["architectures"] == ["LlamaForCausalLM"]
+
+
+@pytest.mark.parametrize("has_previous", [True, False])
+@pytest.mark.parametrize("name", ["trainer_state.json", "scheduler.pt", "rng_state_1.pth", "optimizer.pt"])
+def test_trainers_files_are_made_up_with_a_flag(run, name, has_previous):
+    if not has_previous:
+        shutil.rmtree(run / "checkpoint-3")
+    (cut if has_previous else lambda file: file.unlink())(run / "checkpoint-5" / name)
+    out, truth = ckpttool.open(repaired(run, loss=True)), ckpttool.open(TRAINER)
+    assert_equal(out, truth, "model/" if name == "optimizer.pt" else "")
+    assert (out.trainer.step, out.trainer.samples) == (5, truth.trainer.samples)
+    assert out.trainer.scheduler["last_epoch"] == 5
+    assert out.trainer.learning_rate == truth.trainer.learning_rate
+    assert out.optimizers[0].params == truth.optimizers[0].params
+    assert out.optimizers[0].step == (0 if name == "optimizer.pt" else 5)
+
+
+def test_a_torn_config_comes_from_the_previous_save(run):
+    cut(run / "checkpoint-5/config.json")
+    assert_equal(TRAINER, repaired(run, loss=True))
+
+
+def test_nan_comes_from_the_previous_save_of_the_same_run_only(run, tmp_path):
+    with_nan(TRAINER, run / "checkpoint-5", EMBEDDING, force=True)
+    assert_equal(TRAINER, repaired(run, loss=True))
+    other = ckpttool.open(TRAINER)
+    for seed, name in enumerate(other.weights):
+        other[name] = np.random.default_rng(seed).normal(size=other[name].shape).astype(np.float32)
+    ckpttool.convert(other, tmp_path / "other", to="hf-trainer", sync=False)
+    refused(run, "two separate runs", previous=tmp_path / "other")
+    refused(run, "differ in the tensors", previous=FIXTURES / "hf-trainer/llama-lora/checkpoint-5")
+    shutil.rmtree(run / "checkpoint-3")
+    refused(run, "no earlier save")
+
+
+def test_bad_moments_give_a_fresh_optimizer(tmp_path):
+    with_nan(TRAINER, source := tmp_path / "in", f"optim/{EMBEDDING}/exp_avg")
+    out = ckpttool.open(repaired(source, loss=True))
+    assert_equal(out, TRAINER, "model/")
+    assert (out.optimizers[0].step, out.trainer.step) == (0, 5)
+
+
+def test_the_source_and_an_existing_output_are_safe(run, tmp_path):
+    assert "is sound" in invoke("repair", run, tmp_path / "out", "--dry-run").output
+    assert not (tmp_path / "out").exists()
+    for target in run, run / "checkpoint-3", run / "checkpoint-5/inner":
+        with pytest.raises(ckpttool.RefusedError, match="never modified"):
+            ckpttool.repair(run, target, force=True)
+    assert json.loads(invoke("repair", run, tmp_path / "out", "--json").stdout)["was_sound"]
+    assert contents(tmp_path / "out") == contents(TRAINER)
+    assert "--force" in invoke("repair", run, tmp_path / "out").output
