@@ -32,7 +32,11 @@ def mend(path: Location, request: MendRequest) -> Changes:
         whole = next((file for file in files if file not in torn), None)
         if not (torn and whole):
             continue
-        if all(matrix.block_shape == matrix.shape for record in _parse(whole).weights for matrix in record.matrices):
+        records = _parse(whole).weights
+        # Only data-parallel layers keep whole matrices on every rank.
+        if all(matrix.distribution == ("STAR", "STAR") for record in records for matrix in record.matrices):
+            if own := [record.name for record in records if not record.optimizer]:
+                request.report.lose(f"{shorten(own)} may differ by rank, and is taken from {whole}")
             request.report.add("changed", f"{shorten(map(str, torn))} is a copy of {whole}")
             changes |= {file: [bytes_of(whole.source())] for file in torn}
     return changes

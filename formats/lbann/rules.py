@@ -7,6 +7,7 @@ NOT_RESUMED = Rule(
     "warning",
     "LBANN would not resume from its newest checkpoint: it would start afresh, use an older one, or abort.",
     "`ckpttool reshard SRC DST --to lbann` writes a checkpoint that it picks up.",
+    whole=True,
     mendable=True,
 )
 CANNOT_TRAIN = Rule(

@@ -15,7 +15,6 @@ from ckpttool.cli import cli
 
 TRAINER = FIXTURES / "hf-trainer/llama-ddp2/checkpoint-5"
 EMBEDDING = "model.embed_tokens.weight"
-LBANN = "lbann/shared_2r_sgd"
 
 
 def invoke(*arguments):
@@ -113,7 +112,7 @@ def test_an_index_is_made_again(tmp_path, damage):
         ("deepspeed/zero2_gpt2_fp32_dp4/checkpoint", "latest"),
         ("deepspeed/zero3_llama_fp32_dp2/checkpoint", "*/zero_pp_rank_0_*model_states.pt"),
         ("llmc/gpt2_dp2_zero1", "DONE*"),
-        (LBANN, "*/*.checkpoint"),
+        ("lbann/shared_2r_sgd", "*/*.checkpoint"),
         ("infinitrain/llama_dp2_tp2_pp2/checkpoint_step_000003", "rank_000001/model.ckpt"),
         ("infinitrain/llama_dp2_tp2_pp2/checkpoint_step_000003", "rank_000002/*"),
     ],
@@ -151,6 +150,28 @@ def test_a_rank_is_made_again_from_its_twin(tmp_path, kind):
     assert contents(repaired(source)) == before
     shutil.rmtree(source / "rank_000003")
     refused(source, "cannot be repaired")
+
+
+def test_an_lbann_rank_is_not_copied_where_its_matrices_are_divided(tmp_path):
+    source = shutil.copytree(FIXTURES / "lbann/distributed_2r_adam", tmp_path / "in")
+    max(source.glob("*/*/model0/model.bin")).unlink()
+    refused(source, "no other file")
+
+
+def test_an_lbann_rank_is_copied_where_its_matrices_are_whole(tmp_path):
+    source = tmp_path / "in"
+    ckpttool.reshard(FIXTURES / "lbann/shared_1r_residual", source, to="lbann-distributed", dp=2, allow_loss=True)
+    before = contents(source)
+    cut(max(source.glob("*/*/*/model.bin")))
+    ckpttool.repair(source, tmp_path / "out", allow_loss=True)
+    assert contents(tmp_path / "out") == before
+
+
+def test_an_lbann_save_that_its_loader_would_not_resume_is_rewritten(tmp_path):
+    source = shutil.copytree(FIXTURES / "lbann/distributed_2r_adam", tmp_path / "in")
+    ckpttool.repair(source, tmp_path / "out", allow_loss=True)
+    assert_equal(source, tmp_path / "out")
+    assert "lbann-not-resumed" not in [finding.code for finding in ckpttool.validate(tmp_path / "out").findings]
 
 
 def test_an_unfinished_llmc_save_gets_no_done_file(tmp_path):
@@ -212,6 +233,33 @@ def test_trainers_files_are_made_up_with_a_flag(run, name, has_previous):
 def test_a_torn_config_comes_from_the_previous_save(run):
     cut(run / "checkpoint-5/config.json")
     assert_equal(TRAINER, repaired(run, loss=True))
+
+
+def test_a_torn_generation_config_is_not_called_sound(run, tmp_path):
+    cut(run / "checkpoint-5/generation_config.json")
+    assert not ckpttool.repair(run, tmp_path / "fixed", allow_loss=True).was_sound
+    assert_equal(TRAINER, tmp_path / "fixed")
+    assert json.loads((tmp_path / "fixed/generation_config.json").read_text())
+
+
+def test_a_torn_tokenizer_comes_from_the_previous_save(run):
+    for save in run.iterdir():
+        (save / "vocab.json").write_text('{"a": 0, "b": 1}')
+    cut(run / "checkpoint-5/vocab.json")
+    assert (repaired(run, loss=True) / "vocab.json").read_text() == '{"a": 0, "b": 1}'
+
+
+@pytest.mark.parametrize(
+    ("keywords", "pattern"), [({"fsdp": "sharded"}, "optimizer_0/*.distcp"), ({"to": "deepspeed"}, "*/*rank_1_*optim*")]
+)
+def test_a_lost_shard_of_the_optimizer_gives_a_fresh_one(run, tmp_path, keywords, pattern):
+    for save in sorted(run.iterdir()):
+        ckpttool.reshard(save, tmp_path / "sharded" / save.name, allow_loss=True, sync=False, **keywords)
+    next((tmp_path / "sharded/checkpoint-5").glob(pattern)).unlink()
+    out = ckpttool.open(repaired(tmp_path / "sharded", loss=True))
+    assert_equal(out, TRAINER, "model/")
+    assert (out.optimizers[0].step, out.trainer.step) == (0, 5)
+    assert out.trainer.learning_rate == pytest.approx(ckpttool.open(TRAINER).trainer.learning_rate)
 
 
 def test_nan_comes_from_the_previous_save_of_the_same_run_only(run, tmp_path):

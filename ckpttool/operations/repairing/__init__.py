@@ -91,7 +91,7 @@ def repair(
 
 
 def _losses(report: Report) -> list[str]:
-    return [entry.message for entry in report.entries if entry.kind == "lost"]
+    return [entry.message for entry in report.entries if entry.kind in ("lost", "made up")]
 
 
 def repair_flags(source: Location, destination: Location, settings: Mapping[str, Any]) -> list[str] | None:

@@ -47,15 +47,19 @@ class Planned(NamedTuple):
     """The save's path in DST."""
     found: list[Finding]
     was_sound: bool
+    report: Report
     is_rewritten: bool = False
 
     def require_sound(self, output: Location, examiner: Examiner, quick: bool = False) -> None:
-        errors = errors_in(examiner.examine(output / self.inner if self.inner else output, quick)[1])
+        findings = examiner.examine(output / self.inner if self.inner else output, quick)[1]
+        errors = errors_in(findings)
         saves = saves_in(output, examiner.request) if self.inner else []
         errors += [faults.UNFINISHED.finding(save.problem) for save in saves[-1:] if save.problem]
         if errors:
             errors[0] = errors[0]._replace(file=str(self.source))
             raise refusal(errors, "this would still be so in the output", faults.USE_EARLIER)
+        for finding in findings:
+            self.report.add("note", f"this is not mended: {finding.message}")
 
     def rehearse(self, examiner: Examiner) -> None:
         """Validate the output without writing it. The values of a copy were validated as it was planned."""
@@ -75,20 +79,18 @@ def plan_repair(
     if opened:
         previous.require_same_model(opened.checkpoint)
         checkpoint, left = mend_values(opened.checkpoint, left, previous, examiner.resources, report)
-        whole = {rule.code for rule in opened.adapter.rules() if rule.whole}
+        whole = {rule.code for listed in rules.catalogue().values() for rule in listed if left and rule.whole}
         rewrites = [f for f in left if f.code in (*whole, rules.WRAPPER_CLASS.code) and opened.adapter.can_write]
         left = [finding for finding in left if finding not in rewrites]
     if not opened or errors_in(left):
         opened, checkpoint = _without_optimizer(overlaid(path, changes), left, saves, previous, examiner, report)
         left, rewrites = [], []
-    for finding in left:
-        report.add("note", f"this stays: {finding.message}")
     lenders = [lender for lender in [previous() if previous.is_used else None] if lender]
     if rewrites or checkpoint is not opened.checkpoint:
         checkpoint, files = _lay_out(checkpoint, opened, request)
         report.add("changed", "the save is written anew" + "".join(f", since {f.message}" for f in rewrites[:1]))
         plan = Plan([opened.checkpoint, *lenders], files, replica_checks(checkpoint), destination, given=given)
-        return Planned(path, opened.adapter.name, plan, "", found, False, True)
+        return Planned(path, opened.adapter.name, plan, "", found, False, report, is_rewritten=True)
     frame = _frame(opened, saves)
     pointers = _pointer_changes(frame, report)
     files = _copies(frame, changes | pointers)
@@ -99,7 +101,7 @@ def plan_repair(
     inner = _relative(opened.path, frame.root)
     if inner and path.is_file():
         report.add("note", f"it has several files, so the output is a folder; open {destination / inner}")
-    return Planned(path, opened.adapter.name, plan, inner, found, is_sound)
+    return Planned(path, opened.adapter.name, plan, inner, found, is_sound, report)
 
 
 def _mend_files(
@@ -124,10 +126,14 @@ def _mend_files(
         elif quick and opened and not examiner.quick:
             quick = False
         else:
-            # The output gets pointers of its own.
             pointers = opened.adapter.frame(opened.path).pointers if opened else {}
-            places = {place.path for file in pointers for place in (file, file.parent)}
-            return changes, opened, [f for f in findings if f.severity == "error" or f.file not in places], list(seen)
+            if pointers and findings != errors_in(findings):
+                # The output gets pointers of its own, which may answer a warning.
+                pointed = overlaid(path, changes | {file: [text] for file, text in pointers.items()})
+                answered = {f.file for f in findings} - {f.file for f in examiner.examine(pointed, True)[1]}
+                places = answered & {place.path for file in pointers for place in (file, file.parent)}
+                findings = [f for f in findings if f.severity == "error" or f.file not in places]
+            return changes, opened, findings, list(seen)
     raise refusal(list(seen), "mending it leads to no sound checkpoint")
 
 
@@ -173,7 +179,8 @@ def _without_optimizer(
         raise unmendable
     for finding in errors:
         where = (finding.file or "").removeprefix(path.parent.path).removeprefix(f"/{path.name}")
-        if "optim" not in where and (where or "optimizer" not in finding.message):
+        is_folder = not finding.file or Location(finding.file, path.storage).is_dir()
+        if "optim" not in where and not (is_folder and "optim" in finding.message):
             raise unmendable
     others = errors_in(list(findings_of(opened, examiner.resources, examiner.quick)))
     if others := [f for f in others if f.tensor or f.code in (faults.CHECKSUM.code, faults.STEP_MISMATCH.code)]:
@@ -186,7 +193,11 @@ def _without_optimizer(
     step = model.trainer.step if model.trainer.step is not None or not saves else saves[-1].step
     if step is None or earlier.is_numbered_freely or earlier.trainer.step is None or earlier.trainer.step > step:
         raise refusal(errors, f"nothing shows that it is from a step after that of {earlier.path}")
-    return opened, with_fresh_optimizer(model, earlier, step, report)
+    try:
+        return opened, with_fresh_optimizer(model, earlier, step, report)
+    except RefusedError as error:
+        why = f"the state of {earlier.path} cannot take its place ({error.message})"
+        raise refusal(errors, why, faults.USE_EARLIER) from None
 
 
 def _lay_out(checkpoint: Checkpoint, opened: Opened, request: WriteRequest) -> tuple[Checkpoint, list[OutputFile]]:

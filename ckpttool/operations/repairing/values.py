@@ -12,6 +12,7 @@ from ...engine.jobs import Action, Block, Job
 from ...engine.measures import Compare
 from ...engine.resources import Resources
 from ...engine.runner import run
+from ...errors import RefusedError
 from ...findings import Finding
 from ...report import Report
 from ...tensors.elementwise import cast
@@ -134,6 +135,9 @@ def with_fresh_optimizer(model: Checkpoint, earlier: Checkpoint, step: int, repo
         f"the schedule, the RNG and other state are those of {earlier.path}, moved to step {step}"
     )
     result = _copy(replace(earlier, replicas=[], findings=[], files=model.files or earlier.files))
+    if earlier.extras.keys() != model.extras.keys():
+        raise RefusedError(f"it holds further tensors, such as {shorten(earlier.extras.keys() ^ model.extras.keys())}")
+    result.extras, result.parts = model.extras, model.parts
     for name in earlier.weights:
         result[name] = model[name]
     result = SetValue("step", step, earlier.format).apply(result, report)
