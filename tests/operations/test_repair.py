@@ -79,7 +79,7 @@ def run(tmp_path):
 @pytest.mark.parametrize("sample", SAMPLES, ids=str)
 def test_a_sound_save_is_copied_and_a_torn_one_is_mended_or_refused(sample, tmp_path):
     out = tmp_path / f"out{sample.path.suffix if sample.path.is_file() else ''}"
-    result = ckpttool.repair(sample.path, out, assume=sample.assume, sync=False)
+    result = ckpttool.repair(sample.path, out, assume=sample.assume, allow_loss=True, sync=False)
     assert result.was_sound == (not result.found)
     out = out / sample.path.name if sample.format == "raw" else out
     assert ckpttool.validate(out, assume=sample.assume).ok
