@@ -35,6 +35,7 @@ from .partitions import (
 from .settings import DATA_FIRST, is_enabled, setting, zero_setting
 
 _WRAPPER = {"param_alignment_paddings?": list, "param_slice_mappings?": [{object: Instance}]}
+_NUMBER = re.compile("[0-9]+")
 _FIRST_MEMBER = 128
 """The name of a zip file's first member lies within this many bytes."""
 
@@ -105,7 +106,7 @@ def read_ranks(models: ModelFiles, pipeline_stage: int, paths: Sequence[Location
         sums.append(tuple(checksum.crc32 for checksum in checkpoint.checksums[before:]))
         before = len(checkpoint.checksums)
     state = read_partitions(models, pipeline_stage, paths, wrappers)
-    _refuse_copies(models.flat_groups(pipeline_stage), state.optimizer, paths, sums)
+    _refuse_copies(models.flat_groups(pipeline_stage), state.optimizer, paths, sums, wrappers)
     refuse_renamed(paths, OPTIMIZER_FILE)
     return state
 
@@ -206,15 +207,23 @@ def _refuse_copies(
     optimizer: Optimizer,
     paths: Sequence[Location],
     sums: Sequence[tuple[int, ...]],
+    wrappers: Sequence[Mapping[str, Any]],
 ) -> None:
-    """Detect duplicated rank files. Once trained, ranks with more than padding never have equal checksums."""
+    """Detect duplicated rank files. Once trained, only padding and repeated layers give two ranks equal checksums."""
     largest = max((prod(shape) for shapes in flats for shape in shapes.values()), default=0)
     if largest < 4 * len(paths) ** 2 or not any(len(slots) > 1 for slots in optimizer.state.values()):
         return
-    seen: dict[tuple[int, ...], Location] = {}
-    for path, crcs in zip(paths, sums, strict=True):
-        if crcs and seen.setdefault(crcs, path) != path:
-            raise faults.RANK_DUPLICATE.error(f"it holds the same data as {seen[crcs].name}", file=path)
+    seen: dict[tuple[int, ...], int] = {}
+    for rank, crcs in enumerate(sums):
+        twin = seen.setdefault(crcs, rank)
+        if crcs and twin != rank and not _hold_like_layers(wrappers[twin], wrappers[rank]):
+            raise faults.RANK_DUPLICATE.error(f"it holds the same data as {paths[twin].name}", file=paths[rank])
+
+
+def _hold_like_layers(*wrappers: Mapping[str, Any]) -> bool:
+    """Whether two ranks say that they hold the same parameters of different layers, which `--layers` can make equal."""
+    ours, theirs = ([str(name) for group in w.get("param_slice_mappings") or () for name in group] for w in wrappers)
+    return ours != theirs and [_NUMBER.sub("", name) for name in ours] == [_NUMBER.sub("", name) for name in theirs]
 
 
 def refuse_renamed(paths: Sequence[Location], pattern: str) -> None:

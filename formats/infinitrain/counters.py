@@ -13,6 +13,7 @@ from ckpttool.architectures import dimension
 from ..codecs.data_position import Batching, batches_read
 from ..llmc.transformer import HEAD, LLAMA_DEFAULTS
 from . import example, trainer_state
+from .merging import repeats_a_layer
 from .target import NAME, Target
 from .trainer_state import COUNTERS, DIMENSIONS, KEYS, State
 
@@ -114,6 +115,9 @@ def _unstored_facts(checkpoint: Checkpoint, target: Target, values: Mapping[str,
         "vocab_size": config.get("vocab_size") if model.is_gpt2 and target.grid.tp > 1 else None,
         "tied": 1 if HEAD in checkpoint.ties and not target.build.on_cpu else None,
         "extra_steps": next((optimizer.rule.get("extra_steps") for optimizer in checkpoint.optimizers), None),
+        "repeated_layers": 1
+        if target.grid.pp > 1 and values["global_step"] and repeats_a_layer(checkpoint, model)
+        else None,
     }
     return facts if model.is_gpt2 else facts | {key: dimension(config, key) for key in LLAMA_DEFAULTS}
 

@@ -128,9 +128,9 @@ class Merger:
 
     def _duplicates(self) -> Iterator[Finding]:
         """Detect a duplicated rank, which no file records, by equal first elements in all of a layer's matrices."""
-        grid, seen = self.grid, dict[bytes, int]()
+        grid, seen, state = self.grid, dict[bytes, int](), self.workers[0].state
         for stage in range(grid.pp if grid.pp * grid.tp > 1 else 0):
-            if not self.workers[0].state.step:
+            if not state.step or state.noted().get("repeated_layers"):
                 # Until they are trained, layers may be copies of each other by design.
                 seen.clear()
             for rank in self.ranks_of(stage)[: grid.tp]:
@@ -144,6 +144,12 @@ class Merger:
     def _probe(self, rank: int, module: str) -> bytes:
         tensor = self.workers[rank].weights().get(in_layer(0, f"{module}.weight"))
         return tensor.flatten()[:_PROBE_ELEMENTS].tobytes() if tensor else b""
+
+
+def repeats_a_layer(checkpoint: Checkpoint, model: Model) -> bool:
+    """Whether two layers start alike, as after `--layers 0,0`, so that their stages would look like one rank twice."""
+    matrices = (checkpoint.weights[in_layer(layer, "attn.c_attn.weight")] for layer in range(model.layers))
+    return len({matrix.narrow(0, 0, 1).flatten()[:_PROBE_ELEMENTS].tobytes() for matrix in matrices}) < model.layers
 
 
 def is_lora_matrix(name: str) -> bool:

@@ -27,6 +27,7 @@ NOTED_FACTS = {
     "rms_norm_eps": float,
     "tied": int,
     "extra_steps": int,
+    "repeated_layers": int,
 }
 _SEED_KEYS = ("data_batch_idx", "data_batch_stride", "best_loss", "last_lr", "optimizer_type", "checkpoint_format")
 KEYS = {
