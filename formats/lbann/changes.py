@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpttool.adapter import BETAS, Change, Checkpoint, MemorySource, Source, Tensor, from_bytes
+from ckpttool.adapter import Change, Checkpoint, MemorySource, Source, Tensor, from_bytes
 
 from . import small_files
 
@@ -14,10 +14,6 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         # LBANN's Adam decouples its decay, and reads as `adam` only while it has none.
         optimizers = [replace(o, kind="adamw") if o.kind == "adam" else o for o in checkpoint.optimizers]
         return replace(checkpoint, optimizers=optimizers)
-    if change.is_output and change.key in BETAS:
-        change.report.add(
-            "note", "the moments come from the old betas, so `validate` may report adam-bound for a while"
-        )
     if (
         change.is_output
         and change.key == "step"

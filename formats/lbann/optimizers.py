@@ -140,6 +140,12 @@ class SourceState:
         new = {**old, **self._settings(record)} if old else {}
         if "beta1_power" in old:
             count, template_count = 0 if restarted else self._updates(record), updates_of(record, template_step)
+            if count and self.settings.get(record.name, {}).get("changed_betas"):
+                self.report.lose(
+                    "the moments were gathered with other betas, and LBANN's files cannot record that, so `validate` "
+                    "may call the output damaged (adam-bound) until it has trained on",
+                    "Pass --reset-optimizer to start the moments afresh.",
+                )
             if count != template_count or any(new[beta] != old[beta] for beta in ("beta1", "beta2")):
                 new |= {power: new[power.removesuffix("_power")] ** count for power in _POWERS}
         return [

@@ -129,6 +129,18 @@ def test_a_change_reaches_another_format(tmp_path):
     assert (after.trainer.scheduler["max_lr"], after.native["megatron"]["args"]["rotary_base"]) == (0.5, 7)
 
 
+def test_lbann_cannot_record_that_its_moments_are_from_other_betas(tmp_path):
+    tighter = ["--set", "betas=[0.9,0.5]"]
+    refusal = run("convert", LBANN, tmp_path / "refused", *tighter, status=2).err
+    assert "adam-bound" in refusal and "--reset-optimizer" in refusal and not (tmp_path / "refused").exists()
+    assert "lost: " in run("convert", LBANN, tmp_path / "kept", *tighter, "--allow-loss").text
+    assert "[adam-bound]" in run("validate", tmp_path / "kept", status=1).text
+    run("convert", LBANN, tmp_path / "reset", *tighter, "--reset-optimizer")
+    run("validate", tmp_path / "reset")
+    _, after = changed(LBANN, tmp_path, adam_beta2=0.9999)
+    assert all(betas[1] == pytest.approx(0.9999) for betas in settings(after, "betas"))
+
+
 def test_lbanns_mini_batch_size(tmp_path):
     before, after = changed(LBANN, tmp_path, mini_batch_size=4)
     old, new = (

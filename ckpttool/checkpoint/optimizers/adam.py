@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,18 @@ class Moments(NamedTuple):
     step: int
     slots: dict[str, dict[str, Tensor]]
     """By parameter, then by slot."""
+
+
+def moment_bound(lowest_beta1: float, highest_beta1: float, beta2: float, step: int | None) -> float:
+    """The most that `|exp_avg| / sqrt(exp_avg_sq)` can be after `step` updates, or after any number."""
+    if beta2 == 0:
+        return math.inf
+    ratio, terms = highest_beta1**2 / beta2, step or math.inf
+    try:
+        total = terms if math.isclose(ratio, 1) else (1 - ratio**terms) / (1 - ratio)
+    except OverflowError:
+        return math.inf
+    return (1 - lowest_beta1) * math.sqrt(total / (1 - beta2))
 
 
 def has_trained_state(checkpoint: Checkpoint) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Optimizer
+from ...checkpoint.optimizers.adam import moment_bound
 from ...checkpoint.optimizers.kinds import ADAM_LIKE, KINDS, presume, slots_of
 
 SLOTS = {slot for name in ADAM_LIKE for slot in slots_of(KINDS[name])}
@@ -35,23 +35,12 @@ def limit(optimizer: Optimizer, slots: Collection[str], settings: Mapping[str, A
         return None
     if not (isinstance(betas, list | tuple) and all(map(_is_beta, betas))):
         beta1, beta2 = _LOOSEST_USUAL_BETAS
-        return Limit(_factor(beta1, beta1, beta2, None), beta1, beta2, certain=False)
+        return Limit(moment_bound(beta1, beta1, beta2, None), beta1, beta2, certain=False)
     # One-cycle schedules move beta1 between two values that they record.
     beta1s = [betas[0], *(settings[key] for key in ("base_momentum", "max_momentum") if _is_beta(settings.get(key)))]
-    factor = _factor(min(beta1s), max(beta1s), betas[1], step)
+    factor = moment_bound(min(beta1s), max(beta1s), betas[1], step)
     return Limit(factor, betas[0], betas[1], optimizer.kind is not None) if factor < 1e6 else None
 
 
 def _is_beta(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < 1
-
-
-def _factor(lowest_beta1: float, highest_beta1: float, beta2: float, step: int | None) -> float:
-    if beta2 == 0:
-        return math.inf
-    ratio, terms = highest_beta1**2 / beta2, step or math.inf
-    try:
-        total = terms if math.isclose(ratio, 1) else (1 - ratio**terms) / (1 - ratio)
-    except OverflowError:
-        return math.inf
-    return (1 - lowest_beta1) * math.sqrt(total / (1 - beta2))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
 from ...checkpoint.facts import BETAS, agree
+from ...checkpoint.optimizers.adam import moment_bound
 from ...checkpoint.optimizers.schedulers import RATES, like, scaled, with_peak
 from ...checkpoint.optimizers.settings import RULE_FACTS, to_number
 from ...errors import RefusedError
@@ -45,12 +46,24 @@ def with_setting(checkpoint: Checkpoint, key: str, value: Any, report: Report) -
         betas = type(old)(like(beta, value) if n == BETAS.index(key) else beta for n, beta in enumerate(old))
         # The mark tells `validate` that the moments were gathered with other betas. A resumed run passes it on.
         is_new = optimizer.step != 0 and not agree(to_number(old), to_number(betas))
-        return {name: betas, **({"changed_betas": True} if is_new else {})}
+        is_marked = is_new and not _allows_old_moments(to_number(betas), group, optimizer)
+        return {name: betas, **({"changed_betas": True} if is_marked else {})}
 
     if key in ("momentum", "adam_beta1") and any("max_momentum" in group.settings for group in _groups(checkpoint)):
         raise RefusedError(f"{key} cannot be set: the scheduler cycles it", remedy="Change the script's scheduler.")
     old = to_number(stored[0])
     return Edited(with_groups(checkpoint, change), old[BETAS.index(key)] if key in BETAS else old, "in every group")
+
+
+def _allows_old_moments(betas: Any, group: Group, optimizer: Optimizer) -> bool:
+    """Whether the new betas could have given any moments that the group's own did."""
+    pairs = betas, to_number(group.settings["betas"])
+    if optimizer.rule.get("assumed_betas") or "max_momentum" in group.settings:
+        return False
+    if not all(len(pair) == 2 and all(type(beta) is float and 0 <= beta < 1 for beta in pair) for pair in pairs):
+        return False
+    new, old = (moment_bound(beta1, beta1, beta2, optimizer.step) for beta1, beta2 in pairs)
+    return new >= old
 
 
 def _groups(checkpoint: Checkpoint) -> list[Group]:
