@@ -86,7 +86,7 @@ class StaleJournalError(RefusedError):
 def missing_fact(key: str, why: str) -> MissingFactError:
     return MissingFactError(
         f"{key} is needed {why}, and the files do not record it",
-        remedy=f"Pass --assume {key}=VALUE, or, if it is a key of the model's config.json, that file as --config.",
+        remedy=f"Pass --assume {key}=VALUE. If the model's config.json has it, --config with that file works too.",
     )
 
 

@@ -50,7 +50,8 @@ UNKNOWN_CALL = Rule(
     "unknown-call",
     "warning",
     "A pickle calls something that is not known to be safe.",
-    "Load it only if you trust its author. A rewrite needs --keep-calls, or --allow-loss to drop it.",
+    "Load it only if you trust its author. To convert it, pass --keep-calls to keep those calls, or --allow-loss to "
+    "drop them.",
 )
 CHECKSUM = Rule("checksum", "error", "Stored bytes do not match their checksum.", COPY_AGAIN)
 UNCHECKED = Rule("unchecked", "note", "The file was saved with its checksums turned off.")
@@ -77,7 +78,7 @@ REPLICAS_DIFFER = Rule(
 REPLICAS_DRIFTED = Rule(
     "replicas-drifted",
     "warning",
-    "Copies that this kind of run lets drift apart differ.",
+    "Copies of a tensor differ between ranks, because this kind of run does not keep them equal.",
     "--allow-loss keeps the first copy.",
 )
 TRAINED_PADDING = Rule("trained-padding", "note", "Vocabulary rows beyond the true size hold trained values.")
@@ -89,7 +90,7 @@ STEPS_MERGED = Rule(
 )
 LEFT_OUT = Rule("left-out", "warning", "Stored numbers cannot be read as a tensor, and a write would lose them.")
 ONE_RANK = Rule("one-rank", "warning", "The file is one rank's share of a checkpoint.", "Open the folder of all ranks.")
-ASSUMED = Rule("assumed", "note", "A fact that the files cannot confirm was taken from a default.")
+ASSUMED = Rule("assumed", "note", "A value that the files do not record was taken from a default.")
 ORDER_ASSUMED = Rule(
     "order-assumed", "note", "The files do not record the order of the layers, so the default was taken."
 )

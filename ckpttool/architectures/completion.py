@@ -41,7 +41,11 @@ def complete_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if "eos_token_id" not in config and (stop is None or stop >= rows):
         # Left out, they would be the class's defaults, which are ordinary words in most vocabularies.
         config |= {"bos_token_id": config.get("bos_token_id"), "eos_token_id": None}
-        report.add("note", "no stop token is known; --config with the original model's folder brings it")
+        report.add(
+            "note",
+            "the source records no end-of-text token (eos_token_id); to add it, pass --config with the original "
+            "model's folder",
+        )
     config = dict.fromkeys(wanted.null) | config
     config.setdefault("dtype", next(iter(names.values())).dtype.name)
     return {"architectures": [family.spec.class_name], **config, "vocab_size": rows}

@@ -175,7 +175,10 @@ def as_saved(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     if saved is not checkpoint:
         require_names(checkpoint, "to give the weights the names that transformers saves")
         changed = shorten((name for name in checkpoint.with_aliases() if name not in saved.weights), 2)
-        report.add("note", f"{changed} get the names that transformers saves, not those that it has in memory")
+        report.add(
+            "note",
+            f"{changed} are renamed from the names in the model's state_dict() to those that save_pretrained writes",
+        )
     return saved
 
 

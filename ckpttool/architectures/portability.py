@@ -38,7 +38,7 @@ def portable_config(config: Mapping[str, Any], report: Report) -> dict[str, Any]
                 result[key] = value
             elif config[key] != value:
                 message = f"transformers 4 takes {key} = {config[key]} from the config, and 5 takes {value}"
-                report.lose(message, "Correct the config, so that it agrees with its rope_parameters.")
+                report.lose(message, f"Pass --set {key}=VALUE with the value that the model was trained with.")
     return result
 
 

@@ -67,7 +67,7 @@ class SplitRules(Table):
         if self.tensors:
             return f"no rule in {self.name} covers {shorten(names)}"
         add = "`ckpttool catalogue` adds a model that transformers can build"
-        return f"no rules are shipped for {self.name}, with tensors like {shorten(names, 2)} ({add})"
+        return f"ckpttool has no rules for splitting {self.name}, with tensors like {shorten(names, 2)} ({add})"
 
     def layer_in(self, name: str) -> re.Match[str] | None:
         """The layer's number is group 1."""

@@ -27,7 +27,9 @@ def with_own_spellings(checkpoint: Checkpoint, report: Report, *, strict: bool =
     if not (changed or strict):
         return checkpoint
     for old, new in islice(changed.items(), 1):
-        report.add("note", f"{len(changed):,} names become those of {model} in memory, such as {new} for {old}")
+        report.add(
+            "note", f"{len(changed):,} tensors are renamed to match the state_dict() of {model}, such as {old} to {new}"
+        )
     unplaced, unexpected = [name for name in shapes if name not in fit.live], set(fit.unexpected)
     if left := [name for name in unplaced if name not in unexpected and re.search(rf"{RECOMPUTED}|attn\.bias$", name)]:
         report.add("dropped", f"{shorten(left)}, which {model} now computes for itself")

@@ -59,7 +59,8 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     unrecorded = {} if strict and found.naming == naming else unrecorded_settings(checkpoint, found)
     for key, value in unrecorded.items():
         report.lose(
-            f"the files do not record {key}, and the model computes other results if it was not {value}",
+            f"the files do not record {key}, and the output would use {value}, which gives other results if the run "
+            "had another value",
             f"Pass --assume {key}={value} or the run's own value, or --config with the model's config.json.",
         )
     if found.naming == naming:
@@ -83,7 +84,9 @@ def unrecorded_settings(checkpoint: Checkpoint, found: Architecture) -> dict[str
 
 def _who_can(naming: str) -> str:
     able = ", ".join(family.model_type for family in shipped_families() if naming in family.namings)
-    return f"The model types that can are: {able}. --to safetensors keeps the names that the tensors have."
+    return (
+        f"Only these model types have {naming} names: {able}. --to safetensors keeps the names that the tensors have."
+    )
 
 
 def _require_model_type(checkpoint: Checkpoint, found: Architecture, naming: str) -> None:
@@ -158,7 +161,7 @@ def to_hf_names(
     head, embedding = f"{head}.weight", f"{embedding}.weight"
     if head not in result.weights and embedding in result.weights and config.get("tie_word_embeddings") is not False:
         if head not in result.ties and "tie_word_embeddings" not in config:
-            report.add("assumed", "the head is the embedding, since none is stored")
+            report.add("assumed", "the output head is tied to the embedding, since the source stores no head")
         result.ties = {head: embedding, **result.ties}
     result.config["tie_word_embeddings"] = head in result.ties or embedding in result.ties
     return _in_model_order(result)

@@ -180,7 +180,11 @@ def require_scalar(name: str, slot: str, value: object) -> None:
     for path, node in walk(value):
         # A pickled numpy array holds its values as bytes.
         if (isinstance(node, Tensor) and node.numel > 1) or (isinstance(node, bytes) and len(node) > 16):
-            form = "holds tensors in a form of its own" if path else f"has shape {list(getattr(node, 'shape', ()))}"
+            form = (
+                "holds nested tensors that are not one value for each weight"
+                if path
+                else f"has shape {list(getattr(node, 'shape', ()))}"
+            )
             message = f"its optimizer slot {slot} {form}, so it cannot be rearranged with the weight"
             raise RefusedError(message, tensor=name, remedy=_WEIGHTS_ONLY)
 

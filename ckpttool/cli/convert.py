@@ -22,7 +22,9 @@ _paths = options.combine(
 _writing = options.combine(
     click.option("--to", metavar="FORMAT", shell_complete=options.format_names, help="The format to write."),
     click.option(
-        "--with-state/--weights-only", default=None, help="Keep or leave training state (default: by format)."
+        "--with-state/--weights-only",
+        default=None,
+        help="Keep or drop the optimizer and other training state (default: keep it if the format is for resuming).",
     ),
     click.option("--dtype", metavar="TYPE", help="Cast float weights: fp32, bf16, fp16, ..."),
     click.option("--state-dtype", metavar="TYPE", help="Cast the optimizer's moments too."),
@@ -44,24 +46,48 @@ _writing = options.combine(
         metavar="FILE",
         help="For --merge-lora, if SRC lacks adapter_config.json.",
     ),
-    click.option("--dequantize", is_flag=True, help="Write the real values of quantized weights."),
-    click.option("--quantize", metavar="SCHEME", help="Quantize: fp8 for a model folder, or one of the format's own."),
-    click.option("--names", metavar="SCHEME", help="The naming for a container: hf, torch, megatron, llmc or meta."),
+    click.option("--dequantize", is_flag=True, help="Turn quantized weights back into floats."),
+    click.option(
+        "--quantize",
+        metavar="SCHEME",
+        help="Quantize the weights: fp8 for a model folder, or a scheme of the target format, such as q8_0.",
+    ),
+    click.option(
+        "--names",
+        metavar="SCHEME",
+        help=(
+            "Use this framework's tensor names in a plain file such as safetensors: hf, torch, megatron, llmc or meta."
+        ),
+    ),
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only the weights that match. Repeatable."),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the weights that match. Repeatable."),
     click.option(
-        "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
+        "--rename",
+        multiple=True,
+        metavar="REGEX=NEW",
+        callback=options.pairs,
+        help="Rename the weights by a regular expression. Repeatable.",
     ),
     click.option("--unwrap", is_flag=True, help="Take wrapper prefixes (module., _orig_mod.) off the names."),
-    click.option("--template", type=options.PATH, help="A checkpoint of the target format to put the values into."),
+    click.option(
+        "--template",
+        type=options.PATH,
+        help="A checkpoint of the same model in the target format; the output is its copy with the values of SRC.",
+    ),
     options.format_options("write"),
     options.opening,
     click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing."),
     click.option("--force", is_flag=True, help="Replace the checkpoint at DST."),
     click.option("--allow-loss", is_flag=True, help="Accept a loss that would otherwise be refused."),
-    click.option("--check", is_flag=True, help="Read the output back and compare it before it is committed."),
-    click.option("--verify", is_flag=True, help="Resume training from SRC and the output, and compare, before that."),
-    click.option("--native", is_flag=True, help="--verify, and resume the output with its framework's own loader."),
+    click.option("--check", is_flag=True, help="Read the output back, and keep it only if it equals the source."),
+    click.option(
+        "--verify",
+        is_flag=True,
+        help="Train a few steps from SRC and from the output, and keep the output only if they agree.",
+    ),
+    click.option(
+        "--native", is_flag=True, help="Like --verify, and also load the output with its framework's own loader."
+    ),
     click.option(
         "--model", metavar="MODULE:FACTORY", help="For --verify: your function for the model, batches and loss."
     ),
@@ -120,7 +146,9 @@ def _numbers(_context: click.Context, _option: click.Parameter, text: str | None
 @click.argument("sources", metavar="SRC...", nargs=-1, required=True, type=options.PATH)
 @click.option("--out", required=True, type=options.PATH, metavar="DST", help="Where to write the mean.")
 @click.option("--last", type=int, metavar="N", help="Take the last N sources, or the last N saves of a run folder.")
-@click.option("--weights", metavar="A,B,...", callback=_numbers, help="How much each counts (default: equally).")
+@click.option(
+    "--weights", metavar="A,B,...", callback=_numbers, help="The share of each source in the mean (default: equal)."
+)
 @_writing
 def average_command(sources: tuple[str, ...], **arguments: Any) -> None:
     """Write the mean of several saves of one model.

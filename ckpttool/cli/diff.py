@@ -25,8 +25,12 @@ _ROWS_PER_KIND, _ROWS_BESIDE_SUMS, _FOLD_ABOVE = 20, 5, 3
 @click.argument("a", type=options.PATH)
 @click.argument("b", type=options.PATH)
 @click.option("--weights-only", is_flag=True, help="Compare the model only, without optimizer and trainer state.")
-@click.option("--atol", type=float, default=0.0, metavar="X", help="The absolute gap to tolerate.")
-@click.option("--rtol", type=float, default=0.0, metavar="X", help="The gap to tolerate, relative to B's value.")
+@click.option(
+    "--atol", type=float, default=0.0, metavar="X", help="Count values as equal if they differ by at most this."
+)
+@click.option(
+    "--rtol", type=float, default=0.0, metavar="X", help="Also allow a difference of this fraction of B's value."
+)
 @options.opening
 @options.resources
 @options.cluster

@@ -78,22 +78,34 @@ reporting = combine(
     ),
 )
 opening = combine(
-    click.option("--from", "source_format", metavar="FORMAT", shell_complete=format_names, help="Read as this format."),
     click.option(
-        "--config", type=PATH, metavar="FILE", help="A Hugging Face config.json, for facts that the files lack."
+        "--from",
+        "source_format",
+        metavar="FORMAT",
+        shell_complete=format_names,
+        help="Read the input as this format, instead of detecting it.",
+    ),
+    click.option(
+        "--config",
+        type=PATH,
+        metavar="FILE",
+        help="The model's Hugging Face config.json or its folder, for what the checkpoint does not record.",
     ),
     click.option(
         "--assume",
         multiple=True,
         metavar="KEY=VALUE",
         callback=typed_pairs,
-        help="One such fact: a config.json key, or one about the run, such as vpp or learning_rate. Repeatable.",
+        help=(
+            "Supply a value that the checkpoint does not record: a config.json key, or one of the run such as vpp or "
+            "learning_rate. Repeatable."
+        ),
     ),
     format_options("read"),
 )
 resources = combine(
     click.option("--jobs", "-j", type=int, metavar="N", help="Threads (default: one per core, from 2 to 8)."),
-    click.option("--memory", metavar="SIZE", help="The most that buffers may take (default 128MiB)."),
+    click.option("--memory", metavar="SIZE", help="The most memory for copy buffers (default 128MiB)."),
 )
 cluster = click.option("--cluster", metavar="ADDRESS", help="Run on the workers of this Dask scheduler.")
 html = click.option("--html", type=PATH, metavar="FILE", help="Also write the result as one self-contained page.")

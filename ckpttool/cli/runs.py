@@ -23,7 +23,9 @@ _RUN = click.argument("path", metavar="RUN", type=options.PATH)
 _ORDER = click.option(
     "--order",
     type=click.Choice(["step", "time"]),
-    help="What makes a checkpoint newer where the two disagree: step for a copied run, time for a restarted one.",
+    help=(
+        "Which decides the newest when steps and file times disagree: step for a copied run, time for a restarted one."
+    ),
 )
 
 
@@ -180,7 +182,7 @@ def _amount(pruning: Pruning) -> str:
 
 @click.command("seal")
 @click.argument("path", type=options.PATH)
-@click.option("--force", is_flag=True, help="Replace an existing seal.")
+@click.option("--force", is_flag=True, help="Replace an existing seal (the list of the files' SHA-256 digests).")
 @click.option("--dry-run", is_flag=True, help="Show what would be sealed, and write nothing.")
 @click.option("--no-sync", is_flag=True, help="Do not wait for the seal to reach the disk.")
 @options.opening

@@ -8,7 +8,7 @@ from .. import registry
 
 _MANY = 25
 _SECTIONS = {
-    "Everyday options": "out last weights dp tp pp vpp ep zero to dtype with_state config part force allow_loss",
+    "Everyday options": "out last weights dp tp pp vpp ep zero to dtype with_state config assume part force allow_loss",
     "Changing the run": "set reset_optimizer resize_vocab layers state_dtype",
     "For serving": "merge_lora base adapter_config dequantize quantize",
     "Choosing and naming tensors": "include exclude rename unwrap names template",
@@ -18,7 +18,8 @@ _LAST = {"Resources": "jobs memory cluster resume no_sync", "Output": "html as_j
 
 
 def write_options(command: click.Command, context: click.Context, formatter: click.HelpFormatter) -> None:
-    rows = {str(p.name): row for p in command.get_params(context) if (row := p.get_help_record(context))}
+    options = (p for p in command.get_params(context) if isinstance(p, click.Option))
+    rows = {str(p.name): row for p in options if (row := p.get_help_record(context))}
     if len(rows) < _MANY or "to" not in rows:
         click.Command.format_options(command, context, formatter)
         return

@@ -24,37 +24,66 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
     multiple=True,
     metavar="KEY=VALUE",
     callback=options.typed_pairs,
-    help="A fact that holds for OTHER alone, such as its vpp. Repeatable.",
+    help="Like --assume, but for OTHER alone, such as its vpp. Repeatable.",
 )
 @click.option("--native", is_flag=True, help="Also resume it with its framework's own loader, on local ranks.")
-@click.option("--timeout", type=float, default=600, metavar="SECONDS", help="For --native: the longest silence (600).")
+@click.option(
+    "--timeout",
+    type=float,
+    default=600,
+    metavar="SECONDS",
+    help="For --native: give up when the ranks make no progress for this long (default 600).",
+)
 @click.option("--base", type=options.PATH, help="A LoRA adapter's base model (default: the one it names).")
 @click.option("--steps", type=int, default=3, metavar="N", help="Updates to run (default 3).")
 @click.option("--model", metavar="MODULE:FACTORY", help="Your function that returns the model, batches and loss.")
-@click.option("--data", type=options.PATH, metavar="FILE", help="llm.c tokens, .npy, safetensors or text.")
-@click.option("--eval-data", type=options.PATH, metavar="FILE", help="Evaluate on this before and after.")
-@click.option("--tokenizer", type=options.PATH, metavar="FOLDER", help="For text, if the checkpoint has none.")
+@click.option(
+    "--data",
+    type=options.PATH,
+    metavar="FILE",
+    help="The data to train on: llm.c tokens, .npy, safetensors or text (default: random data).",
+)
+@click.option("--eval-data", type=options.PATH, metavar="FILE", help="Data to evaluate on, before and after training.")
+@click.option(
+    "--tokenizer", type=options.PATH, metavar="FOLDER", help="The tokenizer for text data, if the checkpoint has none."
+)
 @click.option("--batch-size", type=int, metavar="ROWS", help="Rows per update, over all ranks.")
 @click.option("--seq-len", type=int, metavar="N", help="Tokens per row.")
 @click.option("--start", type=int, metavar="ROW", help="The first row of --data (default: where training stopped).")
-@click.option("--seed", type=int, default=0, metavar="N", help="For synthetic data.")
+@click.option("--seed", type=int, default=0, metavar="N", help="The seed of the random data.")
 @click.option("--replicas", type=int, metavar="K", help="Cut each batch into K parts and average their gradients.")
 @click.option("--lr", metavar="A,B,C", help="The next learning rates; the last one repeats.")
 @click.option("--expect-loss", metavar="A,B,C", help="Fail unless the first losses are these.")
 @click.option("--tolerance", type=float, metavar="X", help="The gap allowed between losses (default: by dtype).")
 @click.option("--weights-only", is_flag=True, help="Ignore the stored optimizer, and start a new one.")
-@click.option("--dropout/--no-dropout", default=True, help="Use dropout where its RNG state is stored (default).")
-@click.option("--names", metavar="SCHEME", help="Give the checkpoint this naming first, as convert does.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="Stored tensors that the model lacks. Repeatable.")
 @click.option(
-    "--rename", multiple=True, metavar="REGEX=NEW", callback=options.pairs, help="Substitute in names. Repeatable."
+    "--dropout/--no-dropout",
+    default=True,
+    help="Apply dropout if the checkpoint has the RNG state to reproduce it (default).",
 )
-@click.option("--reload/--no-reload", default=None, help="Save on the way, reload and continue (default: with --save).")
-@click.option("--save", type=options.PATH, metavar="DST", help="Keep that checkpoint, in the source's format.")
+@click.option("--names", metavar="SCHEME", help="First give the tensors this framework's names, as convert does.")
+@click.option(
+    "--exclude", multiple=True, metavar="GLOB", help="Ignore these stored tensors, which the model lacks. Repeatable."
+)
+@click.option(
+    "--rename",
+    multiple=True,
+    metavar="REGEX=NEW",
+    callback=options.pairs,
+    help="Rename the weights by a regular expression. Repeatable.",
+)
+@click.option(
+    "--reload/--no-reload",
+    default=None,
+    help="Also save midway, reload that, and check that training goes on the same (default: with --save).",
+)
+@click.option(
+    "--save", type=options.PATH, metavar="DST", help="Keep the checkpoint saved midway, in the source's format."
+)
 @click.option("--save-after", type=int, metavar="N", help="Save after N of the steps (default: half).")
 @click.option("--force", is_flag=True, help="Replace the checkpoint at --save.")
 @click.option("--device", default="cpu", metavar="NAME", help="A PyTorch device (default cpu).")
-@click.option("--memory", metavar="SIZE", help="The most that the resume may take (default: what is free).")
+@click.option("--memory", metavar="SIZE", help="The most memory that training may take (default: what is free).")
 @options.opening
 @options.html
 @options.reporting

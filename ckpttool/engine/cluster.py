@@ -46,7 +46,7 @@ class Cluster:
             from distributed.client import ClosedClientError
             from distributed.comm import CommClosedError
         except ImportError:
-            raise UsageError("--cluster needs Dask", remedy='Install the extra: pip install ".[cluster]".') from None
+            raise UsageError("--cluster needs Dask", remedy='Run `pip install "ckpttool[cluster]"`.') from None
         try:
             client = Client(self.address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:

@@ -39,7 +39,7 @@ def file_system(protocol: str) -> Any:
         # Listings are kept by `RemoteStorage`, for one operation; fsspec would keep them for the whole process.
         return fsspec.filesystem(protocol, use_listings_cache=protocol == "hf")
     except (ImportError, ValueError) as error:
-        remedy = f'Install the extra: pip install ".[{_EXTRAS[protocol]}]".' if protocol in _EXTRAS else None
+        remedy = f'Run `pip install "ckpttool[{_EXTRAS[protocol]}]"`.' if protocol in _EXTRAS else None
         raise UsageError(f"{protocol}:// paths cannot be used: {error}", remedy=remedy) from None
 
 

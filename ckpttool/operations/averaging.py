@@ -38,7 +38,7 @@ def average(
     """
     arguments.pop("weights_only", None)
     if arguments.pop("with_state", None):
-        raise UsageError("no optimizer state belongs to a mean of models", remedy="Leave out --with-state.")
+        raise UsageError("an average of models has no optimizer state", remedy="Leave out --with-state.")
     reading = {key: value for key, value in arguments.items() if key in registry.options()}
     source_format, facts = (
         arguments.pop("source_format", None),
@@ -46,7 +46,7 @@ def average(
     )
     chosen = list(sources) if last is None else _last(sources, last, source_format, assume=facts, **reading)
     if len(chosen) < 2:
-        raise UsageError("a mean needs two models or more", remedy="Give more, or a run folder with --last N.")
+        raise UsageError("averaging needs two models or more", remedy="Give more, or a run folder with --last N.")
     factors = [1.0] * len(chosen) if weights is None else [float(weight) for weight in weights]
     if len(factors) != len(chosen):
         raise UsageError(f"--weights has {len(factors)} numbers, but there are {len(chosen)} models")
@@ -54,7 +54,11 @@ def average(
         raise UsageError("--weights must be finite, and add up to more than 0")
     models = [(open_model(each, source_format, None, facts, reading)) for each in chosen]
     for whole in (each.checkpoint for each in models if each.checkpoint.parts):
-        raise UsageError("it holds several models, and a mean is of one", file=whole.path, remedy=choose_part(whole))
+        raise UsageError(
+            "it holds several models, and only one can be averaged at a time",
+            file=whole.path,
+            remedy=choose_part(whole),
+        )
     flags = {key: arguments.pop(key, None) for key in ("dequantize", "merge_lora", "base", "adapter_config")}
     prepared = [
         (each.checkpoint, real_weights(each.checkpoint, unrounded=bool(arguments.get("dtype")), **flags))

@@ -49,7 +49,9 @@ def catalogue(
 
         from ..architectures.catalogue.generator.merging import add_release, save
     except ImportError as error:
-        raise UnsupportedError(f"{error.name} is not installed", remedy="Install the extra `verify`.") from None
+        raise UnsupportedError(
+            f"{error.name} is not installed", remedy="Run `pip install 'ckpttool[verify]'`."
+        ) from None
     path = Path(str(out)).expanduser() if out else known.users_file()
     store = Store(path) if path.exists() else None
     types = {name: store.model_type(name) for name in store.model_types} if store else {}

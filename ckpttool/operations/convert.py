@@ -138,7 +138,10 @@ def convert(
     target_layout = layout_to_write(opened, target, layout)
     _report_reading(opened, target, report, state, bool(include or exclude))
     if opened.damage and dtype and widens(opened.checkpoint, dtype):
-        report.lose("any master weights are in the damaged training state, so the rounded weights must be widened")
+        report.lose(
+            "the source's training state is damaged, so --dtype must widen the 16-bit weights instead of taking any "
+            "float32 master weights"
+        )
     template_path, config_path = None if template is None else locate(template), config_file(config)
     if quantize in target.quantizations:
         options["quantize"] = quantize
@@ -268,16 +271,19 @@ def _report_reading(opened: Opened, target: Format, report: Report, with_state: 
             and optimizer.names_assumed
             and not optimizer.unnamed
         ):
-            report.add("assumed", f"which parameter each optimizer entry belongs to: {optimizer.named_by}")
+            report.add(
+                "assumed",
+                "the source's optimizer state has no parameter names, so it is matched to the weights by "
+                f"{optimizer.named_by}",
+            )
     for finding in opened.checkpoint.findings:
         message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
         changes_framework = target is not opened.adapter and not target.is_container
         if finding.code == faults.LEFT_OUT.code or (finding.code == faults.ORDER_ASSUMED.code and changes_framework):
             report.lose(message)
         else:
-            report.add(
-                "assumed" if finding.code in (faults.ASSUMED.code, faults.ORDER_ASSUMED.code) else "note", message
-            )
+            is_assumed = finding.code in (faults.ASSUMED.code, faults.ORDER_ASSUMED.code)
+            report.add("assumed" if is_assumed else "note", message if is_assumed else f"in the source, {message}")
 
 
 def _pending(transforms: Sequence[Transform], inputs: Sequence[Checkpoint], planned: Sequence[Check]) -> list[str]:

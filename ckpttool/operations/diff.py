@@ -114,7 +114,7 @@ def compare(
     structure += [Difference("only in B", key, "only in B") for key in theirs if key not in ours]
     if one_sided := a.ties.items() ^ b.ties.items():
         remarks.append(
-            f"only one side records the tie of {shorten(sorted(f'{alias} to {owner}' for alias, owner in one_sided))}"
+            f"only one side records as tied: {shorten(sorted(f'{alias} to {owner}' for alias, owner in one_sided))}"
         )
     pairs, recast = {}, []
     for key in (key for key in ours if key in theirs):
@@ -223,7 +223,9 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
     if a.with_aliases().keys() != b.with_aliases().keys():
         saved = _as_saved(a, b), _as_saved(b, a)
         if [side.weights.keys() for side in saved] != [a.weights.keys(), b.weights.keys()]:
-            remarks.append("compared in the names that transformers saves, not those that it has in memory")
+            remarks.append(
+                "tensors were matched by the names that save_pretrained writes, not those of the model's state_dict()"
+            )
         a, b = saved
     b = with_owners(b, (owner for alias, owner in a.ties.items() if b.ties.get(owner) == alias))
     found = recognise(a), recognise(b)
@@ -245,7 +247,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
             a, b = (Translate("torch").apply(side, report) if side.naming else side for side in (a, b))
             remarks.append("compared in PyTorch's names")
         except CkptError as error:
-            remarks.append(f"the namings differ and cannot be reconciled: {error.message}")
+            remarks.append(f"A and B use different frameworks' tensor names, which cannot be matched: {error.message}")
     outcome.not_compared += [entry.message for entry in report.entries if entry.kind == "lost"]
     return a, b
 

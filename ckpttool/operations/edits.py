@@ -77,11 +77,16 @@ def value_edits(
     if unset := [key for key, value in given.items() if value is None and not is_about_model(key)]:
         raise UsageError(f"--set {unset[0]} needs a value, not null")
     if not with_state and (of_run := [key for key in values if not is_about_model(key)]):
-        remedy = "Write a format that resumes." if target.state == "never" else "Pass --with-state."
+        remedy = (
+            "Pass --to with a format that stores training state, such as torch."
+            if target.state == "never"
+            else "Pass --with-state."
+        )
         raise UsageError(f"--set {of_run[0]} is for an output with training state", remedy=remedy)
     if (rate := values.pop("current_rate", None)) is not None and "step" not in values:
         raise UsageError(
-            "current_rate is the rate at a new step", remedy="Pass --set learning_rate, or --set step too."
+            "--set current_rate gives the learning rate at a new step, so it needs --set step",
+            remedy="To change the rate alone, pass --set learning_rate=RATE.",
         )
     if (named := _STEP_IN_NAME.search(name)) and values.get("step") not in (None, int(named[1])):
         raise UsageError(f"the name {name} says another step than {values['step']}", remedy="Rename the output.")
@@ -113,7 +118,10 @@ def report_new_config(old: Checkpoint, new: Checkpoint, report: Report) -> None:
     """A script builds its model before it loads a checkpoint, whatever config that holds."""
     changed = [f"{key}={value!r:.60}" for key, value in new.config.items() if value != old.config.get(key)]
     if new.is_edited and changed:
-        report.add("note", f"a script that builds the model itself must now give it {shorten(changed, 8)}")
+        report.add(
+            "note",
+            f"if the training script builds the model from its own settings, change them to {shorten(changed, 8)}",
+        )
 
 
 @dataclass(frozen=True)

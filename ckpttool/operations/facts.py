@@ -27,7 +27,7 @@ MAY_VARY = re.compile(
     r"|tie_word_embeddings$|token_id$|drop(out)?(_prob|_rate)?$|initializer_|id2label|label2id|^task_specific_params"
 )
 """Config keys that may differ between saves of one model: they change no logit, or the tensors verify them."""
-_ONLY_FILLS = "A fact only fills in what the files lack; `convert --set` changes a stored value."
+_ONLY_FILLS = "--assume and --config only fill in what the files lack; `convert --set` changes a stored value."
 
 
 class GivenFacts(Facts):

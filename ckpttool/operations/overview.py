@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,10 +17,10 @@ _SIZE_WORDS = {
     "num_attention_heads": "{} heads",
     "num_key_value_heads": "{} KV heads",
     "num_local_experts": "{} experts",
-    "num_experts_per_tok": "{} for each token",
-    "shared_experts": "{} shared",
+    "num_experts_per_tok": "{} experts per token",
+    "shared_experts": "{} shared experts",
     "vocab_size": "vocabulary {}",
-    "naming": "{} names",
+    "naming": "{} tensor names",
 }
 _ADAPTER_WORDS = {
     "kind": "{}",
@@ -40,7 +41,7 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
     shares = [f"{name} {count / max(sum(elements.values()), 1):.0%}" for name, count in elements.items()]
     buffers = len(checkpoint.weights) + len(checkpoint.part_weights()) - len(counts)
     besides = f", besides {pluralize(buffers, 'buffer')}" if buffers else ""
-    sizes = [words.format(model[key]) for key, words in _SIZE_WORDS.items() if model.get(key)]
+    sizes = [_size(words, model[key]) for key, words in _SIZE_WORDS.items() if model.get(key)]
     optimizers = [line for optimizer in checkpoint.optimizers for line in _optimizer(optimizer)]
     lines = [
         ("path", checkpoint.path),
@@ -59,12 +60,19 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("trainer", ", ".join(_trainer(checkpoint.trainer))),
         *(optimizers or [("optimizer", "none")]),
         ("tied", shorten(f"{alias} = {owner}" for alias, owner in checkpoint.ties.items())),
-        ("packed", shorten(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
+        ("sparse or quantized", shorten(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
         ("other tensors", shorten(checkpoint.extras)),
-        ("files", shorten(checkpoint.files)),
-        *((label, str(value)) for label, value in checkpoint.details.items()),
+        ("other files", shorten(checkpoint.files)),
+        *(
+            (label, shorten(value, 8) if isinstance(value, list) else str(value))
+            for label, value in checkpoint.details.items()
+        ),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _size(words: str, value: object) -> str:
+    return (re.sub(r"(layer|head|expert)s", r"\1", words) if value == 1 else words).format(value)
 
 
 def _part(part: Mapping[str, Any]) -> str:
@@ -99,4 +107,11 @@ def _optimizer(optimizer: Optimizer) -> Iterator[tuple[str, str]]:
         f"{', '.join(about['slots'])} for {pluralize(about['entries'], 'parameter')}" if about["slots"] else "no state"
     )
     yield "optimizer", f"{about['kind'] or 'unknown kind'}, {pluralize(about['groups'], 'group')}; {slots}"
-    yield "its names", "; ".join(filter(None, (about["unnamed"] and f"{about['unnamed']} unknown", about["named_by"])))
+    how = about["named_by"]
+    if about["unnamed"]:
+        yield (
+            "optimizer state",
+            f"not matched to a weight for {pluralize(about['unnamed'], 'parameter')}" + (f": {how}" if how else ""),
+        )
+    elif how and about["slots"]:
+        yield "optimizer state", f"matched to the weights by {how}"

@@ -167,7 +167,7 @@ class _Planner:
         steps = {new.save.step for new in later}
         if len(steps) < self.keep or old.save.step in steps:
             if fault := entry.problem or self._fault(old.save, self.quick or bool(later)):
-                return f"it is too new to delete, though not valid: {fault}"
+                return f"it is not valid, but too recent to delete: {fault}"
             return _RECENT if later else next(filter(None, objections), _NEWEST)
         # Damage is no reason to keep it. This call is here to raise if it cannot be validated at all.
         self.run.fault(old.save, self.resources, quick=True)

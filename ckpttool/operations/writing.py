@@ -78,7 +78,7 @@ class Plan(NamedTuple):
             elif finding.severity == "error":
                 raise finding.error()
             else:
-                report.add("note", str(finding))
+                report.add("note", f"in the source, {finding}")
 
 
 def execute(
@@ -135,4 +135,4 @@ def _remove_seals(destination: Location, report: Report) -> None:
     if not fnmatchcase(destination.name, SEAL_PATTERN):
         for seal in seals_of(locate(destination.path)):
             seal.storage.remove(seal.path)
-            report.add("dropped", "the seal of the replaced checkpoint")
+            report.add("dropped", "the SHA-256 list that `ckpttool seal` made for the replaced checkpoint")

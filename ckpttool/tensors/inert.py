@@ -60,7 +60,7 @@ class Instance:
 
     @property
     def class_name(self) -> str:
-        return str(self.maker) if isinstance(self.maker, Global) else "(computed)"
+        return str(self.maker) if isinstance(self.maker, Global) else "(a function that the pickle computes)"
 
     def __repr__(self) -> str:
         simple = [repr(arg)[:40] for arg in self.args[:4] if isinstance(arg, str | int | float)]

@@ -76,8 +76,8 @@ class Average(Transform):
         for model, state in zip(models[:-1], states, strict=False):
             _require_same_tensors(model, state, last, states[-1])
         if any(".lora_" in name for name in last.weights):
-            message = "the mean of LoRA's factors is not the mean of the models that they give"
-            report.lose(message, "Pass --merge-lora to average those.")
+            message = "averaging LoRA adapters does not give the average of the adapted models"
+            report.lose(message, "Pass --merge-lora to average the merged models.")
         ties = {a: owner for a, owner in last.ties.items() if all(state[a] is state[owner] for state in states)}
         stored = {name: tensor.dtype for name, tensor in plain.with_aliases().items()}
 
@@ -96,7 +96,7 @@ class Average(Transform):
         if kept := [name for name, tensor in weights.items() if not tensor.dtype.is_float]:
             report.add("note", f"{shorten(kept)} are no floats, and come from the last source")
         if checkpoint.has_state or checkpoint.extras:
-            report.add("dropped", "training state, which belongs to no mean")
+            report.add("dropped", "training state, which cannot be averaged")
         return replace(last, weights=weights, ties=ties, optimizers=[], extras={})
 
 

@@ -83,7 +83,7 @@ class Cast(Transform):
         if changed and dtype.itemsize == 1:
             report.add("note", "every float weight is rounded with no scales, which is not quantization")
         if changed and checkpoint.extras:
-            report.add("note", f"tensors beside the model are not cast: {shorten(checkpoint.extras)}")
+            report.add("note", f"tensors that are no part of the model are not cast: {shorten(checkpoint.extras)}")
         if changed and (parts := [path for path in checkpoint.files if path.endswith((".safetensors", ".bin", ".pt"))]):
             report.add("note", f"the files {shorten(parts)} are copied as they are, and not cast")
         if quantized:
@@ -137,7 +137,7 @@ class CastState(Transform):
             key for key, o, parameter, slot in checkpoint.slots() if o.state[parameter][slot].dtype == dtypes.UINT8
         )
         if quantized := [*checkpoint.nested_state(), *codes]:
-            message = f"the optimizer keeps {shorten(quantized, 2)} in a form of its own, which cannot be cast"
+            message = f"the optimizer keeps {shorten(quantized, 2)} in a quantized or nested form, which cannot be cast"
             raise RefusedError(message, remedy="Leave out --state-dtype.")
         optimizers = [
             replace(old, state={name: dict(slots) for name, slots in old.state.items()})

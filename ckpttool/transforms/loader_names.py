@@ -86,8 +86,9 @@ class NamesInMemory(Transform):
         if changed := [name for name in live.weights if name not in checkpoint.weights]:
             report.add(
                 "note",
-                f"{shorten(changed, 2)} are written as transformers {version} holds them in memory, since a resume "
-                "loads no other names; --transformers changes that",
+                f"{shorten(changed, 2)} are written as the state_dict() of transformers {version} has them, since "
+                "a resume "
+                "loads no other names; --transformers chooses another version",
             )
         elif has_separate_experts(live) and version != source and version_in_memory(live) == 4:
             report.add("note", "the experts stay apart, as transformers 4 holds them; --transformers 5 fuses them")

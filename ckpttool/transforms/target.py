@@ -86,7 +86,7 @@ class FitToTarget(Transform):
             checkpoint = drop_files(checkpoint, report, resumes=with_state and checkpoint.has_state)
         foreign = [name for name in checkpoint.native if name not in (target.name, *target.native_keys)]
         if with_state and foreign and "native" not in target.keeps:
-            report.add("dropped", f"whatever only {shorten(foreign)} has a place for")
+            report.add("dropped", f"the source's {shorten(foreign)}-specific settings and records, which {cannot}")
         if not self.rename:
             return checkpoint
         # A framework may have replaced some of the model's modules by its own, which only it can undo.

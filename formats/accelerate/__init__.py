@@ -122,7 +122,10 @@ class Accelerate(Format):
     def rank_state_findings(self, checkpoint: Checkpoint, dp: int) -> Iterable[Finding]:
         saved, native = checkpoint.layout.dp, checkpoint.native[NATIVE]
         if saved and saved != dp and native.get("schedulers"):
-            message = f"accelerate steps a scheduler once a process: {saved} times an update so far, and {dp} from now"
+            message = (
+                f"accelerate advances a scheduler once per process: {saved} times per update so far, and {dp} "
+                "from now on"
+            )
             yield SCHEDULE_PACE.finding(message, file=checkpoint.path)
 
     def rules(self) -> Iterable[Rule]:

@@ -13,7 +13,7 @@ _UNCHANGED = (
     *("base_lrs", "_last_lr", "_step_count", "_is_initial", "_get_lr_called_within_step", "verbose", "lr_lambdas"),
     *("gamma", "eta_min", "factor", "start_factor", "end_factor", "power", "T_mult"),
 )
-_REMEDY = "--keep-schedule leaves it as it is, so that it passes at another pace."
+_REMEDY = "--keep-schedule leaves it as it is; the schedule then runs faster or slower than before."
 
 
 class _Inexact(Exception):
@@ -26,12 +26,18 @@ def rescaled(
     """The state that gives each update the rate that it would have had. `updates` are the optimizers' counts."""
     position, known = state.get("last_epoch"), [count for count in updates if count is not None]
     if type(position) is not int or "patience" in state:
-        report.lose(f"how {name} counts its steps is not known, and accelerate steps it once a process", _REMEDY)
+        report.lose(
+            f"how {name} counts its steps is not known, and accelerate advances it once per process in each update",
+            _REMEDY,
+        )
         return state
     if known and position not in [count * old for count in known]:
         # With split_batches, or with step_scheduler_with_optimizer off, it is stepped once.
         if position not in known and not position % old:
-            message = f"{name} is at {position} after {shorten(known)} updates, so it may not step once a process"
+            message = (
+                f"{name} is at {position} after {shorten(known)} updates, so it may not advance once per process in "
+                "each update"
+            )
             report.lose(message, _REMEDY)
         return state
     try:
@@ -41,7 +47,8 @@ def rescaled(
         return state
     report.add(
         "assumed",
-        f"{name} steps once a process, so it moves from {position} to {result['last_epoch']}. The script must multiply "
+        f"accelerate advances a scheduler once per process in each update, so the position in {name} changes from "
+        f"{position} to {result['last_epoch']}. The script must multiply "
         "the schedule's lengths by num_processes; if it does not, or sets split_batches, pass --keep-schedule",
     )
     return result

@@ -96,7 +96,11 @@ def _state_trees(checkpoint: Checkpoint, world: int, request: WriteRequest) -> d
 
     trees = {**native["schedulers"], **map_tree(native["state"], fill)}
     if world != (old or 1):
-        report.add("note", "keep the global batch: change the batch size or the accumulation as the processes change")
+        report.add(
+            "note",
+            "the number of processes changes, so change the script's batch size or gradient accumulation to keep the "
+            "global batch",
+        )
         for name in () if request.options.get("keep_schedule") else native["schedulers"]:
             if old is None:
                 report.lose(f"how many processes stepped {name} is not known", "--keep-schedule leaves it as it is.")

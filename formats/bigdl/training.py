@@ -109,7 +109,7 @@ def add_training(checkpoint: Checkpoint, snapshot: Snapshot) -> None:
     elif owned and unowned:
         checkpoint.findings.append(rules.NO_PARTNER.finding(f"no optimizer file covers {shorten(unowned)}", file=model))
     if any(optimizer.state for optimizer in checkpoint.optimizers):
-        message = "it has optimizer history, which BigDL itself discards when it resumes"
+        message = "the optimizer has history (momentum or Adam moments), which BigDL itself discards when it resumes"
         checkpoint.findings.append(rules.HISTORY_IGNORED.finding(message, file=model))
     else:
         what = "only the optimizer's settings" if checkpoint.optimizers else "no optimizer"

@@ -174,9 +174,9 @@ def _snapshot_files(checkpoint: Checkpoint, template: Snapshot, data: list[Segme
 def _counters(new: TrainerState, old: TrainerState, report: Report) -> tuple[int | None, int | None]:
     step, epoch = old.step if new.step is None else new.step, old.epoch if new.epoch is None else new.epoch
     if new.step is None and step is not None:
-        report.add("assumed", f"step {step}, the template's")
+        report.add("assumed", f"step {step}, taken from the template")
     if new.epoch is None and epoch is not None:
-        report.add("assumed", f"{epoch:g} finished epochs, the template's")
+        report.add("assumed", f"{epoch:g} finished epochs, taken from the template")
     if step is not None and not 0 <= step <= _LARGEST_COUNTER:
         raise RefusedError(f"BigDL cannot count to step {step:,}", remedy="Pass --weights-only.")
     return step, None if epoch is None else int(epoch)
@@ -194,7 +194,11 @@ def _with_history(
         if optimizer.kind == kind.name and "momentum_scale" not in optimizer.rule
     }
     if any(optimizer.step == 0 for optimizer in checkpoint.optimizers) and checkpoint.trainer.step:
-        report.add("note", "BigDL starts every run without history, and its count stays, since the schedule uses it")
+        report.add(
+            "note",
+            "BigDL already starts every run without optimizer history, and its step count must stay, since the "
+            "schedule uses it",
+        )
         kept.update(key for key, _ in slots.values())
         slots = {}
     values = scala.entries(method.fields["state"])

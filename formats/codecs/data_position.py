@@ -42,7 +42,7 @@ def with_step(checkpoint: Checkpoint, report: Report) -> Checkpoint:
     step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
     if checkpoint.trainer.step is not None or step is None:
         return checkpoint
-    report.add("assumed", f"the run is at step {step}, as its optimizer is")
+    report.add("assumed", f"the source records no step, so its optimizer's, {step}, is used")
     return replace(checkpoint, trainer=replace(checkpoint.trainer, step=step))
 
 
@@ -89,7 +89,7 @@ class Batching(NamedTuple):
     def advice(self, flag: str, trainer: TrainerState) -> str:
         """The micro-batch size to resume with. The framework accepts a wrong one silently."""
         count = self.accumulation * self.dp
-        size = trainer.batch_size // count if trainer.batch_size else f"the global batch over {count}"
+        size = trainer.batch_size // count if trainer.batch_size else f"the global batch divided by {count}"
         change = f" (the source's divided by {self.shrink})" if self.shrink > 1 else ""
-        premise = f"the data position is for the same global batch and grad_accum {self.accumulation}"
-        return f"{premise}: {flag} is {size}{change}"
+        premise = f"the data position holds for the same global batch with grad_accum {self.accumulation}"
+        return f"{premise}: resume with {flag} set to {size}{change}"

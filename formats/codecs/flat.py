@@ -190,7 +190,7 @@ def _from_keys(tensors: Mapping[str, Tensor]) -> Checkpoint:
         elif slot := _SLOT_KEY.fullmatch(key):
             states.setdefault(int(slot[1] or 0), {}).setdefault(slot[2], {})[slot[3]] = tensor
     checkpoint.optimizers = [
-        Optimizer(state=_in_index_order(states[number]), named_by="the keys of the flat form")
+        Optimizer(state=_in_index_order(states[number]), named_by="the tensors' names in the file")
         for number in sorted(states)
     ]
     return checkpoint

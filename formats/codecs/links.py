@@ -67,7 +67,7 @@ def layer_description(checkpoint: Checkpoint, format_name: str, key: str) -> Any
     if key not in checkpoint.native.get(format_name, {}):
         raise RefusedError(
             f"these {format_name} weights come without the description of their layers, which --names torch needs",
-            remedy="Convert the checkpoint that holds the model, or a flat form that was written --with-state.",
+            remedy="Convert the checkpoint that holds the model, or a file that was written from it with --with-state.",
         )
     return checkpoint.native[format_name][key]
 

@@ -37,7 +37,7 @@ INDEX_BY_RANK = Rule(
     "dcp-rank-index",
     "note",
     "Each rank has its own index, so dcp.load on another mesh silently leaves parts of tensors unfilled.",
-    "`ckpttool reshard` writes one index that suits any mesh.",
+    "`ckpttool reshard SRC DST` writes one index that suits any mesh.",
 )
 RAW_OPTIMIZER = Rule(
     "dcp-raw-optimizer",
@@ -58,7 +58,9 @@ RANK_STATE = Rule(
     "dcp-rank-state", "error", "State that is stored for each rank does not suit the expected number of ranks."
 )
 SHARED_LOADER = Rule(
-    "dcp-loader-position", "warning", "A data loader's position is one rank's, and means another on other ranks."
+    "dcp-loader-position",
+    "warning",
+    "A data loader's position counts one rank's samples, so it points elsewhere on another number of ranks.",
 )
 
 

@@ -13,7 +13,7 @@ from .reading import STYLE
 def loader_for(checkpoint: Checkpoint, path: Location) -> NativeLoader:
     native, layout = checkpoint.native[NATIVE], checkpoint.layout
     if not is_dcp_folder(path):
-        remedy = "`ckpttool reshard` writes a folder that it does."
+        remedy = "`ckpttool reshard SRC DST` writes a folder that dcp.load reads."
         raise UnsupportedError("dcp.load does not read one torch file for each rank", file=path, remedy=remedy)
     if len(native["models"]) != 1 or checkpoint.wrapper_prefix:
         raise UnsupportedError("--native loads one model, whose names have no wrapper's prefix", file=path)

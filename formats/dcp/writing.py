@@ -261,8 +261,15 @@ def _report(checkpoint: Checkpoint, native: dict[str, Any] | None, request: Writ
     report = request.report
     lost = [name for name in checkpoint.native if name != NATIVE or native is None]
     if request.with_state and [name for name in lost if name != NATIVE or checkpoint.optimizers]:
-        report.add("dropped", f"whatever only {shorten(lost)} has a place for")
+        report.add("dropped", f"the source's {shorten(lost)}-specific settings and records, which DCP cannot store")
     if native and len(checkpoint.trainer.rng) > 1 and not isinstance(native["tree"].get("rng"), tuple):
-        report.add("dropped", "the RNG state of every rank but the first: DCP has one value for a key")
+        report.add(
+            "dropped",
+            "the RNG state of every rank but the first: DCP stores one value under each key, not one for each rank",
+        )
     if checkpoint.naming:
-        report.add("note", f"the weights keep their {checkpoint.naming} names; --names gives them others")
+        report.add(
+            "note",
+            f"the output has {checkpoint.naming} tensor names, which the loading model must have too; --names "
+            "chooses others",
+        )

@@ -50,7 +50,7 @@ def with_transformers_names(checkpoint: Checkpoint, report: Report) -> Checkpoin
     if changed:
         report.lose(
             f"the run set AutoEP's {shorten(changed)}, so it may route otherwise than the model's config says",
-            "Check that config.json has the same values.",
+            "Check that the model's config has the same values; --set KEY=VALUE changes one.",
         )
     moves = []
     for layer in layers:

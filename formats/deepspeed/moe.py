@@ -63,7 +63,7 @@ class Experts:
             if (layer, None) not in numbers and any((layer, number) not in numbers for number in range(count)):
                 message = f"the source's {count} experts of {layer[:-1]} are not all there under their names"
                 raise RefusedError(message, remedy="Leave out --rename, --include and --exclude.")
-        require_names(target.checkpoint, "to deal them to expert-parallel ranks")
+        require_names(target.checkpoint, "to divide them among expert-parallel ranks")
         if not is_divisible(target.optimizer, {name: tensor.shape for name, tensor in weights.items()}):
             raise RefusedError("the optimizer does not have one value for each weight", remedy="Pass --weights-only.")
         held = target.trained | target.buffers()

@@ -192,7 +192,7 @@ def _describe(optimizer: Optimizer, models: ModelFiles, state: StageState) -> No
     trainer, config = models.checkpoint.trainer, models.config
     describe(optimizer)
     if not optimizer.unnamed:
-        optimizer.named_by = optimizer.named_by or "DeepSpeed's record of its flat buffers"
+        optimizer.named_by = optimizer.named_by or "the names and shapes that DeepSpeed saved (param_shapes)"
     # DeepSpeed's own Adam keeps the kind of decay in the config, where even "Adam" means AdamW by default.
     configured = str(setting(config, "optimizer", "type")).lower()
     if optimizer.rule.get("decay_assumed") and configured in ("adam", "adamw"):

@@ -58,7 +58,8 @@ def read_reward_folder(folder: Location, request: ReadRequest) -> Checkpoint:
     if prefix := _chat_prefix(checkpoint):
         checkpoint.details |= {"kind": "DeepSpeed-Chat reward or critic model", "backbone prefix": prefix}
         message = (
-            "it is a DeepSpeed-Chat reward model, which transformers loads only with --names sequence-classification"
+            "the model is a DeepSpeed-Chat reward model, which transformers loads only once converted with --names "
+            "sequence-classification"
         )
         checkpoint.findings.append(rules.REWARD_MODEL.finding(message, file=folder))
     return checkpoint

@@ -41,7 +41,7 @@ UNIVERSAL_LOADER = Rule(
     "deepspeed-universal-loader",
     "warning",
     "DeepSpeed's universal loader will not restore all that the checkpoint holds.",
-    "`ckpttool reshard --to deepspeed` writes files that it restores in full.",
+    "`ckpttool reshard SRC DST --to deepspeed` writes files that it restores in full.",
 )
 REWARD_MODEL = Rule("deepspeed-chat-reward", "note", "The folder holds a DeepSpeed-Chat reward or critic model.")
 

@@ -92,7 +92,11 @@ def for_batch(config: Config, batch: int, ranks: int, report: Report) -> dict[st
     if type(steps) is not int or steps < 1 or share % steps:
         steps = share // micro if type(micro) is int and micro > 0 and not share % micro else 1
     if not batch % ranks:
-        report.add("note", f"to keep the global batch of {batch}, each rank takes {steps} x {share // steps} samples")
+        report.add(
+            "note",
+            f"to keep the global batch of {batch}, resume with train_micro_batch_size_per_gpu={share // steps} and "
+            f"gradient_accumulation_steps={steps}",
+        )
     return {
         **config,
         "train_batch_size": share * ranks,

@@ -144,7 +144,10 @@ class Target:
             return 0
         if stage is None or (self.universal and not stage):
             stage = 1 if self.is_pipeline else 2
-            self.request.report.add("assumed", "ZeRO stage 1 or 2, which read the same files; --zero changes it")
+            self.request.report.add(
+                "assumed",
+                "the run will resume at ZeRO stage 1 or 2, which read the same files; --zero chooses another stage",
+            )
         return int(stage)
 
     def _optimizer(self) -> Optimizer:
@@ -191,7 +194,8 @@ class Target:
             if is_known and ordered.params != optimizer.params:
                 report.add(
                     "assumed",
-                    "the script lists each group in the source's order, which is not that of named_parameters(); "
+                    "the resuming script gives its optimizer each group's parameters in the source's order, which is "
+                    "not that of named_parameters(); "
                     "--param-order changes it",
                 )
             return optimizer
@@ -200,7 +204,10 @@ class Target:
                 "the order in which the resuming script lists its parameters is unknown, and DeepSpeed ignores names"
             )
             raise RefusedError(message, remedy="Give it with --param-order, or the model's type with --config.")
-        report.add("assumed", f"the script makes the source's {len(groups)} groups, each in named_parameters() order")
+        report.add(
+            "assumed",
+            f"the resuming script builds the source's {len(groups)} parameter groups, each in named_parameters() order",
+        )
         return ordered
 
     def _precision(self) -> DType:

@@ -112,7 +112,7 @@ def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Findi
         yield Finding.of(error)
         return
     yield from copy.findings
-    remedy = "`ckpttool convert --to hf` writes the weights from the ZeRO files."
+    remedy = "`ckpttool convert SRC DST --to hf` writes the weights from the ZeRO files."
     if not copy.weights:
         message = "the folder's copy of the weights holds no tensors"
         yield rules.UNGATHERED.finding(message, file=_adapter_copy(folder) or folder, remedy=remedy)

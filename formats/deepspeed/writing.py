@@ -245,7 +245,7 @@ def _client_state(target: Target, number: int, count: int) -> dict[str, Any]:
     clients = target.native.get("clients") or [{}] if target.request.with_state else [{}]
     if 1 < len(clients) != count:
         target.request.report.add(
-            "dropped", "client state of all but the first rank or stage, whose copy each now gets"
+            "dropped", "the client_state of all but the first rank or stage; every rank now gets the first one's"
         )
     client = clients[number if len(clients) == count else 0]
     # DeepSpeed's converter to the universal form refuses a checkpoint that lacks this.

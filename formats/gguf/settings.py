@@ -67,7 +67,7 @@ def to_gguf(checkpoint: Checkpoint, family: Family) -> Settings:
         full = [kind == "full_attention" for kind in settings.get("layer_types") or ()]
         usual = [number % period == period - 1 for number in range(len(full))]
         if full != usual or (not full and settings.get("sliding_window_pattern", period) != period):
-            lost.append(f"other layers without a window than one in {period}")
+            lost.append(f"full attention in other layers than the last of every {period}")
     if "rope_theta" not in (arg.key for arg in naming.args.values()):
         return Settings(keys, {}, lost)
     rope, factors, others = rotary.to_gguf(settings, naming.scalings)

@@ -38,7 +38,7 @@ def _add_link(checkpoint: Checkpoint, alias: str, owner: str, file: Location) ->
 
 class Hdf5(Format):
     name = "hdf5"
-    summary = "any HDF5 file of datasets; with --with-state, the flat form"
+    summary = "any HDF5 file of datasets; with --with-state, the training state too"
     extensions = (".h5", ".hdf5", ".hdf")
     state = "on request"
     keeps = ("optimizer", "scheduler", "rng", "extras", "files", "native")

@@ -45,7 +45,11 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
     if best_fit(config, _shapes(checkpoint)) is not None or _is_like_a_loadable_model(checkpoint, config, request):
         return
     if not config and not any(_MODULE.search(name) for name in checkpoint.weights):
-        request.report.add("note", "only weight files are written; --config gives the config.json of a model folder")
+        request.report.add(
+            "note",
+            "only weight files are written, since the source has no config.json; pass one with --config to get a "
+            "folder that transformers loads",
+        )
     elif is_diffusers(config):
         request.report.lose(
             f"nothing shows that these are the tensors of diffusers' {config['_class_name']}",
@@ -124,7 +128,7 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
 
 def _remedy(fit: Fit, config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str:
     if (other := best_fit(config, shapes, any_class=True)) and not other.faults:
-        return f'They fit {other.model.name}: pass --config with "architectures" set to that.'
+        return f"They fit {other.model.name}: pass --set 'architectures=[\"{other.model.name}\"]'."
     if fit.unexpected and not (fit.missing or fit.mismatched):
         return "Check the config. If the model's results do not depend on those tensors, leave them out with --exclude."
     return "Check that the config is this model's, and --rename tensors that only have other names."

@@ -17,7 +17,7 @@ from .arguments import fields
 from .experts import FROM_PRETRAINED, GIVE_TYPE, has_unknown_fusion
 from .models import adapter_file, is_adapter
 
-_REWRITE = "`ckpttool convert --to hf-trainer` writes a copy that resumes."
+_REWRITE = "`ckpttool convert SRC DST --to hf-trainer` writes a copy that resumes."
 
 MODEL_ONLY = Rule(
     "trainer-model-only",
@@ -28,7 +28,7 @@ MODEL_ONLY = Rule(
 NOT_LOADED = Rule(
     "trainer-not-loaded",
     "error",
-    "Resuming skips weights whose saved names are not the live ones.",
+    "Resuming skips weights whose saved names are not those of the model's state_dict().",
     _REWRITE,
     whole=True,
 )
@@ -61,7 +61,7 @@ RNG_UNUSABLE = Rule(
     "trainer-rng",
     "warning",
     "The RNG files are absent, from another run, or lack the device's state.",
-    "Dropout will differ from the uninterrupted run. `ckpttool reshard` writes a file for each rank.",
+    "Dropout will differ from the uninterrupted run. `ckpttool reshard SRC DST --dp N` writes a file for each rank.",
     mendable=True,
 )
 BAD_GRADIENT = Rule(

@@ -64,7 +64,7 @@ def _saved_groups(optimizer: Optimizer, saved: list[list[str]] | None) -> list[G
 
 def _from_gaudi(groups: list[Group], checkpoint: Checkpoint, optimizer: Optimizer, report: Report) -> list[Group]:
     if "correct_bias" in groups[0].settings:
-        report.add("assumed", "that the state of Habana's FusedAdamW means what the state of torch's AdamW does")
+        report.add("assumed", "the state of Habana's FusedAdamW means the same as that of torch's AdamW")
         groups = _convert_groups(checkpoint, replace(optimizer, groups=groups), report)
     if len(groups) != 1:
         return groups
@@ -108,7 +108,9 @@ def _with_step_counts(optimizer: Optimizer, run_step: int | None, report: Report
         return optimizer
     step = adam_step(optimizer, run_step, "Trainer")
     if optimizer.step is None:
-        report.add("assumed", f"that Adam has taken {step} steps, as the run has")
+        report.add(
+            "assumed", f"Adam has taken {step} steps, as the run has, since the source's optimizer records no count"
+        )
     counted = {name: {"step": full(dtypes.FLOAT32, (), step), **optimizer.state[name]} for name in uncounted}
     return replace(optimizer, state=optimizer.state | counted, step=step)
 
@@ -133,7 +135,11 @@ def _trainer_groups(
             agree = all(group == sorted(group, key=places.__getitem__) for group in lists)
             is_informative = not is_sorted or (agree and list(places) != sorted(places))
             if is_informative and tuple(lists) == decay_groups(names):
-                report.add("assumed", "that the source's two groups, which follow Trainer's rule, are in its order")
+                report.add(
+                    "assumed",
+                    "the source's two parameter groups, with and without weight decay, list their parameters in "
+                    "Trainer's order",
+                )
                 return decay_groups(names)
             if is_informative and agree:
                 report.add("note", "the parameters are in the order that the stored weights and the optimizer share")
@@ -191,7 +197,7 @@ def _kind(optimizer: Optimizer, report: Report) -> str:
     if optimizer.kind in ADAMS:
         return "adamw"
     if optimizer.state and optimizer.presumed_kind() == "adamw":
-        report.add("assumed", "that the optimizer, which has Adam's moments and no other settings, is AdamW")
+        report.add("assumed", "the optimizer is AdamW, since it has Adam's moments and no settings that say otherwise")
         return "adamw"
     how = f'optim="{optimizer.kind}"' if optimizer.kind in _OPTIMS else "an optimizer of the source's class"
     report.add("note", f"the optimizer is not AdamW: resume with {how}")

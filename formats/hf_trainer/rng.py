@@ -39,7 +39,7 @@ def states_for(checkpoint: Checkpoint, count: int, report: Report) -> list[dict[
     if len(known) == len(old) == count:
         return known
     if checkpoint.trainer.rng and not known:
-        report.add("dropped", "RNG state, which is in another framework's terms")
+        report.add("dropped", "RNG state, which is another framework's and cannot be converted")
     elif len(old) > count:
         report.add("dropped", f"the RNG state of {pluralize(len(old) - count, 'rank')} that the new run does not have")
     origin = hashlib.sha256(known[0]["cpu"].tobytes() if known else b"").hexdigest()

@@ -186,7 +186,11 @@ def scheduler_state(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | 
         report.add(
             "made up",
             f"{SCHEDULER_FILE} at step {position}, with "
-            + (f"the peak rate {bases[0]:g}" if bases and "base_lrs" in made else "no peak rate (pass learning_rate)")
+            + (
+                f"the peak rate {bases[0]:g}"
+                if bases and "base_lrs" in made
+                else "no peak rate (give the resumed run its learning_rate)"
+            )
             + ". The schedule's shape comes from the arguments of the resumed run"
             + (f"; the source's were {arguments}" if arguments else ""),
         )

@@ -24,7 +24,7 @@ def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, reques
     old = dict(target.native.get("state", {}))
     keys = list(old if target.keeps_variant else KEYS[target.generation])
     if old.get("cp_size", 1) > 1:
-        report.add("note", f"the output is for no context parallelism, where the source's was {old['cp_size']}")
+        report.add("note", f"resume without context parallelism; the source's cp_size was {old['cp_size']}")
     values = {
         **old,
         **(example.dimensions(checkpoint, target, old, request) if "n_layer" in keys else {}),
@@ -42,7 +42,7 @@ def shared_values(checkpoint: Checkpoint, target: Target, has_adam: bool, reques
         "cp_size": 1,
     }
     if trainer.best_loss is not None and "best_loss" not in keys:
-        report.add("dropped", "the best loss, which only the seed generations store")
+        report.add("dropped", "the best loss, which only --infinitrain-generation seed and seed-early store")
     values = {key: values[key] for key in keys}
     return values | trainer_state.note_of(_unstored_facts(checkpoint, target, values))
 
@@ -68,7 +68,9 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
         return 0
     if old.values and trainer.batches is None and trainer.samples is None:
         if grid.pp == 1 and old.counter is not None and (old.counter % grid.dp == 0 or grid.dp == old.degree("ddp")):
-            report.add("assumed", "the data position is for the source's --batch_size")
+            report.add(
+                "assumed", "the run will resume with the source's --batch_size, on which the data position depends"
+            )
             return old.counter
         if old.counter is not None:
             raise missing_fact("grad_accum", "to carry over a data position that does not follow from the step")
@@ -78,7 +80,11 @@ def _counter(checkpoint: Checkpoint, target: Target, report: Report) -> int:
     if grid.pp > 1:
         Batching.of(grid.dp, grid.dp, trainer)  # Refuses a global batch that the ranks cannot share.
         if grid.dp != old.degree("ddp") or old.degree("pp") == 1:
-            report.add("assumed", "the data position is for the same global batch (--total_batch_size)")
+            report.add(
+                "assumed",
+                "the run will resume with the same global batch (--total_batch_size), on which the data "
+                "position depends",
+            )
         return _round_up_batches(batches, report) * grid.dp
     if not old.values:
         batching = Batching.for_foreign(checkpoint, grid.dp)
@@ -115,9 +121,7 @@ def _unstored_facts(checkpoint: Checkpoint, target: Target, values: Mapping[str,
         "vocab_size": config.get("vocab_size") if model.is_gpt2 and target.grid.tp > 1 else None,
         "tied": 1 if HEAD in checkpoint.ties and not target.build.on_cpu else None,
         "extra_steps": next((optimizer.rule.get("extra_steps") for optimizer in checkpoint.optimizers), None),
-        "repeated_layers": 1
-        if target.grid.pp > 1 and values["global_step"] and repeats_a_layer(checkpoint, model)
-        else None,
+        "repeated_layers": 1 if target.grid.pp > 1 and repeats_a_layer(checkpoint, model) else None,
     }
     return facts if model.is_gpt2 else facts | {key: dimension(config, key) for key in LLAMA_DEFAULTS}
 

@@ -71,4 +71,4 @@ def _needed(checkpoint: Checkpoint, target: Target, stock: Mapping[str, int]) ->
 def _edits(target: Target, built: Mapping[str, int]) -> str:
     stock = _STOCK[target.model.family]
     changed = ", ".join(f".{key} = {value}" for key, value in built.items() if value != stock[key])
-    return f"{NAME}'s example/{'gpt2' if target.model.is_gpt2 else 'llama3'}/config.h is edited to {changed}"
+    return f"{NAME}'s example/{'gpt2' if target.model.is_gpt2 else 'llama3'}/config.h must be edited to {changed}"

@@ -242,7 +242,12 @@ def _with_vocabulary(
     if is_padded or (vocabulary or model.rows) < model.rows:
         checkpoint.facts["padded_vocab_size"] = model.rows
     if is_padded and vocabulary is None:
-        checkpoint.findings.append(PADDED.finding(f"the {model.rows} rows of the embedding include any padding"))
+        checkpoint.findings.append(
+            PADDED.finding(
+                f"the {model.rows} rows of the embedding may include padding, since the files do not record the "
+                "vocabulary's size"
+            )
+        )
         return checkpoint
     config["vocab_size"] = vocabulary or model.rows
     return resize_vocabulary(checkpoint, config["vocab_size"])

@@ -191,7 +191,9 @@ def _report_resume(checkpoint: Checkpoint, target: Target, moments: Moments | No
         report.add("note", f"the files are .pth, because {NAME} resumes a model.bin only with one rank")
     if moments and target.is_zero and grid.pp > 1:
         report.add(
-            "assumed", f"under a pipeline ZeRO's pieces lie as {NAME}'s source suggests; no real save confirms it"
+            "assumed",
+            f"with a pipeline, ZeRO's shards are laid out as {NAME}'s source code suggests; this has not been checked "
+            "against a real save",
         )
     if request.layout.zero and grid.dp == 1:
         report.add("note", "with one data-parallel rank the optimizer is whole, so resume without ZeRO")

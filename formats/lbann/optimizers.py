@@ -59,7 +59,7 @@ def add_optimizers(checkpoint: Checkpoint, records: Sequence[Weights], slots: Ma
     for kind in dict.fromkeys(record.optimizer for record in records if record.optimizer):
         members = [record for record in records if record.optimizer == kind]
         optimizer = Optimizer(kind, state={record.name: slots[record.name] for record in members})
-        optimizer.named_by = "the weights record that holds each entry"
+        optimizer.named_by = "their place in model.bin, which stores each weight with its state"
         groups: dict[str, Group] = {}
         for record in members:
             settings = settings_of(record)
@@ -167,7 +167,10 @@ class SourceState:
             self.report.add("note", "LBANN adds eps before Adam's bias correction: updates will differ slightly")
         settings = {key: given[key] for key in record.settings if isinstance(given.get(key), int | float)}
         if unknown := [key for key in record.settings if key not in settings and key not in _POWERS]:
-            self.report.add("assumed", f"the template's {shorten(unknown, 6)} for {record.optimizer}")
+            self.report.add(
+                "assumed",
+                f"the source has no {shorten(unknown, 6)} for {record.optimizer}, so the template's values stay",
+            )
         return settings
 
     def _updates(self, record: Weights) -> int:

@@ -58,7 +58,11 @@ def _time(checkpoint: Checkpoint, context: Context, training: Dataset | None, re
     if epoch is None:
         epoch = step // steps if steps else 0
         if step:
-            report.add("assumed", f"{epoch} finished epochs, going by the template; num_epochs must be greater")
+            report.add(
+                "assumed",
+                f"{epoch} epochs are finished, going by the template's steps per epoch; LBANN's num_epochs must "
+                "be greater",
+            )
     return int(epoch), step
 
 

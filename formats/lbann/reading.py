@@ -129,7 +129,7 @@ def _add_weights(checkpoint: Checkpoint, files: Files, facts: Mapping[str, Any],
         "grid": list(grids[0]) if step.distributed else None,
     }
     if step.distributed:
-        checkpoint.details["process grid"] = str(grids[0]) if len(grids) == 1 else "any; the blocks do not show it"
+        checkpoint.details["process grid"] = str(grids[0]) if len(grids) == 1 else "not shown by the files"
     return slots
 
 

@@ -19,7 +19,10 @@ def verdict(trainer: Trainer, algorithm: str, per_rank_dir: bool) -> Verdict:
     pointers = trainer.pointers()
     shared, distributed = (pointers.get((algorithm, kind), (None, None))[0] for kind in (False, True))
     if shared is None or (per_rank_dir and distributed is None):
-        return Verdict(f"starts from scratch: it finds no {'distributed' if shared else 'shared'} pointer")
+        return Verdict(
+            f"starts from scratch: it finds no {algorithm}.last.{'distributed' if shared else 'shared'}.checkpoint "
+            "file to name the save"
+        )
     candidate = distributed if per_rank_dir and distributed else CheckpointId(algorithm, True, shared.hook, 0, 0)
     # The distributed checkpoint wins a tie, but is looked for under the hook of the shared pointer.
     chosen = shared if shared.time > candidate.time else candidate._replace(hook=shared.hook)

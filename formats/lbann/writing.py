@@ -76,7 +76,11 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
         return [OutputFile(MODEL_FILE, model.segments(Grid(1, 1), 0))]
     ranks = request.layout.dp or native["ranks"] or 1
     if ranks != native["ranks"]:
-        report.add("note", "on another number of ranks, random numbers fall differently than they would have")
+        report.add(
+            "note",
+            "on another number of ranks, random numbers such as dropout masks will not be those of the "
+            "uninterrupted run",
+        )
         if has_local_statistics(layers_of(model_file.parse(model.original.source), model.original.source)):
             report.add("note", "batch norm takes its statistics from each rank's samples, so the losses will change")
     states = _rng_states(checkpoint, template, report)
@@ -224,5 +228,9 @@ def _files_for_load_model(checkpoint: Checkpoint, request: WriteRequest) -> list
         shape = sizes.get(name) or (tensor.shape if tensor.ndim == 2 else (tensor.numel, 1))
         segments: list[Segment] = [struct.pack(HEADER, *shape), tensor.reshape(*shape).transposed()]
         files.append(OutputFile(f"model_weights_{name}_{shape[0]}x{shape[1]}.bin", segments))
-    report.add("note", "these are files for the load_model callback, which only logs the names that it does not find")
+    report.add(
+        "note",
+        "these are files for LBANN's load_model callback; check its log, since it skips weights whose names it does "
+        "not find",
+    )
     return files

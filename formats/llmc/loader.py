@@ -51,7 +51,10 @@ def loaders(checkpoint: Checkpoint, old: SourceRanks, request: WriteRequest) -> 
     shrink = ranks // gcd(consumed, ranks)
     if ranks != len(old):
         change = f" divided by {shrink}" if shrink > 1 else ""
-        report.add("assumed", f"the data position is for the source's -b{change}")
+        report.add(
+            "assumed",
+            f"the run will resume with the source's batch size (-b){change}, on which the data position depends",
+        )
     return [Loader(first.shard, consumed * shrink // ranks)] * ranks
 
 
@@ -60,7 +63,8 @@ def _shuffling_loaders(old: SourceRanks, ranks: int, report: Report) -> list[Loa
     if ranks != len(old):
         report.add(
             "assumed",
-            f"the shuffled order is for the source's -b times {Fraction(len(old), ranks)}, and llm.c stops on any "
+            f"the run will resume with the source's batch size (-b) times {Fraction(len(old), ranks)}; with shuffled "
+            "data llm.c stops on any "
             "other; --llmc-unshuffled lifts that",
         )
     if ranks % len(old):

@@ -88,7 +88,10 @@ def _add_state(checkpoint: Checkpoint, header: Header, folder: Location, step: i
     if not first.state.has_byte_offset:
         checkpoint.details |= {"data shard": first.state.shard, "loader sample": first.state.sample}
     if not facts.keys() & {"adam_beta1", "adam_beta2"}:
-        message = f"AdamW has the betas {ADAMW['betas']}, epsilon and clipping that llm.c's source fixes"
+        message = (
+            f"the files store no AdamW settings, so the betas {ADAMW['betas']}, epsilon and clipping are those in "
+            "llm.c's source code"
+        )
         checkpoint.findings.append(faults.ASSUMED.finding(message, remedy="--assume adam_beta2=VALUE changes a beta."))
     if not done.exists():
         checkpoint.findings.append(faults.UNFINISHED.finding("the mark of a finished save is missing", file=done))

@@ -114,7 +114,11 @@ def _header(checkpoint: Checkpoint, request: WriteRequest) -> Header:
         if asked:
             raise UsageError("--llmc-dialect is for Llama, and this model is GPT-2")
         if version not in (3, 5):
-            request.report.add("note", f"this is version {version}; current llm.c reads only --llmc-version 3 and 5")
+            request.report.add(
+                "note",
+                f"the output is a version {version} file, and current llm.c reads only versions 3 and 5; "
+                "--llmc-version chooses one",
+            )
         return model_file.gpt2_header(model, version, checkpoint.config["vocab_size"])
     dialect = (
         asked or old.get("dialect") or ("float" if version == 3 and not rope_scaling(checkpoint.config) else "dual")
@@ -123,7 +127,8 @@ def _header(checkpoint: Checkpoint, request: WriteRequest) -> Header:
         raise unknown_choice("dialect", dialect, DIALECTS)
     if (dialect, version) != ("float", 3):
         request.report.add(
-            "note", f"this is the {dialect} dialect; InfiniTrain needs --llmc-dialect float --dtype fp32"
+            "note",
+            f"the output has the {dialect} form of the header; for InfiniTrain, pass --llmc-dialect float --dtype fp32",
         )
     return model_file.llama_header(model, version, dialect, checkpoint.config, old, request.report)
 

@@ -144,7 +144,11 @@ def _dialect(checkpoint: Checkpoint, request: WriteRequest, distributed: bool) -
         request.report.add("note", "the pre-core model becomes a core model: resume without --use-legacy-models")
         return Dialect()
     if not asked and NATIVE not in checkpoint.native:
-        request.report.add("assumed", "--transformer-impl local; pass transformer_engine if the run uses that")
+        request.report.add(
+            "assumed",
+            "the run uses Megatron's local layers; if it uses Transformer Engine, pass --transformer-impl "
+            "transformer_engine",
+        )
     return dialect
 
 

@@ -90,7 +90,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
         _join_stage(whole, stage, rules, layers_before if rules.local_layer_numbers else 0)
         layers_before += len({match[1] for name in ranks[first].weights if (match := rules.layer_in(name))})
     _require_consistent(whole, folder, rules)
-    note = f"the {tp} files of a stage are taken to be all of its ranks"
+    note = f"no rank's file is missing, so the source has {tp} tensor-parallel ranks"
     whole.findings.append(faults.ASSUMED.finding(note, file=folder))
     return replace(whole, config=stored)
 

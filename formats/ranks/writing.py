@@ -102,7 +102,9 @@ def _note_copies(placements: dict[str, Placement], mesh: Mesh, request: WriteReq
         request.report.add("note", message)
     experts = [each for name, each in placements.items() if ".experts." in name]
     if mesh.tp > 1 and mesh.ep == 1 and experts and not any(each.split for each in experts):
-        request.report.add("note", f"the plan for --tp leaves all experts on every rank; --ep {mesh.tp} deals them out")
+        request.report.add(
+            "note", f"with --tp alone every rank holds all experts; --ep {mesh.tp} divides them among the ranks"
+        )
 
 
 def _entry(placement: Placement, weight: Tensor | None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ DCP_RANK_FILES = "shard-[0-9]*-model-*.safetensors"
 
 class Safetensors(Format):
     name = "safetensors"
-    summary = "one safetensors file; with --with-state, the flat form"
+    summary = "one safetensors file; with --with-state, the training state too"
     extensions = (".safetensors",)
     state = "on request"
     keeps = ("optimizer", "scheduler", "rng", "extras", "files", "native")

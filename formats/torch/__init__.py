@@ -9,9 +9,17 @@ from ckpttool.adapter import Change, Checkpoint, Format, Location, Match, Option
 from ..codecs.magic import is_torch_file
 
 KEEP_CALLS = Option("keep_calls", "Write pickled calls that are not known to be safe, instead of dropping them.", None)
-FROZEN = Option("frozen", "Weights that the optimizer left out, to name its entries. Repeatable.", "GLOB", "read", True)
+FROZEN = Option(
+    "frozen",
+    "Weights that were not trained, to match unnamed optimizer state to the rest. Repeatable.",
+    "GLOB",
+    "read",
+    True,
+)
 PARAM_ORDER = Option("param_order", "A file that lists the model's parameters in order, one a line.", "FILE", "read")
-TRANSFORMERS = Option("transformers", "The major version that loads the output (default: the source's).", "4|5")
+TRANSFORMERS = Option(
+    "transformers", "The major version of transformers that will load the output (default: the source's).", "4|5"
+)
 LIGHTNING, LIGHTNING_VERSION = "lightning", "pytorch-lightning_version"
 """The key in `Checkpoint.native` for the state of a Lightning folder, and the entry that marks the Trainer's."""
 _ENDING = r"\.(pt|pth|bin|ckpt|pth\.tar)"

@@ -228,5 +228,7 @@ def _with_model(
         if isinstance(node, Ordered) and isinstance(model, Ordered):
             model.state = node.state
         return model
-    request.report.add("dropped", "the object around the weights, whose names changed: a state dict takes its place")
+    request.report.add(
+        "dropped", "the pickled model object, since its weights' names changed; a state dict takes its place"
+    )
     return Ordered(weights)

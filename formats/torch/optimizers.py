@@ -66,7 +66,7 @@ def read_optimizer(tree: Mapping[str, Any], renames: Mapping[str, str] | None = 
             entry["master" if master.dtype.is_float else "master_remainder"] = entry.pop(_TE_MASTER_SLOT)
             optimizer.rule["master_slot"] = _TE_MASTER_SLOT
     if names and not optimizer.unnamed:
-        optimizer.named_by = "names stored with the optimizer"
+        optimizer.named_by = "the names stored with the optimizer"
     describe(optimizer)
     return optimizer
 
@@ -101,7 +101,9 @@ def torch_groups(optimizer: Optimizer, checkpoint: Checkpoint, loader: str, repo
     for index, (params, stored) in enumerate(complete_groups(optimizer, checkpoint.trainer.learning_rate, loader)):
         settings = {**switches, **stored}
         if added := [key for key in switches if key not in stored]:
-            report.add("made up", f"the optimizer's {shorten(added, 8)}, which {loader} asks for")
+            report.add(
+                "made up", f"default values for the optimizer's settings {shorten(added, 8)}, which {loader} asks for"
+            )
         if isinstance(base_rates, list) and len(base_rates) == len(optimizer.groups):
             settings.setdefault("initial_lr", base_rates[index])
         groups.append(Group(params, settings))

@@ -193,7 +193,7 @@ def _name(checkpoint: Checkpoint, units: _Units, state: _State, groups: Sequence
         names = (name for index in group["params"] for name in units.get(index, ()))
         trained = [name for name in names if name in optimizer.state or not is_lora or LORA_PART.search(name)]
         optimizer.groups[number] = Group(sorted(trained, key=order.__getitem__), optimizer.groups[number].settings)
-    optimizer.named_by = "the order of the state dict" + (", in FSDP1's units" if is_flat else "")
+    optimizer.named_by = "the order of the state dict" + (", within each module that FSDP1 wrapped" if is_flat else "")
     describe(optimizer)
 
 

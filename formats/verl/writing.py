@@ -59,7 +59,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
     if named:
         request.report.add("note", "resume with trainer.resume_mode=resume_path, and the output as resume_from_path")
         return files
-    request.report.add("note", "resume with the output as trainer.default_local_dir")
+    request.report.add("note", "to resume, set verl's trainer.default_local_dir to the output folder")
     return [*files, OutputFile(TRACKER, [str(number).encode()])]
 
 

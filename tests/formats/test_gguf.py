@@ -178,7 +178,7 @@ def test_a_series_that_llama_cpp_quantized_and_split(tmp_path):
         ("qwen3_moe", {"mlp_only_layers": [0]}, "no place for"),
         ("gemma2", {"query_pre_attn_scalar": 9}, "query_pre_attn_scalar=9"),
         ("gemma2", {"attn_logit_softcapping": None}, "soft cap"),
-        ("gemma2", {"layer_types": ["full_attention"] * 2}, "without a window"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "full attention in other layers"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("llama", {"vocab_size": 300}, "the embedding has 300 rows"),
     ],

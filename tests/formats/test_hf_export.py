@@ -208,7 +208,7 @@ def test_a_round_trip_keeps_the_stop_tokens(tmp_path, through):
 def test_no_stop_token_is_made_up(tmp_path):
     facts = ["num_attention_heads=8", "rope_theta=10000", "rms_norm_eps=1e-6"]
     source = state_dict_file(tmp_path / "in.pt", tiny("llama"))
-    assert "no stop token" in export(source, tmp_path / "out", *(f"--assume={fact}" for fact in facts)).out
+    assert "no end-of-text token" in export(source, tmp_path / "out", *(f"--assume={fact}" for fact in facts)).out
     assert transformers.AutoConfig.from_pretrained(tmp_path / "out").eos_token_id is None
 
 

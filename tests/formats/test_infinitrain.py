@@ -349,8 +349,8 @@ def test_a_head_without_moments_needs_the_device_only_if_it_differs(tmp_path):
 @pytest.mark.parametrize(
     ("make", "layout", "edits", "recorded"),
     [
-        (hf_llama, {}, "llama3/config.h is edited to .original_vocab_size = 40:", (8, 2048)),
-        (hf_gpt2, {}, "gpt2/config.h is edited to .n_kv_head = 4:", (4, 768)),
+        (hf_llama, {}, "llama3/config.h must be edited to .original_vocab_size = 40:", (8, 2048)),
+        (hf_gpt2, {}, "gpt2/config.h must be edited to .n_kv_head = 4:", (4, 768)),
         (hf_gpt2, {"tp": 2, "pp": 2}, ".n_kv_head = 4, .n_embd = 16, .original_vocab_size = 250:", (4, 16)),
     ],
 )

@@ -244,7 +244,7 @@ def test_bare_files_of_two_saves_are_not_four_ranks(tmp_path):
 
 def test_the_rank_count_of_an_unknown_model_is_said_to_be_assumed(tmp_path):
     source, *rules = bare_files(tmp_path, {f"rank{r}.pt": {"fc.weight": torch.ones(2, 3)} for r in range(3)})
-    assert "taken to be all" in run("convert", source, tmp_path / "out.pt", *rules).out
+    assert "assumed: no rank's file is missing" in run("convert", source, tmp_path / "out.pt", *rules).out
 
 
 def test_stages_with_their_own_learning_rates_keep_them(tmp_path):

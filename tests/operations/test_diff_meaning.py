@@ -108,7 +108,7 @@ def test_a_scripts_own_random_state_and_settings_count(tmp_path):
     assert names(saved("a"), saved("b", rng_state=torch.ones(8, dtype=torch.uint8))) == ["rng_state"]
     assert names(saved("a"), saved("b", config={"heads": 4})) == ["config"]
     assert ckpttool.diff(saved("a"), saved("b", note="second")).not_compared == [
-        "torch's own fields, which differ in tree.note"
+        "entries that differ but are not known to affect a resume: note"
     ]
 
 

@@ -20,7 +20,7 @@ def test_experts_and_active_parameters(tmp_path):
     routed = sum(p.numel() for layer in model.model.layers for p in layer.mlp.experts.parameters())
     shown = run("inspect", tmp_path, "--json").json["architecture"]
     assert (shown["num_local_experts"], shown["active_parameters"]) == (5, model.num_parameters() - routed * 3 // 5)
-    assert "5 experts, 2 for each token" in run("inspect", tmp_path).out
+    assert "5 experts, 2 experts per token" in run("inspect", tmp_path).out
 
 
 def test_towers(tmp_path):

@@ -132,7 +132,9 @@ def test_a_change_reaches_another_format(tmp_path):
 def test_lbann_cannot_record_that_its_moments_are_from_other_betas(tmp_path):
     tighter = ["--set", "betas=[0.9,0.5]"]
     refusal = run("convert", LBANN, tmp_path / "refused", *tighter, status=2).err
-    assert "adam-bound" in refusal and "--reset-optimizer" in refusal and not (tmp_path / "refused").exists()
+    assert "adam-bound" in refusal
+    assert "--reset-optimizer" in refusal
+    assert not (tmp_path / "refused").exists()
     assert "lost: " in run("convert", LBANN, tmp_path / "kept", *tighter, "--allow-loss").text
     assert "[adam-bound]" in run("validate", tmp_path / "kept", status=1).text
     run("convert", LBANN, tmp_path / "reset", *tighter, "--reset-optimizer")

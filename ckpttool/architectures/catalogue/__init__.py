@@ -140,7 +140,9 @@ def class_with_names(models: Sequence[ModelClass], names: Iterable[str]) -> Mode
 
 def any_model() -> ModelClass:
     """All classes in one tree, for names that come with no config."""
-    return ModelClass("the transformers models with these names", [], look_up(ANY_TYPE).records[0].entry, {})
+    return ModelClass(
+        "the transformers models that have these tensor names", [], look_up(ANY_TYPE).records[0].entry, {}
+    )
 
 
 def _with_parts(record: Record, config: Mapping[str, Any]) -> ModelClass | None:

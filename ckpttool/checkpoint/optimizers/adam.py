@@ -69,7 +69,9 @@ def adam_moments(
     if not found:
         return None
     if len(steps) > 1:
-        report.lose(f"{framework} has one step count, and the optimizers have {shorten(sorted(steps))}")
+        report.lose(
+            f"{framework} stores one step count, and the source's optimizers are at steps {shorten(sorted(steps))}"
+        )
     chosen = {name: found.get(name) or found.get(checkpoint.ties.get(name, ""), {}) for name in names}
     if bare := [name for name, slots in chosen.items() if len(slots) < len(MOMENTS)]:
         report.lose(
@@ -91,4 +93,8 @@ def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str,
                 if theirs is not None and (tuple(theirs) if isinstance(theirs, list) else theirs) != value:
                     report.lose(f"the optimizer's {key} {theirs}: {framework} always trains with {value}", WEIGHTS_ONLY)
         if optimizer.rule.get("eps_before_correction"):
-            report.add("dropped", f"the place of Adam's epsilon: {framework} adds it after the bias correction")
+            report.add(
+                "note",
+                f"the source adds Adam's epsilon before the bias correction and {framework} after it, so updates will "
+                "differ slightly",
+            )

@@ -101,7 +101,7 @@ def complete_groups(optimizer: Optimizer, learning_rate: float | None, loader: s
             settings.setdefault("momentum", 0.0)
         if missing := [fact for key in required_settings(optimizer) if key not in settings for fact in facts_of(key)]:
             raise MissingFactError(
-                f"{loader} takes the optimizer's settings from the checkpoint, and the files do not record "
+                f"{loader} takes the optimizer's settings from the checkpoint, and the source does not record "
                 + ", ".join(missing),
                 remedy=f"Pass the run's values: {' '.join(f'--assume {fact}=VALUE' for fact in missing)}.",
             )

@@ -77,7 +77,11 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
         if scale != 1 and isinstance(momentum := slots.get("momentum_buffer"), Tensor):
             if scale:
                 slots["momentum_buffer"] = weighted_sum([momentum], [1 / scale])
-                report.add("cast", f"momentum, divided by {scale:g} to suit PyTorch's update rule")
+                report.add(
+                    "cast",
+                    f"the momentum buffers are divided by {scale:g}, since the source's include the learning rate and "
+                    "PyTorch's do not",
+                )
             else:
                 slots["momentum_buffer"] = zeros(momentum.dtype, momentum.shape)
         if counts_steps and optimizer.step is not None and slots.keys() - MASTER_SLOTS:

@@ -28,7 +28,7 @@ def compare_files(
         unlike = [
             name for name in {**ours, **theirs} if not name.endswith(".jinja") or name not in ours.keys() & theirs
         ]
-        outcome.not_compared.append(f"{shorten(unlike)}, as one side does not store files byte for byte")
+        outcome.not_compared.append(f"{shorten(unlike)}, since one format keeps their content in its own form")
         ours, theirs = ({n: data for n, data in side.items() if n not in unlike} for side in (ours, theirs))
     for label, holder, other, names in ("A", a, b, ours.keys() - theirs), ("B", b, a, theirs.keys() - ours):
         has_place = _has_place_for_files(other, holder)

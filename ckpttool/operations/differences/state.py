@@ -85,7 +85,7 @@ def _compare_rng(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_ranks: boo
             return
         respelled = True
     if respelled:
-        outcome.not_compared.append("the generators that the two formats store differently")
+        outcome.not_compared.append("the RNG states that the two formats store differently")
 
 
 def _has_shared_rng(checkpoint: Checkpoint) -> bool:
@@ -132,7 +132,9 @@ def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout:
     for name in {**a.native, **b.native}:
         if not (same_layout and name in a.native and name in b.native):
             if any(format_of(side).state != "never" and name in side.native for side in (a, b)):
-                outcome.not_compared.append(f"{name}'s own fields")
+                sides = [label for label, side in (("A", a), ("B", b)) if name in side.native]
+                why = "since the layouts differ" if sides[1:] else f"which only {sides[0]} has"
+                outcome.not_compared.append(f"the {name}-specific settings and records, {why}")
             continue
         ours, theirs = _leaves(a.native[name]), _leaves(b.native[name])
         keys = [key for key in {**ours, **theirs} if not is_same(ours.get(key), theirs.get(key))]
@@ -140,8 +142,14 @@ def _compare_native(a: Checkpoint, b: Checkpoint, outcome: Outcome, same_layout:
         parts = dict.fromkeys(key[: found.end()].rstrip(".") for key in keys if (found := _AFFECTS_RESUME.search(key)))
         for part in parts:
             outcome.add("state", part.removeprefix("tree."), "the states differ")
-        if unknown := [key for key in keys if not _AFFECTS_RESUME.search(key)]:
-            outcome.not_compared.append(f"{name}'s own fields, which differ in {shorten(unknown)}")
+        unknown = [key for key in keys if not _AFFECTS_RESUME.search(key)]
+        # What a format keeps beside a file's own `tree` only says where things lie in it.
+        has_tree = any(key.partition(".")[0] == "tree" for key in {**ours, **theirs})
+        entries = [key.removeprefix("tree.") for key in unknown if not has_tree or key.startswith("tree.")]
+        if entries:
+            outcome.not_compared.append(f"entries that differ but are not known to affect a resume: {shorten(entries)}")
+        if len(entries) < len(unknown):
+            outcome.not_compared.append("how the two files arrange their contents, which differs")
 
 
 def _leaves(tree: Any) -> dict[str, Any]:

@@ -24,6 +24,6 @@ def skipped_checks(checkpoint: Checkpoint, adapter: Format, quick: bool) -> Iter
     if unknown := [n for n, m in models.items() if not (known_family(m) or catalogue_fit(m, registry.get(m.format)))]:
         yield f"whether a weight of {shorten(unknown)} is missing, since the architecture is not known"
     if any(optimizer.unnamed for optimizer in checkpoint.optimizers):
-        yield "optimizer state against its weights, since its entries have no names"
+        yield "whether the optimizer's state fits the weights, since its entries have no names"
     if any(optimizer.kind is None and optimizer.state for optimizer in checkpoint.optimizers):
         yield "whether an optimizer slot is missing, since the optimizer's kind is not known"

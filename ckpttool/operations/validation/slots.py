@@ -115,5 +115,7 @@ def _transposed_slots(checkpoint: Checkpoint, optimizer: Optimizer) -> Iterator[
     for name, (slot, tensor) in unnamed.items():
         if tensor.ndim == 2 and surplus[tensor.shape] > 0 > surplus[tensor.shape[::-1]]:
             del surplus[tensor.shape]
-            message = f"more entries than weights have shape {list(tensor.shape)}, and fewer have its transpose"
+            message = (
+                f"more optimizer entries than weights have shape {list(tensor.shape)}, and fewer have its transpose"
+            )
             yield rules.SLOT_SHAPE.finding(message, file=file_of(tensor), tensor=f"optim/{name}/{slot}")

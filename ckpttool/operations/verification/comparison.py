@@ -68,12 +68,12 @@ def require_same(first: RunRecord, second: RunRecord, tolerance: Tolerance, what
     culprit, cause = next(_setting_differences(first, second), (None, None))
     if symptom is None and afterwards is None:
         if cause:
-            raise ResumeFailedError(f"{what} would part in a longer run: {cause}", tensor=culprit)
+            raise ResumeFailedError(f"{what} would diverge in a longer run: {cause}", tensor=culprit)
         return
     if same_start:
         culprit, cause = next(_stored_differences(first, second, tolerance), (culprit, cause))
     parts = (symptom, f"at the start, {cause}" if cause else afterwards and f"after step {end}, {afterwards}")
-    reason = f"{what} part at step {step}: {'; '.join(filter(None, parts))}"
+    reason = f"{what} diverge at step {step}: {'; '.join(filter(None, parts))}"
     raise ResumeFailedError(reason, step=step, tensor=culprit or tensor)
 
 
@@ -208,7 +208,7 @@ def require_same_extras(first: Checkpoint, second: Checkpoint, what: str) -> Non
         floats = {tensor.dtype.name for tensor in pair if tensor is not None and tensor.dtype.is_float}
         rounding = max(torch.finfo(getattr(torch, dtype)).eps for dtype in floats) if len(floats) > 1 else 0.0
         if found := _gap(*pair, rounding):
-            reason = f"{what} differ beside the model: {name} {found}; --exclude leaves it out"
+            reason = f"{what} differ in a tensor that is no part of the model: {name} {found}; --exclude leaves it out"
             raise ResumeFailedError(reason, tensor=f"extra/{name}")
     ours, theirs = first.trainer.loss_scale, second.trainer.loss_scale
     # Another format, or a run in another type, may have no use for a scale.
@@ -235,7 +235,7 @@ def require_same_position(first: Checkpoint, second: Checkpoint, what: str) -> N
     if first.format != second.format:
         return
     for key, values in differing_keys(a.scheduler or {}, b.scheduler or {}):
-        raise ResumeFailedError(f"{what} would part in a longer run: the scheduler's {key} is {values}")
+        raise ResumeFailedError(f"{what} would diverge in a longer run: the scheduler's {key} is {values}")
     if bool(a.scheduler) != bool(b.scheduler):
         lacking = second if a.scheduler else first
         raise ResumeFailedError(f"{lacking.path} has no scheduler state, so its learning rate would start over")

@@ -74,5 +74,5 @@ class Feed:
             return f"{'the factory' if request.model else 'synthetic'} (seed {request.seed}), {shape}"
         available = self.data.rows(length)
         if self.start + request.steps * self.rows > available:
-            self.report.add("note", f"the data has {available:,} rows, so reading wraps round to its beginning")
+            self.report.add("note", f"the data has {available:,} rows, so it is read again from its beginning")
         return f"{self.data.path} from row {self.start % available:,}, {shape}"

@@ -61,7 +61,7 @@ def common_rows(first: Checkpoint, second: Checkpoint, report: Report) -> int | 
         return None
     report.add(
         "note",
-        f"the softmaxes have {rows[0]} and {rows[1]} rows, so both use the first {min(rows)}; "
+        f"the two output heads have {rows[0]} and {rows[1]} rows, so both use the first {min(rows)}; "
         "padding rows change the loss of a real resume a little",
     )
     return min(rows)

@@ -284,7 +284,7 @@ class _Session:
             if path is kept:
                 self.result.saved = str(kept)
                 for entry in done.report:
-                    self.report.add(entry.kind, f"in the save, {entry.message}")
+                    self.report.add(entry.kind, f"in the checkpoint saved midway, {entry.message}")
 
         path, written, why = kept or scratch / "save", False, f"{target.name} stores no optimizer"
         if target.state != "never" and "optimizer" in target.keeps:
@@ -301,7 +301,9 @@ class _Session:
             write(kept, allow_loss=True)
         if not request.reload:
             return None
-        self.report.add("note", f"the save that is reloaded is in the flat form, since {why}")
+        self.report.add(
+            "note", f"the checkpoint that is saved midway and reloaded is one safetensors file, since {why}"
+        )
         convert(state, scratch / _FLAT_FILE, with_state=True, sync=False)
         return str(scratch / _FLAT_FILE)
 

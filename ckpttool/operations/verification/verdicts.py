@@ -78,7 +78,7 @@ def require_stable_first_update(steps: Sequence[Step], trainee: Trainee) -> None
     if len(steps) == 1:
         name, update = max(trainee.updates.items(), key=lambda item: item[1].excess)
         if update.excess > 1:
-            tensor, why = name, f"it moves {name} {update.excess:.3g} times further than sound moments can"
+            tensor, why = name, f"it moves {name} {update.excess:.3g} times further than undamaged Adam moments could"
         elif first.update_ratio > 0.5:
             tensor = max(trainee.updates, key=lambda name: trainee.updates[name].norm)
             why = f"it is {first.update_ratio:.0%} of the size of the weights, and largest in {tensor}"

@@ -27,7 +27,10 @@ class ModelEdit(Transform):
         if any(".lora_" in name for name in checkpoint.weights):
             raise RefusedError("an adapter cannot be edited", file=checkpoint.path, remedy="Pass --merge-lora.")
         if checkpoint.extras:
-            message = f"{shorten(checkpoint.extras)} lie beside the model, and would no longer fit it"
+            message = (
+                f"{shorten(checkpoint.extras)} are stored with the model but are no part of it, and would no "
+                "longer fit it"
+            )
             remedy = "Leave them out with --exclude 'extra/*', or if they are another model, choose one with --part."
             raise RefusedError(message, file=checkpoint.path, remedy=remedy)
         require_names(checkpoint, "to edit the model")

@@ -61,7 +61,11 @@ class ChooseLayers(ModelEdit):
         if shared := {m[0] for m in items} & {*checkpoint.ties, *checkpoint.ties.values()}:
             raise RefusedError(f"layers share {shorten(sorted(shared))}, so they cannot be chosen one by one")
         result = rearrange(checkpoint, [move(m[0], int(m[2]), m[3]) for m in items])
-        report.add("changed", f"the {count} layers {prefix}* to {len(self.layers)}: the old {shorten(self.layers, 40)}")
+        report.add(
+            "changed",
+            f"{prefix}* from {count} layers to {len(self.layers)}, which are the source's layers "
+            f"{shorten(self.layers, 40)}",
+        )
         return replace(
             result,
             weights={name: result.weights[name] for name in _in_order(result.weights, prefix)},
@@ -98,7 +102,10 @@ def _stack(checkpoint: Checkpoint) -> tuple[str, int]:
         found = f"{len(stacks)} lists of layers ({shorten(stacks)})" if stacks else "no numbered layers"
         raise RefusedError(f"--layers needs one list of layers, but the model has {found}", file=checkpoint.path)
     if not stacks[0] and stated not in (None, depths[""]):
-        message = f"its numbers count all {depths['']} modules of a pipeline, and not the model's {stated} layers"
+        message = (
+            f"the numbers in its tensor names count all {depths['']} modules of a pipeline, and not the model's "
+            f"{stated} layers"
+        )
         raise RefusedError(message, file=checkpoint.path, remedy="Give it the model's own names with --rename.")
     if "model_type" in config and type(stated) is not int:
         message = f"it is not known where the config of {config['model_type']} gives its depth"

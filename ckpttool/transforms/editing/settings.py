@@ -28,7 +28,7 @@ def with_setting(checkpoint: Checkpoint, key: str, value: Any, report: Report) -
         raise RefusedError(message, remedy="Change it in the run's command or config.")
     if not isinstance(value, float) or key == "initial_accumulator_value":
         message = f"{key} cannot be set: it decides which state the optimizer has"
-        raise RefusedError(message, remedy="Pass --weights-only, and start a run with the other optimizer.")
+        raise RefusedError(message, remedy="Pass --weights-only, and start a new run with the other optimizer.")
     name = {"learning_rate": "lr", "adam_epsilon": "eps", **dict.fromkeys(BETAS, "betas")}.get(key, key)
     stored = [group.settings[name] for group in _groups(checkpoint) if group.settings.get(name) is not None]
     if not stored:
@@ -115,9 +115,15 @@ def _with_peak(checkpoint: Checkpoint, new: float, report: Report) -> Edited:
         result.facts = result.facts.without("learning_rate")
         result.facts["learning_rate"] = new
     if not is_peak:
-        return Edited(result, old, "as the current rate, since no peak is stored; groups keep their ratios")
+        return Edited(
+            result,
+            old,
+            "as the current rate, since the files store no peak of a schedule; parameter groups keep their ratios",
+        )
     now = next(to_number(group.settings["lr"]) for group in _groups(result) if "lr" in group.settings)
-    return Edited(result, old, f"as the peak; every group's rate and floor scale with it, and the rate is now {now:g}")
+    return Edited(
+        result, old, f"as the schedule's peak; every group's rate and floor scale with it, and the rate is now {now:g}"
+    )
 
 
 def _with_decay(checkpoint: Checkpoint, new: float) -> Edited:

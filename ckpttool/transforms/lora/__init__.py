@@ -55,7 +55,7 @@ class MergeLora(Transform):
             message = f"it holds no LoRA adapter; its names are like {shorten(adapter.weights, 2)}"
             raise UsageError(message, file=adapter.path, remedy="Leave out --merge-lora.")
         if not (stored := config.read_json() if config else adapter_settings(adapter)):
-            message = f"it has no readable {ADAPTER_CONFIG}, which says how much the adapter counts"
+            message = f"it has no readable {ADAPTER_CONFIG}, which gives the adapter's scale (lora_alpha)"
             raise RefusedError(message, file=adapter.path, remedy="Pass that file as --adapter-config.")
         settings = parse_settings(stored, str(config or adapter.path))
         folder = base_folder(_with_config_file(adapter, config))

@@ -270,7 +270,7 @@ def test_a_factory_that_returns_one_model_twice_hides_nothing(tmp_path):
 )
 def test_settings_that_three_steps_do_not_show(trained, tmp_path, edit, text):
     reason = trained.verify(against=trained.edited(tmp_path / "bad.pt", edit)).reason
-    assert f"would part in a longer run: {text}" in reason
+    assert f"would diverge in a longer run: {text}" in reason
 
 
 def test_a_scheduler_that_parts_only_later(trained, tmp_path):
