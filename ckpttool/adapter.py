@@ -79,6 +79,7 @@ from .tensors.interleave import interleave
 from .tensors.shapes import round_up, row_major
 from .tensors.sharding import Split, even_sizes, require_ranks, stage_layers
 from .tensors.source import MemorySource, Reader, Source
+from .tensors.spliced import SHORT_BYTES, Excerpt, Wrapping, splice
 from .tensors.striped import striped
 from .tensors.tensor import Tensor, View, concat, zeros
 from .text import natural_order, parse_size, pluralize, shorten

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import combinations, product
+from functools import cache
+from itertools import combinations, filterfalse, product
 from typing import Any, NamedTuple
 
 from ..checkpoint.checkpoint import Checkpoint
@@ -171,8 +172,12 @@ def _walks(
     """An order for each combination of the ways in which modules with these children have been seen to list them."""
     options: dict[_Siblings, list[list[str]]] = {}
     is_partial = all(name.startswith(peft.PREFIX) for name in weights)
+    by_number = cache(natural_order)
+    nodes: dict[str, Node] = {}
+    settled: dict[int, list[str]] = {}
+    """The names in each module that has only one order."""
 
-    def walk(node: Node, module: dict[str, Any], chosen: dict[_Siblings, list[str]]) -> Iterator[tuple[str, Node]]:
+    def walk(node: Node, module: dict[str, Any], chosen: dict[_Siblings, list[str]]) -> list[str]:
         kinds = {name: template_of(f".{name}")[1:] for name in module if name not in peft.PARTS}
         key = (id(node), frozenset(kinds.values()))
         if key not in options:
@@ -180,36 +185,53 @@ def _walks(
         order = chosen.get(key, options[key][0])
         inside = [
             (node["children"][kinds[name]], module[name])
-            for name in sorted(kinds, key=lambda name: (order.index(kinds[name]), natural_order(name)))
+            for name in sorted(kinds, key=lambda name: (order.index(kinds[name]), by_number(name)))
         ]
-        for part in (part for part in peft.PARTS if part in module):
+        for part in filter(module.__contains__, peft.PARTS):
             inner = module[part].get("default", module[part]) if isinstance(module[part], dict) else module[part]
             inside.append((node if part in peft.COPIES else _PLAIN, inner))
+        names, is_settled = list[str](), len(options[key]) == 1
         for child, below in inside:
-            yield from walk(child, below, chosen) if isinstance(below, dict) else [(below, child)]
+            if isinstance(below, dict):
+                names += settled.get(id(below)) or walk(child, below, chosen)
+                is_settled = is_settled and id(below) in settled
+            else:
+                names.append(below)
+                nodes[below] = child
+        if is_settled:
+            settled[id(module)] = names
+        return names
+
+    def decays(owner: str, name: str) -> bool:
+        # Where a list holds unlike modules, a vector that is not exempt by its name belongs to a LayerNorm.
+        decay = nodes[name].get("decay", True)
+        return weights[owner].ndim > 1 and "bias" not in owner if decay is None else decay
 
     try:
-        is_whole = len(list(walk(model.entry["root"], tree, {}))) == size
+        is_whole = len(walk(model.entry["root"], tree, {})) == size
     except _Unordered:
         return
     if not is_whole or math.prod(map(len, options.values())) > _MOST_ORDERS:
         return
+    buffers = {name for name, node in nodes.items() if node.get("kind") == "buffer"}
+    tied = {*ties, *ties.values()}
+    untied = [name for name in nodes if name not in tied and name not in buffers]
+    untied_decays = {name: decays(name, name) for name in untied}
+    untied_frozen = frozenset(name for name in untied if nodes[name].get("kind") == "frozen")
     for choice in product(*options.values()):
+        chosen = dict(zip(options, choice, strict=True))
+        names = list(filterfalse(buffers.__contains__, walk(model.entry["root"], tree, chosen)))
         # A tied parameter is listed where its first name is, whichever name owns it here.
-        nodes: dict[str, Node] = {}
         first: dict[str, str] = {}
-        for name, node in walk(model.entry["root"], tree, dict(zip(options, choice, strict=True))):
-            if node.get("kind") != "buffer":
-                nodes.setdefault(ties.get(name, name), node)
-                first.setdefault(ties.get(name, name), name)
-        # Where a list holds unlike modules, a vector that is not exempt by its name belongs to a LayerNorm.
-        decays = {
-            name: weights[name].ndim > 1 and "bias" not in name if decay is None else decay
-            for name, decay in ((name, node.get("decay", True)) for name, node in nodes.items())
-        }
-        frozen = frozenset(name for name, node in nodes.items() if node.get("kind") == "frozen")
-        aliases = {owner: name for owner, name in first.items() if name != owner}
-        yield Order(list(nodes), f"the parameter order of {model.name}", decays, frozen, aliases)
+        for name in filter(tied.__contains__, names):
+            first.setdefault(ties.get(name, name), name)
+        yield Order(
+            list(dict.fromkeys(map(ties.get, names, names))),
+            f"the parameter order of {model.name}",
+            untied_decays | {owner: decays(owner, name) for owner, name in first.items()},
+            untied_frozen | {owner for owner, name in first.items() if nodes[name].get("kind") == "frozen"},
+            {owner: name for owner, name in first.items() if name != owner},
+        )
 
 
 def _sibling_orders(node: Node, kinds: frozenset[str], is_partial: bool) -> list[list[str]]:

@@ -14,8 +14,10 @@ from typing import Any
 from .. import __version__
 from ..checkpoint.checkpoint import Checksum
 from ..errors import StaleJournalError
-from ..tensors.elementwise import walk_operations
+from ..tensors.computed import Computed
+from ..tensors.elementwise import Mapped, walk_nodes
 from ..tensors.source import MemorySource
+from ..tensors.spliced import Spliced
 from ..tensors.tensor import Tensor
 from .output import OutputFile
 from .plan import Schedule, TaskSizes
@@ -40,11 +42,18 @@ def _fingerprint(intent: str, files: Sequence[OutputFile], schedule: Schedule) -
     tasks, footprint, _ = schedule
     digest = hashlib.sha256(f"{__version__} {intent}".encode(errors="replace"))
     for file in files:
-        literals = (segment for segment in file.segments if isinstance(segment, bytes))
-        digest.update(b"".join([ascii((file.path, file.size)).encode(), *literals]))
-    digest.update(repr([footprint.signature, *([piece[:2] for piece in task.pieces] for task in tasks)]).encode())
-    for place, operation in walk_operations(s for file in files for s in file.segments if isinstance(s, Tensor)):
-        digest.update(pickle.dumps((place, type(operation).__qualname__, vars(operation))))
+        digest.update(ascii((file.path, file.size)).encode())
+        for segment in file.segments:
+            if isinstance(segment, bytes):
+                digest.update(segment)
+    digest.update(repr(footprint.signature).encode())
+    for task in tasks:
+        digest.update(repr([(part.job, part.start) for part in task.work]).encode())
+    for place, node in walk_nodes(s for file in files for s in file.segments if isinstance(s, Tensor)):
+        if isinstance(node, Mapped | Computed):
+            digest.update(pickle.dumps((place, type(node.operation).__qualname__, vars(node.operation))))
+        elif isinstance(node, Spliced):
+            digest.update(pickle.dumps((place, node.identity())))
     for source in footprint.sources:
         digest.update(source.data if isinstance(source, MemorySource) else ascii(source.identity()).encode())
     return digest.hexdigest().encode()

@@ -12,9 +12,9 @@ from .crc import Crc32, Sum
 from .jobs import Block, Job
 from .output import Crc32Of, OutputFile, Segment, render_segment, size_of
 from .plan import plan
-from .runner import Resources, Results, collect, require_unchanged, run_tasks
+from .runner import Resources, Results, among_inputs, collect, require_unchanged, run_tasks
 from .schedule import Piece
-from .task import Outcome, Task
+from .task import Outcome, Task, checksummed_ranges
 from .writer import Work
 
 _rendering = threading.local()
@@ -102,7 +102,7 @@ def write_parts(
         first_job.append(len(jobs))
         jobs += [Job(Crc32(), [tensor]) for _, tensor, _ in part.tensors]
     checksums = plan(jobs, resources).footprint.checksums_read(work.checksums) if work.checksums else []
-    checksummed = frozenset(checksum.source for checksum in checksums)
+    checksummed = checksummed_ranges(checksums)
     crcs: dict[int, int] = {}
 
     def task(place: int) -> _PartTask:
@@ -111,8 +111,9 @@ def write_parts(
             Piece(first_job[place] + n, 0, _Render(at), [tensor]) for n, (at, tensor, _) in enumerate(part.tensors)
         ]
         literals = [(offset, render_segment(segment, crcs)) for offset, segment in part.literals]
-        sources = checksummed & sources_of(tensor for _, tensor, _ in part.tensors)
-        return _PartTask(part.size, number, literals, resources.task(pieces, sources), senders[index])
+        sources = checksummed.keys() & sources_of(tensor for _, tensor, _ in part.tensors)
+        own = {source: checksummed[source] for source in sources}
+        return _PartTask(part.size, number, literals, resources.task(pieces, own), senders[index])
 
     late = [place for place, (_, _, part) in enumerate(parts) if in_order or part.needs_crcs]
     early = sorted(set(range(len(parts))).difference(late))
@@ -141,4 +142,4 @@ def write_parts(
     receipts: list[list[Any]] = [[] for _ in work.files]
     for place, outcome in sorted(zip([*early, *late], [*outcomes[: len(early)], *last], strict=True)):
         receipts[parts[place][0]].append(outcome.receipt)
-    return Results(results.values[: len(work.checks)], results.corrupt), receipts
+    return Results(results.values[: len(work.checks)], among_inputs(results.corrupt, jobs)), receipts

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 
 from ..errors import UsageError
 from ..tensors.source import Source
 from ..text import parse_size
 from .executors import Executor, Threads
-from .schedule import GROUP_FACTOR, Piece
-from .task import Task
+from .schedule import GROUP_FACTOR, Piece, Rows
+from .task import Checksummed, Task
 
 DEFAULT_MEMORY = 128 << 20
 _COPIED_BLOCK, _LARGEST_BLOCK, SMALLEST_BLOCK = 2 << 20, 4 << 20, 4 << 10
@@ -80,5 +80,5 @@ class Resources:
         """The memory for transposing: a thread's share, minus what it needs for ordinary blocks."""
         return max(self.block_bytes, self.memory // self.jobs - GROUP_FACTOR * self.block_bytes)
 
-    def task(self, pieces: list[Piece], checksummed: frozenset[Source]) -> Task:
-        return Task(pieces, self.block_bytes, self.transposed_bytes, checksummed)
+    def task(self, work: Sequence[Piece | Rows], checksummed: Mapping[Source, Checksummed]) -> Task:
+        return Task(work, self.block_bytes, self.transposed_bytes, checksummed)

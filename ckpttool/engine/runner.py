@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
@@ -17,7 +17,7 @@ from .decoding import release_decoded
 from .executors import REQUESTS_AT_ONCE, for_each
 from .jobs import Job
 from .local import close_idle_files
-from .plan import plan
+from .plan import Footprint, plan
 from .resources import Progress as Progress
 from .resources import Resources as Resources
 from .task import Outcome, merge_partials
@@ -99,8 +99,22 @@ def collect(
     return Results(values, corrupt)
 
 
+def among_inputs(corrupt: list[tuple[Checksum, int]], jobs: Sequence[Job]) -> list[tuple[Checksum, int]]:
+    """Those whose bytes the jobs use. A plan also reads through gaps, where a tensor that was left out may lie."""
+    if not corrupt:
+        return []
+    sources, used = {checksum.source for checksum, _ in corrupt}, Footprint()
+    for view in (view for job in jobs for tensor in job.tensors for view in tensor.views()):
+        if view.source in sources:
+            used.add_apart(view.source, view.offset, view.offset + view.extent)
+    kept = set(used.checksums_read(checksum for checksum, _ in corrupt))
+    return [item for item in corrupt if item[0] in kept]
+
+
 def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Resources) -> list[tuple[Checksum, int]]:
     """Check stored checksums by combining the CRCs of the ranges already read. Only the gaps are read now."""
+    if not (checksums := list(filterfalse(set(read).__contains__, checksums))):
+        return []
     known: dict[Source, list[tuple[int, int, int]]] = defaultdict(list)
     for source, start, stop, crc in read:
         known[source].append((start, stop, crc))

@@ -11,7 +11,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from ..tensors.source import MemorySource, Source, Span
-from ..tensors.tensor import Tensor, View
+from ..tensors.tensor import Detail, Tensor, View
 from .crc import Crc32
 from .jobs import Action
 
@@ -28,10 +28,37 @@ class Piece(NamedTuple):
     action: Action[Any]
     tensors: Sequence[Tensor]
 
+    @property
+    def nbytes(self) -> int:
+        return self.tensors[0].nbytes
+
+    def sliced(self) -> list[Piece]:
+        return [self]
+
     def narrow(self, axis: int, start: int, stop: int) -> Piece:
         """The axes before `axis` must have length 1."""
         skipped = start * prod(self.tensors[0].shape[axis + 1 :])
         return Piece(self.job, self.start + skipped, self.action, [t.narrow(axis, start, stop) for t in self.tensors])
+
+
+class Rows(NamedTuple):
+    """The same rows of some pieces. They are sliced only when their task runs, as a plan may have millions."""
+
+    pieces: list[Piece]
+    start: int
+    stop: int
+
+    @property
+    def job(self) -> int:
+        return self.pieces[0].job
+
+    @property
+    def nbytes(self) -> int:
+        row = sum(piece.nbytes for piece in self.pieces) // self.pieces[0].tensors[0].shape[0]
+        return row * (self.stop - self.start)
+
+    def sliced(self) -> list[Piece]:
+        return [piece.narrow(0, self.start, self.stop) for piece in self.pieces]
 
 
 class MeasuredPiece(NamedTuple):
@@ -44,13 +71,13 @@ class MeasuredPiece(NamedTuple):
     weight: int
 
 
-def measure(piece: Piece, limit: int) -> tuple[MeasuredPiece, bool]:
+def measure(piece: Piece, limit: int, detail: Detail) -> tuple[MeasuredPiece, bool]:
     """Find the ranges that a piece reads, and whether any of its views is transposed."""
     views, spans, streamed_spans = list[View](), list[Range](), list[Range]()
     read, nbytes, transposed = 0, 0, False
     for tensor in piece.tensors:
         nbytes += tensor.nbytes
-        for view in tensor.views():
+        for view in tensor.views(detail):
             extent = size = view.dtype.itemsize
             outermost, scattered = 0, False
             for length, stride in zip(view.shape, view.strides):  # noqa: B905 (a plan measures millions of views)
@@ -76,7 +103,7 @@ def measure(piece: Piece, limit: int) -> tuple[MeasuredPiece, bool]:
     return MeasuredPiece(piece, views, spans, streamed_spans, weight), transposed
 
 
-def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[MeasuredPiece]:
+def cut(piece: Piece, limit: int, transposed_limit: int, detail: Detail = "read") -> Iterator[MeasuredPiece]:
     """Consecutive parts of a piece, each of which can be read within about `limit` bytes."""
     first = piece.tensors[0]
     if not (count := first.numel):
@@ -86,7 +113,7 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[MeasuredPie
     # Estimate a piece that is certainly too large from its first rows, to avoid visiting its leaves twice.
     is_sampled = length > 2 * _SAMPLE_SHARE and first.nbytes > max(limit, transposed_limit)
     sampled = length // _SAMPLE_SHARE if is_sampled else length
-    measured, transposed = measure(piece.narrow(axis, 0, sampled) if is_sampled else piece, limit)
+    measured, transposed = measure(piece.narrow(axis, 0, sampled) if is_sampled else piece, limit, detail)
     # Each row of a transposed view costs a request per column, so such pieces are as large as memory allows.
     allowed = transposed_limit if transposed else limit
     if not is_sampled and (measured.weight <= allowed or count == 1):
@@ -96,7 +123,7 @@ def cut(piece: Piece, limit: int, transposed_limit: int) -> Iterator[MeasuredPie
     fitting = max(sampled * allowed // measured.weight, 1)
     step = fitting if transposed else 1 << fitting.bit_length() - 1
     for start in range(0, length, step):
-        yield from cut(piece.narrow(axis, start, min(start + step, length)), limit, transposed_limit)
+        yield from cut(piece.narrow(axis, start, min(start + step, length)), limit, transposed_limit, detail)
 
 
 def blocks(tensor: Tensor, limit: int) -> Iterator[Tensor]:

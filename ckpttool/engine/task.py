@@ -5,9 +5,10 @@ from __future__ import annotations
 import mmap
 import os
 import threading
-from bisect import bisect_right
+from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..tensors.shapes import round_up
 from ..tensors.source import Reader, Source, Span
 from .crc import crc32, crc32_combine
 from .jobs import Action, Block
-from .schedule import Piece, batches, merge_spans
+from .schedule import Piece, Rows, batches, merge_spans
 
 _local = threading.local()
 _ALIGNMENT = 64
@@ -90,34 +91,60 @@ class _PrefetchReader(Reader):
         return super().window(source, start, stop)
 
 
+class Checksummed(NamedTuple):
+    """The ranges of one source that have stored checksums, by their starts."""
+
+    starts: Sequence[int]
+    stops: Sequence[int]
+
+    def within(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
+        """The part of each range between `start` and `stop`, and whether the range began earlier."""
+        places = slice(max(bisect_right(self.starts, start) - 1, 0), bisect_left(self.starts, stop))
+        for low, high in zip(self.starts[places], self.stops[places], strict=True):
+            if high > start:
+                yield max(low, start), min(high, stop), low < start
+
+
+def checksummed_ranges(checksums: Iterable[Checksum]) -> dict[Source, Checksummed]:
+    ranges: dict[Source, list[tuple[int, int]]] = defaultdict(list)
+    for source, start, stop, _ in checksums:
+        ranges[source].append((start, stop))
+    return {
+        source: Checksummed(*(array("q", column) for column in zip(*sorted(own), strict=True)))
+        for source, own in ranges.items()
+    }
+
+
 class Task(NamedTuple):
-    pieces: list[Piece]
+    work: Sequence[Piece | Rows]
     block_bytes: int
     transposed_bytes: int
-    checksummed: frozenset[Source]
-    """The sources whose stored checksums are to be checked."""
+    checksummed: Mapping[Source, Checksummed]
+    """The stored checksums that are to be checked."""
 
     @property
     def nbytes(self) -> int:
-        return sum(piece.tensors[0].nbytes for piece in self.pieces)
+        return sum(part.nbytes for part in self.work)
 
     def run(self) -> Outcome:
         reader = _PrefetchReader()
         partials: list[Partial] = []
         read: dict[tuple[Source, int], Checksum] = {}
-        for pieces, spans in batches(self.pieces, self.block_bytes, self.transposed_bytes):
+        sliced = [piece for part in self.work for piece in part.sliced()]
+        for pieces, spans in batches(sliced, self.block_bytes, self.transposed_bytes):
             reader.load(spans)
-            for source, start, stop in spans:
-                if source in self.checksummed and (window := reader.window(source, start, stop)):
-                    crc = reader.crcs[Span(source, start, stop)] = crc32(window)
-                    if before := read.pop((source, start), None):
-                        start, crc = before.start, crc32_combine(before.crc32, crc, stop - start)  # noqa: PLW2901
-                    read[source, stop] = Checksum(source, start, stop, crc)
+            for source, low, high in spans:
+                if (stored := self.checksummed.get(source)) and (window := reader.window(source, low, high)):
+                    for start, stop, goes_on in stored.within(low, high):
+                        crc = reader.crcs[Span(source, start, stop)] = crc32(window[start - low : stop - low])
+                        if goes_on and (before := read.pop((source, start), None)):
+                            start, crc = before.start, crc32_combine(before.crc32, crc, stop - start)  # noqa: PLW2901
+                        read[source, stop] = Checksum(source, start, stop, crc)
             for job, start, action, tensors in pieces:
                 reader.scratch_used = 0
                 result = action.run([Block(tensor, reader) for tensor in tensors], start)
                 partials.append(Partial(job, start, start + tensors[0].numel, result))
-        actions = {piece.job: piece.action for piece in self.pieces}
+        actions = {piece.job: piece.action for piece in sliced}
         return Outcome(merge_partials(partials, actions), reader.losses, list(read.values()))
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of
@@ -17,7 +18,7 @@ from .jobs import Block, Job
 from .journal import Journal, read_task_sizes
 from .output import Crc32Of, OutputFile, Segment, render_segment
 from .plan import plan
-from .runner import Resources, Results, collect, resources_for, run, run_tasks
+from .runner import Resources, Results, among_inputs, collect, resources_for, run, run_tasks
 from .task import Outcome
 
 
@@ -83,12 +84,12 @@ def write_files(
     reused = sum(
         part.result.length for outcome in finished.values() for part in outcome.partials if part.job < len(writes)
     )
-    return Results(results.values[len(writes) :], results.corrupt), reused
+    return Results(results.values[len(writes) :], among_inputs(results.corrupt, jobs)), reused
 
 
 def _with_runs_joined(file: OutputFile) -> OutputFile:
     """A file that needs a tensor's own CRC has other bytes between its tensors anyway."""
-    if any(type(segment) is Crc32Of for segment in file.segments):
+    if Crc32Of in map(type, file.segments):
         return file
     segments, done = list[Segment](), 0
     for start, stop, (joined,) in runs(zip(file.segments)):
@@ -114,12 +115,10 @@ def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resour
 
 
 def _write_literals(path: str, file: OutputFile, crcs: dict[int, int]) -> None:
-    parts: list[tuple[int, bytearray]] = []
-    for offset, segment in file.with_offsets():
-        if isinstance(segment, Tensor):
-            continue
-        if not parts or parts[-1][0] + len(parts[-1][1]) != offset:
-            parts.append((offset, bytearray()))
-        parts[-1][1].extend(render_segment(segment, crcs))
+    parts: list[tuple[int, bytes]] = []
+    for is_tensor, run_of in groupby(file.with_offsets(), lambda item: isinstance(item[1], Tensor)):
+        if not is_tensor:
+            placed: list[tuple[int, Any]] = list(run_of)
+            parts.append((placed[0][0], b"".join([render_segment(segment, crcs) for _, segment in placed])))
     for offset, data in reversed(parts):
         local.write_at(path, offset, [memoryview(data)])

@@ -14,7 +14,7 @@ from . import dtypes
 from .dtypes import DType
 from .shapes import Shape, row_major
 from .source import MemorySource, Source
-from .tensor import Tensor, View, concat, zeros
+from .tensor import Concat, Tensor, View, concat, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -31,7 +31,7 @@ Box = tuple[Sequence[int], Tensor]
 
 def check_shape(numbers: object, what: str, file: object = None) -> Shape:
     """Lengths or strides from a file, as a tuple that is safe to compute with."""
-    shape: tuple[Any, ...] = tuple(numbers) if isinstance(numbers, Iterable) else (None,)
+    shape: tuple[Any, ...] = tuple(numbers) if type(numbers) is tuple or isinstance(numbers, Iterable) else (None,)
     for number in shape:
         if type(number) is not int or not 0 <= number < 1 << 63:
             raise faults.MALFORMED.error(f"{what} has sizes or strides that are not counts", file=file)
@@ -124,6 +124,8 @@ def assemble(dtype: DType, shape: Sequence[int], boxes: Iterable[Box], name: str
         return concat([join(slab, [*region, cut]) for slab, cut in zip(slabs, pairwise(cuts), strict=True)], axis)
 
     filled = [box for box in boxes if 0 not in box[1].shape]
+    if len(filled) > 1 and _are_rows_in_order(dtype, tuple(shape), filled):
+        return Concat([piece for _, piece in filled], 0)
     for at, piece in filled:
         fits = len(at) == piece.ndim == len(shape) and all(
             0 <= start <= whole - length for start, length, whole in zip(at, piece.shape, shape, strict=True)
@@ -131,6 +133,16 @@ def assemble(dtype: DType, shape: Sequence[int], boxes: Iterable[Box], name: str
         if not fits or piece.dtype != dtype:
             raise fault(f"a {piece.dtype} {list(piece.shape)} chunk at {list(at)} does not fit {dtype} {list(shape)}")
     return zeros(dtype, shape) if 0 in shape else join(filled, [])
+
+
+def _are_rows_in_order(dtype: DType, shape: Shape, boxes: Sequence[Box]) -> bool:
+    """The commonest tiling, which needs no search."""
+    expected, rest = [0] * len(shape), shape[1:]
+    for at, piece in boxes:
+        if not (shape and piece.shape) or list(at) != expected or piece.shape[1:] != rest or piece.dtype != dtype:
+            return False
+        expected[0] += piece.shape[0]
+    return expected[0] == shape[0]
 
 
 def file_of(tensor: Tensor) -> str | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from .dtypes import FLOAT32, DType
 from .shapes import Shape
 from .source import Reader
-from .tensor import Tensor, View, zeros
+from .tensor import Detail, Tensor, View, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -76,10 +76,10 @@ class Computed(Tensor):
     def operands(self) -> Sequence[Tensor]:
         return self.inputs
 
-    def views(self) -> Iterator[View]:
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
         for tensor, region in zip(self.inputs, self.operation.regions(_bounds(*self.indices)), strict=True):
             if region:
-                yield from (region.of(tensor).transposed() if self.flipped else region.of(tensor)).views()
+                yield from (region.of(tensor).transposed() if self.flipped else region.of(tensor)).views(detail)
             else:
                 # Planning all of it for every box would read it many times. A corner has its checksums verified.
                 for view in tensor.views():

@@ -13,6 +13,7 @@ from .computed import Computed, Kernel
 from .dtypes import DType
 from .shapes import Shape
 from .source import Reader
+from .striped import Striped
 from .tensor import Tensor, View, zeros
 
 if TYPE_CHECKING:
@@ -71,16 +72,21 @@ def map_elements(operation: Operation, inputs: Sequence[Tensor], dtype: DType) -
     return Mapped(operation, list(inputs), dtype) if inputs[0].numel else zeros(dtype, inputs[0].shape)
 
 
-def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation | Kernel]]:
-    """Each computation under `tensors`, with a node number that is the same in every process."""
+def walk_nodes(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """The tensors and all under them but views, each with a number that is the same in every process."""
     nodes = list(dict.fromkeys(tensors))
     seen = set(nodes)
     for place, node in enumerate(nodes):
-        if isinstance(node, Mapped | Computed):
-            yield place, node.operation
-        inner = [operand for operand in node.operands() if type(operand) is not View and operand not in seen]
-        seen.update(inner)
-        nodes += inner
+        yield place, node
+        if type(node) is not Striped or not node.stripes.are_plain:
+            inner = [operand for operand in node.operands() if type(operand) is not View and operand not in seen]
+            seen.update(inner)
+            nodes += inner
+
+
+def walk_operations(tensors: Iterable[Tensor]) -> Iterator[tuple[int, Operation | Kernel]]:
+    """Each computation under `tensors`, with its node's number."""
+    return ((place, node.operation) for place, node in walk_nodes(tensors) if isinstance(node, Mapped | Computed))
 
 
 def checks_itself(tensor: Tensor) -> bool:

@@ -7,8 +7,8 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from .shapes import Shape
-from .source import Reader, Span
-from .tensor import Concat, Cropped, Tensor, View, zeros
+from .source import Reader, Source, Span
+from .tensor import Concat, Cropped, Detail, Tensor, View, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,26 +16,43 @@ if TYPE_CHECKING:
 _FEW_RANKS = 8
 
 
+class Stripes(Source):
+    """The shares of one tensor end to end. A plan takes them for one file, so its size does not grow with the ranks."""
+
+    name = "the shares of all ranks"
+
+    def __init__(self, buffers: Sequence[Tensor], offset: int, width: int) -> None:
+        self.buffers, self.offset, self.width, self.dtype = buffers, offset, width, buffers[0].dtype
+        self.size = len(buffers) * width * self.dtype.itemsize
+        self.are_plain = set(map(type, buffers)) == {View}
+
+    def ranks(self, first: int, count: int) -> range:
+        """Those that hold `count` elements from flat index `first` on."""
+        return range(first // self.width, -(-(first + count) // self.width))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        raise TypeError("only a plan refers to the shares of all ranks as one file")
+
+
 class Striped(Tensor):
     """The elements from flat index `first` on. The slice of each rank is created only when it is needed."""
 
-    __slots__ = ("buffers", "first", "offset", "width")
+    __slots__ = ("first", "stripes")
 
-    def __init__(self, buffers: Sequence[Tensor], offset: int, width: int, first: int, shape: Shape) -> None:
-        self.buffers, self.offset, self.width, self.first = buffers, offset, width, first
-        self.dtype, self.shape = buffers[0].dtype, shape
+    def __init__(self, stripes: Stripes, first: int, shape: Shape) -> None:
+        self.stripes, self.first, self.dtype, self.shape = stripes, first, stripes.dtype, shape
 
     def simplify(self) -> Tensor:
         return self._concat() if len(self._ranks()) <= _FEW_RANKS else self
 
     def _ranks(self) -> range:
-        return range(self.first // self.width, -(-(self.first + self.numel) // self.width))
+        return self.stripes.ranks(self.first, self.numel)
 
     def _shares(self) -> Iterator[Tensor]:
-        first, stop, width, offset = self.first, self.first + self.numel, self.width, self.offset
+        first, stop, width, offset = self.first, self.first + self.numel, self.stripes.width, self.stripes.offset
         for rank in self._ranks():
             low, high = max(first - rank * width, 0), min(stop - rank * width, width)
-            yield self.buffers[rank]._take(0, range(offset + low, offset + high))
+            yield self.stripes.buffers[rank]._take(0, range(offset + low, offset + high))
 
     def _concat(self) -> Tensor:
         shares = list(self._shares())
@@ -44,12 +61,17 @@ class Striped(Tensor):
     def spans(self) -> list[Span] | None:
         return Concat(list(self._shares()), 0).spans()
 
-    def views(self) -> Iterator[View]:
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
+        if detail == "planned" and self.stripes.are_plain:
+            size = self.dtype.itemsize
+            yield View(self.stripes, self.first * size, self.dtype, (self.numel,), (size,))
+            return
         for share in self._shares():
-            yield from share.views()
+            yield from share.views(detail)
 
     def operands(self) -> Sequence[Tensor]:
-        return self.buffers[self._ranks().start : self._ranks().stop]
+        ranks = self._ranks()
+        return self.stripes.buffers[ranks.start : ranks.stop]
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         self._concat().fill(out, reader)
@@ -60,7 +82,7 @@ class Striped(Tensor):
         if indices.step != 1:
             return self._take_eagerly(axis, indices)
         first = self.first + indices.start * prod(self.shape[1:])
-        return Striped(self.buffers, self.offset, self.width, first, (len(indices), *self.shape[1:])).simplify()
+        return Striped(self.stripes, first, (len(indices), *self.shape[1:])).simplify()
 
     def _take_eagerly(self, axis: int, indices: range) -> Tensor:
         return self._concat()._take_eagerly(axis, indices)
@@ -69,11 +91,13 @@ class Striped(Tensor):
         return self._concat().permute(*order)
 
     def _reshape(self, shape: Shape) -> Tensor:
-        return Striped(self.buffers, self.offset, self.width, self.first, shape)
+        return Striped(self.stripes, self.first, shape)
 
 
 def striped(buffers: Sequence[Tensor], offset: int, width: int, shape: Shape) -> Tensor:
     """Take `width` elements at `offset` from each flat buffer, concatenate them, and cut the result to `shape`."""
     if prod(shape) > width * len(buffers) or not 0 <= offset <= min(buffer.shape[0] for buffer in buffers) - width:
         raise ValueError(f"{len(buffers)} shares of {width} elements at {offset} cannot fill the shape {list(shape)}")
-    return Striped(buffers, offset, width, 0, shape).simplify() if prod(shape) else zeros(buffers[0].dtype, shape)
+    if not prod(shape):
+        return zeros(buffers[0].dtype, shape)
+    return Striped(Stripes(buffers, offset, width), 0, shape).simplify()

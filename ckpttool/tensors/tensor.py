@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from .dtypes import DType
 from .shapes import Shape, axis_groups, reshaped_strides, with_axis
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _ZEROS = MemorySource(bytes(16))
 MANY_PARTS = 32
 """A concatenation of this many parts is not sliced by column until a block of it is read."""
+Detail = Literal["exact", "read", "planned"]
+"""How closely views follow a tensor. To be fewer, those that are read may span gaps, and those planned many files."""
 
 
 class Tensor(ABC):
@@ -162,10 +164,10 @@ class Tensor(ABC):
         """The tensors that this one is made of. It may use only part of each."""
         return ()
 
-    def views(self) -> Iterator[View]:
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
         """The leaves that reading this tensor touches."""
         for operand in self.operands():
-            yield from operand.views()
+            yield from operand.views(detail)
 
     def uncropped(self) -> Tensor | None:
         """The full-width tensor that this is a column shard of, so that all shards can share one read of its rows."""
@@ -224,7 +226,7 @@ class View(Tensor):
         plain = self.is_contiguous and not self.big_endian
         return [Span(self.source, self.offset, self.offset + self.nbytes)] if plain else None
 
-    def views(self) -> Iterator[View]:
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
         if 0 not in self.shape:
             yield self
 
@@ -378,8 +380,8 @@ class Cropped(Tensor):
     def _cut(self) -> Tensor:
         return self.base._take_eagerly(self.axis, self.indices)
 
-    def views(self) -> Iterator[View]:
-        return self._cut().views()
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
+        return self._cut().views(detail)
 
     def operands(self) -> Sequence[Tensor]:
         return (self.base,)

@@ -13,18 +13,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
+from math import prod
 from typing import Any
 
 from ckpttool.adapter import (
+    SHORT_BYTES,
     Checkpoint,
     Checksum,
     Crc32Of,
     DType,
+    Excerpt,
     Finding,
     Location,
     OutputFile,
     Segment,
     Tensor,
+    Wrapping,
     WriteRequest,
     assemble,
     faults,
@@ -32,6 +37,7 @@ from ckpttool.adapter import (
     require_ranks,
     shorten,
     size_of,
+    splice,
     tree_json,
     zeros,
 )
@@ -55,6 +61,7 @@ __all__ = [
     "write_folder",
 ]
 
+_PARTS_AT_ONCE = 1024
 EMBEDDING = re.compile(r"(embed\w*|wte|shared|tok_emb\w*)\.weight$")
 HEAD = re.compile(r"(head|output|output_layer|decoder|embed_out|embed_tokens)\.weight$")
 
@@ -227,6 +234,29 @@ def by_rows(tensor: Tensor, ranks: int) -> Sharded | Tensor:
     return Sharded(tensor.dtype, tensor.shape, pieces)
 
 
+class _DataFile:
+    """A rank's blobs, end to end."""
+
+    def __init__(self, rank: int) -> None:
+        self.name, self.size = f"__{rank}_0.distcp", 0
+        self._segments: list[Segment] = []
+        self._pending: list[Segment | Excerpt] = []
+
+    def add(
+        self, parts: Sequence[Segment | Excerpt], length: int, offsets: Shape | None = None, sizes: Shape = ()
+    ) -> Blob:
+        self._pending += parts
+        if len(self._pending) >= _PARTS_AT_ONCE:
+            self.segments()
+        self.size += length
+        return Blob(self.name, self.size - length, length, offsets, sizes)
+
+    def segments(self) -> list[Segment]:
+        self._segments += splice(self._pending)
+        self._pending = []
+        return self._segments
+
+
 @_pause_gc()
 def write_folder(
     entries: Mapping[str, Any],
@@ -241,25 +271,26 @@ def write_folder(
 
     An entry is a `Sharded`, or else rank 0 stores it: a `Tensor` as one chunk and anything else as a value.
     """
-    files: dict[int, list[Segment]] = defaultdict(list, {rank: [] for rank in range(ranks)})
-    ends: dict[int, int] = defaultdict(int)
-    frames: dict[tuple[DType, Shape], tuple[list[Segment], int]] = {}
+    files: dict[int, _DataFile] = {rank: _DataFile(rank) for rank in range(max(ranks, 1))}
 
-    def append(rank: int, segments: Sequence[Segment], length: int, *box: Any) -> Blob:
-        files[rank] += segments
-        ends[rank] += length
-        return Blob(f"__{rank}_0.distcp", ends[rank] - length, length, *box)
+    @cache
+    def blank(dtype: DType, shape: Shape) -> tuple[Shape, list[Segment], int, Wrapping | None]:
+        """The shape, held once; the blob of zeros, its length, and for a small one the bytes around its data."""
+        segments = save(zeros(dtype, shape), request)
+        head, *after = (segment for segment in segments if isinstance(segment, bytes))
+        length = prod(shape) * dtype.itemsize
+        return shape, segments, size_of(segments), Wrapping(length, head, after) if 0 < length <= SHORT_BYTES else None
 
     def chunk(rank: int, offsets: Sequence[int], tensor: Tensor) -> Blob:
-        if ranks > 1 and not files[rank]:
+        file = files.get(rank) or files.setdefault(rank, _DataFile(rank))
+        if ranks > 1 and not file.size:
             stamped = save(tensor, request, RANK_STAMP + str(rank).encode())
-            return append(rank, stamped, size_of(stamped), tuple(offsets), tensor.shape)
-        if (tensor.dtype, tensor.shape) not in frames:
-            frame = save(zeros(tensor.dtype, tensor.shape), request)
-            frames[tensor.dtype, tensor.shape] = frame, size_of(frame)
-        frame, length = frames[tensor.dtype, tensor.shape]
-        segments = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in frame]
-        return append(rank, segments, length, tuple(offsets), tensor.shape)
+            return file.add(stamped, size_of(stamped), tuple(offsets), tensor.shape)
+        shape, segments, length, wrapping = blank(tensor.dtype, tensor.shape)
+        if wrapping and (spans := tensor.spans()) and len(spans) == 1:
+            return file.add([(*spans[0][:2], wrapping)], length, tuple(offsets), shape)
+        own = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in segments]
+        return file.add(own, length, tuple(offsets), tensor.shape)
 
     index = {}
     for key, entry in entries.items():
@@ -269,7 +300,7 @@ def write_folder(
             index[key] = Entry(entry.dtype, entry.shape, [chunk(0, [0] * entry.ndim, entry)])
         else:
             segments = save(entry, request)
-            index[key] = Entry(None, (), [append(0, segments, size_of(segments))])
+            index[key] = Entry(None, (), [files[0].add(segments, size_of(segments))])
     prefix = f"{folder.rstrip('/')}/" if folder else ""
-    data = [OutputFile(f"{prefix}__{rank}_0.distcp", files[rank]) for rank in sorted(files)]
+    data = [OutputFile(prefix + files[rank].name, files[rank].segments()) for rank in sorted(files)]
     return [*data, OutputFile(prefix + METADATA, [index_bytes(index, paths, attributes or {})])]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ from ckpttool.adapter import (
 
 from ..codecs.pickles.reader import EndedEarlyError, Unpickler
 from ..codecs.pickles.safety import call_findings
-from ..codecs.pickles.writer import dumps
+from ..codecs.pickles.writer import Filled, Streamed, dumps
 
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]
@@ -31,6 +31,8 @@ _MODULE = "torch.distributed.checkpoint.metadata"
 _PLACE_KEYS = ("relative_path", "offset", "length")
 _PLACE_TYPES = (str, str, int, int)
 _FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
+_STRIDED = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+_CONTIGUOUS = Instance(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
 
 
 class Blob(NamedTuple):
@@ -144,35 +146,53 @@ def _entry(key: str, item: Instance, places: Mapping[Any, dict[str, Any]], file:
     return Entry(dtypes.BY_NAME[kind.name], check_shape(item.state["size"], key, file), blobs)
 
 
+def _new(name: str, state: Any = None, module: str = _MODULE) -> Instance:
+    return Instance(Global(module, name), state=state, how="new")
+
+
+def _chunk(offsets: Size, sizes: Size) -> Instance:
+    return _new("ChunkStorageMetadata", {"offsets": offsets, "sizes": sizes})
+
+
+def _tensor(dtype: Global, size: Size, chunks: Streamed) -> Instance:
+    properties = _new("TensorProperties", (dtype, _STRIDED, False, _CONTIGUOUS, False))
+    return _new("TensorStorageMetadata", {"properties": properties, "size": size, "chunks": chunks})
+
+
+def _value_index(key: str) -> Instance:
+    return _new("MetadataIndex", {"fqn": key})
+
+
+def _chunk_index(key: str, offsets: Size) -> Instance:
+    return _new("MetadataIndex", {"fqn": key, "offset": offsets})
+
+
+def _place(*values: Any) -> Instance:
+    return _new("_StorageInfo", dict(zip(_PLACE_KEYS, values, strict=True)), "torch.distributed.checkpoint.filesystem")
+
+
 def index_bytes(
     entries: Mapping[str, Entry], paths: Mapping[str, Sequence[Any]] | None, attributes: Mapping[str, Any]
 ) -> bytes:
-    def new(name: str, state: Any = None, module: str = _MODULE) -> Instance:
-        return Instance(Global(module, name), state=state, how="new")
+    size = lru_cache(maxsize=None)(Size)
 
-    layout = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-    contiguous = Instance(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
-    sizes: dict[Shape, Size] = {}
+    def described() -> Iterator[Any]:
+        for key, (dtype, shape, blobs) in entries.items():
+            yield key
+            if dtype is None:
+                yield _new("BytesStorageMetadata")
+            else:
+                chunks = Streamed(list, (Filled(_chunk, (size(b.offsets or ()), size(b.sizes))) for b in blobs))
+                yield Filled(_tensor, (Global("torch", dtype.name), size(shape), chunks))
 
-    def size(shape: Shape) -> Size:
-        return sizes.setdefault(shape, Size(shape))
+    def stored() -> Iterator[Any]:
+        for key, entry in entries.items():
+            for blob in entry.blobs:
+                offsets = blob.offsets
+                yield Filled(_value_index, (key,)) if offsets is None else Filled(_chunk_index, (key, size(offsets)))
+                yield Filled(_place, blob[:3])
 
-    described, storage = {}, {}
-    for key, (dtype, shape, blobs) in entries.items():
-        for blob in blobs:
-            at = {} if blob.offsets is None else {"offset": size(blob.offsets)}
-            place = {"relative_path": blob.file, "offset": blob.start, "length": blob.length}
-            storage[new("MetadataIndex", {"fqn": key, **at})] = new(
-                "_StorageInfo", place, "torch.distributed.checkpoint.filesystem"
-            )
-        if dtype is None:
-            described[key] = new("BytesStorageMetadata")
-            continue
-        properties = new("TensorProperties", (Global("torch", dtype.name), layout, False, contiguous, False))
-        chunks = [
-            new("ChunkStorageMetadata", {"offsets": size(b.offsets or ()), "sizes": size(b.sizes)}) for b in blobs
-        ]
-        described[key] = new("TensorStorageMetadata", {"properties": properties, "size": size(shape), "chunks": chunks})
-    planned = None if paths is None else {key: tuple(path) for key, path in paths.items()}
-    fields = dict(zip(_FIELDS, (described, planned, storage, None, "1.0.0"), strict=True))
-    return dumps(new("Metadata", {**fields, **attributes}))
+    planned = (item for key, path in (paths or {}).items() for item in (key, Streamed(tuple, path)))
+    parts = Streamed(dict, described()), None if paths is None else Streamed(dict, planned), Streamed(dict, stored())
+    fields = dict(zip(_FIELDS, (*parts, None, "1.0.0"), strict=True))
+    return dumps(_new("Metadata", {**fields, **attributes}))

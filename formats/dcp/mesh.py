@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
 from ckpttool.adapter import Checkpoint, Layout, Tensor, UsageError, WriteRequest, limits, shorten
 from ckpttool.architectures import place, rules_for
 
 from ..codecs.rank_files import stage_sizes
 from .container import Piece, Sharded, row_sizes
+from .index import Shape
 
 
 class Chunker:
@@ -37,25 +42,52 @@ class Chunker:
     def cut(self, tensor: Tensor, weight: str | None) -> Sharded:
         """`weight` names the weight that the tensor is, or is a slot of."""
         first = self.mesh.rank(pp=self._stages.get(weight or "", 0))
-        origin = [0] * tensor.ndim
         is_state = weight is None and not tensor.dtype.is_float
         if is_state or not tensor.ndim or not tensor.numel:
-            return Sharded(tensor.dtype, tensor.shape, [Piece(first, origin, tensor)])
+            return Sharded(tensor.dtype, tensor.shape, (Piece(first, (0,) * tensor.ndim, tensor),))
         axis = self._axes.get(weight or "") if self._shapes.get(weight or "") == tensor.shape else None
-        whole = Piece(first, origin, tensor)
-        columns = [whole] if axis is None else _parts(whole, axis, self.mesh.tp, 1)
-        return Sharded(
-            tensor.dtype, tensor.shape, [p for column in columns for p in _parts(column, 0, self.mesh.dp, self.mesh.tp)]
-        )
+        boxes = _boxes(tensor.shape, axis, first, self.mesh.dp, self.mesh.tp)
+        return Sharded(tensor.dtype, tensor.shape, _Pieces(tensor, axis, boxes))
 
 
-def _parts(piece: Piece, axis: int, count: int, rank_stride: int) -> list[Piece]:
-    sizes = [size for size in row_sizes(piece.tensor.shape[axis], count) if size]
+class _Box(NamedTuple):
+    rank: int
+    offsets: Shape
+    sizes: Shape
+
+
+class _Pieces:
+    """Sliced as they are written, since a model may have millions."""
+
+    __slots__ = ("axis", "boxes", "tensor")
+
+    def __init__(self, tensor: Tensor, axis: int | None, boxes: list[_Box]) -> None:
+        self.tensor, self.axis, self.boxes = tensor, axis, boxes
+
+    def __iter__(self) -> Iterator[Piece]:
+        axis, column, columns = self.axis, self.tensor, dict[int, Tensor]()
+        for rank, offsets, sizes in self.boxes:
+            if axis:
+                if (start := offsets[axis]) not in columns:
+                    columns[start] = self.tensor.narrow(axis, start, start + sizes[axis])
+                column = columns[start]
+            yield Piece(rank, offsets, column.narrow(0, offsets[0], offsets[0] + sizes[0]))
+
+
+@lru_cache(maxsize=256)
+def _boxes(shape: Shape, axis: int | None, first: int, dp: int, tp: int) -> list[_Box]:
+    whole = _Box(first, (0,) * len(shape), shape)
+    columns = [whole] if axis is None else _parts(whole, axis, tp, 1)
+    return [box for column in columns for box in _parts(column, 0, dp, tp)]
+
+
+def _parts(box: _Box, axis: int, count: int, rank_stride: int) -> list[_Box]:
+    lengths = [length for length in row_sizes(box.sizes[axis], count) if length]
     return [
-        Piece(
-            piece.rank + index * rank_stride,
-            [start + index * sizes[0] if n == axis else start for n, start in enumerate(piece.offsets)],
-            part,
+        _Box(
+            box.rank + index * rank_stride,
+            tuple(start + index * lengths[0] if n == axis else start for n, start in enumerate(box.offsets)),
+            tuple(length if n == axis else size for n, size in enumerate(box.sizes)),
         )
-        for index, part in enumerate(piece.tensor.split(sizes, axis))
+        for index, length in enumerate(lengths)
     ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import DType, RefusedError, Tensor, faults, limits
@@ -23,7 +23,7 @@ class Sharded(NamedTuple):
 
     dtype: DType
     shape: Sequence[int]
-    pieces: Sequence[Piece]
+    pieces: Iterable[Piece]
 
 
 def flatten(tree: Mapping[Any, Any], *, with_empty: bool = False) -> tuple[dict[str, Any], dict[str, Path]]:

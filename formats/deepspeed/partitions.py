@@ -6,14 +6,16 @@ Stages 1 and 2 concatenate a group's tensors and split the result. Stage 3 split
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, chain, islice, pairwise
 from math import prod
 from typing import TypeVar
 
-from ckpttool.adapter import Tensor, concat, striped, zeros
+from ckpttool.adapter import SHORT_BYTES, Excerpt, Tensor, Wrapping, concat, splice, striped
 
 Shape = tuple[int, ...]
 Item = TypeVar("Item")
+_TENSORS_AT_ONCE = 128
 
 
 def round_robin(items: Sequence[Item], ranks: int) -> list[Item]:
@@ -93,13 +95,15 @@ class Zero3SubGroup:
         }
 
     def split(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        flats = [tensors[name].flatten() for name in self.shapes]
-        return [
-            concat(
-                [part for flat, width in zip(flats, self._widths, strict=True) for part in _slice(flat, width, rank)]
-            )
-            for rank in range(self.ranks)
-        ]
+        shares = (_shares(tensors[name], n, self.ranks) for name, n in zip(self.shapes, self._widths, strict=True))
+        dtype = tensors[next(iter(self.shapes))].dtype
+        if any(tensors[name].dtype != dtype for name in self.shapes):
+            raise ValueError("the tensors of one flat buffer differ in their dtypes")
+        parts: list[list[Tensor]] = [[] for _ in range(self.ranks)]
+        while batch := list(islice(shares, _TENSORS_AT_ONCE)):
+            for own, items in zip(parts, zip(*batch, strict=True), strict=True):
+                own.extend(splice(chain.from_iterable(items), dtype))
+        return [concat(own) for own in parts]
 
 
 def sub_groups(tensors: Mapping[str, Tensor], ranks: int, limit: float) -> Iterator[list[str]]:
@@ -122,7 +126,30 @@ def _pad(flat: Tensor, count: int) -> Tensor:
     return flat.pad(0, flat.numel + count) if count else flat
 
 
-def _slice(flat: Tensor, width: int, rank: int) -> list[Tensor]:
-    start, stop = min(rank * width, flat.numel), min((rank + 1) * width, flat.numel)
-    part = flat.narrow(0, start, stop)
-    return [part] if stop - start == width else [part, zeros(flat.dtype, [width - stop + start])]
+def _shares(tensor: Tensor, width: int, ranks: int) -> Sequence[Sequence[Tensor | Excerpt]]:
+    """The parts of each rank's `width` elements, padded with zeros."""
+    size = width * tensor.dtype.itemsize
+    if size <= SHORT_BYTES and (spans := tensor.spans()):
+        cuts = _cut_spans(tuple(stop - start for _, start, stop in spans), size, ranks)
+        shares: list[list[Excerpt]] = [[] for _ in range(ranks)]
+        for (source, start, _), own in zip(spans, cuts, strict=True):
+            for rank, skipped, wrapping in own:
+                shares[rank].append((source, start + skipped, wrapping))
+        return shares
+    flat, count = tensor.flatten(), tensor.numel
+    parts = (flat.narrow(0, min(rank * width, count), min((rank + 1) * width, count)) for rank in range(ranks))
+    return [[_pad(part, width - part.shape[0])] for part in parts]
+
+
+@lru_cache(maxsize=64)
+def _cut_spans(lengths: tuple[int, ...], size: int, ranks: int) -> list[list[tuple[int, int, Wrapping]]]:
+    """For each span, the ranks that get part of it when each takes `size` bytes, and where in it they start."""
+    cuts, total = [], sum(lengths)
+    for start, stop in pairwise(accumulate(lengths, initial=0)):
+        own = []
+        for rank in range(start // size, ranks if stop == total else -(-stop // size)):
+            low, high = min(max(rank * size, start), stop), min((rank + 1) * size, stop)
+            padding = min(max((rank + 1) * size - total, 0), size) if stop == total else 0
+            own.append((rank, low - start, Wrapping(high - low, after=(bytes(padding),))))
+        cuts.append(own)
+    return cuts

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
     Checkpoint,
     Checksum,
     DamagedError,
+    DType,
     Finding,
     Global,
     Instance,
@@ -21,13 +23,14 @@ from ckpttool.adapter import (
     faults,
     limits,
     read_ahead,
+    zeros,
 )
 
 from ..codecs import zips
 from ..codecs.pickles.reader import EndedEarlyError, Unpickler
 from ..codecs.pickles.safety import call_findings, drop_unsafe_calls
-from ..codecs.pickles.writer import dumps
-from .tensors import Rebuilder, storage_dtype, tensor_call
+from ..codecs.pickles.writer import Filled, dumps
+from .tensors import Rebuilder, storage_dtype, storage_kind, tensor_call
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _NOTE_MEMBER = "ckpttool.json"
@@ -190,18 +193,22 @@ def save(tree: Any, request: WriteRequest, note: bytes | None = None, root: str 
     """
     contents: list[Tensor] = []
 
+    def key_of(content: Tensor) -> str:
+        contents.append(content)
+        return str(len(contents) - 1)
+
     def external(storage: Instance) -> tuple[Any, ...]:
-        contents.append(storage.args[0])
-        return (
-            "storage",
-            storage.maker,
-            str(len(contents) - 1),
-            "cpu",
-            contents[-1].nbytes // storage_dtype(storage.maker).itemsize,
-        )
+        content, *key = storage.args
+        count = content.nbytes // storage_dtype(storage.maker).itemsize
+        return "storage", storage.maker, key[0] if key else key_of(content), "cpu", count
+
+    @cache
+    def form(dtype: DType, shape: tuple[int, ...]) -> Callable[[str], Instance]:
+        kind, like = storage_kind(dtype), zeros(dtype, shape)
+        return lambda key: tensor_call(dtype, shape, Instance(kind, (like, key), how="external"))
 
     tree = drop_unsafe_calls(tree, request.report, bool(request.options.get("keep_calls")), needed=request.with_state)
-    pickled = dumps(tree, tensor_call, external)
+    pickled = dumps(tree, lambda tensor: Filled(form(tensor.dtype, tensor.shape), (key_of(tensor),)), external)
     # No `.format_version`: it promises torch's exact layout, and lets a loader compute offsets without reading them.
     members: Mapping[str, bytes | Tensor] = {
         "data.pkl": pickled,

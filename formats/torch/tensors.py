@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 from ckpttool.adapter import (
@@ -28,6 +30,7 @@ from ckpttool.adapter import (
 from ..codecs.pickles.numpy_values import numpy_tensor
 from ..codecs.pickles.safety import FROM_TYPE
 
+Shape = tuple[int, ...]
 _STORAGE_DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -63,6 +66,7 @@ def utility(name: str) -> Global:
     return Global("torch._utils", name)
 
 
+@lru_cache(maxsize=64)
 def storage_dtype(kind: Global) -> DType:
     name = kind.name.removesuffix("Storage")
     if name not in _STORAGE_DTYPES and name not in _OTHER_STORAGES:
@@ -93,19 +97,32 @@ def _first(tensor: Any, *_: Any) -> Any:
     return tensor
 
 
+@lru_cache(maxsize=1 << 10)
+def _geometry(shape: Shape, steps: Shape, itemsize: int) -> tuple[Shape, Shape, Shape, int, int]:
+    """The shape and steps, then in bytes the strides, extent and size. Tensors repeat a few, so each is held once."""
+    strides = tuple(step * itemsize * (length > 1) for step, length in zip(steps, shape, strict=True))
+    extent = itemsize + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+    return shape, steps, strides, extent, prod(shape) * itemsize
+
+
 class Rebuilder:
     """Equal views of one storage become the same `Tensor` object, so ties can be found by identity."""
 
     def __init__(self, keep_parameters: bool) -> None:
         self._views: dict[tuple[Any, ...], Tensor] = {}
-        self.makers: dict[Global, Callable[..., Any]] = {
+        self._keep_parameters = keep_parameters
+
+    @property
+    def makers(self) -> dict[Global, Callable[..., Any]]:
+        """Not stored: its methods would keep this object, and all storages, until the cycle collector runs."""
+        return {
             utility("_rebuild_tensor"): self.view,
             utility("_rebuild_tensor_v2"): self._view_v2,
             utility("_rebuild_tensor_v3"): lambda *args: self.view(*args[:4], *args[6:8]),
             utility("_rebuild_device_tensor_from_cpu_tensor"): _first,
             utility("_rebuild_device_tensor_from_numpy"): self._from_numpy,
             FROM_TYPE: self._from_type,
-            **({} if keep_parameters else dict.fromkeys(map(utility, _PARAMETERS), _first)),
+            **({} if self._keep_parameters else dict.fromkeys(map(utility, _PARAMETERS), _first)),
         }
 
     def view(
@@ -117,20 +134,22 @@ class Rebuilder:
         if kind is not None and kind.name not in dtypes.BY_NAME:
             raise UnsupportedError(f"the dtype {kind} is unknown", file=whole.source)
         dtype = whole.dtype if kind is None else dtypes.BY_NAME[kind.name]
-        shape, (start, *steps) = check_shape(size, "a tensor"), check_shape((offset, *stride), "a tensor")
+        shape, steps = check_shape(size, "a tensor"), check_shape((offset, *stride), "a tensor")[1:]
         if 0 in shape:
             return zeros(dtype, shape)
-        flips = (bool(metadata and metadata.get("conj")), bool(metadata and metadata.get("neg")))
-        key = (storage, start, shape, *steps, dtype, flips)
+        flips = (bool(metadata.get("conj")), bool(metadata.get("neg"))) if metadata else (False, False)
+        geometry = _geometry(shape, steps, dtype.itemsize)
+        key = (storage, offset, geometry, dtype, flips)
         if key not in self._views:
-            strides = tuple(step * dtype.itemsize * (length > 1) for step, length in zip(steps, shape, strict=True))
-            view = View(whole.source, whole.offset + start * dtype.itemsize, dtype, shape, strides, whole.big_endian)
-            if (needed := start * dtype.itemsize + view.extent) > whole.nbytes:
+            shape, _, strides, extent, nbytes = geometry
+            if (needed := offset * dtype.itemsize + extent) > whole.nbytes:
                 message = (
                     f"a tensor of shape {list(shape)} needs {needed:,} bytes, but its storage has {whole.nbytes:,}"
                 )
                 raise faults.MALFORMED.error(message, file=whole.source)
-            limits.check_expansion(view.nbytes, view.extent, f"a tensor of shape {list(shape)}", whole.source)
+            if nbytes > extent:
+                limits.check_expansion(nbytes, extent, f"a tensor of shape {list(shape)}", whole.source)
+            view = View(whole.source, whole.offset + offset * dtype.itemsize, dtype, shape, strides, whole.big_endian)
             self._views[key] = map_elements(_FlipSigns(*flips), [view], dtype) if any(flips) else view
         return self._views[key]
 
@@ -156,11 +175,13 @@ def unwrap_parameter(node: Any) -> Any:
     return node.args[0] if is_parameter and node.args else node
 
 
-def tensor_call(tensor: Tensor) -> Instance:
-    """The call that rebuilds `tensor` on a storage of its own."""
-    typed = _STORAGE_OF.get(tensor.dtype.name)
-    storage = Instance(typed or Global("torch.storage", "UntypedStorage"), (tensor,), how="external")
-    args = (storage, 0, tensor.shape, row_major(tensor.shape), False, Ordered())
-    if typed:
+def storage_kind(dtype: DType) -> Global:
+    return _STORAGE_OF.get(dtype.name) or Global("torch.storage", "UntypedStorage")
+
+
+def tensor_call(dtype: DType, shape: Shape, storage: Instance) -> Instance:
+    """The call that rebuilds a tensor which fills `storage`."""
+    args = (storage, 0, shape, row_major(shape), False, Ordered())
+    if dtype.name in _STORAGE_OF:
         return Instance(utility("_rebuild_tensor_v2"), args)
-    return Instance(utility("_rebuild_tensor_v3"), (*args, Global("torch", tensor.dtype.name)))
+    return Instance(utility("_rebuild_tensor_v3"), (*args, Global("torch", dtype.name)))

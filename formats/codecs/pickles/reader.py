@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import codecs
 import pickle
+import re
 import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 from ckpttool.adapter import DamagedError, Global, Instance, Ordered, Size, faults, limits
@@ -15,6 +17,7 @@ from .safety import require_harmless
 
 Maker = Callable[..., Any]
 _KEY_NODES = 1000
+_TAKES_STATE = (Instance, Ordered)
 
 
 class EndedEarlyError(Exception):
@@ -78,7 +81,7 @@ def _unquote(line: bytes) -> str | bytes:
 
 _NUMBERS = {
     code[0]: struct.Struct(layout)
-    for code, layout in {pickle.BININT1: "B", pickle.BININT2: "<H", pickle.BININT: "<i", pickle.BINFLOAT: ">d"}.items()
+    for code, layout in {pickle.BININT2: "<H", pickle.BININT: "<i", pickle.BINFLOAT: ">d"}.items()
 }
 _SIZED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     pickle.SHORT_BINUNICODE[0]: (1, _text),
@@ -111,7 +114,13 @@ _CONSTANTS: dict[int, Callable[[], Any]] = {
 }
 _BINGET, _BINPUT, _MEMOIZE, _MARK, _STOP = pickle.BINGET + pickle.BINPUT + pickle.MEMOIZE + pickle.MARK + pickle.STOP
 _LONG_BINGET, _LONG_BINPUT = pickle.LONG_BINGET + pickle.LONG_BINPUT
-_UINT32 = struct.Struct("<I")
+_BININT1, _TUPLE, _SETITEMS, _BUILD = pickle.BININT1 + pickle.TUPLE + pickle.SETITEMS + pickle.BUILD
+_CALLS = {pickle.REDUCE[0]: "call", pickle.NEWOBJ[0]: "new"}
+_uint32 = struct.Struct("<I").unpack_from
+_FAR = 1 << 24
+_FETCH = re.compile(pickle.LONG_BINGET + rb"(?=(...)\x00)", re.DOTALL)
+"""Whatever could be an opcode that fetches a place below `_FAR` from the memo."""
+_FORGOTTEN = object()
 
 
 class Unpickler:
@@ -122,12 +131,15 @@ class Unpickler:
     ) -> None:
         self.data, self.position = data, 0
         self.objects: list[Instance] = []
-        self._makers, self._external = makers or {}, external
+        self._makers, self._external = {**(makers or {}), **_DATA}, external
         self._stack: list[Any] = []
         self._marks: list[int] = []
         # Picklers number their objects in order, and a list of them takes a tenth of a dict's memory.
         self._memo: list[Any] = []
         self._memo_apart: dict[int, Any] = {}
+        # Picklers put every object in the memo, and fetch few. Keeping the others would double the memory.
+        places = set(map(itemgetter(1), _FETCH.finditer(data)))
+        self._fetched = {*range(256), *(int.from_bytes(place, "little") for place in places)}
 
     def load(self) -> Any:
         """Read the next pickle. Raises `EndedEarlyError` if the data stops first."""
@@ -146,36 +158,54 @@ class Unpickler:
         apart = self._memo_apart
         memo.clear()
         apart.clear()
-        push = stack.append
+        push, pop, marks, remember, fetched = stack.append, stack.pop, self._marks, memo.append, self._fetched
         # The commonest opcodes are inline: a checkpoint's index can have millions of them.
         try:
             while True:
                 code = data[position]
                 position += 1
-                if code == _MEMOIZE and not apart:
-                    memo.append(stack[-1])
-                elif code == _BINGET:
+                if code == _BINGET:
                     push(memo[index] if (index := data[position]) < len(memo) else apart[index])
                     position += 1
+                elif code == _MEMOIZE and not apart:
+                    remember(stack[-1] if (index := len(memo)) in fetched or index >= _FAR else _FORGOTTEN)
                 elif code == _LONG_BINPUT:
-                    if (index := _UINT32.unpack_from(data, position)[0]) == len(memo) and not apart:
-                        memo.append(stack[-1])
+                    if (index := _uint32(data, position)[0]) == len(memo) and not apart:
+                        remember(stack[-1] if index in fetched or index >= _FAR else _FORGOTTEN)
                     else:
                         self._put(index)
                     position += 4
                 elif code == _MARK:
-                    self._marks.append(len(stack))
+                    marks.append(len(stack))
+                elif code == _BININT1:
+                    push(data[position])
+                    position += 1
+                elif code == _TUPLE:
+                    start = marks.pop()
+                    stack[start:] = (tuple(stack[start:]),)
+                elif code == _LONG_BINGET:
+                    push(memo[index] if (index := _uint32(data, position)[0]) < len(memo) else apart[index])
+                    position += 4
                 elif code in _NUMBERS:
                     push(_NUMBERS[code].unpack_from(data, position)[0])
                     position += _NUMBERS[code].size
-                elif code == _LONG_BINGET:
-                    push(memo[index] if (index := _UINT32.unpack_from(data, position)[0]) < len(memo) else apart[index])
-                    position += 4
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code]())
+                elif code in _CALLS:
+                    args = pop()
+                    self._object(pop(), args, _CALLS[code])
+                elif code == _SETITEMS:
+                    values = stack[(start := marks.pop()) :]
+                    del stack[start:]
+                    self._set_items(values)
+                elif code == _BUILD:
+                    state = pop()
+                    if not isinstance(stack[-1], _TAKES_STATE):
+                        raise TypeError(f"a {type(stack[-1]).__name__} takes no state")
+                    stack[-1].state = state
                 elif code == _BINPUT:
                     self._put(data[position])
                     position += 1
-                elif code in _CONSTANTS:
-                    push(_CONSTANTS[code]())
                 elif code == _STOP:
                     return stack.pop()
                 else:
@@ -200,7 +230,10 @@ class Unpickler:
             self._memo_apart[index] = self._stack[-1]
 
     def _get(self, index: int) -> None:
-        self._push(self._memo[index] if 0 <= index < len(self._memo) else self._memo_apart[index])
+        value = self._memo[index] if 0 <= index < len(self._memo) else self._memo_apart[index]
+        if value is _FORGOTTEN:
+            raise ValueError("it mixes the text and binary opcodes of the memo")
+        self._push(value)
 
     def _take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
@@ -237,11 +270,12 @@ class Unpickler:
     def _object(self, maker: Any, args: Any, how: Any = "call") -> None:
         if type(args) is not tuple:
             raise TypeError("the arguments of a call are no tuple")
-        known = isinstance(maker, Global) and how == "call" and (_DATA.get(maker) or self._makers.get(maker))
-        value = known(*args) if known else Instance(maker, args, how=how)
-        if isinstance(value, Instance):
-            self.objects.append(value)
-        self._push(value)
+        if how == "call" and isinstance(maker, Global) and (known := self._makers.get(maker)):
+            if isinstance(value := known(*args), Instance):
+                self.objects.append(value)
+        else:
+            self.objects.append(value := Instance(maker, args, None, how))
+        self._stack.append(value)
 
     def _new_with_keywords(self) -> None:
         kind, args, keywords = self._pop(3)
@@ -250,12 +284,6 @@ class Unpickler:
     def _old_object(self) -> None:
         maker, *args = self._pop()
         self._object(maker, tuple(args))
-
-    def _build(self) -> None:
-        state = self._stack.pop()
-        if not isinstance(self._stack[-1], Instance | Ordered):
-            raise TypeError(f"a {type(self._stack[-1]).__name__} takes no state")
-        self._stack[-1].state = state
 
     def _append(self, values: list[Any]) -> None:
         target = self._stack[-1]
@@ -267,7 +295,7 @@ class Unpickler:
             raise TypeError("items are set in no dict, or a key has no value")
         pairs = iter(values)
         for key in pairs:
-            target[key if type(key) is str else _check_key(key)] = next(pairs)
+            target[_check_key(key) if isinstance(key, tuple) else key] = next(pairs)
 
     def _dict(self) -> None:
         values = self._pop()
@@ -294,7 +322,6 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.GET: lambda self: self._get(int(self._line())),
     pickle.PUT: lambda self: self._put(int(self._line())),
     pickle.MEMOIZE: lambda self: self._put(len(self._memo) + len(self._memo_apart)),
-    pickle.TUPLE: lambda self: self._push(tuple(self._pop())),
     pickle.TUPLE1: lambda self: self._push(tuple(self._pop(1))),
     pickle.TUPLE2: lambda self: self._push(tuple(self._pop(2))),
     pickle.TUPLE3: lambda self: self._push(tuple(self._pop(3))),
@@ -304,16 +331,12 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.APPEND: lambda self: self._append(self._pop(1)),
     pickle.APPENDS: lambda self: self._append(self._pop()),
     pickle.SETITEM: lambda self: self._set_items(self._pop(2)),
-    pickle.SETITEMS: lambda self: self._set_items(self._pop()),
     pickle.ADDITEMS: Unpickler._add_items,
     pickle.GLOBAL: lambda self: self._push(self._named_global()),
     pickle.STACK_GLOBAL: lambda self: self._push(self._global(*self._pop(2))),
-    pickle.REDUCE: lambda self: self._object(*self._pop(2)),
-    pickle.NEWOBJ: lambda self: self._object(*[*self._pop(2), "new"]),
     pickle.NEWOBJ_EX: Unpickler._new_with_keywords,
     pickle.INST: lambda self: self._object(self._named_global(), tuple(self._pop())),
     pickle.OBJ: Unpickler._old_object,
-    pickle.BUILD: Unpickler._build,
     pickle.BINPERSID: lambda self: self._persistent(self._stack.pop()),
     pickle.PERSID: lambda self: self._persistent(self._line().decode()),
 }

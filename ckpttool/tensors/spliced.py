@@ -1,0 +1,151 @@
+"""Many short ranges of files, and the bytes around each, as one flat tensor with no object for each range."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, groupby, islice
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from zlib_ng.zlib_ng import crc32
+
+from .dtypes import UINT8, DType
+from .shapes import Shape
+from .source import Reader, Source
+from .tensor import Detail, Tensor, View, concat
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+SHORT_BYTES = 32 << 10
+"""Reading this much costs about what planning a read does. Longer ranges are better left as views."""
+_MOST_RANGES = 128
+_size = attrgetter("size")
+Other = TypeVar("Other")
+
+
+class Wrapping:
+    """What surrounds a range of `length` bytes. The range's little-endian CRC-32 joins the parts of `after`."""
+
+    def __init__(self, length: int, before: bytes = b"", after: Sequence[bytes] = (b"",)) -> None:
+        self.length, self.before, self.after = length, before, after
+        self.size = len(before) + length + len(bytes(4).join(after))
+
+
+Excerpt = tuple[Source, int, Wrapping]
+"""Where a range starts, and its wrapping."""
+
+
+class Spliced(Tensor):
+    """`size` bytes of the wrapped ranges end to end, from byte `skip` of the first on."""
+
+    __slots__ = ("_hulls", "skip", "sources", "starts", "wrappings")
+
+    def __init__(
+        self,
+        dtype: DType,
+        sources: Sequence[Source],
+        starts: array[int],
+        wrappings: Sequence[Wrapping],
+        skip: int,
+        size: int,
+    ) -> None:
+        self.sources, self.starts, self.wrappings, self.skip = sources, starts, wrappings, skip
+        self.dtype, self.shape = dtype, (size // dtype.itemsize,)
+        self._hulls: list[View] | None = None
+
+    def _ranges(self) -> Iterator[tuple[Source, int, int]]:
+        """Those at the two ends may be used in part, or only for their wrappings."""
+        starts, first, last = list(self.starts), self.wrappings[0], self.wrappings[-1]
+        stops = [start + wrapping.length for start, wrapping in zip(starts, self.wrappings, strict=True)]
+        last_data = sum(map(_size, self.wrappings)) - last.size + len(last.before)
+        stops[-1] = min(stops[-1], starts[-1] + self.skip + self.nbytes - last_data)
+        starts[0] += max(self.skip - len(first.before), 0)
+        return (item for item in zip(self.sources, starts, stops, strict=True) if item[1] < item[2])
+
+    def operands(self) -> Sequence[View]:
+        """The stretches that hold the ranges, with the short gaps between them."""
+        if self._hulls is None:
+            self._hulls = list(_hulls(self._ranges()))
+        return self._hulls
+
+    def views(self, detail: Detail = "exact") -> Iterator[View]:
+        return (_view(*item) for item in self._ranges()) if detail == "exact" else iter(self.operands())
+
+    def fill(self, out: NDArray[Any], reader: Reader) -> None:
+        import numpy as np
+
+        held: dict[int, list[tuple[int, int, memoryview]]] = {}
+        for hull in self.operands():
+            if found := reader.window(hull.source, hull.offset, stop := hull.offset + hull.shape[0]):
+                held.setdefault(id(hull.source), []).append((hull.offset, stop, found))
+        parts: list[bytes | memoryview] = []
+        current, low, high, window = None, 0, 0, memoryview(b"")
+        for source, start, wrapping in zip(self.sources, self.starts, self.wrappings, strict=True):
+            stop, after = start + wrapping.length, wrapping.after
+            if source is not current or start < low or stop > high:
+                current, windows = source, held.get(id(source), [])
+                place = bisect_left(windows, (start + 1,))
+                if place and stop <= windows[place - 1][1]:
+                    low, high, window = windows[place - 1]
+                else:
+                    low, high, window = start, stop, memoryview(source.read(start, wrapping.length))
+            data = window[start - low : stop - low]
+            parts += (
+                wrapping.before,
+                data,
+                crc32(data).to_bytes(4, "little").join(after) if len(after) > 1 else after[0],
+            )
+        out[...] = np.frombuffer(b"".join(parts), out.dtype, self.shape[0], self.skip)
+
+    def _take(self, axis: int, indices: range) -> Tensor:
+        if indices.step != 1:
+            return concat([self.narrow(0, index, index + 1) for index in indices])
+        start, stop = (self.skip + index * self.dtype.itemsize for index in (indices.start, indices.stop))
+        bounds = list(accumulate(map(_size, self.wrappings), initial=0))
+        kept = slice(bisect_right(bounds, start) - 1, bisect_left(bounds, stop))
+        skip = start - bounds[kept.start]
+        return Spliced(self.dtype, self.sources[kept], self.starts[kept], self.wrappings[kept], skip, stop - start)
+
+    def _permute(self, order: Shape) -> Tensor:
+        return self
+
+    def identity(self) -> object:
+        """Plain data that tells it from others with the same operands, for --resume."""
+        wrappings = dict.fromkeys(self.wrappings)
+        objects = [*map(id, self.sources), *map(id, self.wrappings)]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(objects))}
+        return self.skip, self.starts.tobytes(), list(map(numbers.get, objects)), list(map(vars, wrappings))
+
+
+def _view(source: Source, start: int, stop: int) -> View:
+    return View(source, start, UINT8, (stop - start,), (1,))
+
+
+def _hulls(ranges: Iterable[tuple[Source, int, int]]) -> Iterator[View]:
+    by_source: dict[int, list[tuple[Source, int, int]]] = {}
+    for item in ranges:
+        by_source.setdefault(id(item[0]), []).append(item)
+    for own in by_source.values():
+        own.sort()
+        source, low, high = own[0]
+        for _, start, stop in own:
+            if start - high > SHORT_BYTES:
+                yield _view(source, low, high)
+                low = start
+            high = stop if stop > high else high
+        yield _view(source, low, high)
+
+
+def splice(items: Iterable[Excerpt | Other], dtype: DType = UINT8) -> Iterator[Tensor | Other]:
+    """The items in order, with each run of excerpts as a few flat tensors. No other item may be a plain tuple."""
+    anything: Iterable[Any] = items
+    for kind, run in groupby(anything, type):
+        if kind is not tuple:
+            yield from run
+            continue
+        while batch := list(islice(run, _MOST_RANGES)):
+            sources, starts, wrappings = zip(*batch, strict=True)
+            yield Spliced(dtype, sources, array("q", starts), wrappings, 0, sum(map(_size, wrappings)))
