@@ -2,7 +2,9 @@
 
 import copy
 import json
+import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -12,6 +14,8 @@ from support import run
 from support.models import TOKENS, tiny
 
 import ckpttool
+from ckpttool.tensors.build import from_numpy
+from ckpttool.transforms.lora.arithmetic import add_product
 
 pytestmark = pytest.mark.oracle
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
@@ -21,6 +25,7 @@ TIED = {"tie_word_embeddings": True}
 STACKS = {"target_modules": [], "target_parameters": ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]}
 LIKE_PEFT = {
     "plain": ("llama", {}, {"target_modules": "all-linear"}),
+    "a usual rank": ("llama", {}, {"r": 16}),
     "patterns": (
         "llama",
         {},
@@ -50,6 +55,7 @@ ON_TIES = {
     "copied as one": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
     "neither": ("llama", TIED, {}, True),
 }
+ONE_SIDE = ["embedding alone", "head alone", "copied head", "neither"]
 
 
 def tuned(
@@ -102,6 +108,19 @@ def test_it_equals_pefts_merge(tmp_path, case):
     torch.testing.assert_close(merge(tmp_path).state_dict(), theirs, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("rank", [8, 16, 64, 200])
+def test_a_merged_value_does_not_depend_on_the_box_that_is_read(rank):
+    random = np.random.default_rng(rank)
+    weight, a, b = (from_numpy(random.standard_normal(s, np.float32)) for s in ((131, 700), (rank, 700), (131, rank)))
+    merged = add_product(weight, a, b, rank, 1.5, "w", transposed=False)
+    whole = merged.numpy()
+    for _ in range(40):
+        box = tuple(slice(*sorted(random.choice(n + 1, 2, replace=False).tolist())) for n in whole.shape)
+        np.testing.assert_array_equal(merged[box].numpy(), whole[box])
+    np.testing.assert_array_equal(merged[5:6].numpy(), whole[5:6])
+    np.testing.assert_array_equal(merged[:, 5:6].numpy(), whole[:, 5:6])
+
+
 @pytest.mark.parametrize("case", ON_TIES)
 def test_a_tie_lasts_only_if_both_uses_change_alike(tmp_path, case):
     model = tuned(tmp_path, *ON_TIES[case][:3])
@@ -140,9 +159,81 @@ def test_a_base_without_its_head_and_a_sharded_output(tmp_path):
     run("diff", tmp_path / "merged", tmp_path / "shards", "--weights-only")
 
 
-def test_a_wider_type_is_rounded_once(tmp_path):
-    model = tuned(tmp_path, dtype=torch.bfloat16)
-    assert_computes_the_same(merge(tmp_path, "lora", "--dtype", "fp32"), copy.deepcopy(model).float())
+@pytest.mark.parametrize("case", ONE_SIDE)
+@pytest.mark.parametrize("names_the_head", [True, False])
+def test_a_base_that_was_published_without_its_prefix_and_tied_head(tmp_path, case, names_the_head):
+    model = tuned(tmp_path, *ON_TIES[case][:3])
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    base.base_model.save_pretrained(tmp_path / "headless")
+    if names_the_head:
+        shutil.copy(tmp_path / "base/config.json", tmp_path / "headless")
+    merged = merge(tmp_path, "lora", "--base", tmp_path / "headless")
+    assert_computes_the_same(merged, model)
+    assert merged.config.tie_word_embeddings == ON_TIES[case][3]
+    assert load_file(tmp_path / "merged/model.safetensors").keys() <= merged.state_dict().keys()
+
+
+def merge_state(folder, state):
+    torch.save(state, folder / "live.pt")
+    return merge(folder, "live.pt", "--adapter-config", folder / "lora/adapter_config.json")
+
+
+@pytest.mark.parametrize("case", ONE_SIDE)
+def test_a_whole_save_with_its_tied_weights_as_copies(tmp_path, case):
+    model = tuned(tmp_path, *ON_TIES[case][:3])
+    merged = merge_state(tmp_path, {name: tensor.clone() for name, tensor in model.state_dict().items()})
+    assert_computes_the_same(merged, model)
+    assert merged.config.tie_word_embeddings == ON_TIES[case][3]
+
+
+def test_a_whole_save_without_its_tied_head(tmp_path):
+    model = tuned(tmp_path, *ON_TIES["embedding alone"][:3])
+    state = {name: tensor for name, tensor in model.state_dict().items() if "lm_head" not in name}
+    assert_computes_the_same(merge_state(tmp_path, state), model)
+
+
+def test_a_whole_save_whose_tied_copies_differ(tmp_path):
+    state = tuned(tmp_path, *ON_TIES["embedding alone"][:3]).state_dict()
+    state["base_model.model.lm_head.weight"] = state["base_model.model.lm_head.weight"] + 1
+    torch.save(state, tmp_path / "live.pt")
+    flags = ["--merge-lora", "--adapter-config", tmp_path / "lora/adapter_config.json"]
+    assert "tie" in run("convert", tmp_path / "live.pt", tmp_path / "x", *flags, status=2).err
+
+
+@pytest.mark.parametrize("config", [{}, TIED])
+def test_a_whole_save_with_a_resized_vocabulary(tmp_path, config):
+    model = tuned(tmp_path, config=config, vocabulary=53)
+    assert_computes_the_same(merge_state(tmp_path, model.state_dict()), model)
+
+
+def test_a_whole_save_of_a_module_that_holds_the_model(tmp_path):
+    model = tuned(tmp_path)
+    torch.save(torch.nn.ModuleDict({"net": model}).state_dict(), tmp_path / "live.pt")
+    assert_computes_the_same(merge(tmp_path, "live.pt", "--adapter-config", tmp_path / "lora"), model)
+
+
+def test_a_broken_adapter_config_is_named(tmp_path):
+    tuned(tmp_path)
+    (tmp_path / "lora/adapter_config.json").write_text('{"r": 4,}')
+    message = run("convert", tmp_path / "lora", tmp_path / "out", "--merge-lora", status=2).err
+    assert "adapter_config.json: it is not a valid JSON" in message
+
+
+def test_a_whole_save_whose_one_adapter_has_another_name(tmp_path):
+    model = tuned(tmp_path, lora={"use_dora": True, "modules_to_save": ["lm_head"]})
+    state = {name.replace(".default", ".sft"): tensor for name, tensor in model.state_dict().items()}
+    assert_computes_the_same(merge_state(tmp_path, state), model)
+    torch.save(state | model.state_dict(), tmp_path / "two.pt")
+    flags = ["--merge-lora", "--adapter-config", tmp_path / "lora/adapter_config.json"]
+    assert "sft" in run("convert", tmp_path / "two.pt", tmp_path / "x", *flags, status=2).err
+
+
+@pytest.mark.parametrize("case", ["plain", "embeddings", "tokens", "transposed experts"])
+def test_a_wider_type_is_rounded_once(tmp_path, case):
+    model = copy.deepcopy(tuned(tmp_path, *LIKE_PEFT[case], dtype=torch.bfloat16)).float()
+    merged = merge(tmp_path, "lora", "--dtype", "fp32")
+    assert_computes_the_same(merged, model)
+    torch.testing.assert_close(merged.state_dict(), model.merge_and_unload().state_dict(), atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

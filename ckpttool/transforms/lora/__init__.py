@@ -8,8 +8,8 @@ from typing import Any
 
 from ...architectures.base_model import ADAPTER_CONFIG, adapter_settings, base_folder
 from ...architectures.catalogue import model_classes
-from ...architectures.loading import best_fit, fit
-from ...architectures.side_files import TOKENIZER_FILES, files_in, matches, with_files_beside
+from ...architectures.loading import best_fit
+from ...architectures.side_files import TOKENIZER_FILES, files_in, matches
 from ...architectures.translation import translate
 from ...checkpoint.checkpoint import Checkpoint, TrainerState
 from ...checkpoint.rearrange import drop_weights
@@ -17,9 +17,11 @@ from ...engine.location import Location, PathLike
 from ...errors import RefusedError, UsageError
 from ...quantization import dequantize
 from ...report import Report
+from ...tensors.build import file_of
 from ...text import pluralize, shorten
 from .. import Transform
-from .merging import Merger, in_adapters_names
+from .base import in_adapters_names, language_model_class, own_base
+from .merging import Merger
 from .parts import Parts, sort_parts
 from .settings import Settings, parse_settings
 
@@ -54,6 +56,11 @@ class MergeLora(Transform):
         if not any(".lora_" in name for name in adapter.weights):
             message = f"it holds no LoRA adapter; its names are like {shorten(adapter.weights, 2)}"
             raise UsageError(message, file=adapter.path, remedy="Leave out --merge-lora.")
+        config = config / ADAPTER_CONFIG if config and config.is_dir() else config
+        if not config and (file := adapter.files.get(ADAPTER_CONFIG)) is not None and not adapter_settings(adapter):
+            raise RefusedError(
+                "it is not a valid JSON object", file=file_of(file), remedy="Correct it, or pass --adapter-config."
+            )
         if not (stored := config.read_json() if config else adapter_settings(adapter)):
             message = f"it has no readable {ADAPTER_CONFIG}, which gives the adapter's scale (lora_alpha)"
             raise RefusedError(message, file=adapter.path, remedy="Pass that file as --adapter-config.")
@@ -73,9 +80,9 @@ class MergeLora(Transform):
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         parts = sort_parts(checkpoint, self.settings)
         if self.base is None:
-            base, parts = _own_base(checkpoint, parts, self.base_folder, report), parts._replace(shared={})
+            base, parts = own_base(checkpoint, parts, self.base_folder, report), parts._replace(shared={})
         else:
-            base = translate(replace(self.base, optimizers=[]), "hf", report, strict=False)
+            base = translate(replace(self.base, optimizers=[], replicas=[]), "hf", report, strict=False)
         base = in_adapters_names(dequantize(base, report), parts)
         merged = Merger(base, parts, self.settings, self.unrounded).merged()
         merged = _with_head(replace(merged, config=_config(base, merged, report)), base, self.settings, report)
@@ -88,7 +95,9 @@ class MergeLora(Transform):
         files = {name: data for name, data in base.files.items() if not matches(name, replaced)} | own
         files.pop(ADAPTER_CONFIG, None)
         model: dict[str, Any] = {key: getattr(merged, key) for key in ("weights", "ties", "config", "naming")}
-        return replace(checkpoint, **model, files=files, optimizers=[], trainer=TrainerState())
+        # Copies that the base's config ties must be equal.
+        replicas = [*checkpoint.replicas, *base.replicas]
+        return replace(checkpoint, **model, files=files, replicas=replicas, optimizers=[], trainer=TrainerState())
 
 
 def _with_config_file(adapter: Checkpoint, config: Location | None) -> Checkpoint:
@@ -102,18 +111,6 @@ def _with_config_file(adapter: Checkpoint, config: Location | None) -> Checkpoin
 def _holds_base(parts: Parts) -> bool:
     modules = {name.rpartition(".")[0] for name in parts.shared}
     return parts.is_live and all(module in modules for module, _ in parts.modules)
-
-
-def _own_base(checkpoint: Checkpoint, parts: Parts, folder: Location | None, report: Report) -> Checkpoint:
-    """The frozen weights of a save of the whole PEFT model, with the config of the model that it names."""
-    owners: dict[int, str] = {}
-    ties = {n: owner for n, t in parts.shared.items() if (owner := owners.setdefault(id(t), n)) != n}
-    base = Checkpoint({n: t for n, t in parts.shared.items() if n not in ties}, ties, path=checkpoint.path)
-    base.config = checkpoint.config
-    if "model_type" not in base.config and folder:
-        base.config = (folder / "config.json").read_json() | base.config
-        return with_files_beside(base, folder / "config.json", report)
-    return base
 
 
 def _config(base: Checkpoint, merged: Checkpoint, report: Report) -> dict[str, Any]:
@@ -142,7 +139,7 @@ def _with_head(merged: Checkpoint, base: Checkpoint, settings: Settings, report:
     classes = [m.name for m in model_classes(merged.config, any_class=True) if ending and m.name.endswith(ending)]
     heads = [name for name in added if settings.copies(name) and name.endswith("weight")]
     if not (classes and heads):
-        return _with_tied_head(merged)
+        return replace(merged, config=merged.config | language_model_class(merged))
     labels = range(merged.weights[min(heads, key=lambda name: merged.weights[name].numel)].shape[0])
     config = merged.config | {"architectures": classes[:1], "id2label": {str(n): f"LABEL_{n}" for n in labels}}
     config["label2id"] = {f"LABEL_{n}": n for n in labels}
@@ -152,14 +149,3 @@ def _with_head(merged: Checkpoint, base: Checkpoint, settings: Settings, report:
     if unused:
         report.add("dropped", f"{shorten(unused)}, which {classes[0]} does not use")
     return replace(drop_weights(merged, unused), config=config)
-
-
-def _with_tied_head(merged: Checkpoint) -> Checkpoint:
-    """A base that was saved without its tied head has gained the names of the language model that was trained."""
-    shapes = {name: tensor.shape for name, tensor in merged.with_aliases().items()}
-    own = best_fit(merged.config, shapes)
-    if own and not any(name in live for name, live in own.live.items()) and own.model.name.endswith("Model"):
-        for model in model_classes(merged.config, any_class=True):
-            if model.name.endswith(("ForCausalLM", "LMHeadModel")) and not fit(model, shapes).faults:
-                return replace(merged, config=merged.config | {"architectures": [model.name]})
-    return merged

@@ -3,17 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
 from ...tensors import dtypes
 from ...tensors.computed import Box, Kernel, computed, floats, held, reduce_blocks
 from ...tensors.elementwise import cast
+from ...tensors.shapes import round_up
 from ...tensors.source import Reader
 from ...tensors.tensor import Tensor, concat, stack
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+_TERMS = 256
+"""OpenBLAS cuts a longer sum in pieces."""
+
+
+def _product(left: Tensor, right: Tensor, box: Box) -> NDArray[Any]:
+    """Each element summed term by term, as torch does, so that it does not depend on the box.
+
+    BLAS sums in another order at the edges of its tiles: it keeps even and odd terms apart, and has other code for one
+    row or a few columns. So every other term is zero here, and both factors are padded.
+    """
+    import numpy as np
+
+    rows = np.zeros((max(box.shape[0], 2), 2 * left.shape[1]), np.float32)
+    rows[: box.shape[0], ::2] = held(left)[box.rows]
+    columns = _spaced_columns(right, box.columns.start, box.columns.stop)
+    product: NDArray[Any] = rows[:, :_TERMS] @ columns[:_TERMS]
+    for start in range(_TERMS, len(columns), _TERMS):
+        product += rows[:, start : start + _TERMS] @ columns[start : start + _TERMS]
+    return product[: box.shape[0], : box.shape[1]]
+
+
+@lru_cache(maxsize=4)
+def _spaced_columns(right: Tensor, start: int, stop: int) -> NDArray[Any]:
+    import numpy as np
+
+    columns = np.zeros((2 * right.shape[0], round_up(stop - start, 16)), np.float32)
+    columns[::2, : stop - start] = held(right)[:, start:stop]
+    return columns
 
 
 class _AddProduct(Kernel):
@@ -31,10 +62,7 @@ class _AddProduct(Kernel):
         from ...tensors.values import cast_into, decode
 
         weight, left, right = inputs
-        rows, columns = held(left)[box.rows], held(right)[:, box.columns]
-        # BLAS sums a product with one row or column in another order, which would make the result depend on the box.
-        rows, columns = (x.repeat(2, axis) if x.shape[axis] == 1 else x for axis, x in enumerate((rows, columns)))
-        delta: NDArray[Any] = (rows @ columns)[: box.shape[0], : box.shape[1]]
+        delta = _product(left, right, box)
         if self.scaling != 1:
             delta *= self.scaling
         if self.delta_type:

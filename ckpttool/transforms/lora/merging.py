@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from ...architectures.catalogue import model_classes
 from ...architectures.catalogue.entry import template_of
-from ...architectures.live_names import with_live_names
 from ...checkpoint.checkpoint import Checkpoint
-from ...checkpoint.rearrange import rename_weights
 from ...errors import RefusedError
 from ...tensors import dtypes
 from ...tensors.elementwise import cast, weighted_sum
 from ...tensors.tensor import Tensor
 from . import arithmetic
+from .base import CHECK_BASE
 from .parts import Parts
 from .settings import Settings
 
@@ -23,32 +22,6 @@ Result = TypeVar("Result")
 _CONV1D = (".c_attn", ".c_proj", ".c_fc", ".q_attn")
 _PARAMETERS = ("gate_up_proj", "up_proj", "down_proj", "weight")
 """The parameters of one module that `target_parameters` can name, in the order in which PEFT wraps them."""
-_CHECK_BASE = "Check that --base is the model that the adapter was trained on."
-
-
-def in_adapters_names(base: Checkpoint, parts: Parts) -> Checkpoint:
-    """An adapter has the names of the model in memory, under the release that trained it, and with its head."""
-    wanted = {module for module, _ in parts.modules}
-
-    def candidates() -> Iterator[Checkpoint]:
-        for version in (None, 5, 4):
-            named = with_live_names(base, version) if version else base
-            yield named
-            for prefix in {f"{model.entry['base']}." for model in model_classes(base.config)}:
-                if not any(name.startswith(prefix) for name in named.weights):
-                    yield rename_weights(named, prefix.__add__)
-                yield rename_weights(named, lambda name, prefix=prefix: name.removeprefix(prefix))  # type: ignore[misc]
-
-    for candidate in candidates():
-        if wanted <= {name.rpartition(".")[0] for name in candidate.with_aliases()}:
-            return candidate
-    absent = wanted - {name.rpartition(".")[0] for name in base.with_aliases()}
-    raise RefusedError(
-        "the adapter changes it, but the base has no such module",
-        file=base.path,
-        tensor=min(absent),
-        remedy=_CHECK_BASE,
-    )
 
 
 class Merger:
@@ -67,11 +40,9 @@ class Merger:
                 name, tokens = f"{module}.weight", self.settings.tokens(module)
                 # The head's entry repeats the embedding's.
                 if name not in owner_of or not any(f"{m}.weight" == owner_of[name] for m, _ in parts.modules):
-                    self._replace(
-                        name,
-                        self._fitting(name, arithmetic.with_rows, self.values[name], tokens, rows, name),
-                        tied=True,
-                    )
+                    weight = cast(self.values[name], dtypes.FLOAT32, name) if self.unrounded else self.values[name]
+                    weight = self._fitting(name, arithmetic.with_rows, weight, tokens, rows, name)
+                    self._replace(name, weight, tied=True)
         for name, tensor in parts.copies.items():
             self._replace(name, tensor, tied=self.settings.ensure_weight_tying)
         updates = [
@@ -92,7 +63,7 @@ class Merger:
         for module in (name.removesuffix(".weight") for name in self.values if name not in self.parts.copies):
             if module not in adapted and template_of(module) in templates and self.settings.must_adapt(module):
                 message = "the adapter's config targets it, but the adapter has nothing for it"
-                raise RefusedError(message, file=self.base.path, tensor=module, remedy=_CHECK_BASE)
+                raise RefusedError(message, file=self.base.path, tensor=module, remedy=CHECK_BASE)
 
     def _stays_tied(self, alias: str, owner: str) -> bool:
         if self.values[alias] is self.values[owner]:
@@ -109,7 +80,7 @@ class Merger:
         # A vocabulary may have been resized, and a classifier may have other labels.
         if old and (old.shape[1:] != tensor.shape[1:] or old.ndim != tensor.ndim):
             message = f"the adapter holds it with shape {list(tensor.shape)}, but the base with {list(old.shape)}"
-            raise RefusedError(message, file=self.base.path, tensor=name, remedy=_CHECK_BASE)
+            raise RefusedError(message, file=self.base.path, tensor=name, remedy=CHECK_BASE)
         like = old or next(iter(self.base.weights.values()))
         if tensor.dtype.is_float and like.dtype.is_float and not self.unrounded:
             tensor = cast(tensor, like.dtype, name)
@@ -122,7 +93,7 @@ class Merger:
             return function(*arguments)
         except (KeyError, ValueError) as error:
             why = f"{error.args[0]} is missing" if isinstance(error, KeyError) else error
-            raise RefusedError(f"the adapter does not fit: {why}", tensor=name, remedy=_CHECK_BASE) from None
+            raise RefusedError(f"the adapter does not fit: {why}", tensor=name, remedy=CHECK_BASE) from None
 
     def _adapt(self, module: str, depth: int, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         parameter = self._parameter(module, depth)
@@ -131,6 +102,9 @@ class Merger:
         is_embedding = "lora_embedding_A" in own
         a, b = (own[f"lora_embedding_{side}" if is_embedding else f"lora_{side}.weight"] for side in "AB")
         transposed = is_embedding or self._is_transposed(module, weight, a)
+        if self.unrounded and (parameter or is_embedding):
+            # For these, PEFT rounds the product to the weight's type before it adds it.
+            weight = cast(weight, dtypes.FLOAT32, name)
         if parameter and weight.ndim == 3:
             return {name: arithmetic.add_to_experts(weight, a, b, rank, scaling, name, transposed=transposed)}
         is_dora = self.settings.use_dora or "lora_magnitude_vector" in own
