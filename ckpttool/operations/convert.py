@@ -24,7 +24,7 @@ from ..tensors.tensor import Tensor
 from ..transforms import Transform, apply_transforms
 from ..transforms.casting import Cast, CastState, widens
 from ..transforms.loader_names import adapter_names, loader_names
-from ..transforms.naming import Unwrap, name_transforms
+from ..transforms.naming import HeldModel, Unwrap, name_transforms
 from ..transforms.parts import require_main_model
 from ..transforms.selection import OnlyModel, Select, WeightsOnly
 from ..transforms.target import AddModelFiles, FitToTarget, keeps_files
@@ -161,6 +161,8 @@ def convert(
         raise UsageError("--reset-optimizer is for an output with training state", remedy="Pass --with-state.")
     if changes := [*changes, *value_edits(set, target, state, target_path.name, options)]:
         steps += changes if state else [OnlyModel(), *changes]
+    if target.naming and not (state or rename or opened.adapter.is_model_folder):
+        steps.append(HeldModel())
     edits = len(steps)
     if dtype:
         steps.append(Cast(dtype, trains_masters=state and "masters" in target.keeps))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .. import registry
+from ..architectures.loading import best_fit, own_spelling
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
 from ..checkpoint.rearrange import drop_weights, rename_weights, unwrapped_names, wrapper_entries
@@ -25,6 +26,33 @@ class Unwrap(Transform):
             report.add("dropped", f"{shorten(entries)}, which belongs to the wrapper and not to the model")
         plain = unwrapped_names(checkpoint.with_aliases())
         return rename_weights(drop_weights(checkpoint, entries), plain.__getitem__)
+
+
+@dataclass(frozen=True)
+class HeldModel(Transform):
+    """A script's own module, such as Lightning's, may hold the config's model as an attribute, and nothing else."""
+
+    changes = "names"
+
+    def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
+        names, prefix = checkpoint.with_aliases(), ""
+        if checkpoint.naming or "model_type" not in checkpoint.config:
+            return checkpoint
+        while len(firsts := {name.removeprefix(prefix).partition(".")[:2] for name in names}) == 1 and min(firsts)[1]:
+            if _has_own_names(checkpoint, prefix):
+                break
+            prefix += "".join(firsts.pop())
+        if not (prefix and _has_own_names(checkpoint, prefix)):
+            return checkpoint
+        report.add("note", f"the names lose {prefix!r}, the attribute that holds the config's model")
+        return rename_weights(checkpoint, lambda name: name.removeprefix(prefix))
+
+
+def _has_own_names(checkpoint: Checkpoint, prefix: str) -> bool:
+    """Whether the names are, after the prefix, those of the config's class, and not ones that a loader must mend."""
+    shapes = {name.removeprefix(prefix): tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    fit = best_fit(checkpoint.config, shapes)
+    return fit is not None and not fit.faults and all(own_spelling(fit.model, name) == name for name in fit.live)
 
 
 @dataclass(frozen=True)
