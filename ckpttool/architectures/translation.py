@@ -195,10 +195,27 @@ def _apply_mappings(
             raise RefusedError(f"it must be fused with {shorten(absent)}, which is absent", tensor=present)
     placed = {source for move in moves for source in move.sources}
     unexpected = [] if keep_unexpected else [name for name in names if name not in placed]
-    if unexpected:
+    predicting = _prediction_layers(checkpoint, family) if from_hf and unexpected else ()
+    if spare := [name for name in unexpected if name.startswith(predicting)]:
+        layers = shorten(f"{prefix}*" for prefix in predicting)
+        report.add(
+            "dropped", f"{layers} ({len(spare)} tensors) for multi-token prediction, which transformers skips too"
+        )
+    if lost := [name for name in unexpected if not name.startswith(predicting)]:
         remedy = "If the model's results do not depend on them, leave them out with --exclude."
-        report.lose(f"the target has no place for {shorten(unexpected)} in a {family.model_type} model", remedy)
+        report.lose(f"the target has no place for {shorten(lost)} in a {family.model_type} model", remedy)
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in unexpected)])
+
+
+def _prediction_layers(checkpoint: Checkpoint, family: Family) -> tuple[str, ...]:
+    """The prefixes of the layers after the model's last that the config announces, unless they are being trained."""
+    spec, stem = family.spec, family.hf_name("mlp_output").partition("{layer}")[0]
+    count = checkpoint.config.get(spec.prediction_layers or "")
+    if type(count) is not int or checkpoint.optimizers:
+        return ()
+    first = dimensions(checkpoint)["num_hidden_layers"]
+    prefixes = (f"{stem}{first + number}." for number in range(min(count, len(checkpoint.weights))))
+    return tuple(prefix for prefix in prefixes if f"{prefix}{spec.prediction_input}" in checkpoint.weights)
 
 
 def with_vocabulary(

@@ -22,8 +22,20 @@ def config_file(config: object) -> Location | None:
 
 
 def saved_with_config(sources: Iterable[Checkpoint], file: Location | None) -> Iterator[Checkpoint]:
-    """The models whose weights were saved together with their config: the sources, and the one beside --config."""
-    yield from map(as_read, sources)
-    if file:
+    """The models whose weights were saved together with their config: the sources, and the one beside --config.
+
+    A quantized one also shows the names and shapes of its real values.
+    """
+    from ..quantization import real_values
+
+    def saved() -> Iterator[Checkpoint]:
+        yield from map(as_read, sources)
+        if file:
+            with suppress(CkptError):
+                yield open_sound(file.parent, metadata_only=True).checkpoint
+
+    for model in saved():
+        yield model
         with suppress(CkptError):
-            yield open_sound(file.parent, metadata_only=True).checkpoint
+            if (real := real_values(model)) is not model:
+                yield real

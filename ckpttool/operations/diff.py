@@ -239,9 +239,7 @@ def _in_common_names(a: Checkpoint, b: Checkpoint, outcome: Outcome) -> tuple[Ch
             return a, b
         known = {key: value for key, value in {**a.config, **b.config}.items() if key != "tie_word_embeddings"}
         a, b = _in_family_names(a, found[0], known, report), _in_family_names(b, found[1], known, report)
-        remarks.append(
-            f"compared in the Hugging Face names of {found[0].family.base}, without padding or derived buffers"
-        )
+        remarks.append("compared in Hugging Face's names, without padding or derived buffers")
     elif a.naming != b.naming and not same_names:
         try:
             a, b = (Translate("torch").apply(side, report) if side.naming else side for side in (a, b))

@@ -59,7 +59,7 @@ class QuantizeFp8(Transform):
             raise missing_fact("model_type", "for the config that says how the model is quantized")
         chosen, weights = _to_quantize(checkpoint, FP8_BLOCK[0]), dict[str, Tensor]()
         if not chosen:
-            message = f"none of its projections divides into blocks of {FP8_BLOCK[0]}, as transformers needs"
+            message = f"it has no projection (such as q_proj or fc1) that divides into blocks of {FP8_BLOCK[0]}"
             raise RefusedError(message, file=checkpoint.path, remedy="Leave out --quantize.")
         for name, weight in checkpoint.weights.items():
             names = [name, f"{name}_scale_inv"] if name in chosen else [name]

@@ -23,13 +23,13 @@ PIPELINE_INDEX, MODULE_LIST = "model_index.json", "modules.json"
 _OTHER_COPIES = (
     "diffusion_flax_model*",
     *("model.*.safetensors*", "pytorch_model*", "tf_model*", "flax_model*", "rust_model.ot", "consolidated*"),
-    *("*.gguf", "*.onnx*", "*.tflite", "onnx", "openvino", "coreml", "original"),
+    *("*.gguf", "*.onnx*", "*.tflite", "onnx", "openvino", "coreml", "metal", "original"),
 )
 """The same weights for other runtimes, which a cast or a rename would leave stale."""
 _TRAINING_STATE = (
     *("optimizer*", "scheduler*.pt", "scheduler*.bin", "scaler.pt", "rng_state*", "random_states_*", "sampler*.bin"),
     *("trainer_state.json", "training_args.bin", "custom_checkpoint_*", "dl_state_dict*", "*checkpoint-*"),
-    *("global_step*", "latest", "latest_universal", "zero_to_fp32.py"),
+    *("global_step*", "latest", "latest_universal", "zero_to_fp32.py", "zero_to_torch.py"),
 )
 _NOT_CARRIED = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *_OTHER_COPIES, *_TRAINING_STATE, *LOGS)
 _MAX_FILES = 1000

@@ -124,6 +124,15 @@ def test_a_layer_for_multi_token_prediction_never_becomes_a_layer_of_the_model(t
     assert ckpttool.open(tmp_path / "run").native["megatron"]["args"]["num_layers"] == 2
 
 
+def test_a_published_layer_for_multi_token_prediction_is_left_behind(tmp_path):
+    model = ckpttool.open(saved(tmp_path, "deepseek_v3"))
+    model.weights |= {n.replace("layers.1.", "layers.2."): w for n, w in model.weights.items() if "layers.1." in n}
+    model.weights["model.layers.2.eh_proj.weight"] = model.weights["lm_head.weight"]
+    result = ckpttool.convert(model, tmp_path / "run", to="megatron", sync=False)
+    assert any(kind == "dropped" and "model.layers.2.*" in text for kind, text in result.report)
+    assert ckpttool.open(tmp_path / "run").native["megatron"]["args"]["num_layers"] == 2
+
+
 def test_a_lost_expert_is_not_stacked_over(tmp_path):
     with pytest.raises(ckpttool.RefusedError, match=r"local_experts\.1\.linear_fc2\.weight"):
         ckpttool.convert(

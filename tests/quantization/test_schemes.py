@@ -177,6 +177,20 @@ def test_fp8_names_what_it_leaves(tmp_path):
     assert "blocks of 128" in run("convert", saved(tmp_path / "odd"), tmp_path / "x", "--quantize", "fp8", status=2).err
 
 
+@pytest.mark.oracle
+def test_a_quantized_model_with_code_of_its_own(tmp_path):
+    saved(tmp_path / "model", **BLOCKS)
+    run("convert", tmp_path / "model", tmp_path / "fp8", "--quantize", "fp8")
+    config = json.loads((file := tmp_path / "fp8/config.json").read_text())
+    file.write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "modeling_own.Own"}}))
+    for name in ("modeling_own.py", "zero_to_torch.py"):
+        (tmp_path / "fp8" / name).write_text("pass")
+    run("convert", tmp_path / "fp8", tmp_path / "plain", "--dequantize")
+    run("diff", tmp_path / "fp8", tmp_path / "plain")
+    assert [file.name for file in (tmp_path / "plain").glob("*.py")] == ["modeling_own.py"]
+    run("convert", tmp_path / "fp8", tmp_path / "cut", "--dequantize", "--exclude", f"{Q}.*", status=2)
+
+
 def test_short_edge_blocks_take_their_size_from_the_config():
     codes, scales = np.full((192, 128), 0x38, np.uint8).view(dtypes.parse("fp8").numpy()), np.float32([[2], [3]])
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -111,6 +111,8 @@ class Spec(Table):
     needs_biases: bool = False
     lends_names: bool = True
     prediction_layers: str | None = None
+    prediction_input: str | None = None
+    """A tensor that only such a layer has."""
     config: Config = field(default_factory=Config)
     supports: Mapping[str, Sequence[Any]] = {}
     namings: Mapping[str, Naming] = {}
