@@ -114,6 +114,8 @@ class Format:
     """When a written checkpoint includes training state."""
     keeps: Sequence[Part] = ("optimizer",)
     """What it can store. The core reports the rest as dropped, or refuses where that is a loss."""
+    weight_dtypes: Sequence[str] = ()
+    """The names of the only types that its weights can have, if there are just a few."""
     native_keys: Sequence[str] = ()
     """The keys of `Checkpoint.native` that it writes back, besides its own name."""
     axes: Sequence[str] = ()

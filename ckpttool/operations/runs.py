@@ -239,7 +239,7 @@ def latest(
         if on_skip:
             on_skip(str(save.path), fault)
     if default is not _NO_DEFAULT and not (len(saves) == 1 and saves[0].problem):
-        remedy = "To start afresh, move them away; `ckpttool list` says what is wrong with each."
+        remedy = "To start afresh, move them away; `ckpttool list RUN` says what is wrong with each."
         raise DamagedError("all of its checkpoints are broken", file=run.folder, remedy=remedy)
     return None if default is _NO_DEFAULT else default
 
@@ -251,5 +251,5 @@ def _warn_of_divergence(run: Run, saves: list[Save], resources: Resources) -> No
     marks = divergences(chosen, [run.vitals(save, resources, sampled=True) for save in chosen]) if saves[1:] else {}
     if mark := marks.get(len(chosen) - 1):
         warnings.warn(
-            f"{saves[-1].path} may have diverged: {mark[1]}. `ckpttool list --stats` shows where", stacklevel=3
+            f"{saves[-1].path} may have diverged: {mark[1]}. `ckpttool list RUN --stats` shows where", stacklevel=3
         )

@@ -27,7 +27,9 @@ def default_target(opened: Opened, destination: Location, layout: Layout | None,
             return next(a for a in registry.formats().values() if a.is_model_folder and a.state == "never")
         writable = ", ".join(name for name, adapter in registry.formats().items() if adapter.can_write)
         raise UsageError(
-            "its name does not say which format to write", file=destination, remedy=f"Pass --to: {writable}."
+            "its name does not say which format to write",
+            file=destination,
+            remedy=f"Pass --to with one of: {writable}.",
         )
     own = set(opened.adapter.axes)
     beyond_data_parallel = any(degree > 1 for axis, degree in layout.known().items() if axis != "dp")
@@ -70,7 +72,8 @@ def layout_to_write(opened: Opened, target: Format, asked: Layout | None) -> Lay
         if axis not in target.axes and degree != lowest:
             able = [adapter.name for adapter in registry.formats().values() if axis in adapter.axes]
             raise RefusedError(
-                f"{target.name} cannot be written with --{axis} {degree}", remedy=f"Pass --to: {', '.join(able)}."
+                f"{target.name} cannot be written with --{axis} {degree}",
+                remedy=f"Pass --to with one of: {', '.join(able)}.",
             )
     kept = opened.checkpoint.layout.known() if asked is not None or target is opened.adapter else {}
     if target is not opened.adapter:

@@ -45,7 +45,7 @@ SCHEDULE_PACE = Rule(
     "accelerate-schedule-pace",
     "warning",
     "On the expected number of processes, the learning rate would follow another schedule.",
-    "`ckpttool reshard --dp` scales the scheduler; the script must multiply its lengths by num_processes.",
+    "`ckpttool reshard SRC DST --dp N` scales the scheduler; the script must multiply its lengths by num_processes.",
 )
 
 

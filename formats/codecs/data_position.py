@@ -89,7 +89,7 @@ class Batching(NamedTuple):
     def advice(self, flag: str, trainer: TrainerState) -> str:
         """The micro-batch size to resume with. The framework accepts a wrong one silently."""
         count = self.accumulation * self.dp
-        size = trainer.batch_size // count if trainer.batch_size else f"the global batch divided by {count}"
+        size = trainer.batch_size // count if trainer.batch_size else f"1/{count} of the global batch"
         change = f" (the source's divided by {self.shrink})" if self.shrink > 1 else ""
         premise = f"the data position holds for the same global batch with grad_accum {self.accumulation}"
         return f"{premise}: resume with {flag} set to {size}{change}"

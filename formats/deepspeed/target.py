@@ -139,7 +139,10 @@ class Target:
             if self.universal or asked == 3:
                 what = "a universal checkpoint" if self.universal else "ZeRO stage 3"
                 message = f"{what} keeps its weights with the optimizer's state, and there is no optimizer"
-                raise RefusedError(message, remedy="Pass --to deepspeed --zero 0, or --to hf.")
+                raise RefusedError(
+                    message,
+                    remedy="Pass --to deepspeed --zero 0, or export the model with `ckpttool convert SRC DST --to hf`.",
+                )
             self.request.report.add("note", "there is no optimizer: load with load_module_only=True, at stage 0 to 2")
             return 0
         if stage is None or (self.universal and not stage):
@@ -284,7 +287,10 @@ class Target:
         if not has_experts and (self.expert_ranks > 1 or any(map(NUMBERED.fullmatch, self.checkpoint.weights))):
             raise RefusedError(
                 "experts' files can be written only for a source that DeepSpeed's MoE layers or AutoEP saved",
-                remedy="Leave out --ep, or pass --to hf or --to torch and let DeepSpeed divide that.",
+                remedy=(
+                    "Leave out --ep, or let DeepSpeed divide the whole model that `ckpttool convert SRC DST --to "
+                    "torch` writes."
+                ),
             )
         if self.tensor_ranks > 1 and (has_experts or self.is_pipeline):
             raise RefusedError("a pipeline or an MoE model cannot be written with AutoTP", remedy="Pass --tp 1.")

@@ -129,9 +129,11 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
 def _remedy(fit: Fit, config: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> str:
     if (other := best_fit(config, shapes, any_class=True)) and not other.faults:
         return f"They fit {other.model.name}: pass --set 'architectures=[\"{other.model.name}\"]'."
+    if "v_head.weight" in fit.unexpected and fit.missing:
+        return "If it is a DeepSpeed-Chat reward model, pass --names sequence-classification."
     if fit.unexpected and not (fit.missing or fit.mismatched):
         return "Check the config. If the model's results do not depend on those tensors, leave them out with --exclude."
-    return "Check that the config is this model's, and --rename tensors that only have other names."
+    return "Check that the config is this model's, and if tensors only have other names, change those with --rename."
 
 
 def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> bool:

@@ -121,7 +121,9 @@ def _weights(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
     elif has_unknown_fusion(LiveNames(checkpoint).to_live(checkpoint), checkpoint.optimizers):
         message = "the optimizer's experts are fused and the saved ones are not, so a resume skips them"
         rewrite = (
-            "" if "model_type" in checkpoint.config else f" Or give `ckpttool convert --to hf-trainer` {GIVE_TYPE}."
+            ""
+            if "model_type" in checkpoint.config
+            else f" Or give `ckpttool convert SRC DST --to hf-trainer` {GIVE_TYPE}."
         )
         yield NOT_LOADED.finding(message, file=folder, remedy=FROM_PRETRAINED + rewrite)
 

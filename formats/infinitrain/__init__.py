@@ -59,6 +59,7 @@ class InfiniTrain(Format):
     name = "infinitrain"
     summary = "an InfiniTrain step folder of GPT-2 or Llama, for any DP, TP, PP and ZeRO"
     keeps = ("optimizer", "scheduler")
+    weight_dtypes = ("float32",)
     axes = ("dp", "tp", "pp", "vpp", "zero")
     naming = "llmc"
     options = (

@@ -23,7 +23,7 @@ from ckpttool.adapter import (
 from ..llmc.transformer import infer_model
 from .sharding import causal_mask, key_prefix
 
-_REWRITE = "`ckpttool reshard` writes a copy that resumes."
+_REWRITE = "`ckpttool reshard SRC DST` writes a copy that resumes."
 
 HEAD_LOST = Rule(
     "head-lost",

@@ -26,7 +26,7 @@ SAMPLE_STRIDE = Rule(
     "lbann-sample-stride",
     "warning",
     "The stored sample stride is not the number of ranks, so ranks would read overlapping or incomplete samples.",
-    "Look for missing rank folders; if none is missing, `ckpttool reshard --dp N` sets the stride. "
+    "Look for missing rank folders; if none is missing, `ckpttool reshard SRC DST --dp N` sets the stride. "
     "For a Distconv run, pass --assume io_partitions=N.",
 )
 ADAM_POWERS = Rule(

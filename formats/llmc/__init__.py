@@ -60,6 +60,7 @@ def done_name(step: int) -> str:
 class LlmC(Format):
     name = "llmc"
     summary = "llm.c's GPT-2 and Llama .bin files, and its trainer's per-rank state"
+    weight_dtypes = ("float32", "bfloat16")
     axes = ("dp", "zero")
     naming = "llmc"
     options = (

@@ -63,7 +63,7 @@ def _shuffling_loaders(old: SourceRanks, ranks: int, report: Report) -> list[Loa
     if ranks != len(old):
         report.add(
             "assumed",
-            f"the run will resume with the source's batch size (-b) times {Fraction(len(old), ranks)}; with shuffled "
+            f"the run will resume with the source's -b times {Fraction(len(old), ranks)}; with shuffled "
             "data llm.c stops on any "
             "other; --llmc-unshuffled lifts that",
         )

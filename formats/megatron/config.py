@@ -144,7 +144,9 @@ def _unmet(table: Naming, values: Mapping[str, Any]) -> Iterator[str]:
 def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     """For a model from another framework: its args, under Megatron-LM's names."""
     if (found := recognise(checkpoint)) is None:
-        raise UnsupportedError("args can be derived only for a model of a known family, and it has none")
+        raise UnsupportedError(
+            "Megatron's args can be derived only for a known model type, and this model's is not known"
+        )
     family, config, names = found.family, dict(checkpoint.config), checkpoint.weights
     table, settings = family.namings[NAMING], {**model_settings(config, family), **dimensions(checkpoint)}
     lost, scaling = unsupported_settings(config, family, NAMING), rope_scaling(settings) or {}
@@ -174,7 +176,11 @@ def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if args.get("bias_gelu_fusion"):
         report.add("note", "GPT-2's approximate GELU needs Megatron's default bias-GELU fusion; do not turn it off")
     if not (tokenizer := checkpoint.facts.get("tokenizer_type")):
-        report.add("note", "args name no tokenizer; with --vocab-file Megatron wants --assume tokenizer_type=ITS_NAME")
+        report.add(
+            "note",
+            "the stored args name no tokenizer; if the run uses --vocab-file, convert with --assume "
+            "tokenizer_type=ITS_NAME",
+        )
     return {**args, "tokenizer_type": tokenizer, CONFIG_ARG: _without(config, lost, family)}
 
 

@@ -113,7 +113,9 @@ def save(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = Non
         if tensor.dtype.name not in _CODES or name in header:
             problem = "reserves this name" if name in header else f"has no {tensor.dtype}"
             raise RefusedError(
-                f"safetensors {problem}", tensor=name, remedy="Leave it out with --exclude, or write torch or raw."
+                f"safetensors {problem}",
+                tensor=name,
+                remedy="Leave it out with --exclude, or pass --to torch or --to raw.",
             )
         code = _CODES[tensor.dtype.name]
         header[name] = _Entry(
@@ -130,6 +132,7 @@ def save(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = Non
     text += b" " * (-(8 + len(text)) % (4096 if offset > 1 << 24 else 8))
     if len(text) > _MAX_HEADER_BYTES:
         raise RefusedError(
-            f"the header would have {len(text):,} bytes, more than safetensors allows", remedy="Write raw or hdf5."
+            f"the header would have {len(text):,} bytes, more than safetensors allows",
+            remedy="Pass --to raw or --to hdf5.",
         )
     return [len(text).to_bytes(8, "little") + text, *(tensors[name] for name in order)]

@@ -48,12 +48,12 @@ class Run(NamedTuple):
 
 
 def run(*arguments, status=0):
-    """Run the command in this process, and check its exit status."""
+    """Run the command in this process, and check its exit status unless that is None."""
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as exit_:
         cli([str(argument) for argument in arguments], prog_name="ckpttool")
     result = Run(exit_.value.code or 0, out.getvalue(), err.getvalue())
-    assert result.status == status, result.text
+    assert status in (None, result.status), result.text
     assert "a bug in ckpttool" not in result.err, result.err
     return result
 

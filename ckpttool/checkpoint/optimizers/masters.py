@@ -26,7 +26,7 @@ MASTER_MISMATCH = Rule(
     "error",
     "A weight is not its master copy rounded up or down.",
     "Resuming replaces the weights by the masters. Use an earlier checkpoint, or keep the weights alone with "
-    "`ckpttool convert --weights-only`.",
+    "`ckpttool convert SRC DST --weights-only`.",
 )
 
 

@@ -75,9 +75,9 @@ def expectation_findings(opened: Opened, expect: Mapping[str, Any], given: str) 
         remedy = f"Run `ckpttool convert {source} OUT --to {expect['format']}`."
         yield _failure(checkpoint, f"its format is {checkpoint.format}, not {expect['format']}", remedy)
     if "dtype" in expect:
-        yield from _dtype(checkpoint, expect["dtype"], source)
+        yield from _dtype(opened, expect["dtype"], source)
     if "optimizer" in expect:
-        yield from _optimizer(checkpoint, expect["optimizer"], source)
+        yield from _optimizer(opened, expect["optimizer"], source)
     yield from _degrees(opened, {axis: expect[axis] for axis in Layout._fields if axis in expect}, source)
     if "dp" in expect:
         yield from opened.adapter.rank_state_findings(checkpoint, expect["dp"])
@@ -95,21 +95,30 @@ def _step(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
         yield _failure(checkpoint, message if found is None else f"it is at step {found}, not {step}", remedy)
 
 
-def _dtype(checkpoint: Checkpoint, dtype: dtypes.DType, source: str) -> Iterator[Finding]:
+def _dtype(opened: Opened, dtype: dtypes.DType, source: str) -> Iterator[Finding]:
     """The dtype of most elements counts, since norms and buffers often stay wider."""
-    elements: Counter[dtypes.DType] = Counter()
+    checkpoint, adapter, elements = opened.checkpoint, opened.adapter, Counter[dtypes.DType]()
     for tensor in checkpoint.weights.values():
         elements[tensor.dtype] += tensor.numel if tensor.dtype.is_float or not dtype.is_float else 0
     if not elements:
         yield rules.EXPECT_UNKNOWN.finding("it has no weights, and so no dtype", file=checkpoint.path)
     elif (found := elements.most_common(1)[0][0]) != dtype:
         message = f"the weights are {found}, not {dtype}; a loader casts them silently, or aborts"
-        yield _failure(checkpoint, message, f"Run `ckpttool convert {source} OUT --dtype {dtype}`.")
+        if adapter.can_write and not adapter.takes_template and dtype.name in (adapter.weight_dtypes or [dtype.name]):
+            state = " --with-state" * (checkpoint.has_state and adapter.state == "on request")
+            remedy = f"Run `ckpttool convert {source} OUT --to {adapter.name}{state} --dtype {dtype}`."
+        else:
+            remedy = (
+                f"{adapter.name} cannot be written in {dtype}. `ckpttool convert {source} OUT --to safetensors "
+                f"--dtype {dtype}` exports the weights."
+            )
+        yield _failure(checkpoint, message, remedy)
 
 
-def _optimizer(checkpoint: Checkpoint, kind: str, source: str) -> Iterator[Finding]:
+def _optimizer(opened: Opened, kind: str, source: str) -> Iterator[Finding]:
+    checkpoint, to = opened.checkpoint, "" if opened.adapter.is_model_folder else " --to safetensors"
     kinds = [optimizer.kind for optimizer in checkpoint.optimizers]
-    drop = f"`ckpttool convert {source} OUT --weights-only` leaves its state behind."
+    drop = f"`ckpttool convert {source} OUT{to} --weights-only` writes the model without it."
     if kind in _ABSENT:
         if kinds:
             yield _failure(checkpoint, "it has an optimizer, but none was expected", drop)

@@ -9,13 +9,17 @@ from ...checkpoint.optimizers import masters
 from ...faults import COPY_AGAIN, USE_EARLIER
 from ...findings import Finding, Rule
 
-_MIXED = "The optimizer state belongs to other parameters or was damaged. Use an earlier checkpoint."
+_NEW_OPTIMIZER = (
+    "Use an earlier checkpoint, or start a new optimizer with `ckpttool convert SRC DST --reset-optimizer`."
+)
+_FOREIGN = "The optimizer state belongs to other parameters or was damaged."
+_MIXED = f"{_FOREIGN} {_NEW_OPTIMIZER}"
 
 NON_FINITE = Rule(
     "non-finite", "error", "A tensor or a learning rate is NaN or Inf. A mask may hold -inf.", USE_EARLIER
 )
 NEGATIVE_MOMENT = Rule(
-    "negative-moment", "error", "A running sum of squares is negative, so the next update gives NaN.", USE_EARLIER
+    "negative-moment", "error", "A running sum of squares is negative, so the next update gives NaN.", _NEW_OPTIMIZER
 )
 ADAM_BOUND = Rule("adam-bound", "error", "A first moment is larger than its second moment and the betas allow.", _MIXED)
 ADAM_BOUND_LIKELY = Rule(
@@ -33,7 +37,7 @@ ZERO_TENSOR = Rule(
 ZEROED_RANGE = Rule(
     "zeroed-range",
     "warning",
-    "A dense weight has a run of zeros that ignores its rows, as a lost write does.",
+    "A dense weight has a run of zeros that starts or ends inside a row, as a lost write leaves.",
     COPY_AGAIN,
 )
 ZERO_MOMENTS = Rule(
@@ -70,14 +74,13 @@ WRAPPER_PREFIX = Rule(
     "wrapper-prefix",
     "error",
     "The names have a wrapper's prefix, such as `module.`, that the loader does not expect.",
-    "The loader would match none of them. Save the unwrapped model, or remove the prefix with "
-    "`ckpttool convert --rename`.",
+    "The loader would match none of them. `ckpttool convert SRC DST --unwrap` removes the prefix.",
 )
 WRAPPER_CLASS = Rule(
     "wrapper-class",
     "warning",
     "The config names a class that wrapped the model in training, which servers such as vLLM do not know.",
-    "`ckpttool convert --to hf` writes the model's own class.",
+    "`ckpttool convert SRC DST --to hf` writes the model's own class.",
     mendable=True,
 )
 TOKENIZER_BROKEN = Rule(
@@ -90,14 +93,14 @@ TOKENIZER_TOO_LARGE = Rule(
     "tokenizer-too-large",
     "error",
     "The tokenizer has ids that the embedding has no row for, so the model fails on those tokens.",
-    "Use the tokenizer that the model was trained with, or resize the embedding.",
+    "Use the tokenizer that the model was trained with, or add rows with `ckpttool convert SRC DST --resize-vocab N`.",
     whole=True,
 )
 TIE_BROKEN = Rule(
     "tie-broken",
     "error",
     "The config ties two weights that differ.",
-    "If they were trained apart, set tie_word_embeddings to false.",
+    "If they were trained apart, run `ckpttool convert SRC DST --set tie_word_embeddings=false`.",
 )
 
 STEP_DOUBTFUL = Rule(
@@ -131,7 +134,9 @@ SCHEDULER_MISSING = Rule(
     "The schedule starts again, warm-up included, unless the script sets its step.",
 )
 SLOT_MISSING = Rule("slot-missing", "error", "Optimizer state that must exist is absent.", USE_EARLIER)
-SLOT_SHAPE = Rule("slot-shape", "error", "An optimizer slot does not have its parameter's shape.", _MIXED)
+SLOT_SHAPE = Rule(
+    "slot-shape", "error", "An optimizer slot does not have its parameter's shape.", f"{_FOREIGN} {USE_EARLIER}"
+)
 NO_HISTORY = Rule(
     "no-history",
     "warning",
@@ -171,7 +176,7 @@ UNSEALED_FILE = Rule(
     "unsealed-file",
     "warning",
     "A file was added after sealing.",
-    "Remove it, or seal again with `ckpttool seal --force`.",
+    "Remove it, or seal again with `ckpttool seal SRC --force`.",
 )
 NOT_CHECKED = Rule("not-checked", "error", "One of several paths could not be validated at all; the exit status is 2.")
 

@@ -114,7 +114,8 @@ def _with_tie(checkpoint: Checkpoint, value: Any, report: Report) -> Edited:
     if checkpoint.config.get(TIE) is False and not any(map(_HEAD.search, checkpoint.ties)):
         return Edited(checkpoint, False)
     effects = "so the head is a copy of the embedding" + ", in any optimizer state too" * bool(checkpoint.optimizers)
-    return Edited(_Untie().apply(checkpoint, report), True, effects)
+    untied = _Untie().apply(checkpoint, report)
+    return Edited(untied, True, effects if untied.ties != checkpoint.ties else "so the stored head is used")
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class _Untie(ModelEdit):
         before, after = ({frozenset(pair) for pair in config_ties(c, names).items()} for c in (old, config))
         pairs = {alias: owner for alias, owner in ties.items() if frozenset((alias, owner)) in before - after}
         pairs = pairs or {alias: owner for alias, owner in ties.items() if _HEAD.search(alias) or _HEAD.search(owner)}
-        if not pairs:
+        if not (pairs or any(pair <= checkpoint.weights.keys() for pair in before - after)):
             message = f"{TIE} cannot be set: no tensor is known to be a tied head"
             raise RefusedError(message, file=checkpoint.path, remedy="Pass --config with the model's config.json.")
         result = replace(
@@ -139,7 +140,8 @@ class _Untie(ModelEdit):
             ties={alias: owner for alias, owner in ties.items() if alias not in pairs},
             config=config,
         )
-        result.optimizers = [_with_copies(optimizer, pairs, result, report) for optimizer in checkpoint.optimizers]
+        if pairs:
+            result.optimizers = [_with_copies(optimizer, pairs, result, report) for optimizer in checkpoint.optimizers]
         return result
 
 
