@@ -43,7 +43,7 @@ RAW_OPTIMIZER = Rule(
     "dcp-raw-optimizer",
     "note",
     "The optimizer is stored by index, and dcp.load fills no moments into a fresh optimizer's state_dict().",
-    "Convert it with --to dcp --optimizer-keys names, and load it with get_state_dict.",
+    "Run `ckpttool convert SRC DST --to dcp --optimizer-keys names`, and load that with get_state_dict.",
 )
 UNINDEXED_FILE = Rule(
     "dcp-stray-file", "warning", "A data file is not in the index, so it is left from another save.", "Remove it."

@@ -14,7 +14,8 @@ CANNOT_TRAIN = Rule(
     "lbann-cannot-train",
     "warning",
     "The model has sharded weights or empty blocks with filler, on which LBANN's own loader fails.",
-    "Write the weights with --weights-only --to lbann, and start from them with the load_model callback.",
+    "Write the weights with `ckpttool convert SRC DST --to lbann --weights-only`, and start from them with the "
+    "load_model callback.",
 )
 STATE_MISSING = Rule(
     "lbann-state-missing",

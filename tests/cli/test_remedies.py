@@ -73,7 +73,9 @@ def test_every_flag_and_command_in_a_message_exists():
         allowed = {*options(), *OF_OTHER_PROGRAMS.get(str(path.parent), "").split()}
         flags = re.findall(FLAG + r"(?![\w{-])", message)
         wrong += [(str(path), flag) for flag in flags if flag not in allowed]
-        wrong += [(str(path), name) for name in re.findall(r"--to ([a-z0-9-]+)", message) if not is_format(name)]
+        wrong += [
+            (str(path), name) for name in re.findall(r"--to (?!with )([a-z0-9-]+)", message) if not is_format(name)
+        ]
         for command, rest in re.findall(r"`ckpttool (\w+)([^`]*)`", message):
             known = options(command) if command in cli.list_commands(None) else None
             if known is None or set(re.findall(FLAG, rest)) - set(known):
@@ -84,7 +86,7 @@ def test_every_flag_and_command_in_a_message_exists():
 
 
 def is_format(name):
-    return name == "with" or (name in registry.formats() and registry.get(name).can_write)
+    return name in registry.formats() and registry.get(name).can_write
 
 
 def commands_in(text, source, folder, **values):
@@ -137,15 +139,14 @@ def attempt(*arguments):
     return run(*arguments, "--no-sync", status=None)
 
 
-def require_resolved(code, source, folder, *flags, **values):
+def require_resolved(code, source, folder, **values):
     """Run each command in the finding's remedy, and validate what it wrote."""
-    expect = dict(flag.split("=") for flag in flags)
-    found = [f for f in ckpttool.validate(source, expect=expect).findings if f.code == code]
+    found = [f for f in ckpttool.validate(source).findings if f.code == code]
     commands = list(commands_in(found[0].remedy, source, folder, **values))
     assert commands, found[0].remedy
     for command, out in commands:
         run(*command)
-        after = ckpttool.validate(out, expect=expect)
+        after = ckpttool.validate(out)
         assert after.ok, after.findings
         assert code not in {finding.code for finding in after.findings}
 
@@ -218,6 +219,16 @@ def test_a_damaged_optimizer(tmp_path, code, slot, change):
     slots[slot] = from_numpy(change(np.frombuffer(slots[slot].tobytes(), np.float32).reshape(slots[slot].shape)))
     ckpttool.convert(checkpoint, tmp_path / "run.pt", sync=False)
     require_resolved(code, tmp_path / "run.pt", tmp_path)
+
+
+def test_weights_that_lbann_cannot_train_on_from(tmp_path):
+    require_resolved("lbann-cannot-train", FIXTURES / "lbann/distributed_4r_adagrad_sharded_emptyblocks", tmp_path)
+
+
+def test_an_optimizer_that_dcp_stores_by_index(tmp_path):
+    source = synthetic.written(tmp_path / "run.pt", width=16, layers=1, with_optimizer=True)
+    run("convert", source, tmp_path / "dcp", "--to", "dcp", "--optimizer-keys", "indices")
+    require_resolved("dcp-raw-optimizer", tmp_path / "dcp", tmp_path)
 
 
 def test_a_file_added_after_sealing(tmp_path):

@@ -42,7 +42,7 @@ def test_infinitrain(case, facts):
     assert result["ok"]
     assert result["losses"] == pytest.approx(read(folder / "run.json")["losses"][3:], abs=FP32)
     assert [step["loss"] for step in result["reloaded_steps"]] == result["losses"][2:]
-    assert not any("flat form" in entry["message"] for entry in result["report"])
+    assert not any("is one safetensors file" in entry["message"] for entry in result["report"])
 
 
 @pytest.mark.parametrize("case", ["zero2_gpt2_fp32_dp4", "zero3_llama_fp32_dp2", "zero1_gpt2_bf16_dp2"])
