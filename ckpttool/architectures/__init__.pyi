@@ -53,6 +53,7 @@ from .side_files import files_in as files_in
 from .ties import config_ties as config_ties
 from .ties import implied_ties as implied_ties
 from .translation import naming_moves as naming_moves
+from .translation import prediction_layers as prediction_layers
 from .translation import tie as tie
 from .translation import translate as translate
 from .translation import with_vocabulary as with_vocabulary

@@ -28,3 +28,9 @@ def scale_names(checkpoint: Checkpoint) -> list[str]:
     """In a quantized model, every scale, including those of activations and caches."""
     names = checkpoint.weights if quantized_sets(checkpoint) else ()
     return [name for name in names if name.endswith(("_scale", "_scale_inv"))]
+
+
+def has_plain_weights(checkpoint: Checkpoint) -> bool:
+    """Whether no tensor has a type that codes are stored in. Buffers are masks or 64-bit counts."""
+    types = {tensor.dtype for tensor in checkpoint.weights.values()}
+    return all(each.kind == "bool" or each.itemsize > (1 if each.is_float else 4) for each in types)

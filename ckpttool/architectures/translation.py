@@ -195,7 +195,7 @@ def _apply_mappings(
             raise RefusedError(f"it must be fused with {shorten(absent)}, which is absent", tensor=present)
     placed = {source for move in moves for source in move.sources}
     unexpected = [] if keep_unexpected else [name for name in names if name not in placed]
-    predicting = _prediction_layers(checkpoint, family) if from_hf and unexpected else ()
+    predicting = prediction_layers(checkpoint) if from_hf and unexpected else ()
     if spare := [name for name in unexpected if name.startswith(predicting)]:
         layers = shorten(f"{prefix}*" for prefix in predicting)
         report.add(
@@ -207,9 +207,11 @@ def _apply_mappings(
     return rearrange(checkpoint, [*moves, *(Move([name], []) for name in unexpected)])
 
 
-def _prediction_layers(checkpoint: Checkpoint, family: Family) -> tuple[str, ...]:
+def prediction_layers(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The prefixes of the layers after the model's last that the config announces, unless they are being trained."""
-    spec, stem = family.spec, family.hf_name("mlp_output").partition("{layer}")[0]
+    if (found := recognise(checkpoint)) is None:
+        return ()
+    spec, stem = found.family.spec, found.family.hf_name("mlp_output").partition("{layer}")[0]
     count = checkpoint.config.get(spec.prediction_layers or "")
     if type(count) is not int or checkpoint.optimizers:
         return ()

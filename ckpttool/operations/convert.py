@@ -161,7 +161,8 @@ def convert(
         raise UsageError("--reset-optimizer is for an output with training state", remedy="Pass --with-state.")
     if changes := [*changes, *value_edits(set, target, state, target_path.name, options)]:
         steps += changes if state else [OnlyModel(), *changes]
-    if target.naming and not (state or rename or opened.adapter.is_model_folder):
+    is_for_the_script = state or target.is_container or target.loads == "live" or target.name == opened.adapter.name
+    if not (is_for_the_script or rename or opened.adapter.is_model_folder):
         steps.append(HeldModel())
     edits = len(steps)
     if dtype:

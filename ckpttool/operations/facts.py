@@ -108,13 +108,17 @@ def as_read(checkpoint: Checkpoint) -> Checkpoint:
 
 def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
     from ..architectures.config import with_facts
+    from ..architectures.quantized import has_plain_weights
     from ..architectures.recognition import contradictions
 
     as_read = replace(checkpoint)
     # transformers writes null for a number that it derives, such as Mixtral's head_dim.
     sizes = ("head_dim", "num_key_value_heads", "n_inner")
-    derived = {key for key in sizes if config.get(key) is None and _config_entry(as_read, key) is not None}
-    configured = with_facts(checkpoint.config, {key: config[key] for key in config if key not in derived})
+    skipped = {key for key in sizes if config.get(key) is None and _config_entry(as_read, key) is not None}
+    # A run on plain weights may have started from a model that is published quantized.
+    if "quantization_config" in config and has_plain_weights(checkpoint):
+        skipped.add("quantization_config")
+    configured = with_facts(checkpoint.config, {key: config[key] for key in config if key not in skipped})
     checkpoint.config = configured
     for key in assumed:
         _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, is_diffusers, shorten
-from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized
+from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized, prediction_layers
 
 from ..codecs.model_folder import ADAPTER_CONFIG, MODULE_LIST
 
@@ -149,8 +149,12 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
         same_type = keys[0] in config and all(other.config.get(key) == config.get(key) for key in keys)
         # A module of sentence-transformers has its type in the list of modules.
         same_type |= "model_type" not in config and MODULE_LIST in checkpoint.files.keys() & other.files.keys()
-        if same_type and stored.items() <= theirs.items() and other.weights.keys() <= _shapes(checkpoint).keys():
-            return True
+        if same_type and stored.items() <= theirs.items():
+            absent = other.weights.keys() - _shapes(checkpoint).keys()
+            # Other frameworks do not get the layers for multi-token prediction.
+            spare = prediction_layers(other) if absent else ()
+            if absent == {name for name in other.weights if name.startswith(spare)}:
+                return True
     return False
 
 

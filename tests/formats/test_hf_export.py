@@ -304,7 +304,6 @@ def test_an_adapter_under_live_names_fails_and_the_remedy_mends_it(tmp_path):
         {"hidden_act": "gelu"},
         {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
         {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]},
-        {"quantization_config": {"quant_method": "fp8"}},
     ],
 )
 def test_a_config_does_not_change_what_the_stored_one_computes(tmp_path, change):
@@ -313,6 +312,15 @@ def test_a_config_does_not_change_what_the_stored_one_computes(tmp_path, change)
     export(source, tmp_path / "fine", "--config", given)
     (given / "model.safetensors").unlink()
     export(source, tmp_path / "out", "--config", with_config(given, **change), status=2)
+
+
+def test_the_config_of_a_quantized_model_does_not_call_plain_weights_quantized(tmp_path):
+    source = saved(tmp_path / "in")
+    given = with_config(writable_copy(source, tmp_path / "given"), quantization_config={"quant_method": "fp8"})
+    for number, each in enumerate((source, source / "model.safetensors")):
+        export(each, tmp_path / str(number), "--config", given)
+        assert "quantization_config" not in config_of(tmp_path / str(number))
+        assert torch.equal(logits(tmp_path / str(number)), logits(source))
 
 
 def test_remote_code_that_a_round_trip_left_behind_is_asked_for(tmp_path):

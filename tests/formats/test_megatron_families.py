@@ -133,6 +133,19 @@ def test_a_published_layer_for_multi_token_prediction_is_left_behind(tmp_path):
     assert ckpttool.open(tmp_path / "run").native["megatron"]["args"]["num_layers"] == 2
 
 
+def test_a_published_model_with_code_of_its_own_comes_back(tmp_path):
+    model = ckpttool.open(saved(tmp_path / "plain", "deepseek_v3"))
+    model.weights["model.layers.2.eh_proj.weight"] = model.weights["lm_head.weight"][1:]
+    model.weights |= {n.replace("layers.1.", "layers.2."): w for n, w in model.weights.items() if "layers.1." in n}
+    model.config["auto_map"] = {"AutoModelForCausalLM": "modeling_own.Own"}
+    published = tmp_path / "published"
+    ckpttool.convert(model, published, to="hf", allow_loss=True, sync=False)
+    (published / "modeling_own.py").write_text("pass")
+    ckpttool.convert(published, tmp_path / "run", to="megatron", sync=False)
+    ckpttool.convert(tmp_path / "run", tmp_path / "back", to="hf", config=published, sync=False)
+    assert set(ckpttool.open(tmp_path / "back")) == {name for name in model if "layers.2." not in name}
+
+
 def test_a_lost_expert_is_not_stacked_over(tmp_path):
     with pytest.raises(ckpttool.RefusedError, match=r"local_experts\.1\.linear_fc2\.weight"):
         ckpttool.convert(

@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 from support import run
 from support.models import logits, tiny
 
+import ckpttool
+
 pytestmark = pytest.mark.oracle
 
 
@@ -27,9 +29,16 @@ def test_it_gets_the_models_own_names(tmp_path, attribute, tied):
     assert logits(tmp_path / "out").equal(logits(tmp_path / "model"))
 
 
-def test_it_moves_to_another_framework(tmp_path):
-    run(*held(tmp_path, "net"), "--to", "megatron", "--weights-only")
-    run("diff", tmp_path / "model", tmp_path / "out", "--weights-only")
+@pytest.mark.parametrize("target", ["megatron", "torchtitan"])
+def test_it_moves_to_another_framework(tmp_path, target):
+    run(*held(tmp_path, "net"), "--to", target, "--weights-only")
+    run("convert", tmp_path / "out", tmp_path / "back", "--to", "hf", "--config", tmp_path / "model")
+    assert logits(tmp_path / "back").equal(logits(tmp_path / "model"))
+
+
+def test_a_container_keeps_the_scripts_names(tmp_path):
+    run(*held(tmp_path, "net"), "--to", "safetensors")
+    assert "net.lm_head.weight" in ckpttool.open(tmp_path / "out")
 
 
 def test_a_module_with_weights_of_its_own_is_not_that_model(tmp_path):
