@@ -29,3 +29,15 @@ class Report:
         if not self.allow_loss:
             raise RefusedError(message, remedy=f"{remedy} Pass --allow-loss to accept the loss.".strip())
         self.add("lost", message)
+
+
+class SameLosses(Report):
+    """For planning a write again: it allows only the losses that `first` has."""
+
+    def __init__(self, first: Report) -> None:
+        super().__init__(first.allow_loss)
+        self._allowed = set(first.entries)
+
+    def lose(self, message: str, remedy: str = "") -> None:
+        if Entry("lost", message) not in self._allowed:
+            raise RefusedError(message)

@@ -57,11 +57,12 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     if found.family.spec.needs_biases and not strict and (found.naming, naming) != (HF, HF):
         checkpoint = _with_biases(checkpoint, found, report)
     unrecorded = {} if strict and found.naming == naming else unrecorded_settings(checkpoint, found)
-    for key, value in unrecorded.items():
+    if usual := [f"{key}={value}" for key, value in unrecorded.items()]:
         report.lose(
-            f"the files do not record {key}, and the output would use {value}, which gives other results if the run "
-            "had another value",
-            f"Pass --assume {key}={value} or the run's own value, or --config with the model's config.json.",
+            f"the files do not record {', '.join(unrecorded)}, so the output would use {', '.join(usual)}, and compute "
+            "other results if the run did not",
+            f"Pass --assume {' --assume '.join(usual)} or the run's own values, or --config with the model's "
+            "config.json.",
         )
     if found.naming == naming:
         return _with_config_ties(checkpoint) if naming == HF else replace(checkpoint, naming=naming)

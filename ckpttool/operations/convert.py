@@ -17,7 +17,7 @@ from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
 from ..errors import UsageError
 from ..format import Format, WriteRequest
-from ..report import Entry, Report
+from ..report import Entry, Report, SameLosses
 from ..tensors import dtypes
 from ..tensors.build import sources_of
 from ..tensors.tensor import Tensor
@@ -192,7 +192,8 @@ def convert(
             return selection, checkpoint, target.lay_out(checkpoint, request._replace(report=report))
 
     selection, checkpoint, files = plan_write(opened.checkpoint, report)
-    require_used(opened.checkpoint, files, lambda other: plan_write(other, Report(allow_loss))[2], target.name, state)
+    # A fact that only prevents a loss is of use too, so planning without it allows no more losses than these.
+    require_used(opened.checkpoint, files, lambda other: plan_write(other, SameLosses(report))[2], target.name, state)
     if set:
         require_config_placed(steps[:edits], files, lambda s: plan_write(opened.checkpoint, Report(True), s)[2], report)
     if changes and (state or not target.is_model_folder):

@@ -247,6 +247,7 @@ def test_a_file_added_after_sealing(tmp_path):
         ("keras/adam.weights.h5", "convert out.pt", {}),
         ("torch/llama.pth", "convert out --to hf", {"num_attention_heads": 4, "--config": None}),
         ("dcp/fsdp2-tied", "convert out --to hf", {"--config": None}),
+        ("infinitrain/llama_dp2_tp2_pp2", "convert out --to hf", {"--config": None}),
         ("infinitrain/gpt2_tp2_adam", "convert out --to hf", {"vocab_size": 101, "--config": None}),
         ("deepspeed/moe_zero2_ep2/checkpoint", "reshard out --dp 3", {}),
         ("deepspeed/chat_reward_llama/checkpoint", "convert out --to hf", {}),
@@ -278,3 +279,9 @@ def test_a_wrong_config_is_corrected_with_set(tmp_path, change, value):
     model = edited_llama(tmp_path, change)
     refusal = require_way_out("convert", model, tmp_path / "out", ["--to", "hf"], {"rope_theta": 200.0})
     assert re.search(f"--set '?{value}", refusal.err)
+
+
+def test_a_fact_that_equals_the_default_is_of_use_beside_allow_loss(tmp_path):
+    flags = ["--to", "hf", "--assume", "rope_theta=500000", "--allow-loss"]
+    report = run("convert", FIXTURES / "infinitrain/llama_dp2_tp2_pp2", tmp_path / "out", *flags).out
+    assert "lost: the files do not record rms_norm_eps," in report
