@@ -235,6 +235,9 @@ class View(Tensor):
 
         gather(self, out, reader)
 
+    def __copy__(self) -> View:
+        return self._with_geometry(self.offset, self.shape, self.strides)
+
     def _with_geometry(self, offset: int, shape: Shape, strides: Shape) -> View:
         return View(self.source, offset, self.dtype, shape, strides, self.big_endian)
 

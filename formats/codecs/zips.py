@@ -57,6 +57,13 @@ class Archive:
         inflated = Deflate(self.source, start, start + entry.compress_size, entry.file_size, f"the member {name}")
         return Checksum(inflated, 0, entry.file_size, entry.CRC)
 
+    def pop(self, name: str) -> Checksum:
+        """`member`, once: the directory takes more memory than the tensors do. `crc_offset` no longer works."""
+        member = self.member(name)
+        del self.entries[name]
+        self._listed.clear()
+        return member
+
     def read(self, name: str) -> bytes:
         """A small member, checked against its CRC."""
         source, start, stop, crc = self.member(name)

@@ -9,12 +9,29 @@ from typing import Any
 from ckpttool.adapter import RefusedError, Tensor, cast, dtypes, has_shape_of, require_scalar, shorten, zeros
 
 from ..codecs.pickles.numpy_values import number
+from .sharded import Buffer
 from .target import Target
 
 
-def master_of(name: str, target: Target) -> Tensor:
+def _best_copy(name: str, target: Target) -> Tensor:
     weight, master = target.checkpoint.weights[name], target.optimizer.state.get(name, {}).get("master")
-    return cast(master if master and has_shape_of(master, weight) else weight, dtypes.FLOAT32, name)
+    return master if master and has_shape_of(master, weight) else weight
+
+
+def master_of(name: str, target: Target) -> Tensor:
+    return cast(_best_copy(name, target), dtypes.FLOAT32, name)
+
+
+def flat_partitions(buffer: Buffer, target: Target) -> tuple[dict[str, Any], dict[str, list[Tensor]]]:
+    """The scalars, and each rank's partition of each other slot."""
+    scalars, tensors = flat_slots(list(buffer.shapes), target)
+    # Widening loses nothing, so it is done once for each partition, not for each rank's share of each weight.
+    copies = {name: _best_copy(name, target) for name in buffer.shapes}
+    if {tensor.dtype for tensor in copies.values()} in ({dtypes.BFLOAT16}, {dtypes.FLOAT16}):
+        tensors["master"] = copies
+    partitions = {slot: buffer.split(by_name) for slot, by_name in tensors.items()}
+    partitions["master"] = [cast(part, dtypes.FLOAT32, "the master weights") for part in partitions["master"]]
+    return scalars, partitions
 
 
 def flat_slots(names: Sequence[str], target: Target) -> tuple[dict[str, Any], dict[str, dict[str, Tensor]]]:

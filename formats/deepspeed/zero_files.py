@@ -26,7 +26,7 @@ from .partitions import (
 )
 from .settings import DATA_FIRST, SUB_GROUP_SIZE, is_enabled, scaler_entries, setting, uses_bf16_optimizer, zero_setting
 from .sharded import Buffer
-from .slots import flat_slots
+from .slots import flat_partitions
 from .target import Target
 
 _FRAGMENT = Global("deepspeed.utils.tensor_fragment", "fragment_address")
@@ -87,8 +87,7 @@ def rank_files(
     for index, buffer in enumerate(buffers):
         sharing = teams(target.ranks, target.ranks // buffer.ranks, adjacent=bool(setting(target.config, DATA_FIRST)))
         for holder, team in zip(holders, sharing, strict=False):
-            scalars, tensors = flat_slots(list(buffer.shapes), holder)
-            partitions = {slot: buffer.split(by_name) for slot, by_name in tensors.items()}
+            scalars, partitions = flat_partitions(buffer, holder)
             for place, rank in enumerate(team):
                 states[rank][index] = scalars | {slot: parts[place] for slot, parts in partitions.items()}
                 places[rank][index] = place

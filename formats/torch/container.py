@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -86,7 +86,15 @@ def _load(source: Source, start: int, stop: int, keep_parameters: bool, cache: _
 
 def _storage(kind: Global, source: Source, offset: int, count: int, big_endian: bool) -> Instance:
     dtype = storage_dtype(kind)
-    return Instance(kind, (View(source, offset, dtype, (count,), (dtype.itemsize,), big_endian),), how="external")
+    return Instance(
+        kind, (View(source, offset, dtype, _alone(count), _alone(dtype.itemsize), big_endian),), how="external"
+    )
+
+
+@lru_cache(maxsize=256)
+def _alone(number: int) -> tuple[int]:
+    """Held once, as storages repeat a few lengths."""
+    return (number,)
 
 
 def _load_zip(archive: zips.Archive, keep_parameters: bool, cache: _PickleCache) -> Loaded:
@@ -106,7 +114,7 @@ def _load_zip(archive: zips.Archive, keep_parameters: bool, cache: _PickleCache)
         if not isinstance(key, str) or type(count) is not int:
             raise TypeError("a storage's key or length has the wrong type")
         if key not in storages:
-            member = archive.member(f"{root}/data/{key}")
+            member = archive.pop(f"{root}/data/{key}")
             if (size := count * storage_dtype(kind).itemsize) != member.stop - member.start:
                 raise faults.MALFORMED.error(
                     f"storage {key} should have {size:,} bytes, but has {member.stop - member.start:,}"
