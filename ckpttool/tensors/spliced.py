@@ -27,7 +27,10 @@ Other = TypeVar("Other")
 
 
 class Wrapping:
-    """What surrounds a range of `length` bytes. The range's little-endian CRC-32 joins the parts of `after`."""
+    """What surrounds a range of `length` bytes. The range's little-endian CRC-32 joins the parts of `after`.
+
+    If `after` has no parts, the next range goes on from this one, and they have one CRC.
+    """
 
     def __init__(self, length: int, before: bytes = b"", after: Sequence[bytes] = (b"",)) -> None:
         self.length, self.before, self.after = length, before, after
@@ -39,7 +42,7 @@ Excerpt = tuple[Source, int, Wrapping]
 
 
 class Spliced(Tensor):
-    """`size` bytes of the wrapped ranges end to end, from byte `skip` of the first on."""
+    """`size` bytes of the wrapped ranges end to end, after the first `skip`."""
 
     __slots__ = ("_hulls", "skip", "sources", "starts", "wrappings")
 
@@ -57,13 +60,14 @@ class Spliced(Tensor):
         self._hulls: list[View] | None = None
 
     def _ranges(self) -> Iterator[tuple[Source, int, int]]:
-        """Those at the two ends may be used in part, or only for their wrappings."""
-        starts, first, last = list(self.starts), self.wrappings[0], self.wrappings[-1]
-        stops = [start + wrapping.length for start, wrapping in zip(starts, self.wrappings, strict=True)]
-        last_data = sum(map(_size, self.wrappings)) - last.size + len(last.before)
-        stops[-1] = min(stops[-1], starts[-1] + self.skip + self.nbytes - last_data)
-        starts[0] += max(self.skip - len(first.before), 0)
-        return (item for item in zip(self.sources, starts, stops, strict=True) if item[1] < item[2])
+        """Those at the two ends may be used in part, or only for what surrounds them."""
+        position, size = -self.skip, self.nbytes
+        for source, start, wrapping in zip(self.sources, self.starts, self.wrappings, strict=True):
+            first, length = position + len(wrapping.before), wrapping.length
+            position += wrapping.size
+            low, high = 0 if first > 0 else -first, length if position <= size else min(length, size - first)
+            if low < high:
+                yield source, start + low, start + high
 
     def operands(self) -> Sequence[View]:
         """The stretches that hold the ranges, with the short gaps between them."""
@@ -82,7 +86,7 @@ class Spliced(Tensor):
             if found := reader.window(hull.source, hull.offset, stop := hull.offset + hull.shape[0]):
                 held.setdefault(id(hull.source), []).append((hull.offset, stop, found))
         parts: list[bytes | memoryview] = []
-        current, low, high, window = None, 0, 0, memoryview(b"")
+        current, low, high, window, crc = None, 0, 0, memoryview(b""), 0
         for source, start, wrapping in zip(self.sources, self.starts, self.wrappings, strict=True):
             stop, after = start + wrapping.length, wrapping.after
             if source is not current or start < low or stop > high:
@@ -93,11 +97,13 @@ class Spliced(Tensor):
                 else:
                     low, high, window = start, stop, memoryview(source.read(start, wrapping.length))
             data = window[start - low : stop - low]
-            parts += (
-                wrapping.before,
-                data,
-                crc32(data).to_bytes(4, "little").join(after) if len(after) > 1 else after[0],
-            )
+            if len(after) == 1:
+                crc, end = 0, after[0]
+            elif after:
+                crc, end = 0, crc32(data, crc).to_bytes(4, "little").join(after)
+            else:
+                crc, end = crc32(data, crc), b""
+            parts += wrapping.before, data, end
         out[...] = np.frombuffer(b"".join(parts), out.dtype, self.shape[0], self.skip)
 
     def _take(self, axis: int, indices: range) -> Tensor:
@@ -105,8 +111,10 @@ class Spliced(Tensor):
             return concat([self.narrow(0, index, index + 1) for index in indices])
         start, stop = (self.skip + index * self.dtype.itemsize for index in (indices.start, indices.stop))
         bounds = list(accumulate(map(_size, self.wrappings), initial=0))
-        kept = slice(bisect_right(bounds, start) - 1, bisect_left(bounds, stop))
-        skip = start - bounds[kept.start]
+        first = bisect_right(bounds, start) - 1
+        while first and not self.wrappings[first - 1].after:
+            first -= 1
+        kept, skip = slice(first, bisect_left(bounds, stop)), start - bounds[first]
         return Spliced(self.dtype, self.sources[kept], self.starts[kept], self.wrappings[kept], skip, stop - start)
 
     def _permute(self, order: Shape) -> Tensor:
@@ -147,5 +155,7 @@ def splice(items: Iterable[Excerpt | Other], dtype: DType = UINT8) -> Iterator[T
             yield from run
             continue
         while batch := list(islice(run, _MOST_RANGES)):
+            while not batch[-1][2].after:
+                batch.append(next(run))  # noqa: B031
             sources, starts, wrappings = zip(*batch, strict=True)
             yield Spliced(dtype, sources, array("q", starts), wrappings, 0, sum(map(_size, wrappings)))

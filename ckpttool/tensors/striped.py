@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from .shapes import Shape
 from .source import Reader, Source, Span
-from .tensor import Concat, Cropped, Detail, Tensor, View, zeros
+from .spliced import SHORT_BYTES
+from .tensor import Concat, Cropped, Detail, Tensor, View, joined_spans, zeros
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -43,7 +44,9 @@ class Striped(Tensor):
         self.stripes, self.first, self.dtype, self.shape = stripes, first, stripes.dtype, shape
 
     def simplify(self) -> Tensor:
-        return self._concat() if len(self._ranks()) <= _FEW_RANKS else self
+        """Short shares stay as they are: a model of small tensors would have millions."""
+        few = _FEW_RANKS if self.stripes.width * self.dtype.itemsize > SHORT_BYTES else 1
+        return self._concat() if len(self._ranks()) <= few else self
 
     def _ranks(self) -> range:
         return self.stripes.ranks(self.first, self.numel)
@@ -59,7 +62,7 @@ class Striped(Tensor):
         return (shares[0] if len(shares) == 1 else Concat(shares, 0)).reshape(*self.shape)
 
     def spans(self) -> list[Span] | None:
-        return Concat(list(self._shares()), 0).spans()
+        return joined_spans(self._shares())
 
     def views(self, detail: Detail = "exact") -> Iterator[View]:
         if detail == "planned" and self.stripes.are_plain:

@@ -269,15 +269,7 @@ class Concat(Tensor):
         self.dtype, self.shape = parts[0].dtype, with_axis(parts[0].shape, axis, self.bounds[-1])
 
     def spans(self) -> list[Span] | None:
-        if prod(self.shape[: self.axis]) != 1:
-            return None
-        joined: list[Span] = []
-        for part in self.parts:
-            spans = part.spans()
-            if spans is None:
-                return None
-            joined += spans
-        return joined
+        return joined_spans(self.parts) if prod(self.shape[: self.axis]) == 1 else None
 
     def operands(self) -> Sequence[Tensor]:
         return self.parts
@@ -422,6 +414,16 @@ def _flat_range(tensor: Tensor, axes: list[int], start: int, stop: int) -> Tenso
         return parts[0]
     merged = [-1 if axis == lead else 1 if axis in inner else length for axis, length in enumerate(tensor.shape)]
     return _join([part.reshape(*merged) for part in parts], lead)
+
+
+def joined_spans(parts: Iterable[Tensor]) -> list[Span] | None:
+    joined: list[Span] = []
+    for part in parts:
+        spans = part.spans()
+        if spans is None:
+            return None
+        joined += spans
+    return joined
 
 
 def _join(parts: list[Tensor], axis: int) -> Tensor:

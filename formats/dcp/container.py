@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from math import prod
 from typing import Any
 
 from ckpttool.adapter import (
@@ -274,21 +273,28 @@ def write_folder(
     files: dict[int, _DataFile] = {rank: _DataFile(rank) for rank in range(max(ranks, 1))}
 
     @cache
-    def blank(dtype: DType, shape: Shape) -> tuple[Shape, list[Segment], int, Wrapping | None]:
-        """The shape, held once; the blob of zeros, its length, and for a small one the bytes around its data."""
+    def blank(dtype: DType, shape: Shape) -> tuple[Shape, list[Segment], int]:
+        """The shape, held once, and the blob of zeros with its length."""
         segments = save(zeros(dtype, shape), request)
-        head, *after = (segment for segment in segments if isinstance(segment, bytes))
-        length = prod(shape) * dtype.itemsize
-        return shape, segments, size_of(segments), Wrapping(length, head, after) if 0 < length <= SHORT_BYTES else None
+        return shape, segments, size_of(segments)
+
+    @cache
+    def wrappings(dtype: DType, shape: Shape, *lengths: int) -> list[Wrapping]:
+        """The blob's bytes around data that comes from ranges of these lengths."""
+        head, *tail = (segment for segment in blank(dtype, shape)[1] if isinstance(segment, bytes))
+        last = len(lengths) - 1
+        return [Wrapping(size, b"" if n else head, tail if n == last else ()) for n, size in enumerate(lengths)]
 
     def chunk(rank: int, offsets: Sequence[int], tensor: Tensor) -> Blob:
         file = files.get(rank) or files.setdefault(rank, _DataFile(rank))
         if ranks > 1 and not file.size:
             stamped = save(tensor, request, RANK_STAMP + str(rank).encode())
             return file.add(stamped, size_of(stamped), tuple(offsets), tensor.shape)
-        shape, segments, length, wrapping = blank(tensor.dtype, tensor.shape)
-        if wrapping and (spans := tensor.spans()) and len(spans) == 1:
-            return file.add([(*spans[0][:2], wrapping)], length, tuple(offsets), shape)
+        shape, segments, length = blank(tensor.dtype, tensor.shape)
+        if length <= SHORT_BYTES and (spans := tensor.spans()):
+            around = wrappings(tensor.dtype, shape, *[stop - start for _, start, stop in spans])
+            excerpts = [(span[0], span[1], wrapping) for span, wrapping in zip(spans, around, strict=True)]
+            return file.add(excerpts, length, tuple(offsets), shape)
         own = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in segments]
         return file.add(own, length, tuple(offsets), tensor.shape)
 

@@ -13,17 +13,19 @@ from ckpttool.formats.deepspeed.partitions import Zero3SubGroup
 
 SOURCES = [MemorySource(np.random.default_rng(n).bytes(100_000)) for n in range(2)]
 WRAPPINGS = st.builds(
-    Wrapping, st.integers(0, 40), st.binary(min_size=1, max_size=5), st.lists(st.binary(max_size=5), min_size=1)
+    Wrapping, st.integers(0, 40), st.binary(min_size=1, max_size=5), st.lists(st.binary(max_size=5), max_size=3)
 )
 EXCERPTS = st.lists(st.tuples(st.sampled_from(SOURCES), st.integers(0, 99_000), WRAPPINGS), min_size=1, max_size=8)
 
 
 @given(EXCERPTS, st.data())
 def test_any_slice_has_its_bytes_and_names_its_ranges(excerpts, data):
-    expected, origins = b"", []
+    excerpts = [*excerpts, (SOURCES[0], 0, Wrapping(1, after=(b"", b"")))]
+    expected, origins, earlier = b"", [], b""
     for source, start, wrapping in excerpts:
         content = source.data[start : start + wrapping.length]
-        after = zlib.crc32(content).to_bytes(4, "little").join(wrapping.after)
+        after = zlib.crc32(earlier + content).to_bytes(4, "little").join(wrapping.after)
+        earlier = b"" if wrapping.after else earlier + content
         expected += wrapping.before + content + after
         origins += [None] * len(wrapping.before) + [(source, start + n) for n in range(len(content))]
         origins += [None] * len(after)
@@ -51,6 +53,9 @@ def test_damage_between_small_tensors_matters_only_if_it_is_copied(tmp_path, tar
     ckpttool.reshard(source, tmp_path / "whole", memory="100KiB", check=True, **target)
     written = ckpttool.open(tmp_path / "whole")
     assert all(torch.equal(written[name].torch(), weight) for name, weight in weights.items())
+
+    ckpttool.reshard(tmp_path / "whole", tmp_path / "again", to="dcp", dp=2, check=True)
+    assert all(torch.equal(ckpttool.open(tmp_path / "again")[n].torch(), weights[n]) for n in ("w0", "w299"))
 
     data = bytearray(source.read_bytes())
     data[next(ckpttool.open(source)["w299"].views()).offset + 70] ^= 1
