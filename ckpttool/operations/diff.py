@@ -99,6 +99,9 @@ def compare(
     outcome = Outcome()
     remarks = outcome.remarks
     a, b = _with_parts_alike(a, b), _with_parts_alike(b, a)
+    if (is_adapter := is_adapter_alone(a.weights)) != is_adapter_alone(b.weights):
+        label = "A" if is_adapter else "B"
+        remarks.append(f"{label} is only an adapter; to see what it changes, compare its `convert --merge-lora` output")
     if weights_only:
         a, b = (replace(side, optimizers=[], extras={}) for side in (a, b))
     if settings_of(a.config) != settings_of(b.config) or a.weights.keys() != b.weights.keys():

@@ -20,6 +20,8 @@ from .save_names import series_of
 _LOSS_JUMP, _NORM_JUMP = 2.0, 10
 """A loss that rises by this much, and by this many times its size; a norm that grows this many times."""
 _RECENT = 3
+_DRIFT, _DOUBT = 5.0, 0.25
+"""Multiples of both jumps from a run's best save: the one shows a slow divergence, the other may be its start."""
 _SAMPLED_TENSORS, _SAMPLED_REMOTELY, _SAMPLED_ELEMENTS = 256, 16, 1024
 
 
@@ -57,26 +59,37 @@ def _sample(matrices: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor[start : start + rows, :_SAMPLED_ELEMENTS]
 
 
-def divergences(saves: Sequence[Save], found: Sequence[Vitals]) -> dict[int, tuple[int, str]]:
-    """For the index of each save that diverged, that of the last good one of its series, and what was seen."""
+def divergences(saves: Sequence[Save], found: Sequence[Vitals]) -> dict[int, tuple[list[int], str]]:
+    """For the index of each save that diverged, those of its series to go back to, and what was seen."""
     series: dict[str, list[int]] = defaultdict(list)
+    best: dict[str, int] = {}
     marks = {}
     for number, (save, now) in enumerate(zip(saves, found, strict=True)):
-        good = series[series_of(save)]
-        if signs := list(_signs(now, [found[each] for each in good[-_RECENT:]])):
-            marks[number] = (good[-1], f"since {saves[good[-1]].path.name}, {' and '.join(signs)}")
+        good = series[name := series_of(save)]
+        earlier = [*((each, 1.0) for each in good[: -_RECENT - 1 : -1]), *([(best[name], _DRIFT)] if good else [])]
+        seen = ((each, signs) for each, times in earlier if (signs := list(_signs(now, found[each], times))))
+        if first := next(seen, None):
+            is_doubtful = any(_signs(found[good[-1]], found[best[name]], _DOUBT))
+            what = f"since {saves[first[0]].path.name}, {' and '.join(first[1])}"
+            marks[number] = ([good[-1], best[name] if is_doubtful else first[0]], what)
         elif now != Vitals():
             good.append(number)
+            best[name] = min(number, best.get(name, number), key=lambda each: _rank(found[each]))
     return marks
 
 
-def _signs(now: Vitals, before: Sequence[Vitals]) -> Iterator[str]:
-    best = min((each.loss for each in before if each.loss is not None and math.isfinite(each.loss)), default=None)
-    if best is not None and now.loss is not None and not now.loss <= best + _LOSS_JUMP * max(1, abs(best)):
-        yield f"the loss went from {best:.4g} to {now.loss:.4g}"
-    least = min((each.weight_norm for each in before if each.weight_norm), default=None)
-    if least and now.weight_norm and now.weight_norm > _NORM_JUMP * least:
-        growth = now.weight_norm / least
+def _rank(save: Vitals) -> tuple[float, float]:
+    """The lowest loss is best, and without losses the smallest weights."""
+    return (save.loss, 0) if save.loss is not None and math.isfinite(save.loss) else (math.inf, save.weight_norm or 0)
+
+
+def _signs(now: Vitals, before: Vitals, times: float) -> Iterator[str]:
+    old, new = before.loss, now.loss
+    is_known = old is not None and math.isfinite(old)
+    if is_known and old is not None and new is not None and not new <= old + times * _LOSS_JUMP * max(1, abs(old)):
+        yield f"the loss went from {old:.4g} to {new:.4g}"
+    if before.weight_norm and now.weight_norm and now.weight_norm > times * _NORM_JUMP * before.weight_norm:
+        growth = now.weight_norm / before.weight_norm
         yield (
             f"the weights grew {growth:,.0f} times larger" if math.isfinite(growth) else "the weights became NaN or Inf"
         )

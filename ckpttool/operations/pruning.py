@@ -151,11 +151,10 @@ class _Planner:
         marks = divergences(saves, [self.run.vitals(save, self.resources, sampled=True) for save in saves])
         newest = {series_of(save): number for number, save in enumerate(saves) if not self.entries[number].problem}
         return {
-            marks[number][
-                0
-            ]: f"it is the last before the run diverged: in {saves[number].path.name}, {marks[number][1]}"
+            good: f"it is from before the run diverged: in {saves[number].path.name}, {marks[number][1]}"
             for number in newest.values()
             if number in marks
+            for good in marks[number][0]
         }
 
     def _why_needed(self, old: Contents, entry: Entry) -> str | None:

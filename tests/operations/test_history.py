@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import run
+from support import FIXTURES, run
 from support.models import tiny, trained
 
 pytestmark = pytest.mark.oracle
@@ -31,6 +31,17 @@ def test_the_last_good_save_stays(tmp_path, losses, scales, seen):
         run("latest", tmp_path)
     run("prune", tmp_path, "--keep", 1, "--yes")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step_20.pt", "step_40.pt"]
+
+
+@pytest.mark.parametrize("has_losses", [True, False])
+def test_a_slow_divergence_keeps_the_best_save(tmp_path, has_losses):
+    losses = [6.0, *(5 * 20 ** (n / 30) for n in range(31))]
+    make_run(tmp_path, losses if has_losses else [None] * 32, [1, *(300 ** (n / 30) for n in range(31))])
+    with pytest.warns(UserWarning, match="may have diverged"):
+        run("latest", tmp_path)
+    run("prune", tmp_path, "--keep", 1, "--yes")
+    assert (tmp_path / "step_20.pt").exists()
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 def test_a_spike_that_passed_keeps_nothing(tmp_path):
@@ -74,3 +85,9 @@ def test_what_a_fine_tune_changed(tmp_path):
     assert changes["by_kind"]["attention"] == {"tensors": 20, "changed": 1, "relative": pytest.approx(0.5, abs=0.01)}
     lines = run("diff", tmp_path / "base.pt", tmp_path / "tuned.pt", status=1).out.splitlines()
     assert sum("optim" in line for line in lines[:-1]) == sum("dtype" in line for line in lines) == 1
+
+
+def test_an_adapter_must_be_merged_to_show_what_it_changed():
+    folder = FIXTURES / "hf-trainer"
+    remarks = run("diff", folder / "llama-ddp2", folder / "llama-lora", "--json", status=1).out
+    assert "B is only an adapter" in remarks
