@@ -156,18 +156,21 @@ class Location:
 
     def read_json(self) -> dict[str, Any]:
         """A JSON object."""
-        import json
+        return json_object(self.read_bytes(), self)
 
-        remedy = "Mend the file, or copy it again."
-        try:
-            document = json.loads(self.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise faults.MALFORMED.error(f"it is not valid JSON: {error}", file=self, remedy=remedy) from None
-        if not isinstance(document, dict):
-            raise faults.MALFORMED.error(
-                f"expected a JSON object, found a {type(document).__name__}", file=self, remedy=remedy
-            )
-        return document
+
+def json_object(data: bytes, file: Location | str) -> dict[str, Any]:
+    import json
+
+    remedy = "Mend the file, or copy it again."
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise faults.MALFORMED.error(f"it is not valid JSON: {error}", file=file, remedy=remedy) from None
+    if not isinstance(document, dict):
+        message = f"expected a JSON object, found a {type(document).__name__}"
+        raise faults.MALFORMED.error(message, file=file, remedy=remedy)
+    return document
 
 
 def read_ahead(files: Sequence[Location], *, tails: bool = False) -> Iterator[Location]:

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import FIXTURES
+from support import FIXTURES, writable_copy
 from support.samples import SAMPLES
 
 import ckpttool
@@ -291,3 +291,23 @@ def test_the_source_and_an_existing_output_are_safe(run, tmp_path):
     assert json.loads(invoke("repair", run, tmp_path / "out", "--json").stdout)["was_sound"]
     assert contents(tmp_path / "out") == contents(TRAINER)
     assert "--force" in invoke("repair", run, tmp_path / "out").output
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name"), [("llama-ddp2", "generation_config.json"), ("llama-lora", "adapter_config.json")]
+)
+def test_validate_sees_torn_settings(tmp_path, fixture, name):
+    source = writable_copy(FIXTURES / "hf-trainer" / fixture, tmp_path / "run")
+    cut(file := next(source.rglob(name)))
+    assert ("malformed", str(file)) in [(f.code, f.file) for f in ckpttool.validate(source, quick=True).findings]
+    file.write_text("")
+    assert not ckpttool.validate(source)
+
+
+def test_an_opened_checkpoint_stands_for_its_files(tmp_path):
+    checkpoint = ckpttool.open(FIXTURES / "hf-trainer/llama-ddp2")
+    assert ckpttool.repair(checkpoint, tmp_path / "copy").was_sound
+    checkpoint["model.norm.weight"] = np.asarray(checkpoint["model.norm.weight"]) * 2
+    for given in checkpoint, {"weight": np.ones(2)}:
+        with pytest.raises(ckpttool.UsageError, match="only files"):
+            ckpttool.repair(given, tmp_path / "other")

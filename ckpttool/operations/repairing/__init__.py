@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from ... import registry
 from ...engine.location import Location, PathLike, locate
 from ...engine.resources import Progress, Resources
-from ...errors import CkptError, RefusedError
+from ...errors import CkptError, RefusedError, UsageError
 from ...findings import Finding
 from ...format import ReadRequest
 from ...report import Entry, Report
 from ..facts import given_facts
+from ..opening import Openable
 from ..writing import execute
 from .examining import Examiner
 from .planning import plan_repair
@@ -44,10 +45,10 @@ class Repair(NamedTuple):
 
 
 def repair(
-    source: PathLike,
+    source: Openable,
     destination: PathLike,
     *,
-    previous: PathLike | None = None,
+    previous: Openable | None = None,
     source_format: str | None = None,
     config: PathLike | Mapping[str, Any] | None = None,
     assume: Mapping[str, Any] | None = None,
@@ -68,7 +69,8 @@ def repair(
     examiner = Examiner(source_format, request, Resources(jobs, memory, progress))
     # Losses are collected first, so that --allow-loss is only suggested where it leads to a sound checkpoint.
     report, target = Report(allow_loss=True), locate(str(destination))
-    planned = plan_repair(locate(source), target, previous, examiner, report)
+    earlier = None if previous is None else _files_of(previous)
+    planned = plan_repair(_files_of(source), target, earlier, examiner, report)
     if dry_run or (_losses(report) and not allow_loss):
         planned.rehearse(examiner)
     if (losses := _losses(report)) and not allow_loss:
@@ -88,6 +90,18 @@ def repair(
     sizes = {file.path or target.name: file.size for file in plan.files}
     where = str(planned.source), str(target), planned.format
     return Repair(*where, planned.was_sound, planned.found, sizes, report.entries, dry_run)
+
+
+def _files_of(given: Openable) -> Location:
+    """A repair is of files, so an opened checkpoint stands for those that it was read from."""
+    if not isinstance(given, Mapping):
+        return locate(given)
+    from ..diff import diff
+
+    if not (path := getattr(given, "path", "")) or not diff(given, path):
+        remedy = "Give its path, or write it with `convert` first."
+        raise UsageError("only files can be repaired, and this was made or changed in memory", remedy=remedy)
+    return locate(path)
 
 
 def _losses(report: Report) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...engine.location import Location
@@ -31,7 +31,6 @@ class Examiner(NamedTuple):
         opened, found = None, list[Finding]()
         try:
             opened = self.open(path)
-            found.extend(_torn_settings(opened, path))
             found.extend(findings_of(opened, self.resources, quick or self.quick))
         except DamagedError as error:
             found.append(Finding.of(error))
@@ -42,16 +41,6 @@ class Examiner(NamedTuple):
             for finding in dict.fromkeys(found)
             if is_for_repair(finding, opened.adapter.name if opened else None)
         ]
-
-
-def _torn_settings(opened: Opened, path: Location) -> Iterator[Finding]:
-    """Readers carry these files along without parsing them."""
-    for name in opened.checkpoint.files if path.is_dir() else ():
-        if name.endswith("_config.json") and (file := opened.path / name).is_file():
-            try:
-                file.read_json()
-            except DamagedError as error:
-                yield Finding.of(error)
 
 
 def errors_in(findings: Sequence[Finding]) -> list[Finding]:

@@ -19,7 +19,7 @@ from ..facts import given_facts
 from ..integrity import checksum_findings, replica_checks
 from ..opening import Openable, Opened, open_path
 from . import expectations, rules
-from .files import other_damaged_files, seal_findings
+from .files import other_damaged_files, seal_findings, torn_settings
 from .progress import progress_findings
 from .results import Validation, Verdict
 from .skipped import AFTER_DAMAGE, skipped_checks
@@ -151,6 +151,7 @@ def findings_of(opened: Opened, resources: Resources, quick: bool = False) -> It
     checks = []
     with faults.attribute_errors(opened.path):
         yield from structure_findings(checkpoint, adapter)
+        yield from torn_settings(checkpoint)
         yield from tokenizer_findings(checkpoint)
         yield from slot_findings(checkpoint)
         yield from progress_findings(opened)

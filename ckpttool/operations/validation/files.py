@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from ... import faults
-from ...engine.location import Location, seals_of
+from ... import faults, limits
+from ...checkpoint.checkpoint import Checkpoint
+from ...engine.location import Location, json_object, seals_of
 from ...engine.resources import Resources
 from ...errors import DamagedError
 from ...findings import Finding
+from ...tensors.build import file_of
 from .. import seals
 from . import rules
 
@@ -27,6 +29,18 @@ def other_damaged_files(path: Location, first: Finding) -> Iterator[Finding]:
                 # Some formats leave empty files on purpose.
                 if error.code != faults.FILE_EMPTY.code or error.code == first.code:
                     yield Finding.of(error)
+
+
+def torn_settings(checkpoint: Checkpoint) -> Iterator[Finding]:
+    """Readers carry these files along without parsing them. The tokenizer's have a rule of their own."""
+    for name, data in checkpoint.files.items():
+        if name.endswith("_config.json") and name != "tokenizer_config.json":
+            where = file_of(data) or f"{checkpoint.path}/{name}"
+            limits.check(data.nbytes, limits.METADATA_BYTES, "the file's size", where)
+            try:
+                json_object(data.tobytes(), where)
+            except DamagedError as error:
+                yield Finding.of(error)
 
 
 def seal_findings(path: Location, resources: Resources, quick: bool) -> Iterator[Finding]:
