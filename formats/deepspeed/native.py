@@ -44,6 +44,7 @@ def resume(job: Job) -> Resumed:
     optimizer.register_load_state_dict_pre_hook(_count_steps_as_torch)
     config = {**settings["config"], "gradient_clipping": job.max_grad_norm}
     engine, *_ = deepspeed.initialize(model=job.model, optimizer=optimizer, config=config)
+    before = [dict(group) for group in optimizer.param_groups]
     job.start_loading()
     folder, tag = os.path.split(job.path) if settings["is_tag"] else (job.path, None)
     loaded, _ = engine.load_checkpoint(
@@ -53,7 +54,20 @@ def resume(job: Job) -> Resumed:
         raise ValueError("load_checkpoint found no checkpoint")
     if job.with_optimizer and engine.global_steps != settings["step"]:
         raise ValueError(f"the engine is at step {engine.global_steps}, but the checkpoint at {settings['step']}")
+    if config["checkpoint"]["load_universal"] and engine.zero_optimization_stage() == 3:
+        _require_own_settings(job, before, optimizer.param_groups)
     return _Engine(job, engine, optimizer, numbers)
+
+
+def _require_own_settings(job: Job, before: list[dict[str, Any]], loaded: list[dict[str, Any]]) -> None:
+    for key in ("weight_decay", "betas", "eps", *(["lr"] if job.rates[0] is None else [])):
+        for number, (ours, theirs) in enumerate(zip(before, loaded, strict=True)):
+            if ours.get(key) != before[0].get(key) and theirs.get(key) == loaded[0].get(key):
+                raise ValueError(
+                    f"at stage 3 its universal loader gives every group the first one's settings, so group {number} "
+                    f"gets {key} {theirs[key]} where the files hold {ours[key]}. The files are sound. Set {key} again "
+                    "after loading, or write shards that load exactly with `ckpttool reshard --to deepspeed --dp N`"
+                )
 
 
 def _count_steps_as_torch(_optimizer: Any, tree: dict[str, Any]) -> None:

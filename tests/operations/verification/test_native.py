@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import FIXTURES, models, run
+from support import FIXTURES, corpus, models, run
 
 import ckpttool
 from ckpttool.operations.verification import native_run
@@ -115,3 +115,11 @@ def test_what_cannot_be_run_is_refused_before_anything_is_written(tmp_path, no_l
     pipeline = FIXTURES / "deepspeed/pipe_gpt2_zero1_bf16_pp2_dp2/checkpoint"
     assert "pipeline" in run("verify", pipeline, "--native", status=2).err
     assert "memory" in run("verify", TRAINER, "--native", "--memory", "100MB", status=2).err
+
+
+@pytest.mark.oracle
+@pytest.mark.corpus
+def test_the_stage_3_universal_loader_is_named_for_its_own_fault():
+    sample = corpus("deepspeed/universal_from_zero3_llama_fp32_dp2")
+    result = ckpttool.verify(sample / "checkpoint", config=sample / "config.json", native=True, steps=1)
+    assert "gives every group the first one's settings, so group 1 gets weight_decay 0.1" in result.reason
