@@ -17,6 +17,7 @@ _FIRST_FEW = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_inde
 """How many layers at the start are of another kind."""
 _PERIOD = re.compile(r"(_pattern|_interval|_period|_freq|_step|every_n_layers)$")
 _OF_ATTENTION = re.compile("window|attention|attn")
+_RECURRENT = re.compile("linear|mamba|conv")
 _ANY_PLACE = re.compile(r"norm|drop|_eps|size|nextn_predict|mtp|checkpoint|projector|vision|_offset$")
 """Keys that mention layers, but not their places."""
 
@@ -61,10 +62,17 @@ def config_for_layers(config: Mapping[str, Any], layers: Sequence[int], count: i
             if matters and early != sorted(early, reverse=True):
                 lose(key)
         elif type(value) is int and _PERIOD.search(key):
-            if not (has_types and _OF_ATTENTION.search(key)) and any((new - old) % value for new, old in moved):
+            # The period only fills a list that the config lacks.
+            is_listed = (has_types and _OF_ATTENTION.search(key)) or _has_list(config, key, count)
+            if not is_listed and any((new - old) % value for new, old in moved):
                 lose(key)
         elif ("layer" in key or key == "attention_types") and (moved or len(layers) != count):
             lose(key)
+    if has_types and _is_all_recurrent(result["layer_types"]) and not _is_all_recurrent(config["layer_types"]):
+        report.lose(
+            "only recurrent layers would be left, and transformers cannot run a hybrid model with no attention layer",
+            "Keep one of the layers that the config's layer_types calls full_attention.",
+        )
     # Gemma 2 alternates its window by a rule that older configs do not state.
     is_implied = (
         config.get("sliding_window") and not has_types and "layer_types" in config_keys(config.get("model_type"))
@@ -75,3 +83,13 @@ def config_for_layers(config: Mapping[str, Any], layers: Sequence[int], count: i
             "Save the config again with a recent transformers, which writes layer_types.",
         )
     return result
+
+
+def _is_all_recurrent(types: Sequence[object]) -> bool:
+    return all(_RECURRENT.search(str(kind)) for kind in types)
+
+
+def _has_list(config: Mapping[str, Any], period: str, count: int) -> bool:
+    """As no_rope_layers is to no_rope_layer_interval."""
+    listed = config.get(period.replace("_layer_interval", "_layers"))
+    return isinstance(listed, list) and len(listed) == count

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ckpttool.adapter import Change, Checkpoint, map_tree, walk
+from ckpttool.adapter import Change, Checkpoint, map_tree, walk, with_extra_steps
 from ckpttool.architectures import dimension
 
 from . import LIGHTNING
@@ -30,6 +30,8 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         raise change.refusal("the script saves no count of samples", "Skip the samples in the script, or --set step.")
     if change.is_output and change.key == "learning_rate" and not checkpoint.trainer.scheduler:
         change.report.add("note", "no scheduler is stored, so a script that computes the rate itself must change too")
+    if change.is_output and change.key == "step":
+        checkpoint = replace(checkpoint, optimizers=list(map(with_extra_steps, checkpoint.optimizers)))
     return replace(checkpoint, native=native)
 
 

@@ -80,6 +80,8 @@ def describe(optimizer: Optimizer) -> None:
     )
     if is_silent and any(settings.get("weight_decay") for settings in groups):
         optimizer.rule["decay_assumed"] = True
+    if groups and type(extra := groups[0].get("extra_steps")) is int:
+        optimizer.rule["extra_steps"] = extra
     # A few entries are enough: each is a read, which on an object store is a request.
     entries = list(optimizer.state.values())
     steps = [

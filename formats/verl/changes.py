@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ckpttool.adapter import Change, Checkpoint
+from ckpttool.adapter import Change, Checkpoint, with_extra_steps
 
 from .folders import NATIVE
 
@@ -22,4 +22,7 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
     if "critic" in native:
         raise change.refusal("the critic has a schedule of its own", "Change actor and critic one by one, with --part.")
     number = None if native["number"] is None else max(native["number"] + change.value - change.old, 0)
-    return replace(checkpoint, native={**checkpoint.native, NATIVE: {**native, "number": number}})
+    optimizers = list(map(with_extra_steps, checkpoint.optimizers))
+    return replace(
+        checkpoint, optimizers=optimizers, native={**checkpoint.native, NATIVE: {**native, "number": number}}
+    )

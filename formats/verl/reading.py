@@ -199,7 +199,8 @@ def _add_progress(checkpoint: Checkpoint, folder: Location) -> None:
         # The actor waits out critic_warmup, and asynchronous trainers number a save after several steps.
         waited = trainer.step < number and folder.name == "actor" and "critic" in step_folder.names()
         checkpoint.is_numbered_freely = waited or (trainer.step > number and trainer.step % number == 0)
-    if updates is not None and updates != trainer.step:
+    # An edit records how far it moved the two apart, and `validate` judges a new optimizer itself.
+    if updates and updates - trainer.step != checkpoint.optimizers[0].rule.get("extra_steps", 0):
         checkpoint.optimizers[0].rule["extra_steps"] = updates - trainer.step
         if updates < trainer.step:
             message = f"it is at step {trainer.step:,}, but the optimizer at {updates:,}"

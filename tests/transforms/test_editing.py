@@ -9,8 +9,12 @@ from support import FIXTURES, run
 from support.models import TOKENS, logits, saved, tiny, train, trained
 
 import ckpttool
+from ckpttool.adapter import dtypes, schedules
+from ckpttool.formats.hf_trainer.arguments import schedule_of
+from ckpttool.tensors.tensor import zeros
 
 pytestmark = pytest.mark.oracle
+TRAINER = FIXTURES / "hf-trainer/llama-ddp2"
 EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 MLA = {"num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 6, "first_k_dense_replace": 2}
 
@@ -124,3 +128,78 @@ def test_in_place_of_any_layout(tmp_path, layout):
     assert logits(tmp_path / "found").equal(logits(tmp_path / "expected"))
     after = ckpttool.open(tmp_path / "after")
     assert (after.trainer.step, after.optimizers[0].step) == (ckpttool.open(source).trainer.step, 0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "wrong", "right"), [("modernbert-decoder", "1-4", "0,2,3"), ("gpt_neox_japanese", "0-2", "1,0,4")]
+)
+def test_a_first_or_last_layer_of_its_own_kind_keeps_its_place(tmp_path, model_type, wrong, right):
+    source = saved(tmp_path / "in", model_type, pad_token_id=0)
+    assert "and only there" in run("convert", source, tmp_path / "out", "--layers", wrong, status=2).err
+    run("convert", source, tmp_path / "out", "--layers", right)
+    _, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(loading.values())
+
+
+def test_a_period_gives_way_to_its_list(tmp_path):
+    source = saved(tmp_path / "in", "smollm3", pad_token_id=0)
+    run("convert", source, tmp_path / "out", "--layers", "3,0")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert [layer.self_attn.use_rope for layer in model.model.layers] == [0, 1]
+
+
+def test_a_hybrid_keeps_an_attention_layer(tmp_path):
+    kinds = [f"{kind}_attention" for kind in ("linear", "linear", "full", "linear", "linear")]
+    source = saved(tmp_path / "in", "minimax", num_local_experts=2, layer_types=kinds)
+    assert "no attention layer" in run("convert", source, tmp_path / "out", "--layers", "0-1", status=2).err
+    run("convert", source, tmp_path / "out", "--layers", "1-2")
+    assert logits(tmp_path / "out").isfinite().all()
+
+
+def test_a_vocabulary_with_two_settings_is_refused(tmp_path):
+    stacks = {f"{side}coder_{key}": 2 for side in ("en", "de") for key in ("layers", "attention_heads", "ffn_dim")}
+    config = transformers.MarianConfig(vocab_size=20, d_model=8, pad_token_id=1, decoder_start_token_id=1, **stacks)
+    transformers.MarianMTModel(config).save_pretrained(tmp_path / "in")
+    assert "vocabulary axis" in run("convert", tmp_path / "in", tmp_path / "out", "--resize-vocab", 30, status=2).err
+
+
+def test_a_vocabulary_that_cannot_grow_whole_is_refused(tmp_path):
+    sizes = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "ffn_dim": 8}
+    config = transformers.MusicgenDecoderConfig(**sizes, pad_token_id=1, bos_token_id=1)
+    transformers.MusicgenForCausalLM(config).save_pretrained(tmp_path / "in")
+    assert "vocabulary axis" in run("convert", tmp_path / "in", tmp_path / "out", "--resize-vocab", 30, status=2).err
+    with ckpttool.open(saved(tmp_path / "llama")) as checkpoint:
+        checkpoint.weights["lm_head.weight"] = zeros(dtypes.parse("int64"), checkpoint["lm_head.weight"].shape)
+        with pytest.raises(ckpttool.RefusedError, match="no mean"):
+            ckpttool.convert(checkpoint, tmp_path / "out", resize_vocab=99)
+
+
+@pytest.mark.parametrize("target", ["torch", "dcp", "verl"])
+def test_the_step_counts_of_an_edited_run_raise_no_doubt(tmp_path, target):
+    source = next((FIXTURES / "verl/run").glob("global_step_*/actor")) if target == "verl" else TRAINER
+    edits = [{"set": {"step": 7}}, {"reset_optimizer": True}, {"set": {"step": 11}}]
+    for number, edit in enumerate(edits):
+        ckpttool.convert(source, source := tmp_path / "abc"[number], to=target, allow_loss=True, **edit)
+        codes = {finding.code for finding in ckpttool.validate(source).findings}
+        assert not {code for code in codes if "step" in code or "behind" in code}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("polynomial", {"power": 2.0, "lr_end": 1e-3}),
+        ("inverse_sqrt", {}),
+        ("cosine_with_min_lr", {"min_lr": 1e-3}),
+        ("cosine_with_min_lr", {"min_lr_rate": 0.3}),
+        ("warmup_stable_decay", {"num_decay_steps": 9, "min_lr_ratio": 0.1}),
+        ("warmup_stable_decay", {"num_decay_steps": 5, "num_stable_steps": 6, "decay_type": "1-sqrt"}),
+    ],
+)
+def test_trainers_other_schedules_give_the_rate_at_any_step(kind, settings):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.01)
+    scheduler = transformers.get_scheduler(kind, optimizer, 3, 20, dict(settings))
+    given = {"lr_scheduler_type": kind, "lr_scheduler_kwargs": settings, "warmup_steps": 3, "learning_rate": 0.01}
+    schedule = schedule_of(given, scheduler.state_dict(), 20)
+    rates = [0.01 * scheduler.lr_lambdas[0](step) for step in range(21)]
+    assert [schedules.rate(schedule, step) for step in range(21)] == pytest.approx(rates)
+    assert schedule_of(given | {"lr_scheduler_kwargs": settings | {"other": 1}}, scheduler.state_dict(), 20) is None

@@ -16,10 +16,16 @@ def _decay(schedule: Schedule, updates: float, curve: Callable[[float], float]) 
     return float(floor + (schedule["peak"] - floor) * curve(progress))
 
 
+CURVES: dict[str, Callable[[float], float]] = {
+    "linear": lambda x: 1 - x,
+    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
+    "1-sqrt": lambda x: 1 - math.sqrt(x),
+}
 SHAPES: dict[str, Callable[[Schedule, float], float]] = {
     "constant": lambda s, _: s["peak"],
-    "linear": lambda s, n: _decay(s, n, lambda x: 1 - x),
-    "cosine": lambda s, n: _decay(s, n, lambda x: (1 + math.cos(math.pi * x)) / 2),
+    "linear": lambda s, n: _decay(s, n, CURVES["linear"]),
+    "cosine": lambda s, n: _decay(s, n, CURVES["cosine"]),
+    "stable_decay": lambda s, n: _decay({**s, "warmup": s["stable"]}, max(n, s["stable"]), CURVES[s["curve"]]),
     "polynomial": lambda s, n: _decay(s, n, lambda x: (1 - x) ** s["power"]),
     "inverse_sqrt": lambda s, n: max(s.get("floor", 0), s["peak"] * math.sqrt(max(s.get("warmup", 0), 1) / max(n, 1))),
     "step": lambda s, n: s["peak"] * s["gamma"] ** (n // s["every"]),

@@ -78,13 +78,16 @@ def _framework_step_findings(checkpoint: Checkpoint, step: int) -> Iterator[Find
         if step in updates or _may_be_skipped(checkpoint, min(updates), step):
             continue
         if _is_fresh(optimizer):
-            yield rules.FRESH_OPTIMIZER.finding(
-                f"the run is at step {step:,}, but the optimizer is new", file=checkpoint.path
-            )
+            yield _fresh_finding(checkpoint, step)
             continue
         # A reset optimizer lags behind the trainer, but its scheduler would have been reset too.
         rule = faults.STEP_MISMATCH if count > step or scheduled is not None else rules.STEP_DOUBTFUL
         yield rule.finding(f"the trainer is at step {step:,}, but the optimizer at {count:,}", file=checkpoint.path)
+
+
+def _fresh_finding(checkpoint: Checkpoint, step: int) -> Finding:
+    message = f"the run is at step {step:,}, but the optimizer is new"
+    return rules.FRESH_OPTIMIZER.finding(message, file=checkpoint.path)
 
 
 def _is_fresh(optimizer: Optimizer) -> bool:
@@ -103,11 +106,13 @@ def _script_step_findings(opened: Opened, step: int) -> Iterator[Finding]:
 
     if (match := _STEP_IN_NAME.search(name)) and abs(int(match[1]) - step) > 1:
         yield finding("its name says", int(match[1]))
-    counts = [optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None]
+    counted = [(o.step, o.rule.get("extra_steps", 0)) for o in checkpoint.optimizers if o.step is not None]
+    counts = [count - extra for count, extra in counted]
     if counts and not any(
         _same_progress(step, n) or _may_be_skipped(checkpoint, n, step) for n in [*counts, sum(counts)]
     ):
-        yield finding("the optimizer at", counts[0])
+        is_fresh = all(map(_is_fresh, checkpoint.optimizers))
+        yield _fresh_finding(checkpoint, step) if is_fresh else finding("the optimizer at", counted[0][0])
     scheduled, epoch = _scheduler_steps(checkpoint), checkpoint.trainer.epoch
     fitting = [step, *counts, step * (checkpoint.layout.dp or 1) if opened.adapter.schedules_by_rank else step]
     if scheduled is not None and not any(_same_progress(count, scheduled) for count in fitting):

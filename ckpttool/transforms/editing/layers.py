@@ -60,6 +60,7 @@ class ChooseLayers(ModelEdit):
         items = [m for name in checkpoint.with_aliases() if (m := _ITEM.fullmatch(name)) and m[1] == prefix]
         if shared := {m[0] for m in items} & {*checkpoint.ties, *checkpoint.ties.values()}:
             raise RefusedError(f"layers share {shorten(sorted(shared))}, so they cannot be chosen one by one")
+        self._require_ends_in_place(checkpoint, items, count)
         result = rearrange(checkpoint, [move(m[0], int(m[2]), m[3]) for m in items])
         report.add(
             "changed",
@@ -75,6 +76,27 @@ class ChooseLayers(ModelEdit):
             ],
             config=config_for_layers(checkpoint.config, self.layers, count, report),
         )
+
+    def _require_ends_in_place(self, checkpoint: Checkpoint, items: Sequence[re.Match[str]], count: int) -> None:
+        """Some models build their first or last layer with other tensors, and no setting says so."""
+        held: list[set[str]] = [set() for _ in range(count)]
+        for item in (item for item in items if int(item[2]) < count):
+            held[int(item[2])].add(item[3][1:])
+
+        def settings(layer: int) -> object:
+            return config_for_layers(checkpoint.config, [layer], count, Report(allow_loss=True))
+
+        for word, end, place in ("first", 0, 0), ("last", count - 1, len(self.layers) - 1):
+            is_in_place = all((new == place) == (old == end) for new, old in enumerate(self.layers))
+            if is_in_place or held.count(held[end]) > 1 or "model_type" not in checkpoint.config:
+                continue
+            own = settings(end)
+            if (peer := next((n for n in range(count) if n != end and settings(n) == own), None)) is not None:
+                message = (
+                    f"the model builds its {word} layer otherwise than the rest: layers {end} and {peer} differ in "
+                    f"{shorten(sorted(held[end] ^ held[peer]))}"
+                )
+                raise RefusedError(message, file=checkpoint.path, remedy=f"List layer {end} {word}, and only there.")
 
 
 def _copies(count: int) -> Callable[[list[Tensor]], list[Tensor]]:

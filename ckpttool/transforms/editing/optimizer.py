@@ -50,8 +50,9 @@ def _fresh(optimizer: Optimizer, run_step: int) -> Optimizer:
             "a schedule-free optimizer's state holds the model's other weights", remedy="Pass --weights-only."
         )
     state = {name: fresh for name, slots in optimizer.state.items() if (fresh := first_values(name, slots))}
+    counts = {"step": 0, "extra_steps": -run_step}
     groups = [
-        Group(params, own | ({"step": _like(own["step"], 0)} if "step" in own else {}))
+        Group(params, own | {key: _like(own[key], count) for key, count in counts.items() if key in own})
         for params, own in optimizer.groups
     ]
     return replace(optimizer, state=state, groups=groups, step=0, rule={**optimizer.rule, "extra_steps": -run_step})

@@ -57,6 +57,9 @@ class ResizeVocabulary(ModelEdit):
         """`precise` gives the mean, so that a weight stays its master's rounding."""
         if (count := self.size - tensor.shape[axis]) <= 0:
             return tensor.narrow(axis, 0, self.size)
+        if not tensor.dtype.is_float:
+            message = f"it holds {tensor.dtype.name} numbers for each token, which have no mean to give the new tokens"
+            raise RefusedError(message, tensor=name, remedy="This model's vocabulary can only be cut.")
         order = (axis, *(other for other in range(tensor.ndim) if other != axis))
         rows = (precise or tensor).permute(*order)
         matrix = rows.reshape(rows.shape[0], prod(rows.shape[1:]))
@@ -107,7 +110,16 @@ def _vocabulary_axes(checkpoint: Checkpoint) -> dict[str, int]:
         axes = dict.fromkeys(found.vocabulary_names(checkpoint), 0)
     sizes = {shapes[name][axis] for name, axis in axes.items()}
     # Some models have a few more rows in their embedding than in their head.
-    others = [name for name in checkpoint.weights if name.endswith("embed_tokens.weight") and name not in axes]
+    rows = {size + more for size in sizes for more in (0, 1)}
+    others = [
+        name
+        for name, weight in checkpoint.weights.items()
+        if "embed_tokens" in name and name not in axes
+        if name.endswith("embed_tokens.weight") or (weight.ndim == 2 and weight.shape[0] in rows)
+    ]
+    if config.get("is_encoder_decoder"):
+        # One embedding may serve two stacks that each have a setting for its size.
+        others += [key for key, value in config.items() if key.endswith("_vocab_size") and value in [*sizes]]
     if len(sizes) != 1 or others:
         message = (
             f"it is not known which tensors of this {config.get('model_type', 'unknown')} model have a vocabulary axis"
