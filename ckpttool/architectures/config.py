@@ -34,3 +34,9 @@ def with_facts(config: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str,
     if "rope_theta" in facts and "rope_parameters" not in facts and isinstance(config.get("rope_parameters"), dict):
         merged["rope_parameters"] = {**config["rope_parameters"], "rope_theta": facts["rope_theta"]}
     return merged
+
+
+def with_dtype(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    result = {key: name if key in ("dtype", "torch_dtype") else value for key, value in config.items()}
+    parts = (key for key, value in config.items() if key.endswith("_config") and isinstance(value, dict))
+    return result | {key: with_dtype(config[key], name) for key in parts if key != "quantization_config"}

@@ -107,7 +107,7 @@ def as_read(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed: Mapping[str, Any]) -> None:
-    from ..architectures.config import with_facts
+    from ..architectures.config import with_dtype, with_facts
     from ..architectures.quantized import has_plain_weights
     from ..architectures.recognition import contradictions
 
@@ -119,6 +119,13 @@ def _apply_to_config(checkpoint: Checkpoint, config: Mapping[str, Any], assumed:
     if "quantization_config" in config and has_plain_weights(checkpoint):
         skipped.add("quantization_config")
     configured = with_facts(checkpoint.config, {key: config[key] for key in config if key not in skipped})
+    # The config may be the base model's. A loader would round wider weights to its type.
+    stored_types = {
+        tensor.dtype.name for tensor in checkpoint.weights.values() if tensor.ndim > 1 and tensor.dtype.is_float
+    }
+    if config and stored_types == {"float32"} and "quantization_config" not in configured:
+        own = as_read.config.get("dtype") or as_read.config.get("torch_dtype")
+        configured = with_dtype(configured, own if isinstance(own, str) else "float32")
     checkpoint.config = configured
     for key in assumed:
         _require_known(key, checkpoint, assumed.get("model_type", checkpoint.config.get("model_type")))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from ..architectures.config import with_dtype
 from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
 from ..checkpoint.checkpoint import Checkpoint
@@ -88,7 +87,7 @@ class Cast(Transform):
             report.add("note", f"the files {shorten(parts)} are copied as they are, and not cast")
         if quantized:
             report.add("note", f"quantized weights and their scales are not cast: {shorten(sorted(quantized))}")
-        config = _with_dtype_fields(checkpoint.config, dtype.name)
+        config = with_dtype(checkpoint.config, dtype.name)
         packed = {name: form for name, form in checkpoint.packed.items() if name not in sparse}
         result = replace(
             with_whole_masters(checkpoint, {*changed, *from_master}), weights=weights, config=config, packed=packed
@@ -116,12 +115,6 @@ def _with_originals_as_masters(narrowed: Checkpoint, original: Checkpoint, repor
         if entries:
             report.add("note", "the float32 weights become the master weights")
     return replace(narrowed, optimizers=optimizers)
-
-
-def _with_dtype_fields(config: Mapping[str, Any], name: str) -> dict[str, Any]:
-    result = {key: name if key in ("dtype", "torch_dtype") else value for key, value in config.items()}
-    parts = (key for key, value in config.items() if key.endswith("_config") and isinstance(value, dict))
-    return result | {key: _with_dtype_fields(config[key], name) for key in parts if key != "quantization_config"}
 
 
 @dataclass(frozen=True)

@@ -380,3 +380,10 @@ def test_flan_t5_keeps_its_head_though_the_saved_config_ties_it(tmp_path, model_
     run("diff", tmp_path / "run", tmp_path / "out", "--weights-only")
     loaded, rows = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out"), torch.arange(8)[None]
     assert torch.equal(loaded(rows, labels=rows).logits, model.eval()(rows, labels=rows).logits)
+
+
+def test_a_base_models_config_does_not_round_wider_weights(tmp_path):
+    source = saved(tmp_path / "in")
+    given = with_config(writable_copy(source, tmp_path / "given"), dtype="bfloat16")
+    export(source / "model.safetensors", tmp_path / "out", "--config", given)
+    assert logits(tmp_path / "out").equal(logits(source))
