@@ -92,10 +92,10 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
         source = folder / f"zero3-{ranks}"
         measure([sys.executable, __file__, "make", source, ranks, layers])
         title = f"405B, ZeRO-3 from {ranks:,} ranks"
-        yield Case(f"{title}: `inspect`", [*limited, *ckpttool("inspect", source)], {}, memory_mib=None)
+        yield Case(f"{title}: `inspect`", [*limited, *ckpttool("inspect", source)], {})
         layout = ("--to", "ranks", "--dp", 1, "--tp", 8, "--pp", min(16, layers), "--no-sync")
         command = [*limited, sys.executable, __file__, "reshard", source, out, *layout]
-        yield Case(f"{title}: plan TP 8 x PP 16, and copy the first GiB", command, {}, out, memory_mib=None)
+        yield Case(f"{title}: plan TP 8 x PP 16, and copy the first GiB", command, {}, out)
         remove(source)
 
 
