@@ -61,3 +61,11 @@ def test_links_and_flags_exist(page):
             command in ("convert", "reshard", "average")
         )
         assert [flag for flag in re.findall(r"(?<= )--[a-z-]+", rest) if flag not in known] == []
+
+
+def test_the_readme_shows_real_output(tmp_path, monkeypatch):
+    (tmp_path / "fixtures").symlink_to(ROOT / "fixtures")
+    monkeypatch.chdir(tmp_path)
+    for session in blocks("README.md", "console")[0].split("$ ckpttool ")[1:]:
+        command, *shown = session.splitlines()
+        assert set(shown) - {"..."} <= set(run(*shlex.split(command)).out.splitlines())
