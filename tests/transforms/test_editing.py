@@ -16,6 +16,7 @@ from ckpttool.tensors.tensor import zeros
 pytestmark = pytest.mark.oracle
 TRAINER = FIXTURES / "hf-trainer/llama-ddp2"
 EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+MAMBA = {"mamba_n_heads": 2, "mamba_d_state": 4}
 MLA = {"num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 6, "first_k_dense_replace": 2}
 
 
@@ -203,3 +204,19 @@ def test_trainers_other_schedules_give_the_rate_at_any_step(kind, settings):
     rates = [0.01 * scheduler.lr_lambdas[0](step) for step in range(21)]
     assert [schedules.rate(schedule, step) for step in range(21)] == pytest.approx(rates)
     assert schedule_of(given | {"lr_scheduler_kwargs": settings | {"other": 1}}, scheduler.state_dict(), 20) is None
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv", "conv", "conv"]}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention", "mamba", "mamba", "mamba"], **MAMBA}),
+        ("bamba", {"attn_layer_indices": [1], **MAMBA}),
+    ],
+)
+def test_hybrids_whose_default_config_has_one_kind_of_layer(tmp_path, model_type, config):
+    source = saved(tmp_path / "in", model_type, **config)
+    run("validate", source)
+    run("convert", source, tmp_path / "out", "--layers", "1-2")
+    _, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(loading.values())

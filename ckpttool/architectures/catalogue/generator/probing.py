@@ -25,6 +25,7 @@ _NO_EFFECT = re.compile(
 )
 _OPTIONAL_SIZE = re.compile(r"rank|shared|dense|prefix_hidden|residual")
 _OTHER_WIDTH = re.compile(r"((?:\w+\.)*)\w*(embed(ding)?|proj(ection)?|output)_(size|dim)")
+_LAYER_KINDS = ("full_attention", "attention", "linear_attention", "mamba", "conv")
 _SIZES = ("vocab_size", "intermediate_size", "hidden_size")
 
 
@@ -164,7 +165,10 @@ class Prober:
             elif isinstance(value, str):
                 yield from ((key, other) for other in _choices(model_class, key) if other != value)
             elif value is None:
-                yield from ((key, other) for other in (True, 8))
+                yield from ((key, other) for other in (([1],) if key.endswith("layer_indices") else (True, 8)))
+            elif isinstance(value, list) and key.endswith("layer_types") and len(set(value)) == 1:
+                # A hybrid's default config may have one kind of layer only.
+                yield from ((key, [kind, *value[1:]]) for kind in _LAYER_KINDS if kind != value[0])
             elif isinstance(value, int):
                 if value in lengths or _LAYER_COUNT.search(key) or _EXPERT_COUNT.search(key):
                     yield key, value + 1
