@@ -15,6 +15,7 @@ import transformers
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError
+from ...tensors.inert import map_tree
 from ...tensors.tensor import Tensor, concat
 from .task import SUPPLY_MODEL, wrap_errors
 
@@ -30,7 +31,11 @@ def build_model(stored: Mapping[str, Any]) -> Any:
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         what = f"transformers {transformers.__version__} has no model of the type {kind}"
         raise UnsupportedError(f"{what}, and remote code is never run", remedy=SUPPLY_MODEL)
-    values = {key: value for key, value in _without_remote_keys(stored).items() if key not in ("torch_dtype", "dtype")}
+    values = {
+        key: value
+        for key, value in _without_remote_keys(map_tree(dict(stored), _float)).items()
+        if key not in ("torch_dtype", "dtype")
+    }
     with silence_warnings(), wrap_errors(f"building a {kind} model", "Check --config and --assume."):
         config = transformers.CONFIG_MAPPING[kind].from_dict(values)
         for key, _ in dropouts(config):
@@ -48,6 +53,12 @@ def build_model(stored: Mapping[str, Any]) -> Any:
 
 def dropouts(config: Any) -> list[tuple[str, float]]:
     return [(key, p) for key, p in vars(config).items() if _DROPOUT.search(key) and isinstance(p, float) and p > 0]
+
+
+def _float(node: Any) -> Any:
+    """transformers 5 writes infinity into JSON as an object."""
+    is_tagged = isinstance(node, dict) and node.keys() == {"__float__"}
+    return float(node["__float__"]) if is_tagged and node["__float__"] in ("Infinity", "-Infinity", "NaN") else node
 
 
 def _without_remote_keys(config: Mapping[str, Any]) -> dict[str, Any]:
