@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .. import faults
@@ -31,6 +32,17 @@ class Move(NamedTuple):
     sources: Sequence[str]
     targets: Sequence[str]
     transform: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
+
+
+@dataclass(frozen=True)
+class Copies:
+    """A transform that repeats a weight. Its slots follow whatever their shapes, a factored moment's too."""
+
+    number: int
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        # Distinct objects, since a writer may store one object once and so tie the copies.
+        return [copy(tensors[0]) for _ in range(self.number)]
 
 
 def has_shape_of(slot: object, weight: Tensor) -> bool:
@@ -148,7 +160,7 @@ def _move_slots(
         raise RefusedError(message, remedy=_WEIGHTS_ONLY)
     moved: list[dict[str, Any]] = [{} for _ in move.targets]
     for slot, value in entries[0].items():
-        if has_shape_of(value, weights[first]):
+        if has_shape_of(value, weights[first]) or (isinstance(move.transform, Copies) and isinstance(value, Tensor)):
             results: Sequence[Any] = _move_slot(move, slot, [entry[slot] for entry in entries])
         else:
             require_scalar(first, slot, value)

@@ -16,7 +16,7 @@ from ckpttool.tensors.tensor import zeros
 pytestmark = pytest.mark.oracle
 TRAINER = FIXTURES / "hf-trainer/llama-ddp2"
 EXPERTS = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
-MAMBA = {"mamba_n_heads": 2, "mamba_d_state": 4}
+MAMBA = {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4}
 MLA = {"num_key_value_heads": 8, "q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 6, "first_k_dense_replace": 2}
 
 
@@ -217,6 +217,19 @@ def test_trainers_other_schedules_give_the_rate_at_any_step(kind, settings):
 def test_hybrids_whose_default_config_has_one_kind_of_layer(tmp_path, model_type, config):
     source = saved(tmp_path / "in", model_type, **config)
     run("validate", source)
+    run("verify", source, "--steps", 1, "--seq-len", 4)
     run("convert", source, tmp_path / "out", "--layers", "1-2")
     _, loading = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(loading.values())
+
+
+def test_a_repeated_layer_gets_its_own_factored_moments(tmp_path):
+    model = tiny("llama")
+    train(model, optimizer := torch.optim.Adafactor(model.named_parameters()), 2)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "in.pt")
+    ckpttool.convert(tmp_path / "in.pt", tmp_path / "out.pt", config=model.config.to_dict(), layers="1,1")
+    stored = torch.load(tmp_path / "out.pt")["optimizer"]
+    names = stored["param_groups"][0]["param_names"]
+    rows = [stored["state"][names.index(f"model.layers.{n}.mlp.up_proj.weight")]["row_var"] for n in (0, 1)]
+    assert all(torch.equal(row, optimizer.state[model.model.layers[1].mlp.up_proj.weight]["row_var"]) for row in rows)
+    assert rows[0].data_ptr() != rows[1].data_ptr()

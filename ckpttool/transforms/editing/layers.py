@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from copy import copy
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ... import limits
@@ -13,10 +12,9 @@ from ...architectures.anatomy import language_config
 from ...architectures.config import dimension
 from ...architectures.depth import config_for_layers
 from ...checkpoint.checkpoint import Checkpoint, Group
-from ...checkpoint.rearrange import Move, rearrange
+from ...checkpoint.rearrange import Copies, Move, rearrange
 from ...errors import RefusedError, UsageError
 from ...report import Report
-from ...tensors.tensor import Tensor
 from ...text import shorten
 from . import ModelEdit
 
@@ -55,7 +53,7 @@ class ChooseLayers(ModelEdit):
         def move(name: str, layer: int, rest: str) -> Move:
             # Layers beyond the config's depth, such as those for multi-token prediction, stay at the end.
             numbers = places[layer] if layer < count else [layer - count + len(self.layers)]
-            return Move([name], [f"{prefix}{n}{rest}" for n in numbers], _copies(len(numbers)) if numbers[1:] else None)
+            return Move([name], [f"{prefix}{n}{rest}" for n in numbers], Copies(len(numbers)) if numbers[1:] else None)
 
         items = [m for name in checkpoint.with_aliases() if (m := _ITEM.fullmatch(name)) and m[1] == prefix]
         if shared := {m[0] for m in items} & {*checkpoint.ties, *checkpoint.ties.values()}:
@@ -97,11 +95,6 @@ class ChooseLayers(ModelEdit):
                     f"{shorten(sorted(held[end] ^ held[peer]))}"
                 )
                 raise RefusedError(message, file=checkpoint.path, remedy=f"List layer {end} {word}, and only there.")
-
-
-def _copies(count: int) -> Callable[[list[Tensor]], list[Tensor]]:
-    """Distinct objects, since a writer may store one object once and so tie the copies."""
-    return lambda tensors: [copy(tensors[0]) for _ in range(count)]
 
 
 def _in_order(names: Iterable[str], prefix: str) -> list[str]:
