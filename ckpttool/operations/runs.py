@@ -79,6 +79,10 @@ class Run:
     ) -> None:
         if order not in (None, *_ORDERS):
             raise unknown_choice("order", str(order), _ORDERS)
+        if isinstance(path, Mapping):
+            raise UsageError(
+                "expected a run folder, but this is one checkpoint", remedy="Give the folder of the saves."
+            )
         self.folder, self.order = locate(path), order
         self.request = ReadRequest(given_facts(config, assume), registry.given_options(options))
         self._forced = registry.get(source_format) if source_format else None

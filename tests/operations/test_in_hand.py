@@ -43,6 +43,8 @@ def test_every_function_takes_a_dict_or_a_checkpoint(tmp_path):
     assert not ckpttool.validate({"w": np.float32([[1, np.nan]])})
     with pytest.raises(ckpttool.UsageError, match="files"):
         ckpttool.seal(state)
+    with pytest.raises(ckpttool.UsageError, match="run folder"):
+        ckpttool.latest(state)
 
 
 def test_any_strides_and_types(tmp_path):
