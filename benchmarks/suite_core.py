@@ -27,7 +27,7 @@ def evict(path: Path) -> None:
 
 
 def cases(folder: Path, scale: float) -> Iterator[Case]:
-    model, out = llama.write_folder(folder / "model", scale), folder / "out"
+    model, out = llama.write_folder(folder / "model", scale / 2), folder / "out"
     flat, pickled = model / "model.safetensors", folder / "model.pt"
     measure(python(TO_TORCH, flat, pickled))
 
@@ -37,7 +37,7 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     listing = {"`torch.load(mmap=True)`": Peer(python(LIST, pickled), faster=10)}
     yield Case("`inspect`, torch", ckpttool("inspect", pickled), listing, memory_mib=64)
     peers = {
-        "`cp`": Peer(["cp", pickled, out], at_most=1.2),
+        "`cp`": Peer(["cp", pickled, out], at_most=1.1),
         "`torch.load(mmap=True)`, `save_file`": Peer(python(TO_SAFETENSORS, pickled, out, "mmap"), faster=4),
     }
     yield Case("torch to safetensors", convert(pickled, "safetensors", "--no-sync"), peers, out)
@@ -49,11 +49,11 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
 
     shards = folder / "shards"
     first = ("--tp", 4, "--pp", 2, "--no-sync")
-    peers = {"`cp -r`": Peer(["cp", "-r", model, out], at_most=1.5)}
+    peers = {"`cp -r`": Peer(["cp", "-r", model, out], at_most=1.15)}
     yield Case("`reshard --tp 4 --pp 2`", ckpttool("reshard", model, out, *first), peers, out)
     measure(ckpttool("reshard", model, shards, *first))
-    peers = {"`cp -r`": Peer(["cp", "-r", shards, out], at_most=1.5)}
-    second = ("--tp", 2, "--pp", min(4, llama.config(scale)["num_hidden_layers"]), "--no-sync")
+    peers = {"`cp -r`": Peer(["cp", "-r", shards, out], at_most=1.15)}
+    second = ("--tp", 2, "--pp", min(4, llama.config(scale / 2)["num_hidden_layers"]), "--no-sync")
     yield Case("from that to `--tp 2 --pp 4`", ckpttool("reshard", shards, out, *second), peers, out)
     remove(shards)
 
@@ -76,6 +76,6 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     remove(model)
 
     wide = llama.write_folder(folder / "wide", scale / 2, "F32") / "model.safetensors"
-    for dtype, faster in (("bfloat16", 3), ("float16", None)):
+    for dtype, faster in (("bfloat16", 3), ("float16", 5)):
         peers = {"`load_file`, `to`, `save_file`": Peer(python(CAST, wide, out, dtype), faster=faster)}
         yield Case(f"float32 to {dtype}", convert(wide, "safetensors", "--dtype", dtype, "--no-sync"), peers, out)

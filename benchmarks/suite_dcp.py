@@ -61,6 +61,6 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     for chunks in (10_000, 100_000):
         count = max(round(chunks * min(scale, 1) / _MANY_RANKS), 1) * _MANY_RANKS
         many = _many_chunks(folder, count)
-        peers = {"torch, reading only the index": Peer(python(_READ_METADATA, many))}
+        peers = {"torch, reading only the index": Peer(python(_READ_METADATA, many), at_most=0.5)}
         yield Case(f"inspect DCP with {count:,} chunks", ckpttool("inspect", many), peers)
         remove(many)

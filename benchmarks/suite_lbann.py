@@ -82,9 +82,9 @@ def _bigdl(folder: Path, size: float) -> Path:
 def cases(folder: Path, scale: float) -> Iterator[Case]:
     out = folder / "out"
 
-    def beside_cp(title: str, source: Path, command: str, *arguments: object) -> Case:
+    def beside_cp(title: str, source: Path, command: str, *arguments: object, at_most: float = 3) -> Case:
         ours = ckpttool(command, source, out, "--no-sync", *arguments)
-        return Case(title, ours, {"cp -r": Peer(["cp", "-r", "--reflink=never", source, out], at_most=3)}, out)
+        return Case(title, ours, {"cp -r": Peer(["cp", "-r", "--reflink=never", source, out], at_most=at_most)}, out)
 
     export = ("convert", "--to", "safetensors")
     shared, distributed = _lbann(folder / "shared", _SIZE * scale), folder / "distributed"
@@ -92,7 +92,7 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     yield beside_cp("LBANN shared to safetensors", shared, *export, "--with-state")
     yield beside_cp("LBANN shared to 4 ranks", shared, "reshard", *spread)
     measure(ckpttool("reshard", shared, distributed, "--no-sync", *spread))
-    yield beside_cp("LBANN 4 ranks to safetensors", distributed, *export, "--with-state")
+    yield beside_cp("LBANN 4 ranks to safetensors", distributed, *export, "--with-state", at_most=2)
     roomy = beside_cp("the same with `--memory 512MiB`", distributed, *export, "--with-state", "--memory", "512MiB")
     yield roomy._replace(memory_mib=None)
     yield beside_cp("LBANN 4 ranks to shared", distributed, "reshard", "--to", "lbann")
