@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 from ckpttool.adapter import (
+    Finding,
     Global,
     Instance,
     Location,
@@ -35,7 +36,7 @@ _MAX_STRIPES = 1 << 12
 _STATE_FILES = re.compile(r"(?i)optim|extra_state|sched|rng")
 
 
-def read_rank_files(folder: Location, weights_only: bool = False) -> Contents:
+def read_rank_files(folder: Location, weights_only: bool) -> Contents:
     """The same contents as `dcp.save` would have stored. Several files of one rank go under their names."""
     contents, series = Contents(), rank_files(folder)
     if weights_only:
@@ -46,15 +47,17 @@ def read_rank_files(folder: Location, weights_only: bool = False) -> Contents:
     contents.ranks = max([*declared, *(rank + 1 for files in series.values() for rank, _ in files)])
     found: dict[str, list[tuple[int, Any]]] = defaultdict(list)
     for top, (name, files) in zip(_top_keys(series), series.items(), strict=True):
-        mesh_sizes = [contents.ranks]
+        mesh_sizes, findings = [contents.ranks], dict[tuple[str, str], Finding]()
         for (rank, file), loaded in zip(files, load_files([file for _, file in files]), strict=True):
             contents.checksums += loaded.checksums
-            contents.findings += loaded.findings if rank == files[0][0] else []
+            for finding in loaded.findings:
+                findings.setdefault((finding.code, finding.message), finding)
             tree = with_pieces(loaded.tree, rank, file, mesh_sizes)
             entries, paths = flatten(tree if len(series) == 1 and isinstance(tree, dict) else {top: tree})
             contents.paths |= paths
             for key, value in entries.items():
                 found[key].append((rank, value))
+        contents.findings += findings.values()
         if len(files) > 1 or len(mesh_sizes) > 1 or declared:
             require_ranks((rank for rank, _ in files), max(mesh_sizes), folder / name)
     for key, by_rank in found.items():

@@ -13,6 +13,7 @@ from support.torch_files import load_tree, save_tree
 import ckpttool
 from ckpttool.adapter import (
     Checkpoint,
+    Global,
     Group,
     Instance,
     Layout,
@@ -31,6 +32,7 @@ from ckpttool.formats.dcp import Dcp, blobs
 from ckpttool.formats.dcp.container import Piece, Sharded, by_rows, flatten, read_folder, unflatten, write_folder
 from ckpttool.formats.dcp.dtensors import _local_ranges
 from ckpttool.formats.dcp.index import Blob, index_bytes, read_index
+from ckpttool.formats.torch.container import save
 
 SAMPLES = FIXTURES / "dcp"
 TIED = SAMPLES / "fsdp2-tied"
@@ -378,3 +380,14 @@ def test_rank_files_that_differ_after_the_rank_stay_apart(tmp_path):
         "model/fc.weight",
         "optim/fc.weight/exp_avg",
     ]
+
+
+@pytest.mark.parametrize("ranks", [[0], [2], [1, 2, 3]])
+def test_an_unknown_call_is_reported_once_whichever_ranks_have_it(tmp_path, ranks):
+    folder = writable_copy(SAMPLES / "dtensor-fsdp2-tp2", tmp_path / "in")
+    request = WriteRequest("", Layout(), True, Report(), {"keep_calls": True})
+    for file in (folder / f"rank{rank}.pt" for rank in ranks):
+        tree = {**load_tree(file), "hook": Instance(Global("my_library", "run"), ("text",))}
+        file.write_bytes(b"".join(stream(save(tree, request))))
+    (finding,) = [finding for finding in ckpttool.validate(folder).findings if finding.code == "unknown-call"]
+    assert finding.file.endswith(f"rank{ranks[0]}.pt")
