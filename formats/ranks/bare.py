@@ -20,6 +20,7 @@ from ckpttool.adapter import (
     UsageError,
     faults,
     has_shape_of,
+    pluralize,
     require_names,
     require_ranks,
     require_scalar,
@@ -62,6 +63,11 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
     ranks = [(Safetensors() if is_safetensors_file(path) else Torch()).read(path, request) for path in paths]
     if len(steps := {rank.trainer.step for rank in ranks}) > 1:
         raise faults.STEP_MISMATCH.error(f"its rank files are from the steps {shorten(steps)}", file=folder)
+    for path, rank in zip(paths, ranks, strict=True):
+        if len(rank.optimizers) != len(ranks[0].optimizers):
+            found = pluralize(len(rank.optimizers), "optimizer")
+            message = f"it holds {found}, but {paths[0].name} holds {len(ranks[0].optimizers)}"
+            raise faults.SHARDS_DO_NOT_TILE.error(message, file=path)
     tp = len(paths) // rules.pp
     whole = Checkpoint(
         trainer=replace(ranks[0].trainer, rng=_rng_states(ranks)),
@@ -149,10 +155,14 @@ def _params_json(folder: Location) -> dict[str, Any]:
     return {key: params[key] for key in keys if params.get(key) is not None}
 
 
+def _slot_keys(rank: Checkpoint) -> set[str]:
+    return {key for key, *_ in rank.slots()}
+
+
 def _join_stage(whole: Checkpoint, stage: dict[str, Checkpoint], rules: SplitRules, layer_offset: int) -> None:
     first = next(iter(stage.values()))
     for label, rank in stage.items():
-        if unmatched := rank.weights.keys() ^ first.weights.keys():
+        if unmatched := (rank.weights.keys() ^ first.weights.keys()) or (_slot_keys(rank) ^ _slot_keys(first)):
             raise faults.SHARDS_DO_NOT_TILE.error(f"only some ranks hold {shorten(sorted(unmatched))}", file=label)
 
     def global_name(name: str) -> str:

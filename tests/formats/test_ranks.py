@@ -259,6 +259,22 @@ def test_stages_with_their_own_learning_rates_keep_them(tmp_path):
     assert [(group["param_names"], group["lr"]) for group in groups] == [(["fc0.weight"], 0.1), (["fc1.weight"], 0.2)]
 
 
+@pytest.mark.parametrize("lacking", [0, 1])
+@pytest.mark.parametrize(
+    ("entry", "words"), [("optimizer", "but rank0.pt holds"), ("state", "optim/fc.weight/momentum_buffer")]
+)
+def test_bare_ranks_must_all_have_the_optimizers_state(tmp_path, lacking, entry, words):
+    trees = {}
+    for number in range(2):
+        state = {} if number == lacking else {"fc.weight": {"momentum_buffer": torch.ones(2, 3)}}
+        optimizer = {"state": state, "param_groups": [{"params": ["fc.weight"], "lr": 0.1}]}
+        trees[f"rank{number}.pt"] = {"model": {"fc.weight": torch.ones(2, 3)}, "optimizer": optimizer}
+    if entry == "optimizer":
+        del trees[f"rank{lacking}.pt"]["optimizer"]
+    source, *rules = bare_files(tmp_path, trees)
+    assert words in run("convert", source, tmp_path / "out.pt", *rules, status=2).err
+
+
 def test_one_ranks_torch_file_says_that_it_is_a_part(tmp_path):
     run("reshard", FIXTURES / "hf" / "llama", tmp_path / "out", "--tp", "2", "--weight-files", "bin")
     findings = ckpttool.open(tmp_path / "out" / "rank_000001" / "model.pt").findings
