@@ -181,8 +181,8 @@ def _add_extra_state(checkpoint: Checkpoint, ranks: _Ranks) -> None:
             checkpoint.findings.append(faults.STEP_MISMATCH.finding("its scheduler is not rank 0's", file=file))
         if rng := tree.get("rng"):
             trainer.rng.append({"python" if key == "random" else key: value for key, value in rng.items()})
-    others = {key: value for key, value in ranks[0][1].items() if key not in ("lr_scheduler", "rng")}
-    checkpoint.native[NATIVE]["extra"] = others
+    others = [{key: value for key, value in tree.items() if key not in ("lr_scheduler", "rng")} for _, tree in ranks]
+    checkpoint.native[NATIVE] |= {"extra": others[0], **({"extra by rank": others} if any(others) else {})}
 
 
 def _add_progress(checkpoint: Checkpoint, folder: Location) -> None:

@@ -129,19 +129,22 @@ def _cutter(checkpoint: Checkpoint, request: WriteRequest) -> Cutter:
 
 
 def _extra_states(checkpoint: Checkpoint, world: int, request: WriteRequest) -> list[dict[str, Any]]:
-    others = checkpoint.native[NATIVE]["extra"]
-    if others and world != checkpoint.layout.dp:
-        request.report.lose(f"the extra state has {shorten(others)}, which is not known, so every rank gets rank 0's")
-    shared = {"lr_scheduler": checkpoint.trainer.scheduler, **others}
+    native = checkpoint.native[NATIVE]
+    others = native.get("extra by rank") or [native["extra"]] * world
+    if world != checkpoint.layout.dp:
+        if keys := dict.fromkeys(key for own in others for key in own):
+            request.report.lose(f"the extra state has {shorten(keys)}, which is not known, so every rank gets rank 0's")
+        others = others[:1] * world
+    states = [{"lr_scheduler": checkpoint.trainer.scheduler, **own} for own in others]
     if not checkpoint.trainer.rng:
-        return [shared] * world
+        return states
     # Each rank stores only its own device's generator.
     return [
         {
-            **shared,
+            **state,
             "rng": {"random" if k == "python" else k: v[0] if isinstance(v, list) else v for k, v in rng.items()},
         }
-        for rng in states_for(checkpoint, world, request.report)
+        for state, rng in zip(states, states_for(checkpoint, world, request.report), strict=True)
     ]
 
 
