@@ -84,7 +84,12 @@ def load(path: Location) -> State:
         value, lowest = values.get(key, 1), int(key in (*DEGREES, "cp_size"))
         if type(value) is not int or not lowest <= value < 1 << 63:
             raise faults.MALFORMED.error(f"{key} must be a whole number from {lowest}, not {value!r}", file=path)
-    return State(values)
+    state = State(values)
+    try:
+        state.noted()
+    except ValueError:
+        raise faults.MALFORMED.error(f"expected numbers in {NOTE}, found {values[NOTE]!r}", file=path) from None
+    return state
 
 
 def _value(word: str) -> Any:

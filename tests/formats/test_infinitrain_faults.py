@@ -184,3 +184,9 @@ def test_bin_mode_is_recognised_whatever_became_of_its_trainer_state(tmp_path):
     assert "trainer_state.json: byte 0 is not valid UTF-8" in run("inspect", state.parent, status=2).err
     state.write_text("")
     assert findings(state.parent, status=1)["file-empty"]["file"] == str(state)
+
+
+def test_a_noted_fact_that_is_no_number_is_damage(llama):
+    for file in llama.rglob("trainer_state.json"):
+        file.write_text(file.read_text().replace("{", '{"ckpttool": "vpp=two",', 1))
+    assert "vpp=two" in run("validate", llama, status=1).text
