@@ -55,11 +55,12 @@ def users_of(option: str) -> list[str]:
 
 
 def given_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The format options that have a value. An unknown one is an error."""
+    """The format options that have a value, which for a repeatable one is a sequence. An unknown one is an error."""
     for name in values:
         if name not in options():
             raise unknown_choice("option", name, options())
-    return {name: value for name, value in values.items() if value is not None and value is not False and value != ()}
+    given = {name: value for name, value in values.items() if value is not None and value is not False and value != ()}
+    return {name: (v,) if isinstance(v, str) and options()[name].multiple else v for name, v in given.items()}
 
 
 def list_formats() -> list[dict[str, Any]]:

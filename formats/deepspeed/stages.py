@@ -74,8 +74,7 @@ class Layers:
             p for p in self.prefixes if p.startswith(TIED) or sum(p in held for held in self.stage_prefixes) > 1
         }
         self.given: set[str] = set()
-        given = target.request.options.get("tied_layers", ())
-        for text in [given] if isinstance(given, str) else given:
+        for text in target.request.options.get("tied_layers", ()):
             self._tie(sorted(_numbers(text, "--tied-layers")))
 
     def _tie(self, layers: list[int]) -> None:

@@ -131,9 +131,8 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
 
 def matching_weights(checkpoint: Checkpoint, options: Mapping[str, Any], option: str) -> set[str]:
     """The weights that an option such as --frozen names, by a glob or by the name of a module above them."""
-    patterns = options.get(option, ())
     found = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in options.get(option, ()):
         names = [n for n in checkpoint.with_aliases() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not names:
             remedy = f"The names are like {shorten(checkpoint.weights)}."

@@ -120,6 +120,11 @@ def test_pytorchs_weights_get_the_names_that_load_model_looks_for(pytorch_weight
     assert "model_weights_fc2.weight_9x7.bin" in texts(tmp_path / "out", "*.bin")
 
 
+def test_one_embedding_needs_no_list(pytorch_weights, tmp_path):
+    ckpttool.convert(pytorch_weights, tmp_path / "out", to="lbann", lbann_names="default", lbann_embedding="emb")
+    assert "emb_weights" in ckpttool.open(tmp_path / "out")
+
+
 def test_a_default_name_is_never_guessed(pytorch_weights, tmp_path):
     options = {"to": "lbann", "lbann_names": "default"}
     with pytest.raises(UsageError, match="Choose from: emb, none"):
