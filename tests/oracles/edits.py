@@ -107,6 +107,55 @@ def edited(source, edit, **more):
     return destination
 
 
+def trainer_for(model, output, save_steps, callbacks=()):
+    """A Trainer that takes the batches and the schedule of `by_hand`."""
+    arguments = TrainingArguments(
+        output,
+        max_steps=END,
+        warmup_steps=2,
+        learning_rate=PEAK,
+        weight_decay=0.1,
+        max_grad_norm=0,
+        save_steps=save_steps,
+        logging_steps=1,
+        per_device_train_batch_size=12,
+        optim="adamw_torch",
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        train_sampling_strategy="sequential",
+    )
+    rows = [{"input_ids": row, "labels": row} for step in range(END) for row in batch(step, VOCABULARY)]
+    return Trainer(model, arguments, train_dataset=rows, callbacks=list(callbacks))
+
+
+def logged(trainer, after):
+    """The losses and rates of the three steps after this one."""
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry and entry["step"] > after][:3]
+    return [entry[key] for entry in logs for key in ("loss", "learning_rate")]
+
+
+def engine_for(model, stage, **schedule):
+    optimizer, scheduler = optimizer_for(model, **schedule)
+    config = {
+        "zero_optimization": {"stage": stage},
+        "train_micro_batch_size_per_gpu": 12 // dist.get_world_size(),
+        "gradient_clipping": 0.0,
+    }
+    return deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+
+
+def engine_step(engine):
+    """One update. Returns the mean loss of all ranks, and the rate."""
+    rows = batch(engine.global_steps, VOCABULARY, dist.get_rank(), dist.get_world_size())
+    loss = engine(input_ids=rows, labels=rows).loss
+    engine.backward(loss)
+    dist.all_reduce(total := loss.detach().clone())
+    seen = [total.item() / dist.get_world_size(), engine.client_optimizer.param_groups[0]["lr"]]
+    engine.step()
+    return seen
+
+
 def with_trainer(folder):
     class Stop(TrainerCallback):
         def __init__(self, step):
@@ -116,29 +165,12 @@ def with_trainer(folder):
             control.should_training_stop = state.global_step >= self.step
 
     def run(model, last, resume=None):
-        arguments = TrainingArguments(
-            folder if resume is None else f"{resume}-run",
-            max_steps=END,
-            warmup_steps=2,
-            learning_rate=PEAK,
-            weight_decay=0.1,
-            max_grad_norm=0,
-            save_steps=SAVED_AT,
-            logging_steps=1,
-            per_device_train_batch_size=12,
-            optim="adamw_torch",
-            use_cpu=True,
-            report_to=[],
-            disable_tqdm=True,
-            train_sampling_strategy="sequential",
-        )
-        rows = [{"input_ids": row, "labels": row} for step in range(END) for row in batch(step, VOCABULARY)]
-        trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Stop(last)])
+        output = folder if resume is None else f"{resume}-run"
+        trainer = trainer_for(model, output, SAVED_AT, [Stop(last)])
         trainer.train(resume_from_checkpoint=resume)
-        logs = [entry for entry in trainer.state.log_history if "loss" in entry][-3:]
         # What the resumed run saves must validate too.
-        assert ckpttool.validate(f"{arguments.output_dir}/checkpoint-{last}").ok
-        return [entry[key] for entry in logs for key in ("loss", "learning_rate")]
+        assert ckpttool.validate(f"{output}/checkpoint-{last}").ok
+        return logged(trainer, after=last - 3)
 
     run(model_for(), SAVED_AT)
     results = {}
@@ -151,25 +183,13 @@ def with_trainer(folder):
 
 def with_deepspeed(folder, stage):
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
 
     def run(edit=None, load=None):
-        model = model_for(edit)
-        optimizer, scheduler = optimizer_for(model)
-        config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": 12 // ranks}
-        config |= {"gradient_clipping": 0.0}
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)
+        engine = engine_for(model_for(edit), stage)
         if load:
             engine.load_checkpoint(load)
         assert engine.global_samples == 12 * engine.global_steps
-        seen = []
-        for _ in range(3):
-            rows = batch(engine.global_steps, VOCABULARY, rank, ranks)
-            loss = engine(input_ids=rows, labels=rows).loss
-            engine.backward(loss)
-            dist.all_reduce(total := loss.detach().clone())
-            seen += [total.item() / ranks, optimizer.param_groups[0]["lr"]]
-            engine.step()
+        seen = [figure for _ in range(3) for figure in engine_step(engine)]
         if not load:
             engine.save_checkpoint(folder)
         return seen

@@ -7,9 +7,8 @@ import shutil
 from pathlib import Path
 
 import torch.distributed as dist
-from deepspeed_runs import batch, deepspeed
-from edits import END, PEAK, SAVED_AT, VOCABULARY, by_hand, model_for, optimizer_for
-from transformers import Trainer, TrainingArguments
+from deepspeed_runs import deepspeed
+from edits import END, SAVED_AT, by_hand, engine_for, engine_step, logged, model_for, trainer_for
 
 import ckpttool
 
@@ -30,28 +29,11 @@ def repaired(run, label, pattern, keep_previous=True, **keywords):
 
 def with_trainer(folder):
     def run(resume=None):
-        arguments = TrainingArguments(
-            folder if resume is None else f"{resume}-run",
-            max_steps=END,
-            warmup_steps=2,
-            learning_rate=PEAK,
-            weight_decay=0.1,
-            max_grad_norm=0,
-            save_steps=1 if resume is None else END,
-            logging_steps=1,
-            per_device_train_batch_size=12,
-            optim="adamw_torch",
-            use_cpu=True,
-            report_to=[],
-            disable_tqdm=True,
-            train_sampling_strategy="sequential",
-        )
-        rows = [{"input_ids": row, "labels": row} for step in range(END) for row in batch(step, VOCABULARY)]
-        trainer = Trainer(model_for(resume and "other"), arguments, train_dataset=rows)
+        output = folder if resume is None else f"{resume}-run"
+        trainer = trainer_for(model_for(resume and "other"), output, save_steps=1 if resume is None else END)
         trainer.train(resume_from_checkpoint=resume)
-        assert ckpttool.validate(f"{arguments.output_dir}/checkpoint-{END}").ok
-        logs = [entry for entry in trainer.state.log_history if "loss" in entry and entry["step"] > SAVED_AT][:3]
-        return [entry[key] for entry in logs for key in ("loss", "learning_rate")]
+        assert ckpttool.validate(f"{output}/checkpoint-{END}").ok
+        return logged(trainer, after=SAVED_AT)
 
     whole, results = run(), {}
     for name in "trainer_state.json", "scheduler.pt", "rng_state.pth", "optimizer.pt":
@@ -64,24 +46,14 @@ def with_trainer(folder):
 
 def with_deepspeed(folder, stage):
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    rank, ranks = dist.get_rank(), dist.get_world_size()
 
     def run(load=None):
-        model = model_for(load and "other")
-        optimizer, scheduler = optimizer_for(model, schedule="cosine")
-        config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": 12 // ranks}
-        config |= {"gradient_clipping": 0.0}
-        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)
+        engine = engine_for(model_for(load and "other"), stage, schedule="cosine")
         if load:
             engine.load_checkpoint(load)
         seen = []
         while engine.global_steps < SAVED_AT + 3:
-            rows = batch(engine.global_steps, VOCABULARY, rank, ranks)
-            loss = engine(input_ids=rows, labels=rows).loss
-            engine.backward(loss)
-            dist.all_reduce(total := loss.detach().clone())
-            seen += [total.item() / ranks, optimizer.param_groups[0]["lr"]]
-            engine.step()
+            seen += engine_step(engine)
             if not load and engine.global_steps <= SAVED_AT:
                 engine.save_checkpoint(folder)
         return seen[-6:]

@@ -3,15 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from support.faulty import SHAPES, UP, Container, codes, findings, sound, weights_only
+from support.faulty import SHAPES, UP, Container, codes, findings, weights_only
 
 from ckpttool.adapter import Checkpoint, drop_weights, dtypes, rename_weights
 from ckpttool.tensors.tensor import zeros
-
-
-@pytest.fixture
-def checkpoint():
-    return sound()
 
 
 def test_empty_weights_beside_a_real_config_name_the_likely_cause(checkpoint):

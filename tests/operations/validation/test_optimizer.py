@@ -7,20 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.faulty import GATE, RANDOM, SHAPES, UP, altered, bfloat16, codes, findings, moments, sound
+from support.faulty import GATE, RANDOM, SHAPES, UP, altered, bfloat16, codes, findings, moments
 
 from ckpttool.adapter import Checkpoint, Group, Optimizer, drop_weights, dtypes, from_numpy, full
 from ckpttool.tensors.tensor import zeros
-
-
-@pytest.fixture
-def checkpoint():
-    return sound()
-
-
-@pytest.fixture
-def optimizer(checkpoint):
-    return checkpoint.optimizers[0]
 
 
 def adam_state(slots, step, kind="adamw", **settings):

@@ -21,16 +21,6 @@ from ckpttool.adapter import (
 )
 
 
-@pytest.fixture
-def checkpoint():
-    return sound()
-
-
-@pytest.fixture
-def optimizer(checkpoint):
-    return checkpoint.optimizers[0]
-
-
 @pytest.mark.parametrize(
     ("optimizer_step", "scheduler_step", "loss_scale", "framework", "container"),
     [

@@ -16,7 +16,6 @@ from support.faulty import (
     altered,
     codes,
     findings,
-    sound,
     weights_only,
 )
 
@@ -38,16 +37,6 @@ from ckpttool.operations.validation.values import ValueScan
 from ckpttool.tensors.tensor import zeros
 
 FLOATS = [np.float64, np.float32, np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, np.complex64]
-
-
-@pytest.fixture
-def checkpoint():
-    return sound()
-
-
-@pytest.fixture
-def optimizer(checkpoint):
-    return checkpoint.optimizers[0]
 
 
 def test_a_sound_checkpoint_has_no_findings(checkpoint):
