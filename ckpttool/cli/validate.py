@@ -28,8 +28,13 @@ def _expectations(_context: click.Context, _option: click.Parameter, values: Ite
     for value in values:
         if not (match := re.fullmatch(r"\s*(\w+)\s*(?:==?|(?=[<>]))(.*)", value)):
             raise click.BadParameter(f"expected KEY=VALUE or a bound in quotes, such as 'step>=1000', found {value!r}")
-        is_second_bound = found.get(match[1], "")[:1] in ("<", ">") and match[2][:1] in ("<", ">")
-        found[match[1]] = f"{found[match[1]]},{match[2]}" if is_second_bound else match[2]
+        key, wanted = match.groups()
+        if key not in found or found[key] == wanted:
+            found[key] = wanted
+        elif found[key].startswith(("<", ">")) and wanted.startswith(("<", ">")):
+            found[key] += f",{wanted}"
+        else:
+            raise click.BadParameter(f"{key} is given twice. Give it one value, or only bounds such as '{key}>=2'.")
     return found
 
 

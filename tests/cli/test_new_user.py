@@ -47,6 +47,12 @@ def test_bounds(bounds, status):
     run("validate", RUN, "--quick", *(part for bound in bounds for part in ("--expect", bound)), status=status)
 
 
+@pytest.mark.parametrize("second", ["step>=1", "step=5"])
+def test_one_expectation_never_replaces_another(second):
+    result = run("validate", RUN, "--quick", "--expect", "step=99", "--expect", second, status=2)
+    assert "step is given twice" in result.err
+
+
 def test_a_tree_of_runs(tmp_path):
     writable_copy(RUN, tmp_path / "team/a")
     writable_copy(FIXTURES / "hf/llama", tmp_path / "team/released")
