@@ -6,13 +6,13 @@ import math
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from ..text import printable
+from ..text import format_size, pluralize, printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan", "lost": "red", "failed": "red", "ok": "green"}
 _PROGRESS_DELAY_SECONDS = 0.3
@@ -77,6 +77,14 @@ def _column_widths(cells: list[list[str]], headers: Sequence[str]) -> list[int] 
         widest = widths.index(max(widths))
         widths[widest] -= widths[widest] > _NARROWEST_COLUMN
     return widths if excess > 0 else None
+
+
+def show_written(destination: str, about: Sequence[str], sizes: Mapping[str, int], dry_run: bool) -> None:
+    """The first line of a write's result. A dry run lists the files too."""
+    details = filter(None, [*about, pluralize(len(sizes), "file"), format_size(sum(sizes.values()))])
+    show(f"{'would write' if dry_run else 'wrote'} {destination} ({', '.join(details)})")
+    if dry_run:
+        show_table(([path, format_size(size)] for path, size in sizes.items()), right=[1])
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`convert` and `reshard`."""
+"""`convert`, `reshard` and `average`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import click
 import ckpttool
 
 from ..operations.convert import Conversion
-from ..text import format_size, pluralize
 from . import options
-from .console import progress_bar, show, show_json, show_table
+from .console import progress_bar, show, show_json, show_written
 
 _paths = options.combine(
     click.argument("source", metavar="SRC", type=options.PATH),
@@ -61,13 +60,7 @@ _writing = options.combine(
     ),
     click.option("--include", multiple=True, metavar="GLOB", help="Keep only the weights that match. Repeatable."),
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave out the weights that match. Repeatable."),
-    click.option(
-        "--rename",
-        multiple=True,
-        metavar="REGEX=NEW",
-        callback=options.pairs,
-        help="Rename the weights by a regular expression. Repeatable.",
-    ),
+    options.rename,
     click.option("--unwrap", is_flag=True, help="Take wrapper prefixes (module., _orig_mod.) off the names."),
     click.option(
         "--template",
@@ -76,8 +69,7 @@ _writing = options.combine(
     ),
     options.format_options("write"),
     options.opening,
-    click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing."),
-    click.option("--force", is_flag=True, help="Replace the checkpoint at DST."),
+    options.committing,
     click.option("--allow-loss", is_flag=True, help="Accept a loss that would otherwise be refused."),
     click.option("--check", is_flag=True, help="Read the output back, and keep it only if it equals the source."),
     click.option(
@@ -91,7 +83,6 @@ _writing = options.combine(
     click.option(
         "--model", metavar="MODULE:FACTORY", help="For --verify: your function for the model, batches and loss."
     ),
-    click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk."),
     click.option("--resume", is_flag=True, help="Continue an interrupted run with the same source and options."),
     options.resources,
     options.cluster,
@@ -167,11 +158,7 @@ def _run(write: Callable[..., Conversion], as_json: bool, no_sync: bool, **argum
     if as_json:
         show_json(result.to_json())
         return
-    what = ", ".join(filter(None, (result.format, str(result.layout), pluralize(len(result.files), "file"))))
-    size = format_size(sum(result.files.values()))
-    show(f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what}, {size})")
-    if result.dry_run:
-        show_table(([path, format_size(size)] for path, size in result.files.items()), right=[1])
+    show_written(result.destination, [result.format, str(result.layout)], result.files, result.dry_run)
     for entry in result.report:
         show(entry.message, entry.kind)
     for check in result.pending:

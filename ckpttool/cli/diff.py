@@ -71,14 +71,18 @@ def diff_command(context: click.Context, /, as_json: bool, html: str | None, **a
     context.exit(int(not result.identical))
 
 
+def _in_common(found: Difference) -> str:
+    """What this difference may share with many others."""
+    if found.kind.startswith("only in") and found.name.startswith("optim/"):
+        return "optimizer state"
+    return found.message if found.kind == "dtype" else ""
+
+
 def _rows(result: Comparison) -> Iterator[list[object]]:
     """What many tensors have in common takes one line."""
     groups: dict[tuple[str, str], list[Difference]] = defaultdict(list)
     for found in result.differences:
-        is_state = found.kind.startswith("only in") and found.name.startswith("optim/")
-        groups[found.kind, "optimizer state" if is_state else found.message if found.kind == "dtype" else ""].append(
-            found
-        )
+        groups[found.kind, _in_common(found)].append(found)
     if any(shared == "optimizer state" for _, shared in groups):
         groups["state", ""] = [d for d in groups["state", ""] if (d.name, d.message[:7]) != ("optimizer", "only in")]
     for (kind, shared), group in groups.items():

@@ -103,6 +103,18 @@ opening = combine(
     ),
     format_options("read"),
 )
+committing = combine(
+    click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing."),
+    click.option("--force", is_flag=True, help="Replace the checkpoint at DST."),
+    click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk."),
+)
+rename = click.option(
+    "--rename",
+    multiple=True,
+    metavar="REGEX=NEW",
+    callback=pairs,
+    help="Rename the weights by a regular expression. Repeatable.",
+)
 resources = combine(
     click.option("--jobs", "-j", type=int, metavar="N", help="Threads (default: one per core, from 2 to 8)."),
     click.option("--memory", metavar="SIZE", help="The most memory for copy buffers (default 128MiB)."),

@@ -14,9 +14,8 @@ import ckpttool
 
 from .. import registry
 from ..engine.location import locate
-from ..text import format_size, pluralize
 from . import options
-from .console import progress_bar, show, show_json, show_table
+from .console import progress_bar, show, show_json, show_written
 
 
 @click.command("repair")
@@ -24,9 +23,7 @@ from .console import progress_bar, show, show_json, show_table
 @click.argument("destination", metavar="DST", type=options.PATH)
 @click.option("--allow-loss", is_flag=True, help="Also make things up, or take them from the previous save.")
 @click.option("--previous", type=options.PATH, help="The save to take from (default: the run's last sound one).")
-@click.option("--dry-run", is_flag=True, help="Show what would be written, and write nothing.")
-@click.option("--force", is_flag=True, help="Replace the checkpoint at DST.")
-@click.option("--no-sync", is_flag=True, help="Do not wait for the output to reach the disk.")
+@options.committing
 @options.format_options("write")
 @options.opening
 @options.resources
@@ -45,10 +42,7 @@ def repair_command(as_json: bool, no_sync: bool, **arguments: Any) -> None:
     if as_json:
         show_json(result.to_json())
         return
-    what = f"{result.format}, {pluralize(len(result.files), 'file')}, {format_size(sum(result.files.values()))}"
-    show(f"{'would write' if result.dry_run else 'wrote'} {result.destination} ({what})")
-    if result.dry_run:
-        show_table(([path, format_size(size)] for path, size in result.files.items()), right=[1])
+    show_written(result.destination, [result.format], result.files, result.dry_run)
     if result.was_sound:
         show(f"{result.source} is sound, so the output is a copy", "note")
     for entry in result.report:

@@ -1,4 +1,4 @@
-"""The --help of a command with many flags: in sections, with the everyday ones first."""
+"""The --help of the commands that convert, which have many flags: in sections, with the everyday ones first."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import click
 
 from .. import registry
 
-_MANY = 25
 _SECTIONS = {
     "Everyday options": "out last weights dp tp pp vpp ep zero to dtype with_state config assume part force allow_loss",
     "Changing the run": "set reset_optimizer resize_vocab layers state_dtype",
@@ -20,7 +19,7 @@ _LAST = {"Resources": "jobs memory cluster resume no_sync", "Output": "html as_j
 def write_options(command: click.Command, context: click.Context, formatter: click.HelpFormatter) -> None:
     options = (p for p in command.get_params(context) if isinstance(p, click.Option))
     rows = {str(p.name): row for p in options if (row := p.get_help_record(context))}
-    if len(rows) < _MANY or "to" not in rows:
+    if "to" not in rows:
         click.Command.format_options(command, context, formatter)
         return
     first, last = (

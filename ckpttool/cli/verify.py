@@ -65,13 +65,7 @@ _HEADERS = ("step", "loss", "grad norm", "learning rate", "update", "of weights"
 @click.option(
     "--exclude", multiple=True, metavar="GLOB", help="Ignore these stored tensors, which the model lacks. Repeatable."
 )
-@click.option(
-    "--rename",
-    multiple=True,
-    metavar="REGEX=NEW",
-    callback=options.pairs,
-    help="Rename the weights by a regular expression. Repeatable.",
-)
+@options.rename
 @click.option(
     "--reload/--no-reload",
     default=None,
