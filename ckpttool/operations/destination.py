@@ -23,9 +23,9 @@ def entries(destination: Location, files: Sequence[OutputFile]) -> list[Location
 
 def require_no_overlap(destinations: Iterable[Location], sources: Iterable[object]) -> None:
     """Sources are never modified, so DST may not be a source, hold one, or lie inside one."""
-    real_sources = {_canonical_path(str(source)): source for source in sources}
+    real_sources = {canonical_path(source): source for source in sources}
     for destination in destinations:
-        target = _canonical_path(str(destination))
+        target = canonical_path(destination)
         for real, source in real_sources.items():
             if real.startswith(target) or target.startswith(real):
                 relation = "is" if real == target else "holds" if real.startswith(target) else "lies inside"
@@ -33,8 +33,9 @@ def require_no_overlap(destinations: Iterable[Location], sources: Iterable[objec
                 raise RefusedError(message, file=destination, remedy="Write to another place.")
 
 
-def _canonical_path(path: str) -> str:
+def canonical_path(given: object) -> str:
     """The path with links resolved and a trailing slash, for prefix comparisons."""
+    path = str(given)
     if not locate(path).is_local:
         from ..engine.remote import canonical
 
@@ -66,7 +67,7 @@ def _require_unused(folder: Location) -> None:
     """Refuse the working directory, and a folder with hidden content, since a commit replaces the whole folder."""
     remedy = f"Name a new folder, such as {folder / 'out'}."
     with suppress(FileNotFoundError):
-        if folder.is_local and _canonical_path(os.getcwd()).startswith(_canonical_path(folder.path)):
+        if folder.is_local and canonical_path(os.getcwd()).startswith(canonical_path(folder)):
             message = "it is or holds the working directory, and replacing it would leave the shell in a deleted folder"
             raise RefusedError(message, file=folder, remedy=remedy)
     hidden = (

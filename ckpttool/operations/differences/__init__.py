@@ -1,4 +1,4 @@
-"""What `diff` compares besides tensors, and how it says what it found."""
+"""The parts of `diff` other than comparing values, and how they say what they found."""
 
 from __future__ import annotations
 

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
-from ..checkpoint.checkpoint import Checkpoint
-from ..errors import CkptError
-from ..format import Save
-from ..tensors.build import sources_of
-from ..tensors.inert import walk
-from ..tensors.source import MemorySource
-from ..text import shorten
-from .chronology import SAME_TIME, members, written_at
-from .discovery import Sample, have_equal_weights, match, name_tracks_progress, progress
-from .opening import open_sound
-from .save_names import parse
+from ...checkpoint.checkpoint import Checkpoint
+from ...errors import CkptError
+from ...format import Save
+from ...tensors.build import sources_of
+from ...tensors.inert import walk
+from ...tensors.source import MemorySource
+from ...text import shorten
+from ..chronology import SAME_TIME, members, written_at
+from ..discovery import Sample, have_equal_weights, match, name_tracks_progress, progress
+from ..opening import open_sound
+from ..save_names import parse
 
 _NATIVE_DEPTH = 4
 """Deep enough for the entries of a script's dict, such as a sampler's state, and not for their contents."""
