@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
+from ...checkpoint.rearrange import Move
 from ...errors import RefusedError
 from ...report import Report
 from ...tensors.tensor import Tensor
@@ -19,9 +20,12 @@ from .task import Task
 _GIVE_ORDER = "--param-order gives the order of the training script"
 
 
-def require_model_order(checkpoint: Checkpoint, task: Task) -> None:
+def require_model_order(checkpoint: Checkpoint, task: Task, moves: Sequence[Move]) -> None:
     """A loader pairs entries with parameters by position, so names that rest on an order must follow the model's."""
     places = {name: place for place, name in enumerate(task.parameter_order())}
+    for parts in (move.targets for move in moves if move.targets[1:] and places.keys() >= {*move.targets}):
+        # Parameters that are saved as one tensor stand together, where the first of them is.
+        places |= dict.fromkeys(parts, min(map(places.__getitem__, parts)))
     for optimizer in checkpoint.optimizers:
         if not optimizer.names_assumed or "--param-order" in (optimizer.named_by or ""):
             continue

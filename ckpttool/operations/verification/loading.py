@@ -72,7 +72,7 @@ def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> Loaded
     moves, shapes = task.moves(saved), task.shapes()
     view = naming.fit_to_model(saved, moves, shapes)
     if saved.weights.keys() <= source.weights.keys():
-        require_model_order(view, task)
+        require_model_order(view, task, moves)
     names = names_by_order(view, task, report)
 
     def to_model(checkpoint: Checkpoint) -> Checkpoint:

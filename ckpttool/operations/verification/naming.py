@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...architectures.config import dimension
 from ...architectures.families import HF
+from ...architectures.loading import best_fit
 from ...architectures.recognition import dimensions, recognise
 from ...architectures.translation import tie, translate, unrecorded_settings, with_vocabulary
 from ...checkpoint.checkpoint import Checkpoint
@@ -66,7 +67,10 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
     lenient, usual = Report(allow_loss=True), unrecorded_settings(checkpoint, found)
     for key, value in usual.items():
         report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
-    own = translate(replace(checkpoint, config={**checkpoint.config, **usual, "vocab_size": trained}), HF, lenient)
+    # Mllama's embedding has more rows than its vocabulary by design.
+    fit = found.naming == HF and best_fit(checkpoint.config, {n: t.shape for n, t in checkpoint.with_aliases().items()})
+    padded = {} if fit and not fit.faults else {"vocab_size": trained}
+    own = translate(replace(checkpoint, config={**checkpoint.config, **usual, **padded}), HF, lenient)
     for kind, message in lenient.entries:
         if kind == "lost":
             raise ResumeFailedError(f"in a {found.family.model_type} model, {message}; {_EXCLUDE}")

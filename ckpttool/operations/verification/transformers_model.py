@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ...checkpoint.rearrange import Move
 from ...errors import UnsupportedError
 from ...tensors.inert import map_tree
 from ...tensors.tensor import Tensor, concat
+from ...text import shorten
 from .task import SUPPLY_MODEL, wrap_errors
 
 _DROPOUT = re.compile(r"dropout|pdrop|layerdrop|drop_path")
@@ -91,19 +93,20 @@ def live_moves(model: Any, checkpoint: Checkpoint) -> list[Move]:
     """transformers saves some models under other names than they run with, and their fused experts one by one."""
     live, stored = model.state_dict(keep_vars=True), checkpoint.with_aliases()
     spelled = {_normalize_name(name, model): name for name in stored}
-    moves = []
+    moves, parts = [], defaultdict(list)
     for name, tensor in live.items():
         if name in stored:
             continue
         if _normalize_name(name, model) in spelled:
             moves.append(Move([spelled[_normalize_name(name, model)]], [name]))
             continue
-        pieces = sorted(_saved_as(model, name, tensor.shape).items(), key=lambda item: int(item[1].min()))
+        pieces = sorted(_saved_as(model, {name: tensor.shape}).items(), key=lambda item: int(item[1].min()))
         sources = [spelled.get(_normalize_name(piece, model), "") for piece, _ in pieces]
         if not (pieces and all(sources)):
             continue
-        # A piece whose shape is wrong stays where it is, and the strict load names it.
+        # It may share a saved tensor with others. If not, that stays where it is, and the strict load names it.
         if any(stored[source].shape != piece.shape for source, (_, piece) in zip(sources, pieces, strict=True)):
+            parts[sources[0]].append(name)
             continue
         orders = [sorted(range(piece.ndim), key=partial(_stride, piece), reverse=True) for _, piece in pieces]
         joined = torch.cat([piece.permute(order).flatten() for (_, piece), order in zip(pieces, orders, strict=True)])
@@ -111,8 +114,22 @@ def live_moves(model: Any, checkpoint: Checkpoint) -> list[Move]:
             raise UnsupportedError("it is saved in an arrangement that is not known", tensor=name, remedy=SUPPLY_MODEL)
         only_renamed = len(pieces) == 1 and orders[0] == sorted(orders[0]) and pieces[0][1].shape == tensor.shape
         moves.append(Move(sources, [name], None if only_renamed else _Fuse(orders, tuple(tensor.shape))))
+    for source, names in parts.items():
+        moves += _split(model, source, stored[source].shape, {name: live[name].shape for name in names})
     computed = [spelled.get(_normalize_name(name, model)) for name, _ in model.named_buffers() if name not in live]
     return [*moves, *(Move([name], []) for name in computed if name)]
+
+
+def _split(model: Any, source: str, shape: tuple[int, ...], parts: Mapping[str, Any]) -> list[Move]:
+    """The move for live tensors that are saved one below another, if these are."""
+    saved = list(_saved_as(model, parts).values())
+    if [tuple(positions.shape) for positions in saved] != [shape]:
+        return []
+    positions, own = saved[0].flatten(), _positions(parts)
+    names = sorted(parts, key=lambda name: int((positions == own[name].min()).int().argmax()))
+    if not torch.equal(positions, torch.cat([own[name].flatten() for name in names])):
+        raise UnsupportedError("it is saved in an arrangement that is not known", tensor=source, remedy=SUPPLY_MODEL)
+    return [Move([source], names, lambda tensors: tensors[0].split([parts[name][0] for name in names]))]
 
 
 def _normalize_name(name: str, model: Any) -> str:
@@ -121,14 +138,21 @@ def _normalize_name(name: str, model: Any) -> str:
     return name.removeprefix(f"{model.base_model_prefix}.")
 
 
-def _saved_as(model: Any, name: str, shape: Any) -> dict[str, Any]:
-    """The tensors that a live one is saved as, each holding the positions of its elements in the live one."""
+def _positions(shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """Tensors whose elements are numbered through."""
+    sizes = [shape.numel() for shape in shapes.values()]
+    numbers = torch.arange(sum(sizes)).split(sizes)
+    return {name: own.reshape(shape) for (name, shape), own in zip(shapes.items(), numbers, strict=True)}
+
+
+def _saved_as(model: Any, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensors that some live ones are saved as, each holding the positions of its elements in those."""
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
         return {}
-    with wrap_errors(f"finding the saved form of {name}", SUPPLY_MODEL):
-        return dict(revert_weight_conversion(model, {name: torch.arange(shape.numel()).reshape(shape)}))
+    with wrap_errors(f"finding the saved form of {shorten(shapes)}", SUPPLY_MODEL):
+        return dict(revert_weight_conversion(model, _positions(shapes)))
 
 
 def _stride(positions: Any, axis: int) -> int:
