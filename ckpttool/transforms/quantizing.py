@@ -16,11 +16,14 @@ from ..tensors.tensor import Tensor
 from ..text import pluralize, shorten
 from . import Transform
 
-_LINEAR = re.compile(r"(?P<parent>.*\.[0-9]+\..*)\.(?P<leaf>(?!c_)\w+_proj(_with_mqa)?|w[123]|fc[12])\.weight")
-"""Projections inside the layers. GPT-2's c_proj is no nn.Linear, so transformers would not scale it."""
+_LINEAR = re.compile(
+    r"(?P<parent>.*\.[0-9]+\..*)\.(?P<leaf>(?!c_)\w+_proj(_with_mqa)?|w[123]|fc[12])\.weight"
+    r"|.*layers\.[0-9]+\.\w+\.(query_key_value|dense|dense_h_to_4h|dense_4h_to_h)\.weight"
+)
+"""Projections inside the layers. transformers scales only a plain nn.Linear: not GPT-2's, nor Falcon's in `h.N`."""
 _EXPERT = re.compile(r"(.*\.experts)\.")
-_PRECISE = re.compile(r"vis(ion|ual)|audio|projector|mixer|mamba|router|\.gate\.|indexer")
-"""Other towers, routers, and state-space layers, whose kernels read their weights directly."""
+_PRECISE = re.compile(r"vis(ion|ual)|audio|projector|mixer|mamba|router|\.gate\.|indexer|\.expert_[0-9]")
+"""Other towers, routers, state-space layers, whose kernels read their weights directly, and experts in a dict."""
 _FUSED_BY_SERVERS = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv"),
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up"),
@@ -59,7 +62,7 @@ class QuantizeFp8(Transform):
             raise missing_fact("model_type", "for the config that says how the model is quantized")
         chosen, weights = _to_quantize(checkpoint, FP8_BLOCK[0]), dict[str, Tensor]()
         if not chosen:
-            message = f"it has no projection (such as q_proj or fc1) that divides into blocks of {FP8_BLOCK[0]}"
+            message = _why_none(checkpoint, FP8_BLOCK[0])
             raise RefusedError(message, file=checkpoint.path, remedy="Leave out --quantize.")
         for name, weight in checkpoint.weights.items():
             names = [name, f"{name}_scale_inv"] if name in chosen else [name]
@@ -70,6 +73,15 @@ class QuantizeFp8(Transform):
         settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
         config = {**settings, "weight_block_size": list(FP8_BLOCK), "modules_to_not_convert": modules}
         return replace(checkpoint, weights=weights, config={**checkpoint.config, "quantization_config": config})
+
+
+def _why_none(checkpoint: Checkpoint, block: int) -> str:
+    if any(map(_LINEAR.fullmatch, checkpoint.weights)):
+        return f"none of its projections can be stored in FP8, which needs both sides to divide into blocks of {block}"
+    return (
+        "transformers applies FP8 scales only in plain nn.Linear layers, and no projection of this "
+        f"{checkpoint.config['model_type']} model is known to be one, so on a GPU it would compute wrongly"
+    )
 
 
 def _module(name: str) -> str:

@@ -207,3 +207,21 @@ def test_fp8_rounds_as_torch_does():
     assert cast(from_numpy(values.numpy()), dtypes.parse("fp8"), "w").tobytes() == raw_bytes(
         values.to(torch.float8_e4m3fn)
     )
+
+
+@pytest.mark.oracle
+def test_fp8_for_neox_and_not_where_transformers_would_skip_the_scales(tmp_path):
+    from transformers.integrations.finegrained_fp8 import FP8Linear, replace_with_fp8_linear
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 16}
+    run("convert", saved(tmp_path / "neox", "gpt_neox", **sizes), tmp_path / "fp8", "--quantize", "fp8")
+    written = ckpttool.open(tmp_path / "fp8")
+    settings = transformers.FineGrainedFP8Config(**written.config["quantization_config"])
+    model = replace_with_fp8_linear(tiny("gpt_neox", **sizes), settings.modules_to_not_convert, settings)
+    expected = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, FP8Linear)}
+    assert len(expected) == 4
+    assert {name for name, tensor in written.weights.items() if tensor.dtype.itemsize == 1} == expected
+    exact = logits(tmp_path / "neox")
+    assert (logits(tmp_path / "fp8") - exact).norm() < 0.15 * exact.norm()
+    saved(tmp_path / "gpt2", "gpt2", n_embd=128, n_layer=1)
+    assert "nn.Linear" in run("convert", tmp_path / "gpt2", tmp_path / "x", "--quantize", "fp8", status=2).err
