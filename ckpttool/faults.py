@@ -10,6 +10,13 @@ COPY_AGAIN = "Copy it again from where it was written, or use an earlier checkpo
 USE_EARLIER = "Use an earlier checkpoint."
 
 FILE_MISSING = Rule("file-missing", "error", "A file that the checkpoint needs is absent.", COPY_AGAIN)
+CONFIG_MISSING = Rule(
+    "config-missing",
+    "error",
+    "The config that transformers or PEFT saved with the weights is gone. Trainer resumes, but from_pretrained fails.",
+    "Copy it from another checkpoint of the run, or from the model that the run started with.",
+    whole=True,
+)
 FILE_EMPTY = Rule("file-empty", "error", "A file has no bytes.", COPY_AGAIN)
 TRUNCATED = Rule("truncated", "error", "A file is shorter than its own structure says.", COPY_AGAIN)
 LFS_POINTER = Rule(

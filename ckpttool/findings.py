@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     summary: str
     remedy: str | None = None
     whole: bool = False
-    """The checkpoint is complete and a conversion repairs this, so `latest` and `prune` do not call it broken."""
+    """The checkpoint resumes, or does after a conversion, so `latest` and `prune` do not call it broken."""
     mendable: bool = False
     """Although it is only a warning, `repair` acts on it."""
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from .errors import RefusedError
 from .mending import Frame, MendRequest
 
 if TYPE_CHECKING:
@@ -81,6 +82,14 @@ class WriteRequest(NamedTuple):
     """Do not restore a wrapper prefix, such as `module.`, that the source's reader removed."""
     saved_with_config: Callable[[], Iterable[Checkpoint]] = tuple
     """Models whose weights were saved together with their config, and so show which tensors that config has."""
+    dtype: str | None = None
+    """--dtype, which the core has applied."""
+
+    def require_dtype(self, stored: Collection[str], holder: str) -> None:
+        """For a writer that can store weights only in these types: refuse a --dtype that it would undo."""
+        if self.dtype and stored and self.dtype not in stored:
+            message = f"{holder} stores weights as {' or '.join(sorted(stored))}, so they cannot be {self.dtype}"
+            raise RefusedError(message, remedy="Leave out --dtype.")
 
 
 class Save(NamedTuple):

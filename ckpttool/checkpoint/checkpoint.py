@@ -297,6 +297,11 @@ class Checkpoint(Mapping[str, Tensor]):
         """The weights as a state dict lists them: a tied tensor under each of its names."""
         return {**self.weights, **{alias: self.weights[owner] for alias, owner in self.ties.items()}}
 
+    def extra_samples(self) -> int:
+        """How far --set has moved the data position from where the steps had led."""
+        marks = (group.settings.get("extra_samples") for optimizer in self.optimizers for group in optimizer.groups)
+        return next((mark for mark in marks if type(mark) is int), 0)
+
     def masters(self) -> dict[str, Tensor]:
         """The optimizers' precise copies of the weights, by the weight's name."""
         masters = {}

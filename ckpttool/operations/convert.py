@@ -146,8 +146,9 @@ def convert(
     if quantize in target.quantizations:
         options["quantize"] = quantize
     request = WriteRequest(
-        target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap
+        target_path.name, target_layout, state, report, options, template_path, layout is not None, unwrap, dtype=dtype
     )
+    request.require_dtype(target.weight_dtypes, target.name)
 
     asked = {"--merge-lora": merge_lora, "--quantize": quantize, "--dequantize": dequantize, "--names": names}
     asked |= {"--include": bool(include), "--exclude": bool(exclude), "--rename": bool(rename), "--unwrap": unwrap}

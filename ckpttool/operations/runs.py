@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from .. import registry
+from .. import faults, registry
 from ..checkpoint.checkpoint import Checkpoint, TrainerState
 from ..engine.location import PathLike, locate, seals_of
 from ..engine.resources import Progress, Resources
@@ -159,7 +159,8 @@ class Run:
 
         try:
             opened = self.open(save, quick)
-            mendable = {rule.code for rule in (*rules.general(), *opened.adapter.rules()) if rule.whole}
+            known = (faults.CONFIG_MISSING, *rules.general(), *opened.adapter.rules())
+            mendable = {rule.code for rule in known if rule.whole}
             errors = (f for f in findings_of(opened, resources, quick) if f.severity == "error")
             error = next((finding.error() for finding in errors if finding.code not in mendable), None)
             if quick and not error:

@@ -50,6 +50,7 @@ _LARGEST_COUNTER = (1 << 31) - 2
 def output_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     report = request.report
     template = parse(_template_files(request.template) if request.template else _source_files(checkpoint))
+    request.require_dtype({view.dtype.name for view, _, _ in template.root.all_tensors().values()}, "this BigDL model")
     checkpoint = _in_template_names(with_masters(checkpoint, report), template, report)
     data = template.files[template.data_file].patched(_patches(checkpoint, template, report))
     if template.is_java:

@@ -103,6 +103,9 @@ def _add_frozen_embeddings(checkpoint: Checkpoint, adapter: Location) -> None:
 
 def check_model_copy(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding | Check]:
     """Damage to the copy does not stop a conversion, which takes the weights from DeepSpeed's files."""
+    from ..hf_trainer.checks import lost_configs
+
+    yield from lost_configs(folder)
     copy = Checkpoint()
     try:
         if not (_has_model_copy(folder) or _adapter_copy(folder)):

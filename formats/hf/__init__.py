@@ -59,9 +59,10 @@ class HuggingFace(Format):
         return Match.WEAK if has_parts else Match.NO
 
     def unexpected_files(self, folder: Location) -> list[str]:
+        from .adapted import is_own_adapter
         from .parts import without_parts
 
-        return without_parts(folder, super().unexpected_files(folder))
+        return [n for n in without_parts(folder, super().unexpected_files(folder)) if not is_own_adapter(folder / n)]
 
     def read(self, path: Location, request: ReadRequest) -> Checkpoint:
         from .parts import read_folder
@@ -74,10 +75,10 @@ class HuggingFace(Format):
         return [LIVE_ADAPTER]
 
     def validate(self, checkpoint: Checkpoint, path: Location) -> Iterable[Finding]:
-        from .proof import adapter_findings
+        from .proof import adapter_findings, config_findings
         from .writing import is_adapter
 
-        return adapter_findings(checkpoint) if is_adapter(checkpoint) else ()
+        return adapter_findings(checkpoint) if is_adapter(checkpoint) else config_findings(path)
 
     def mend(self, path: Location, request: MendRequest) -> Changes:
         from .mending import mend_indexes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from ckpttool.adapter import Checkpoint, OutputFile, Segment, WriteRequest, drop_weights, rename_weights
+from ckpttool.adapter import Checkpoint, Location, OutputFile, Segment, WriteRequest, drop_weights, rename_weights
 from ckpttool.architectures import saved_adapter_name, with_saved_names
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES
@@ -23,6 +23,12 @@ def holds_base(checkpoint: Checkpoint) -> bool:
     has_configs = ADAPTER_CONFIG in checkpoint.files and "model_type" in checkpoint.config
     is_whole = all(_LORA.search(name) and _LORA.sub(".base_layer.weight", name) in names for name in own)
     return has_configs and bool(own) and is_whole and all(name.startswith(_PREFIX) for name in names)
+
+
+def is_own_adapter(folder: Location) -> bool:
+    """Whether it is the sub-folder that `split_adapter` writes, with nothing else in it."""
+    own = {ADAPTER_CONFIG, ADAPTER_FILES[0]}
+    return folder.name == ADAPTER_FOLDER and set(folder.names()) == own and own <= set(folder.parent.names())
 
 
 def split_adapter(checkpoint: Checkpoint, request: WriteRequest) -> tuple[Checkpoint, list[OutputFile]]:

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-from ckpttool.adapter import Checkpoint, Finding, RefusedError, Rule, WriteRequest, is_diffusers, shorten
+from ckpttool.adapter import (
+    Checkpoint,
+    Finding,
+    Location,
+    RefusedError,
+    Rule,
+    WriteRequest,
+    faults,
+    is_diffusers,
+    shorten,
+)
 from ckpttool.architectures import Fit, best_fit, fits_added_family, is_quantized, prediction_layers
 
-from ..codecs.model_folder import ADAPTER_CONFIG, MODULE_LIST
+from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, MODULE_LIST, WEIGHT_PATTERNS
 
 _TENSORS_ALONE = "--to safetensors writes the tensors alone."
 _PEFT_PARTS = frozenset(("base_layer", "lora_A", "lora_B", "modules_to_save", "original_module"))
@@ -25,6 +36,20 @@ LIVE_ADAPTER = Rule(
     r"Save it with PEFT's save_pretrained. For LoRA, convert it with --include '*.lora_*' --rename '\.default\b='.",
     whole=True,
 )
+
+
+def config_findings(folder: Location, other_saves: Iterable[Location] = ()) -> Iterator[Finding]:
+    """A plain nn.Module is saved with no config, and may have the same names, so other files must show the loss."""
+    names = folder.names()
+    if not any(map(folder.glob, WEIGHT_PATTERNS)):
+        if ADAPTER_CONFIG not in names and not set(ADAPTER_FILES).isdisjoint(names):
+            message = "the file is missing, and PEFT cannot load or merge the adapter without it"
+            yield faults.CONFIG_MISSING.finding(message, file=folder / ADAPTER_CONFIG)
+    elif "config.json" not in names:
+        signs = chain([folder / "generation_config.json"], (save / "config.json" for save in other_saves))
+        if sign := next((file for file in signs if file.is_file()), None):
+            message = f"the file is missing, so from_pretrained fails; {sign} shows that it was saved"
+            yield faults.CONFIG_MISSING.finding(message, file=folder / "config.json")
 
 
 def adapter_findings(checkpoint: Checkpoint) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator
@@ -11,8 +12,19 @@ from ckpttool.adapter import ADAMS, Checkpoint, Finding, Location, Rule, Tensor,
 from ckpttool.architectures import LiveNames, parameter_orders
 
 from ..codecs.model_folder import ADAPTER_FILES
+from ..hf.proof import config_findings
 from ..torch.naming import DOES_NOT_FIT
-from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, NATIVE, OPTIMIZER_FILE, RNG_FILE, SCHEDULER_FILE, STATE_FILE
+from . import (
+    ARGUMENTS_FILE,
+    FSDP_OPTIMIZER_FILE,
+    FSDP_OPTIMIZER_FOLDER,
+    NATIVE,
+    OPTIMIZER_FILE,
+    RNG_FILE,
+    SCHEDULER_FILE,
+    STATE_FILE,
+    STEP_FOLDER,
+)
 from .arguments import fields
 from .experts import FROM_PRETRAINED, GIVE_TYPE, has_unknown_fusion
 from .models import adapter_file, is_adapter
@@ -84,6 +96,7 @@ _STATE_KEYS = frozenset(
 
 def resume_findings(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:
     yield from _adapter(checkpoint, folder)
+    yield from lost_configs(folder)
     if checkpoint.native[NATIVE]["state"] is None:
         return
     yield from _weights(checkpoint, folder)
@@ -91,6 +104,17 @@ def resume_findings(checkpoint: Checkpoint, folder: Location) -> Iterator[Findin
     yield from _optimizer_entries(checkpoint, folder)
     yield from _state(checkpoint, folder / STATE_FILE)
     yield from _random_states(checkpoint, folder)
+
+
+def lost_configs(folder: Location) -> Iterator[Finding]:
+    """Trainer saves its arguments right after the config. A folder made from another framework may have neither."""
+
+    def first_saves() -> Iterator[Location]:
+        if re.fullmatch(STEP_FOLDER, folder.name):
+            yield from (save for _, save in folder.parent.matches(STEP_FOLDER)[:2])
+
+    if ARGUMENTS_FILE in folder.names():
+        yield from config_findings(folder, first_saves())
 
 
 def _adapter(checkpoint: Checkpoint, folder: Location) -> Iterator[Finding]:

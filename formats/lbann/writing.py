@@ -64,6 +64,7 @@ def output_files(checkpoint: Checkpoint, request: WriteRequest, distributed: boo
     require_names(checkpoint, "to put the state into LBANN's weights records")
     links = torch_names.from_tree(native["links"])
     model = _Model(from_torch_form(with_masters(checkpoint, report), links, report), native, report)
+    request.require_dtype({matrix.dtype.name for matrix, _ in model.matrices}, "this LBANN model")
     for field, what in (("batch_size", "mini-batch size"), ("loss_scale", "loss scale")):
         if (value := getattr(checkpoint.trainer, field)) not in (None, getattr(template.trainer, field)):
             report.add("dropped", f"the source's {what} of {value:g}: the template's setting stays")

@@ -110,6 +110,7 @@ def _version(checkpoint: Checkpoint, model: Model, request: WriteRequest) -> int
 def _header(checkpoint: Checkpoint, request: WriteRequest) -> Header:
     model, old = infer_model(checkpoint, _NAME), _native(checkpoint)
     version, asked = _version(checkpoint, model, request), request.options.get("llmc_dialect")
+    request.require_dtype([Header(model, version, model.rows).dtype_of("").name], f"a version {version} file")
     if model.is_gpt2:
         if asked:
             raise UsageError("--llmc-dialect is for Llama, and this model is GPT-2")

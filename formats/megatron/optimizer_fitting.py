@@ -156,11 +156,11 @@ def _shared_settings(
     given = complete_groups(one_group, checkpoint.trainer.learning_rate, "Megatron")[0].settings
     shared: dict[str, Any] = {key: float(number(given[key])) for key in ("lr", "weight_decay")}
     args.update(shared)
+    shared |= {key: given[key] for key in ("changed_betas", "extra_samples") if key in given}
     if source.kind == "sgd":
         args["sgd_momentum"] = momentum = float(number(given["momentum"]))
         return {**shared, "momentum": momentum, **{key: given.get(key, 0) for key in ("dampening", "nesterov")}}
     first, second, eps = (float(number(value)) for value in (*given["betas"], given["eps"]))
-    shared |= {key: given[key] for key in given.keys() & {"changed_betas"}}
     args.update(adam_beta1=first, adam_beta2=second, adam_eps=eps)
     return {**shared, "betas": (first, second), "eps": eps, "bias_correction": True, "decoupled_weight_decay": True}
 

@@ -66,7 +66,7 @@ def findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding]:
     scheduled = (trainer.scheduler or {}).get("num_steps")
     if trainer.samples is None:
         yield DATA_POSITION.finding("consumed_train_samples is not stored", file=path)
-    elif isinstance(scheduled, int) and scheduled > trainer.samples:
+    elif isinstance(scheduled, int) and scheduled > trainer.samples - min(checkpoint.extra_samples(), 0):
         message = f"the scheduler has counted {scheduled:,} samples, but consumed_train_samples is {trainer.samples:,}"
         yield DATA_POSITION.finding(message, file=path)
 

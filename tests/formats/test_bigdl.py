@@ -395,3 +395,9 @@ def test_two_layers_with_one_name_in_pytorch_cannot_both_be_filled():
     links = [TensorMapping("Linear5f.weight", "0.weight", (2,)), TensorMapping("0.weight", "0.weight", (2,))]
     with pytest.raises(RefusedError, match=r"both Linear5f\.weight and 0\.weight"):
         from_torch_form(Checkpoint({"0.weight": zeros(dtypes.FLOAT32, [2])}), links, Report())
+
+
+def test_a_dtype_that_the_template_lacks_is_refused(tmp_path):
+    with pytest.raises(RefusedError, match="as float32, so they cannot be bfloat16"):
+        ckpttool.convert(SGD, tmp_path / "out", to="bigdl", dtype="bf16")
+    ckpttool.convert(SGD, tmp_path / "out", to="bigdl", dtype="fp32")

@@ -134,7 +134,8 @@ def test_experts_of_an_unknown_model_are_not_moved_between_versions(tmp_path, ou
 
 def test_fused_moments_without_a_config_ask_for_the_models_type(tmp_path, out):
     source = writable_copy(OLMOE, tmp_path / "checkpoint-5")
-    (source / "config.json").unlink()
+    for name in "config.json", "generation_config.json":
+        (source / name).unlink()
     assert list(problems(source)) == ["trainer-not-loaded"]
     assert "--assume model_type=" in problems(source)["trainer-not-loaded"].remedy
     for target in (["hf-trainer"], ["hf-trainer", "--transformers", "4"], ["deepspeed", "--frozen", "lm_head"]):
@@ -414,3 +415,21 @@ def test_a_frozen_layer_is_named_once_the_user_says_which():
     (optimizer,) = ckpttool.open(case / "checkpoint", frozen=["model.embed_tokens", "model.layers.1"]).optimizers
     truth = json.loads((case / "truth.json").read_text())["optimizer_groups"]
     assert [group.params for group in optimizer.groups] == truth
+
+
+@pytest.mark.parametrize(("source", "name"), [(LLAMA, "config.json"), (LORA, "adapter_config.json")])
+def test_a_deleted_config_is_an_error_but_the_save_still_resumes(tmp_path, source, name):
+    save = writable_copy(source, tmp_path / "run/checkpoint-5")
+    run("convert", save, tmp_path / "model", "--to", "hf")
+    for folder in save, tmp_path / "model":
+        (folder / name).unlink()
+        assert problems(folder)["config-missing"].file == str(folder / name)
+    assert str(save) in run("latest", tmp_path / "run").out
+
+
+def test_a_plain_module_has_no_config_unless_another_save_does(llama, tmp_path):
+    for name in "config.json", "generation_config.json":
+        (llama / name).unlink()
+    assert not problems(llama)
+    writable_copy(LLAMA, tmp_path / "checkpoint-3")
+    assert "checkpoint-3" in problems(llama)["config-missing"].message

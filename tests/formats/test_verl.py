@@ -108,3 +108,9 @@ def test_it_resumes_at_another_world_size_and_lora_is_exported(tmp_path):
     models = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("apart", "merged"))
     torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in models))
     assert (tmp_path / "apart/lora_adapter/adapter_model.safetensors").exists()
+
+    (tmp_path / "apart/lora_adapter/mine.txt").touch()
+    assert "lora_adapter" in run("convert", source, tmp_path / "apart", "--merge-lora", "--force", status=2).err
+    (tmp_path / "apart/lora_adapter/mine.txt").unlink()
+    run("convert", source, tmp_path / "apart", "--merge-lora", "--force")
+    assert not [*(tmp_path / "apart").glob("*adapter*")]

@@ -230,8 +230,9 @@ def test_trainers_files_are_made_up_with_a_flag(run, name, has_previous):
     assert out.optimizers[0].step == (0 if name == "optimizer.pt" else 5)
 
 
-def test_a_torn_config_comes_from_the_previous_save(run):
-    cut(run / "checkpoint-5/config.json")
+@pytest.mark.parametrize("damage", [cut, lambda file: file.unlink()])
+def test_a_torn_or_lost_config_comes_from_the_previous_save(run, damage):
+    damage(run / "checkpoint-5/config.json")
     assert_equal(TRAINER, repaired(run, loss=True))
 
 

@@ -256,3 +256,17 @@ def test_refusals(tmp_path, source, flags, reason):
     with pytest.raises(AssertionError, match=reason):
         run("convert", source, tmp_path / "out", *flags.split())
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("source", [MEGATRON, ZERO])
+@pytest.mark.parametrize("samples", [0, 4800])
+def test_a_position_that_was_set_is_no_mismatch(source, samples, tmp_path):
+    changed(source, tmp_path, samples=samples)
+    ckpttool.reshard(tmp_path / "out", tmp_path / "again", sync=False)
+    assert ckpttool.validate(tmp_path / "again", strict=True).ok
+
+
+@pytest.mark.parametrize("flags", [[LBANN, "--to", "lbann"], [ZERO, "--to", "llmc"], [ZERO, "--to", "infinitrain"]])
+def test_a_type_that_the_format_would_widen_is_refused(flags, tmp_path):
+    result = run("convert", flags[0], tmp_path / "out", *flags[1:], "--dtype", "fp16", status=2)
+    assert "cannot be float16" in result.err

@@ -20,7 +20,7 @@ ADAMS = ("adam", "adamw")
 _COMMON_SETTINGS = frozenset(
     (
         *("maximize", "foreach", "fused", "capturable", "differentiable"),
-        *("step", "extra_steps", "changed_betas", "base_momentum", "max_momentum"),
+        *("step", "extra_steps", "extra_samples", "changed_betas", "base_momentum", "max_momentum"),
     )
 )
 _SET_BY_SCRIPTS = re.compile(r"(^|_)(lr|wd|weight_decay|name|layer|params?|group|expert|moe|is|config)(_|$)")

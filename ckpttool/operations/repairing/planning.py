@@ -151,7 +151,8 @@ def _borrow_model_files(path: Location, request: MendRequest) -> Changes:
     def is_model_file(name: str) -> bool:
         return any(fnmatchcase(posixpath.basename(name), glob) for glob in MODEL_FILES)
 
-    torn = [f for f in request.findings if f.code in _TORN and (f.file or "").startswith(path.path)]
+    codes = (*_TORN, faults.CONFIG_MISSING.code)
+    torn = [f for f in request.findings if f.code in codes and (f.file or "").startswith(path.path)]
     if not (torn := [f for f in torn if f.code == rules.TOKENIZER_BROKEN.code or is_model_file(f.file or "")]):
         return {}
     if not (earlier := request.previous()):

@@ -180,7 +180,7 @@ def _data_position(checkpoint: Checkpoint, step: int) -> Iterator[Finding]:
     if samples is None or not batch:
         return
     # Short last batches and a batch-size ramp leave the position lower, but not by half.
-    batches = -(-samples // batch)
+    batches = -((checkpoint.extra_samples() - samples) // batch)
     if not (step <= 2 * batches <= 2 * step or _may_be_skipped(checkpoint, step, batches)):
         message = f"{samples:,} samples were consumed, but {step:,} steps of {batch:,} make {step * batch:,}"
         yield rules.SAMPLES_MISMATCH.finding(message, file=checkpoint.path)

@@ -160,7 +160,8 @@ SAMPLES_MISMATCH = Rule(
     "samples-mismatch",
     "warning",
     "The data position does not fit the step and the batch size.",
-    "Unless the batch size changed during the run, data will be skipped or repeated.",
+    "Data will be skipped or repeated. If the batch size or the position was changed on purpose, pass --ignore "
+    "samples-mismatch.",
 )
 DIVERGED = Rule("diverged", "warning", "The last recorded loss is NaN or Inf.", USE_EARLIER)
 

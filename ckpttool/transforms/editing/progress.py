@@ -19,6 +19,10 @@ def with_samples(checkpoint: Checkpoint, samples: int) -> Edited:
     trainer = checkpoint.trainer
     batches = samples / trainer.batch_size if trainer.batches is not None and trainer.batch_size else trainer.batches
     result = replace(checkpoint, trainer=replace(trainer, samples=samples, batches=batches))
+    if trainer.step is not None and trainer.batch_size and samples != trainer.samples:
+        extra = samples - trainer.step * trainer.batch_size
+        # The mark tells `validate` that the position was moved on purpose. A resumed run passes it on.
+        result = with_groups(result, lambda *_: {"extra_samples": extra})
     return Edited(result, trainer.samples, "as the data position; the step and the schedule stay")
 
 
