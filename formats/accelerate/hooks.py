@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ckpttool.adapter import Checkpoint, Finding, Location, ReadRequest, faults, shorten
 
-from ..codecs.model_folder import read_companions
+from ..codecs.model_folder import ADAPTER_CONFIG, read_companions
 from ..hf.folder import read_model
 from ..hf.parts import MAIN, add_parts, find_parts, read_one_part
 from . import NATIVE, OWN_FILES, hooked_folders
@@ -34,7 +34,7 @@ def _lost_findings(folder: Location, checkpoint: Checkpoint) -> Iterator[Finding
         if not any(part.folder == name for part in checkpoint.parts.values()):
             yield faults.FILE_MISSING.finding("the model's weight file is missing", file=folder / name)
     for name, (model, path, _) in checkpoint.parts.items():
-        if "config.json" not in (folder / path).names() and "adapter_config.json" not in model.files:
+        if "config.json" not in (folder / path).names() and ADAPTER_CONFIG not in model.files:
             yield faults.FILE_MISSING.finding("the file is missing", file=folder / path / "config.json")
         if not name.endswith("_ema"):
             continue

@@ -22,17 +22,16 @@ from ckpttool.adapter import (
     unwrapped_names,
     walk,
 )
-from ckpttool.architectures import config_ties, tie
 
 from ..codecs.model_folder import read_companions
 from ..codecs.parts import attach_part, chosen_part
 from ..codecs.pickles.numpy_values import number
 from ..hf.folder import read_weight_file
-from ..hf_trainer.models import read_sharded
+from ..hf_trainer import sharded
+from ..hf_trainer.models import with_config_ties
 from ..torch.container import load_file
 from ..torch.naming import name_entries, parameter_shape
-from ..torch.optimizers import learning_rate, read_optimizer
-from ..torch.state_dicts import add_weights, named_tensors
+from ..torch.optimizers import learning_rate, read_optimizer, style_of
 from . import CUSTOM, MODEL, NATIVE, OPTIMIZER, OTHER_STATE, OWN_FILES, RNG_FILE, SCHEDULER, is_hooked
 from .hooks import read_hooked
 from .rng import from_stored
@@ -102,33 +101,24 @@ def _read_model(file: Location, request: ReadRequest, is_main: bool) -> Checkpoi
         read_companions(file.parent, model, only_known=True)
         model.files = {name: data for name, data in model.files.items() if not re.fullmatch(OWN_FILES, name)}
     if file.is_dir():
-        add_weights(model, named_tensors(read_sharded(file, "model", model, request)), file)
+        sharded.read_weights(file, model, request)
     else:
         read_weight_file(file, model)
     plain = unwrapped_names(model.with_aliases())
     model = rename_weights(model, plain.__getitem__)
-    # safetensors leaves a tied name out, and FSDP stores a copy under it.
-    for alias, owner in config_ties(
-        {**model.config, **(request.facts if is_main else {})}, model.with_aliases()
-    ).items():
-        if alias not in model.ties and owner in model.weights:
-            model = tie(model, alias, owner) if alias in model.weights else model
-            model.ties[alias] = owner
+    model = with_config_ties(model, {**model.config, **(request.facts if is_main else {})})
     model.native[NATIVE] = {"file": file.name, "names": {new: old for old, new in plain.items()}, "optimizers": []}
     return model
 
 
 def _add_optimizer(models: list[Checkpoint], main: int, index: int, file: Location, request: ReadRequest) -> None:
     model = models[index if index < len(models) else 0]
-    if file.is_dir():
-        tree = {"state": {}, **read_sharded(file, "optimizer", model, request)}
-    else:
-        tree = _load_dict(file, models[main])
+    tree = sharded.read_optimizer_tree(file, model, request) if file.is_dir() else _load_dict(file, models[main])
     spelling = {old: model.ties.get(new, new) for new, old in model.native[NATIVE]["names"].items()}
-    optimizer = read_optimizer(tree, spelling)
-    by_name = any(isinstance(key, str) for group in tree["param_groups"] for key in group["params"])
+    optimizer, style = read_optimizer(tree, spelling), style_of(tree)
     # FSDP pairs them by their number. Otherwise nothing records which model an optimizer trains.
-    owners = [model] if by_name or len(models) == 1 else [each for each in models if _may_train(optimizer, each)]
+    is_paired = style["by_name"] or len(models) == 1
+    owners = [model] if is_paired else [each for each in models if _may_train(optimizer, each)]
     model = model if model in owners or not owners else owners[0]
     if len(owners) == 1 and not model.parts:
         alone = Checkpoint(model.weights, model.ties, [optimizer], config=model.config, files=model.files)
@@ -137,15 +127,7 @@ def _add_optimizer(models: list[Checkpoint], main: int, index: int, file: Locati
     elif optimizer.unnamed:
         optimizer.named_by = "the files do not say which of the models it trains"
     model.optimizers.append(optimizer)
-    model.native[NATIVE]["optimizers"].append(
-        {
-            "index": index,
-            "file": file.name,
-            "by_name": by_name,
-            "with_names": any("param_names" in group for group in tree["param_groups"]),
-            "other": {key: value for key, value in tree.items() if key not in ("state", "param_groups")},
-        }
-    )
+    model.native[NATIVE]["optimizers"].append({"index": index, "file": file.name, **style})
 
 
 def _may_train(optimizer: Optimizer, model: Checkpoint) -> bool:

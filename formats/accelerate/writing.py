@@ -11,7 +11,6 @@ from ckpttool.adapter import (
     OutputFile,
     Ref,
     RefusedError,
-    Tensor,
     WriteRequest,
     json_file,
     map_tree,
@@ -20,13 +19,12 @@ from ckpttool.adapter import (
 
 from ..codecs.parts import detach_part, require_only_parts
 from ..codecs.spellings import stored_names
-from ..dcp.container import by_rows
 from ..hf.writing import part_files, weight_files
-from ..hf_trainer.models import sharded_files
+from ..hf_trainer import sharded
 from ..hf_trainer.rng import states_for
 from ..safetensors import container as safetensors
 from ..torch.container import save
-from ..torch.optimizers import optimizer_tree
+from ..torch.optimizers import names_were_given, optimizer_tree
 from . import LOADER, NATIVE
 from .rng import to_stored
 from .schedule import rescaled
@@ -57,7 +55,7 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
 
 def _model_files(model: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     """A model, and its optimizers."""
-    native, world = model.native[NATIVE], request.layout.dp or 1
+    native = model.native[NATIVE]
     file, names = native["file"], stored_names(native["names"], model)
 
     def spell(name: str) -> str:
@@ -71,18 +69,15 @@ def _model_files(model: Checkpoint, request: WriteRequest) -> list[OutputFile]:
     elif file.endswith(".bin"):
         files = [OutputFile(file, save(Ordered(weights), request))]
     else:
-        files = sharded_files({"model": {name: by_rows(t, world) for name, t in weights.items()}}, file, request)
+        files = sharded.model_files(weights, file, request)
     for optimizer, style in zip(model.optimizers, native["optimizers"], strict=False):
-        # Names that the user supplied could not be worked out again.
-        with_names = style["with_names"] or bool(request.options.keys() & {"frozen", "param_order"})
+        with_names = style["with_names"] or names_were_given(request.options)
         tree = optimizer_tree(optimizer, by_name=style["by_name"], with_names=with_names, spell=spell)
         tree |= style["other"]
         if style["file"].endswith(".bin"):
             files.append(OutputFile(style["file"], save(tree, request)))
-            continue
-        for slots in tree["state"].values():
-            slots.update({slot: by_rows(value, world) for slot, value in slots.items() if isinstance(value, Tensor)})
-        files += sharded_files({"optimizer": tree}, style["file"], request)
+        else:
+            files += sharded.optimizer_files(tree, style["file"], request)
     return files
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from ckpttool.adapter import (
     Checkpoint,
-    Group,
     Location,
     Optimizer,
     Tensor,
@@ -17,7 +16,7 @@ from ckpttool.adapter import (
     walk,
 )
 
-from ..torch.optimizers import describe
+from ..torch.optimizers import describe, with_entries_renamed
 from . import rules
 from .partitions import Shape
 
@@ -25,10 +24,7 @@ from .partitions import Shape
 def with_names(optimizer: Optimizer, names: Sequence[str]) -> Optimizer:
     """The optimizer with its entries, in the order of its groups, called `names`."""
     new = dict(zip(optimizer.params, names, strict=True))
-    return Optimizer(
-        groups=[Group([new[name] for name in group.params], group.settings) for group in optimizer.groups],
-        state={new[name]: slots for name, slots in optimizer.state.items()},
-    )
+    return with_entries_renamed(Optimizer(groups=optimizer.groups, state=optimizer.state), new)
 
 
 def require_one_save(optimizers: Sequence[Optimizer], paths: Sequence[Location]) -> None:

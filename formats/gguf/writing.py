@@ -27,6 +27,7 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import complete_config, implied_ties, is_quantized, naming_moves, recognise, translate
 
+from ..codecs.model_folder import ADAPTER_CONFIG
 from . import NAMING, settings
 from .blocks import PLAIN, Q8_0, Q8_0_VALUES, Stored, quantize_q8_0, stays_float32
 from .container import ALIGNMENT, encode, save
@@ -49,7 +50,7 @@ def in_gguf_names(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
             message = "it is not known which tensors of this architecture may be quantized"
             raise UnsupportedError(message, file=checkpoint.path, remedy="Run `llama-quantize IN OUT Q8_0`.")
         return checkpoint
-    if "adapter_config.json" in checkpoint.files or any(".lora_" in name for name in checkpoint.weights):
+    if ADAPTER_CONFIG in checkpoint.files or any(".lora_" in name for name in checkpoint.weights):
         raise RefusedError("it holds a LoRA adapter", file=checkpoint.path, remedy="Pass --merge-lora.")
     model = replace(checkpoint, packed={})
     if (found := recognise(model)) is None or NAMING not in found.family.namings:

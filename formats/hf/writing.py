@@ -28,6 +28,7 @@ from ckpttool.architectures import (
 )
 
 from ..codecs.model_folder import (
+    ADAPTER_CONFIG,
     ADAPTER_FILES,
     DIFFUSERS_FILES,
     LORA_FILES,
@@ -80,9 +81,7 @@ def _file_kind(checkpoint: Checkpoint) -> tuple[str, str]:
 
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """PEFT's adapter weights, which have their own file name and no model config."""
-    return "adapter_config.json" in checkpoint.files and all(
-        name.startswith("base_model.") for name in checkpoint.weights
-    )
+    return ADAPTER_CONFIG in checkpoint.files and all(name.startswith("base_model.") for name in checkpoint.weights)
 
 
 def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:

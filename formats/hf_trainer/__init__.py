@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 from ckpttool.adapter import (
     Change,
@@ -31,7 +31,6 @@ from ..torch import FROZEN, KEEP_CALLS, PARAM_ORDER, TRANSFORMERS, parts_of
 NATIVE = "hf-trainer"
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
 SCHEDULER_FILE, SCALER_FILE = "scheduler.pt", "scaler.pt"
-EXTRA_STEPS: Final = "extra_steps"
 GAUDI_CONFIG = "gaudi_config.json"
 FSDP_MODEL_FILE, FSDP_MODEL_FOLDER = "pytorch_model_fsdp.bin", "pytorch_model_fsdp_0"
 OPTIMIZER_FILE, FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER = "optimizer.pt", "optimizer.bin", "optimizer_0"

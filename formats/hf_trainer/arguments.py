@@ -25,6 +25,11 @@ def fields(node: object) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
+def enum_value(node: object) -> object:
+    """The text of a pickled enum member; anything else as it is."""
+    return node.args[0] if isinstance(node, Instance) and node.args else node
+
+
 def positive(value: object) -> int | None:
     return value if type(value) is int and value > 0 else None
 
@@ -51,8 +56,7 @@ def for_processes(arguments: Any, count: int, per_device: int, accumulation: int
 def schedule_of(arguments: object, scheduler: Mapping[str, Any] | None, end: int | None) -> dict[str, Any] | None:
     """The shape of the schedule, if the arguments name a known one and it gives the scheduler's own last rate."""
     given = fields(arguments)
-    kind = given.get("lr_scheduler_type")
-    kind = kind.args[0] if isinstance(kind, Instance) and kind.args else kind
+    kind = enum_value(given.get("lr_scheduler_type"))
     if not isinstance(kind, str) or kind not in _SETTINGS or not end:
         return None
     # A value below 1 is a fraction of the run. transformers 4 calls that `warmup_ratio`.

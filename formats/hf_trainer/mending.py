@@ -22,6 +22,7 @@ from ckpttool.adapter import (
     overlaid,
     schedules,
     shorten,
+    torch_switches,
     zero_moments,
 )
 from ckpttool.architectures import LiveNames, parameter_orders, with_saved_names
@@ -41,7 +42,7 @@ from . import (
     RNG_FILE,
     SCHEDULER_FILE,
 )
-from .arguments import fields, positive, schedule_of
+from .arguments import enum_value, fields, positive, schedule_of
 from .checks import WRONG_FORM
 from .models import fsdp_form, is_adapter, model_files
 from .reading import read_checkpoint
@@ -144,7 +145,7 @@ def _emptied(tree: Any) -> dict[str, Any]:
 def _from_arguments(checkpoint: Checkpoint, request: MendRequest) -> Optimizer | None:
     native = checkpoint.native[NATIVE]
     given = fields(native["arguments"])
-    kind = getattr(given.get("optim"), "args", [given.get("optim")])[0]
+    kind = enum_value(given.get("optim"))
     live = LiveNames(checkpoint, checkpoint.config, native["version"]).to_live(replace(checkpoint, optimizers=[]))
     orders = {repr(order.trainer_groups()): order.trainer_groups() for order in parameter_orders(live)}
     if kind not in ("adamw_torch", "adamw_torch_fused") or len(orders) != 1 or native["gaudi"] or checkpoint.parts:
@@ -158,10 +159,8 @@ def _from_arguments(checkpoint: Checkpoint, request: MendRequest) -> Optimizer |
         "betas": (given["adam_beta1"], given["adam_beta2"]),
         "eps": given["adam_epsilon"],
         "initial_lr": given["learning_rate"],
-        **dict.fromkeys(("amsgrad", "maximize", "capturable", "differentiable"), False),
-        "foreach": None,
-        "fused": kind.endswith("fused") or None,
-        "decoupled_weight_decay": True,
+        **torch_switches("adamw"),
+        "fused": kind == "adamw_torch_fused" or None,
     }
     decays = given["weight_decay"], 0.0
     groups = [Group(names, {**settings, "weight_decay": decay}) for names, decay in zip(lists, decays, strict=True)]

@@ -15,11 +15,10 @@ from ckpttool.adapter import (
     Replicas,
     UnsupportedError,
     WriteRequest,
-    faults,
     rename_weights,
     unwrapped_names,
 )
-from ckpttool.architectures import LiveNames, live_adapter_names, saved_adapter_name, with_saved_names
+from ckpttool.architectures import LiveNames, config_ties, live_adapter_names, saved_adapter_name, tie, with_saved_names
 
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, named_adapters, wants_torch_files
 from ..hf.folder import read_weight_file, read_weights
@@ -28,8 +27,7 @@ from ..hf.writing import weight_files
 from ..safetensors import container as safetensors
 from ..torch.container import save
 from ..torch.naming import LORA_PART
-from ..torch.state_dicts import add_weights, named_tensors
-from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER
+from . import FSDP_MODEL_FILE, FSDP_MODEL_FOLDER, sharded
 
 _PER_RANK_FILE = r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin|rank\d+-of-\d+-.*|optimizer\.pt_.*"
 
@@ -50,8 +48,7 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
     _refuse_unsupported(folder)
     form = fsdp_form(folder)
     if form == "sharded":
-        tree = read_sharded(folder / FSDP_MODEL_FOLDER, "model", checkpoint, request)
-        add_weights(checkpoint, named_tensors(tree), folder / FSDP_MODEL_FOLDER)
+        sharded.read_weights(folder / FSDP_MODEL_FOLDER, checkpoint, request)
     elif form == "full":
         read_weight_file(folder / FSDP_MODEL_FILE, checkpoint)
     elif adapter := adapter_file(folder):
@@ -65,6 +62,18 @@ def read_model(folder: Location, checkpoint: Checkpoint, request: ReadRequest) -
     if form == "full" and not has_base:
         plain = {name: saved_adapter_name(new) for name, new in plain.items()}
     return rename_weights(checkpoint, plain.__getitem__)
+
+
+def with_config_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
+    """safetensors leaves a tied name out, and FSDP stores a copy under it."""
+    for alias, owner in config_ties(config, checkpoint.with_aliases()).items():
+        if alias in checkpoint.ties or owner not in checkpoint.weights:
+            continue
+        if alias in checkpoint.weights:
+            checkpoint = tie(checkpoint, alias, owner)
+        else:
+            checkpoint.ties[alias] = owner
+    return checkpoint
 
 
 def unexpected_files(folder: Location, unmatched: list[str]) -> list[str]:
@@ -92,21 +101,6 @@ def _refuse_unsupported(folder: Location) -> None:
         raise UnsupportedError(message, file=folder / named[0], remedy="Open each adapter's folder for its weights.")
 
 
-def read_sharded(folder: Location, key: str, checkpoint: Checkpoint, request: ReadRequest) -> Any:
-    """The state dict that accelerate saved under `key` in a DCP folder."""
-    from ..dcp.container import read_folder
-
-    contents = read_folder(folder, request.metadata_only).into(checkpoint)
-    if checkpoint.layout.dp not in (None, contents.ranks):
-        message = f"it was saved by {contents.ranks} ranks, and the model by {checkpoint.layout.dp}"
-        checkpoint.findings.append(faults.LAYOUT_MISMATCH.finding(message, file=folder))
-    checkpoint.layout = checkpoint.layout._replace(dp=contents.ranks)
-    tree = contents.tree().get(key)
-    if not isinstance(tree, dict):
-        raise faults.MALFORMED.error(f"expected keys that start with `{key}.`", file=folder)
-    return tree
-
-
 def add_second_copy(folder: Location, checkpoint: Checkpoint, config: Mapping[str, Any]) -> None:
     """Record the model folder beside FSDP's full state dict as a replica, so that the two are compared."""
     if not any(map(folder.glob, WEIGHT_PATTERNS)):
@@ -125,23 +119,13 @@ def model_files(live: Checkpoint, form: str, request: WriteRequest) -> list[Outp
     if form == "none":
         return _loadable_files(live, request)
     if form == "sharded":
-        from ..dcp.container import by_rows
-
-        weights = {name: by_rows(tensor, request.layout.dp or 1) for name, tensor in live.with_aliases().items()}
-        return sharded_files({"model": weights}, FSDP_MODEL_FOLDER, request)
+        return sharded.model_files(live.with_aliases(), FSDP_MODEL_FOLDER, request)
     spell = live_adapter_names(live).__getitem__ if is_adapter(live) else str
     whole = Ordered({spell(name): tensor for name, tensor in live.with_aliases().items()})
     return [
         *_loadable_files(with_saved_names(replace(live, optimizers=[])), request),
         OutputFile(FSDP_MODEL_FILE, save(whole, request)),
     ]
-
-
-def sharded_files(tree: dict[str, Any], folder: str, request: WriteRequest) -> list[OutputFile]:
-    from ..dcp.container import flatten, write_folder
-
-    entries, paths = flatten(tree)
-    return write_folder(entries, request, paths=paths, folder=folder, ranks=request.layout.dp or 1)
 
 
 def _loadable_files(checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:

@@ -20,22 +20,19 @@ from ckpttool.adapter import (
 )
 from ckpttool.architectures import (
     LiveNames,
-    config_ties,
     has_separate_experts,
     saved_adapter_name,
-    tie,
     version_in_memory,
 )
 
 from ..codecs.model_folder import ADAPTER_FILES, read_companions
-from ..hf.parts import add_parts, find_parts, read_one_part
+from ..hf.parts import MAIN, add_parts, find_parts, read_one_part
 from ..torch.container import load_file
 from ..torch.naming import DOES_NOT_FIT, LORA_PART, name_entries
 from ..torch.optimizers import is_optimizer, read_optimizer
 from ..torch.training import ORDER_LOST
 from . import (
     ARGUMENTS_FILE,
-    EXTRA_STEPS,
     FSDP_OPTIMIZER_FILE,
     FSDP_OPTIMIZER_FOLDER,
     GAUDI_CONFIG,
@@ -44,10 +41,11 @@ from . import (
     RNG_FILE,
     STATE_FILE,
     STEP_FOLDER,
+    sharded,
 )
 from .arguments import fields
 from .experts import has_unknown_fusion, why_unnamed
-from .models import add_second_copy, fsdp_form, is_adapter, read_model, read_sharded
+from .models import add_second_copy, fsdp_form, is_adapter, read_model, with_config_ties
 from .state import read_trainer_files
 
 _ACCELERATE_SCHEDULER = "scheduler.bin"
@@ -71,7 +69,7 @@ class _Origin(NamedTuple):
 
 def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     stored, places, part = Checkpoint(), find_parts(folder), request.options.get("part")
-    if part is not None and (part, len(places)) != ("default", 1):
+    if part is not None and (part, len(places)) != (MAIN, 1):
         return _one_part(read_one_part(folder, places, part, request), part)
     read_companions(folder, stored)
     add_parts(folder, places, stored)
@@ -122,19 +120,6 @@ def _one_part(model: Checkpoint, name: str) -> Checkpoint:
     return model
 
 
-def _with_ties(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Checkpoint:
-    """safetensors leaves a tied name out, and FSDP stores a copy under it."""
-    ties = {} if is_adapter(checkpoint) else config_ties(config, checkpoint.with_aliases())
-    for alias, owner in ties.items():
-        if alias in checkpoint.ties or owner not in checkpoint.weights:
-            continue
-        if alias in checkpoint.weights:
-            checkpoint = tie(checkpoint, alias, owner)
-        else:
-            checkpoint.ties[alias] = owner
-    return checkpoint
-
-
 def _views(stored: Checkpoint, config: Mapping[str, Any], versions: tuple[int, int]) -> tuple[Checkpoint, list[_View]]:
     """The model under its saved names, and its in-memory form for each possible version, the likelier first.
 
@@ -144,7 +129,7 @@ def _views(stored: Checkpoint, config: Mapping[str, Any], versions: tuple[int, i
     held = version_in_memory(replace(stored, config=dict(config)))
     forms = ((v, LiveNames(stored, config, v).to_saved(stored)) for v in versions if held in (v, None))
     shown, saved = next((form for form in forms if form[1] is not stored), (None, stored))
-    checkpoint, views = _with_ties(saved, config), []
+    checkpoint, views = saved if is_adapter(saved) else with_config_ties(saved, config), []
     for version in [shown] if shown else versions:
         names = LiveNames(checkpoint, config, version)
         views.append(_View(version, names.to_live(checkpoint), names))
@@ -158,7 +143,7 @@ def _optimizer_tree(folder: Location, checkpoint: Checkpoint, request: ReadReque
     if name is None:
         return None
     if name == FSDP_OPTIMIZER_FOLDER:
-        tree = {"state": {}, **read_sharded(folder / name, "optimizer", checkpoint, request)}
+        tree = sharded.read_optimizer_tree(folder / name, checkpoint, request)
     else:
         tree = load_file(folder / name).into(checkpoint)
     if not is_optimizer(tree):
@@ -198,8 +183,6 @@ def _add_optimizer(
     if model_type is None and has_separate_experts(checkpoint) and optimizer.groups and not optimizer.unnamed:
         # With no config to give the version, an entry for each expert shows it.
         view = view._replace(version=4)
-    if optimizer.groups and type(extra := optimizer.groups[0].settings.get(EXTRA_STEPS)) is int:
-        checkpoint.optimizers[0].rule[EXTRA_STEPS] = extra
     return view, [list(group.params) for group in optimizer.groups]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from ckpttool.adapter import (
     Changes,
     Checkpoint,
+    Facts,
     Location,
     MendRequest,
     RefusedError,
@@ -28,7 +29,7 @@ from ..torch.container import load_file, save
 from . import ARGUMENTS_FILE, NATIVE, RNG_FILE, SCALER_FILE, SCHEDULER_FILE, STATE_FILE, STEP_FOLDER
 from .arguments import fields, positive
 from .batches import Batch
-from .rng import states_for
+from .rng import file_names, states_for
 from .state import INTERVALS, progress_state, scheduler_state
 
 _Files = dict[Location, list[Segment] | None]
@@ -37,8 +38,8 @@ _Files = dict[Location, list[Segment] | None]
 def torn_trainer_files(folder: Location) -> list[Location]:
     """Those that are there, but cannot be read."""
     pickles = [folder / name for name in (ARGUMENTS_FILE, SCALER_FILE, SCHEDULER_FILE)]
-    parsers = [(file, load_file) for file in (*pickles, *(file for _, file in folder.matches(RNG_FILE)))]
-    torn = [file for file, parse in parsers if file.exists() and is_torn(file, parse)]
+    pickles += [file for _, file in folder.matches(RNG_FILE)]
+    torn = [file for file in pickles if file.exists() and is_torn(file, load_file)]
     state = folder / STATE_FILE
     return [*torn, state] if state.exists() and is_torn(state, Location.read_json) else torn
 
@@ -105,7 +106,7 @@ def _scheduler(folder: Location, checkpoint: Checkpoint, request: MendRequest) -
 
 def _random_states(folder: Location, checkpoint: Checkpoint, torn: list[Location], request: MendRequest) -> _Files:
     count, files = checkpoint.native[NATIVE]["processes"] or 1, _Files()
-    names = [f"rng_state_{rank}.pth" for rank in range(count)] if count > 1 else ["rng_state.pth"]
+    names = file_names(count)
     lost = [name for name in names if folder / name in torn or not (folder / name).exists()]
     if len(lost) == len(names) and folder.matches(RNG_FILE) and not torn:
         return files
@@ -130,7 +131,7 @@ def _state(folder: Location, checkpoint: Checkpoint, request: MendRequest) -> di
         # A value below 1 is a fraction of the run.
         if (value := number(given.get(key))) and (value >= 1 or end):
             intervals[key] = math.ceil(value * (end or 0)) if value < 1 else int(value)
-    facts = type(checkpoint.facts)({**intervals, **request.read.facts})
+    facts = Facts({**intervals, **request.read.facts})
     known = replace(checkpoint, native={NATIVE: {"state": old}}, facts=facts)
     origin = f"that of {earlier.path}, without the log since," if earlier and old else "made up, without a log,"
     request.report.lose(f"{STATE_FILE} is {origin} at step {checkpoint.trainer.step}")

@@ -18,6 +18,10 @@ def is_trainer_rng(tree: object) -> bool:
     return isinstance(tree, dict) and all(key in tree for key in _HOST) and isinstance(tree["cpu"], Tensor)
 
 
+def file_names(processes: int) -> list[str]:
+    return [f"rng_state_{rank}.pth" for rank in range(processes)] if processes > 1 else ["rng_state.pth"]
+
+
 def host_state_from_seed(seed: int) -> dict[str, Any]:
     """The host's states after `random.seed`, `numpy.random.seed` and `torch.manual_seed` with a 32-bit seed."""
     words = [seed]

@@ -26,7 +26,7 @@ from ..torch.optimizers import learning_rate
 from . import ARGUMENTS_FILE, NATIVE, RNG_FILE, SCALER_FILE, SCHEDULER_FILE, STATE_FILE
 from .arguments import arguments_for, fields, for_processes, positive, process_count, schedule_of, splits_batches
 from .batches import Batch, batch_for
-from .rng import states_for
+from .rng import file_names, states_for
 
 INTERVALS = {"logging_steps": 1, "save_steps": 500, "eval_steps": 500}
 _CONTROL = ("should_epoch_stop", "should_evaluate", "should_log", "should_save", "should_training_stop")
@@ -41,7 +41,7 @@ def best_folder(folder: Location) -> str | None:
     return best.replace("\\", "/").rstrip("/").rpartition("/")[2] if isinstance(best, str) else None
 
 
-def read_trainer_files(folder: Location, checkpoint: Checkpoint, facts: Mapping[str, Any] | None = None) -> None:
+def read_trainer_files(folder: Location, checkpoint: Checkpoint, facts: Mapping[str, Any]) -> None:
     """Add what the folder's files say, any of which may be absent. Call it once the optimizer and layout are read."""
 
     def stored(name: str) -> Any:
@@ -70,7 +70,7 @@ def read_trainer_files(folder: Location, checkpoint: Checkpoint, facts: Mapping[
     checkpoint.native[NATIVE] = {"state": state, "arguments": arguments, "scaler": scaler, "processes": processes}
     if state is not None:
         _read_progress(state, checkpoint, folder / STATE_FILE)
-        _read_batch(checkpoint, facts or {})
+        _read_batch(checkpoint, facts)
     schedule = schedule_of(arguments, scheduler, positive(fields(state).get("max_steps")))
     for optimizer in checkpoint.optimizers:
         if "max_grad_norm" in fields(arguments):
@@ -154,7 +154,7 @@ def _rng_files(checkpoint: Checkpoint, processes: int, gaudi: bool | None, repor
     if gaudi is False and any("hpu" in state for state in states):
         report.add("dropped", "the hpu RNG state")
         states = [{key: value for key, value in state.items() if key != "hpu"} for state in states]
-    return {f"rng_state_{rank}.pth" if processes > 1 else "rng_state.pth": state for rank, state in enumerate(states)}
+    return dict(zip(file_names(processes), states, strict=True))
 
 
 def scheduler_state(checkpoint: Checkpoint, report: Report) -> dict[str, Any] | None:

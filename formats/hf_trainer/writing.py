@@ -10,7 +10,6 @@ from ckpttool.adapter import (
     Optimizer,
     OutputFile,
     Report,
-    Tensor,
     UsageError,
     WriteRequest,
     in_torch_terms,
@@ -27,10 +26,10 @@ from ..hf.writing import companion_files, model_config, part_files
 from ..torch.container import save
 from ..torch.optimizers import optimizer_tree
 from ..torch.training import ORDER_LOST
-from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE
+from . import FSDP_OPTIMIZER_FILE, FSDP_OPTIMIZER_FOLDER, GAUDI_CONFIG, NATIVE, OPTIMIZER_FILE, sharded
 from .experts import require_known_fusion
 from .groups import complete_for_dcp, for_trainer
-from .models import is_adapter, model_files, sharded_files
+from .models import is_adapter, model_files
 from .rng import is_trainer_rng
 from .state import trainer_files
 
@@ -152,12 +151,8 @@ def _optimizer_files(checkpoint: Checkpoint, target: _Target, request: WriteRequ
     spell = live_adapter_names(checkpoint).__getitem__ if is_adapter(checkpoint) else str
     if target.fsdp == "full":
         return [OutputFile(FSDP_OPTIMIZER_FILE, save(optimizer_tree(optimizer, by_name=True, spell=spell), request))]
-    from ..dcp.container import by_rows
-
     tree = optimizer_tree(complete_for_dcp(optimizer, checkpoint.weights, request.report), by_name=True, spell=spell)
-    for slots in tree["state"].values():
-        slots.update({slot: by_rows(v, request.layout.dp or 1) for slot, v in slots.items() if isinstance(v, Tensor)})
-    return sharded_files({"optimizer": tree}, FSDP_OPTIMIZER_FOLDER, request)
+    return sharded.optimizer_files(tree, FSDP_OPTIMIZER_FOLDER, request)
 
 
 def _needs_names(checkpoint: Checkpoint, optimizer: Optimizer, request: WriteRequest) -> bool:

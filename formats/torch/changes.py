@@ -9,10 +9,9 @@ from typing import Any
 from ckpttool.adapter import Change, Checkpoint, map_tree, walk, with_extra_steps
 from ckpttool.architectures import dimension
 
-from . import LIGHTNING
+from . import LIGHTNING, LIGHTNING_VERSION
 from .training import NATIVE
 
-_LIGHTNING_VERSION = "pytorch-lightning_version"
 _SCHEDULER = re.compile("sched", re.IGNORECASE)
 
 
@@ -89,7 +88,7 @@ def _move_schedulers(nodes: list[dict[str, Any]], checkpoint: Checkpoint, change
 def _move_counters(tree: dict[Any, Any], checkpoint: Checkpoint, change: Change) -> None:
     """Lightning takes its step from the loops, and not from `global_step`."""
     tree.update(change.record(tree))
-    if _LIGHTNING_VERSION not in tree:
+    if LIGHTNING_VERSION not in tree:
         return
     if len(checkpoint.optimizers) > 1:
         raise change.refusal("Lightning sums the steps of several optimizers", "Set it in the script.")

@@ -30,14 +30,14 @@ from ckpttool.architectures import dimension
 from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import number, numpy_tensor
 from ..codecs.spellings import stored_names
+from . import LIGHTNING_VERSION
 from .container import save
 from .finding import dotted
-from .optimizers import optimizer_tree, torch_groups
+from .optimizers import names_were_given, optimizer_tree, torch_groups
 from .state_dicts import is_tensor
 from .training import NATIVE, ORDER_LOST
 
 _REMOVED = Ref("gone")
-_LIGHTNING = "pytorch-lightning_version"
 
 
 def compose_file(checkpoint: Checkpoint, request: WriteRequest) -> list[Segment]:
@@ -58,7 +58,7 @@ def compose(checkpoint: Checkpoint, request: WriteRequest) -> Any:
         return _model_alone(native, checkpoint, request)
     if native and len(native["optimizers"]) == len(checkpoint.optimizers):
         return _fill_tree(native, checkpoint, request)
-    if request.name.endswith(".ckpt") and any(_LIGHTNING in path for path, _ in walk(checkpoint.native)):
+    if request.name.endswith(".ckpt") and any(LIGHTNING_VERSION in path for path, _ in walk(checkpoint.native)):
         request.report.lose(
             "Lightning saved this run, and would not load this file: its own entries cannot be put together yet",
             "Name the output .pt for a plain PyTorch file.",
@@ -139,8 +139,7 @@ def _fill_tree(native: dict[str, Any], checkpoint: Checkpoint, request: WriteReq
             return node
         if node.kind == "optimizer" and request.with_state:
             style, optimizer = native["optimizers"][node.key], checkpoint.optimizers[node.key]
-            # Names that the user had to supply are stored, so that the next reader need not ask.
-            supplied = bool(request.options.keys() & {"frozen", "param_order"})
+            supplied = names_were_given(request.options)
             with_names = style["with_names"] or ((supplied or not same_model) and not style["by_name"])
             tree = optimizer_tree(
                 optimizer, by_name=style["by_name"], with_names=with_names, spell=to_stored_name(style, wrapped)

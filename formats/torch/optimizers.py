@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from copy import copy
+from dataclasses import replace
 from typing import Any
 
 from ckpttool.adapter import (
@@ -71,6 +72,21 @@ def read_optimizer(tree: Mapping[str, Any], renames: Mapping[str, str] | None = 
     return optimizer
 
 
+def style_of(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """How a state dict is stored, so that it can be written so again."""
+    groups = tree["param_groups"]
+    return {
+        "by_name": any(isinstance(key, str) for group in groups for key in group["params"]),
+        "with_names": any("param_names" in group for group in groups),
+        "other": {key: value for key, value in tree.items() if key not in _STATE_DICT},
+    }
+
+
+def with_entries_renamed(optimizer: Optimizer, names: Mapping[str, str]) -> Optimizer:
+    groups = [Group([names.get(name, name) for name in group.params], group.settings) for group in optimizer.groups]
+    return replace(optimizer, groups=groups, state={names.get(n, n): slots for n, slots in optimizer.state.items()})
+
+
 def describe(optimizer: Optimizer) -> None:
     """Work out the kind and step of an optimizer whose groups and slots are PyTorch's."""
     optimizer.kind = optimizer.recognised_kind()
@@ -110,6 +126,11 @@ def torch_groups(optimizer: Optimizer, checkpoint: Checkpoint, loader: str, repo
             settings.setdefault("initial_lr", base_rates[index])
         groups.append(Group(params, settings))
     return groups
+
+
+def names_were_given(options: Mapping[str, Any]) -> bool:
+    """Whether the user helped to name the entries. Writers then store the names, so that no reader need ask again."""
+    return not options.keys().isdisjoint(("frozen", "param_order"))
 
 
 def optimizer_tree(

@@ -23,10 +23,11 @@ from ckpttool.adapter import (
 from ..codecs.flat import apply_note
 from ..codecs.pickles.numpy_values import count, number
 from ..codecs.rank_files import shard_findings
+from . import LIGHTNING_VERSION
 from .container import load_file
 from .finding import Path, containers, dotted, find_model, is_bookkeeping
 from .naming import name_entries, parameter_shape
-from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer
+from .optimizers import is_optimizer, is_scheduler, learning_rate, read_optimizer, style_of
 from .state_dicts import add_weights, is_tensor
 from .tensors import unwrap_parameter
 
@@ -76,7 +77,9 @@ def interpret(tree: Any, file: object, request: ReadRequest, *, note: bytes | No
             checkpoint.optimizers.append(
                 read_optimizer(node, {n: spellings[prefix][n] for n, prefix in owners.items()})
             )
-            styles.append(_style_of(node, set(owners.values())))
+            # The prefixes of the networks, which its own names of parameters lack.
+            omitted = sorted(set(owners.values()) - {""}, reverse=True)
+            styles.append(({"omitted_prefixes": omitted} if omitted else {}) | style_of(node))
     others = checkpoint.extras if models else checkpoint.weights
     for where, node in walk(map_tree(tree, lambda node: refs.get(id(node), node))):
         if isinstance(node, Tensor) and id(node) not in refs and not (models and is_bookkeeping(where, node)):
@@ -147,17 +150,6 @@ def _networks_of_names(
     return {name: found[0] for name, found in holders.items() if len(found) == 1}
 
 
-def _style_of(node: dict[str, Any], prefixes: set[str]) -> dict[str, Any]:
-    """How an optimizer is stored. `prefixes` are the network prefixes that its parameter names omit."""
-    groups, omitted = node["param_groups"], sorted(prefixes - {""}, reverse=True)
-    return {
-        **({"omitted_prefixes": omitted} if omitted else {}),
-        "by_name": any(isinstance(key, str) for group in groups for key in group["params"]),
-        "with_names": any("param_names" in group for group in groups),
-        "other": {key: value for key, value in node.items() if key not in ("state", "param_groups")},
-    }
-
-
 def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -> dict[str, Any]:
     """Returns where the step and the scheduler are, so that a rewrite can bring them up to date."""
     trainer = checkpoint.trainer
@@ -177,7 +169,7 @@ def _read_trainer_state(checkpoint: Checkpoint, nodes: list[tuple[Path, Any]]) -
         return next((value for value in values if value is not None), None)
 
     trainer.step = find(_STEP_KEYS, count)
-    counts_each_optimizer = any("pytorch-lightning_version" in node for node in places.values())
+    counts_each_optimizer = any(LIGHTNING_VERSION in node for node in places.values())
     if trainer.step is None or (counts_each_optimizer and len(checkpoint.optimizers) > 1):
         trainer.step = next((optimizer.step for optimizer in checkpoint.optimizers if optimizer.step is not None), None)
     trainer.epoch, trainer.loss, trainer.best_loss = (

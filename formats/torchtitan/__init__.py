@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from ckpttool.adapter import Change, Checkpoint, Location, Match, Option, ReadRequest, Rule, Save, WriteRequest
 
@@ -13,6 +14,11 @@ RELEASES = ("0.2.2", "0.3.0", "0.4.0")
 _FIRST_KEY = re.compile(
     rb"(?s)state_dict_metadata.{1,12}?(optimizer\.|dataloader\.|lr_scheduler\.|train_state\.|(?<!\.)(tok_))"
 )
+
+
+def is_own_tree(tree: Mapping[str, Any]) -> bool:
+    """Whether torchtitan saved this state dict, with its state or as the model alone."""
+    return "train_state" in tree or "tok_embeddings.weight" in tree
 
 
 class Torchtitan(Dcp):
@@ -44,8 +50,7 @@ class Torchtitan(Dcp):
     def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         if change.is_output and change.key == "learning_rate":
             stored = change.before.native.get("torch", {}).get("tree", {})
-            is_own = "train_state" in stored or "tok_embeddings.weight" in stored
-            has_peak = is_own and "base_lrs" in stored.get("lr_scheduler", ["base_lrs"])
+            has_peak = is_own_tree(stored) and "base_lrs" in stored.get("lr_scheduler", ["base_lrs"])
             if change.options.get("torchtitan", RELEASES[0] if has_peak else None) != RELEASES[0]:
                 why = f"after release {RELEASES[0]}, torchtitan's scheduler takes the peak from the run's config"
                 raise change.refusal(why, "Change the optimizer's lr there.")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from ckpttool.adapter import Checkpoint, Group, Move, Optimizer, Split, Tensor, concat, rearrange
+from ckpttool.adapter import Checkpoint, Move, Optimizer, Split, Tensor, concat, rearrange
 
 _FUSED, _PARTS = "qkv_linear.wqkv.weight", ("qkv_linear.wq.weight", "qkv_linear.wk.weight", "qkv_linear.wv.weight")
 
@@ -41,8 +40,3 @@ def with_split_entries(checkpoint: Checkpoint, key_heads: int) -> list[Optimizer
     shaped = {fused: concat([checkpoint.weights[name] for name in names], 0) for fused, names in parts.items()}
     as_trained = Checkpoint(shaped, optimizers=checkpoint.optimizers)
     return rearrange(as_trained, [split(fused, names) for fused, names in parts.items()]).optimizers
-
-
-def with_entries_renamed(optimizer: Optimizer, names: Mapping[str, str]) -> Optimizer:
-    groups = [Group([names.get(name, name) for name in group.params], group.settings) for group in optimizer.groups]
-    return replace(optimizer, groups=groups, state={names.get(n, n): slots for n, slots in optimizer.state.items()})

@@ -9,8 +9,9 @@ from typing import Any
 from ckpttool.adapter import Checkpoint, Optimizer, ReadRequest, UsageError, to_number
 from ckpttool.architectures import dimensions
 
+from ..torch.optimizers import with_entries_renamed
 from ..torch.training import NATIVE
-from .fused_qkv import parts_by_fused_name, with_entries_renamed, with_split_entries
+from .fused_qkv import parts_by_fused_name, with_split_entries
 
 FUSED = "fused_qkv"
 """In DCP's native data: the optimizer's fused entries, each by the name that it has if it could not be split."""

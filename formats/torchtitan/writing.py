@@ -26,9 +26,10 @@ from ckpttool.architectures import recognise, rope_scaling, translate, unsupport
 
 from ..dcp.reading import STYLE
 from ..dcp.writing import for_pytorch, with_started_entries
+from ..torch.optimizers import with_entries_renamed
 from ..torch.training import NATIVE
-from . import RELEASES
-from .fused_qkv import parts_by_fused_name, with_entries_renamed, with_fused_entries
+from . import RELEASES, is_own_tree
+from .fused_qkv import parts_by_fused_name, with_fused_entries
 from .reading import FUSED, key_heads, scheduler_state
 
 _PREFIX = "torchtitan-"
@@ -42,7 +43,7 @@ def for_torchtitan(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
     # Release 0.2.2 has Meta's names for Llama.
     own = found and (RELEASES[0] if found.naming == "meta" else found.naming.removeprefix(_PREFIX))
     tree = native["tree"] if STYLE in native else {}
-    is_ours = "train_state" in tree or "tok_embeddings.weight" in tree
+    is_ours = is_own_tree(tree)
     if is_ours and asked in (None, own) and native["names"] == list(checkpoint.weights):
         return _with_fused_qkv(checkpoint, native[FUSED]) if FUSED in native else checkpoint
     release = asked or (own if own in RELEASES and (is_ours or (found and found.naming != "meta")) else RELEASES[-1])
