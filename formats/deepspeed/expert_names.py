@@ -14,6 +14,8 @@ from .settings import setting
 AUTOEP = "ds_autoep_layers"
 NUMBERED = re.compile(r"(.*\.)deepspeed_moe\.experts\.deepspeed_experts\.(\d{1,9})\.(.+)")
 STACKED = re.compile(r"(.*\.|)experts\.w[123]")
+GROUP_NAME = re.compile(r"ep_size_([1-9]\d{0,6})")
+"""The name of an optimizer's group of experts, which gives their EP size."""
 _ROUTING = (
     *("top_k", "score_func", "score_apply", "route_norm", "route_scale", "routed_scaling_factor"),
     *("num_expert_groups", "num_limited_groups"),

@@ -28,7 +28,7 @@ from ckpttool.adapter import (
 
 from ..torch.naming import matching_weights, name_entries
 from .affine import AffineMap, along
-from .expert_names import AUTOEP, NUMBERED, STACKED, expert_of, renumbered
+from .expert_names import AUTOEP, GROUP_NAME, NUMBERED, STACKED, expert_of, renumbered
 from .folders import EXPERT_FILE, EXPERT_OPTIMIZER_FILE
 from .joining import is_divisible, join_slots, keep_apart, named_like, require_one_save, with_names
 from .models import ModelFiles, load_dicts, unsupported
@@ -128,7 +128,7 @@ class ExpertRanks:
             return StageState(Optimizer(), {})
         states = [read_unsharded(models, 0, (tree["optimizer"] or {}, p)) for tree, p in zip(trees, paths, strict=True)]
         names = (str(group.settings.get("name")) for state in states[:1] for group in state.optimizer.groups)
-        self.degrees |= {int(match[1]) for name in names if (match := re.fullmatch(r"ep_size_([1-9]\d{0,6})", name))}
+        self.degrees |= {int(match[1]) for name in names if (match := GROUP_NAME.fullmatch(name))}
         degree = max(self.degrees, default=len(found)) or 1
         require_ranks((rank for rank, _ in found), degree, models.tag, "the expp_rank optim_states file of rank")
         optimizers = [state.optimizer for state in states]

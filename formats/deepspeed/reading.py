@@ -205,7 +205,5 @@ def _describe(optimizer: Optimizer, models: ModelFiles, state: StageState) -> No
         optimizer.rule["schedule"] = schedule
     # Some wrappers take a step on zero gradients when they start, to allocate the optimizer's state.
     updates = (trainer.step or 0) - (count(models.first.get("skipped_steps")) or 0)
-    if type(extra := optimizer.groups[0].settings.get("extra_steps")) is int:
-        optimizer.rule["extra_steps"] = extra
-    elif optimizer.step == updates + 1:
-        optimizer.rule["extra_steps"] = 1
+    if optimizer.step == updates + 1:
+        optimizer.rule.setdefault("extra_steps", 1)

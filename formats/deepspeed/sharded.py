@@ -23,6 +23,7 @@ from ckpttool.adapter import (
 
 from ..codecs.pickles.numpy_values import number
 from . import rules
+from .expert_names import GROUP_NAME
 from .folders import OPTIMIZER_FILE
 from .models import ModelFiles, check_partitions, load_dicts, unsupported
 from .partitions import (
@@ -62,11 +63,11 @@ def stage_of(wrapper: Mapping[str, Any], models: ModelFiles) -> int:
     return int(stage)
 
 
-def _expert_ranks(settings: Mapping[str, Any], ranks: int, file: object = None) -> int:
+def _expert_ranks(settings: Mapping[str, Any], ranks: int, file: object) -> int:
     """How many different copies of a group there are."""
     if not settings.get("moe"):
         return 1
-    match = re.fullmatch(r"ep_size_([1-9]\d{0,6})", str(settings.get("name")))
+    match = GROUP_NAME.fullmatch(str(settings.get("name")))
     if not match or ranks % int(match[1]):
         message = f"a group of experts is called {settings.get('name')}, which is no EP size for {ranks} ranks"
         raise faults.LAYOUT_MISMATCH.error(message, file=file)

@@ -18,31 +18,28 @@ from ckpttool.adapter import (
     Tensor,
     UsageError,
     WriteRequest,
-    complete_groups,
     drop_weights,
     dtypes,
-    in_torch_terms,
     locate,
     rename_weights,
     require_names,
     shorten,
-    sort_groups,
     with_extra_steps,
 )
-from ckpttool.architectures import live_adapter_names, order_to_write, weight_kinds
+from ckpttool.architectures import live_adapter_names, weight_kinds
 
 from ..codecs.model_folder import ADAPTER_CONFIG
 from ..codecs.spellings import stored_names
-from ..torch.naming import given_order, matching_weights
+from ..torch.naming import matching_weights
 from . import settings
 from .expert_names import NUMBERED
 from .folders import NATIVE, TRAINER
 from .layer_names import prefix_of
+from .optimizer_fitting import for_deepspeed
 from .partitions import round_robin, undo_round_robin
 
 _VERSION = "0.20.3"
 """The DeepSpeed version to write when the source is another format."""
-_KEEP_PYTORCH_ORDER = ("torch", TRAINER, "dcp")
 _PRECISIONS = (dtypes.FLOAT32, dtypes.BFLOAT16, dtypes.FLOAT16)
 
 
@@ -167,51 +164,7 @@ class Target:
             # DeepSpeed removes empty groups, but at stage 3 not those that hold only frozen parameters.
             keeps_empty = self.stage == checkpoint.layout.zero == 3 or self.is_pipeline
             return replace(optimizer, groups=[group for group in optimizer.groups if group.params or keeps_empty])
-        require_names(self.checkpoint, "to lay out DeepSpeed's buffers")
-        optimizer = in_torch_terms(optimizer, report)
-        groups = complete_groups(optimizer, checkpoint.trainer.learning_rate, "DeepSpeed")
-        if optimizer.presumed_kind() in ("adam", "adamw", "lamb"):
-            # DeepSpeed's own optimizers read this from each group, with no default.
-            groups = [Group(p, {"bias_correction": s.get("correct_bias", True), **s}) for p, s in groups]
-        if unknown := [name for group in groups for name in group.params if name not in checkpoint.weights]:
-            raise RefusedError(f"the optimizer trains {shorten(unknown)}, which the model lacks")
-        groups = [Group(names, g.settings) for g in groups if (names := self._trainable_params(g, optimizer))]
-        return self._sort_params(replace(optimizer, groups=groups))
-
-    def _trainable_params(self, group: Group, optimizer: Optimizer) -> list[str]:
-        """A script may hand its optimizer frozen parameters, which ZeRO leaves out. The Trainer never does."""
-        stateless = [name for name in group.params if not optimizer.state.get(name)]
-        if not (stateless and optimizer.state and self.stage) or TRAINER in self.checkpoint.native:
-            return group.params
-        self.request.report.add("assumed", f"{shorten(stateless)} is frozen, since the optimizer has no state for it")
-        return [name for name in group.params if optimizer.state.get(name)]
-
-    def _sort_params(self, optimizer: Optimizer) -> Optimizer:
-        """The loader ignores names, so each group must be in the order in which the resuming script builds it."""
-        checkpoint, report, groups = self.checkpoint, self.request.report, optimizer.groups
-        given = given_order(checkpoint, self.request.options)
-        sources = (checkpoint.format, *checkpoint.native)
-        order = [name for names in given for name in names] or order_to_write(checkpoint, [g.params for g in groups])
-        is_known, ordered = set(optimizer.params).issubset(order), sort_groups(optimizer, order)
-        if not given and any(source in _KEEP_PYTORCH_ORDER for source in sources):
-            if is_known and ordered.params != optimizer.params:
-                report.add(
-                    "assumed",
-                    "the resuming script gives its optimizer each group's parameters in the source's order, which is "
-                    "not that of named_parameters(); "
-                    "--param-order changes it",
-                )
-            return optimizer
-        if not is_known:
-            message = (
-                "the order in which the resuming script lists its parameters is unknown, and DeepSpeed ignores names"
-            )
-            raise RefusedError(message, remedy="Give it with --param-order, or the model's type with --config.")
-        report.add(
-            "assumed",
-            f"the resuming script builds the source's {len(groups)} parameter groups, each in named_parameters() order",
-        )
-        return ordered
+        return for_deepspeed(optimizer, checkpoint, self.stage, self.request)
 
     def _precision(self) -> DType:
         weights, sizes = self.checkpoint.weights, Counter[DType]()

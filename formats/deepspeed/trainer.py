@@ -29,7 +29,7 @@ from ckpttool.architectures import with_saved_names
 from ..codecs.model_folder import ADAPTER_CONFIG, ADAPTER_FILES, WEIGHT_PATTERNS, read_companions
 from ..hf.folder import read_model, read_weight_file, read_weights
 from ..hf.writing import companion_files, model_files
-from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE, HfTrainer
+from ..hf_trainer import SCALER_FILE, SCHEDULER_FILE, STATE_FILE, HfTrainer
 from ..safetensors import container as safetensors
 from . import rules
 from .expert_names import with_transformers_names
@@ -52,11 +52,9 @@ def read_trainer_folder(folder: Location, request: ReadRequest, universal: bool)
         raise faults.FILE_MISSING.error(message, file=folder / LATEST[universal], remedy=remedy)
     if not (folder / tag).is_dir():
         raise faults.FILE_MISSING.error(f"{LATEST[universal]} names this folder, which is missing", file=folder / tag)
-    if not (request.weights_only or (folder / "trainer_state.json").exists()):
+    if not (request.weights_only or (folder / STATE_FILE).exists()):
         remedy = f"Use an earlier checkpoint, or open {tag} itself."
-        raise faults.UNFINISHED.error(
-            "trainer_state.json, which is written last, is missing", file=folder, remedy=remedy
-        )
+        raise faults.UNFINISHED.error(f"{STATE_FILE}, which is written last, is missing", file=folder, remedy=remedy)
     checkpoint = Checkpoint()
     read_companions(folder, checkpoint)
     checkpoint = read_tag(folder / tag, request, universal, checkpoint)

@@ -249,7 +249,7 @@ def _client_state(target: Target, number: int, count: int) -> dict[str, Any]:
         )
     client = clients[number if len(clients) == count else 0]
     # DeepSpeed's converter to the universal form refuses a checkpoint that lacks this.
-    convertible = {"universal_checkpoint_info": {"universal_checkpoint_version": 0.4}} if target.stage else {}
+    convertible = {INFO: {"universal_checkpoint_version": 0.4}} if target.stage else {}
     defaults = {"data_sampler": None, "random_ltd": None, "skipped_steps": 0, "ds_version": target.version}
     # Older releases look this key up when they load.
     older: dict[str, Any] = {} if target.native else {"sparse_tensor_module_names": set()}

@@ -21,7 +21,7 @@ from ckpttool.architectures import (
 )
 
 from .arg_values import arg_value, config_value, stored_value
-from .names import EMBEDDING, HEAD, QKV, expert_count, layer_count, parse
+from .names import EMBEDDING, HEAD, QKV, expert_count, layer_count, parse, sparse_layers
 from .rotary import PLAIN, scaling_args, scalings_in
 
 NAMING = "megatron"
@@ -58,8 +58,9 @@ def read_config(checkpoint: Checkpoint, args: Mapping[str, Any], facts: Mapping[
     checkpoint.config = config
 
 
-def _sparse_layers(names: Collection[str]) -> list[int]:
-    sparse = {parse(name).layer for name in names if parse(name).expert is not None}
+def _layer_pattern(names: Collection[str]) -> list[int]:
+    """As `moe_layer_freq` has it: 1 for each layer with experts."""
+    sparse = sparse_layers(names)
     return [int(layer in sparse) for layer in range(layer_count(names))]
 
 
@@ -79,7 +80,7 @@ def _normalize_args(args: Mapping[str, Any], names: Collection[str]) -> dict[str
         "rope_type": args.get("rope_type") or ("yarn" if args.get("multi_latent_attention") else None),
         "window_attn_skip_freq": windowed,
         "layers_without_window": windowed.count(0),
-        "moe_layer_freq": _sparse_layers(names),
+        "moe_layer_freq": _layer_pattern(names),
         "moe_ffn_hidden_size": args.get("moe_ffn_hidden_size") or args.get("ffn_hidden_size"),
         "moe_router_num_groups": args.get("moe_router_num_groups") if args.get("moe_router_group_topk") else None,
     }
@@ -162,7 +163,7 @@ def derive_args(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
             "so Megatron would compute other results from its weights"
         )
     if "moe_layer_freq" in args:
-        if args["moe_layer_freq"] != (sparse := _sparse_layers(names)):
+        if args["moe_layer_freq"] != (sparse := _layer_pattern(names)):
             raise RefusedError(
                 f"{table.args['moe_layer_freq'].key} in its config gives experts to the layers "
                 f"{args['moe_layer_freq']}, but its tensors to {sparse}"

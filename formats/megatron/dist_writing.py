@@ -16,7 +16,7 @@ from . import folders
 from .common import header
 from .dist_keys import key_of, object_key
 from .grid import Grid
-from .names import Dialect, expert_count, layer_count, parse
+from .names import Dialect, expert_count, layer_count, parse, sparse_layers
 from .optimizer_writing import chained_groups, grad_scaler
 from .rules import NATIVE
 
@@ -66,7 +66,7 @@ class _Stacks:
         native, names = checkpoint.native[NATIVE], checkpoint.weights
         self.grid, self.dialect = Grid.of_args(native["args"]), Dialect(**native["dialect"])
         self.layers, self.experts = layer_count(names), expert_count(names)
-        self.sparse = {parse(name).layer for name in names if parse(name).expert is not None}
+        self.sparse = sparse_layers(names)
         self.layers_apart = native["layers_apart"] or native["args"].get("moe_layer_freq", 1) != 1
 
     def _locate(self, name: str) -> tuple[str, tuple[int, ...], tuple[int, ...]]:

@@ -127,10 +127,15 @@ def expert_count(names: Iterable[str]) -> int:
     return 1 + max((expert for name in names if (expert := parse(name).expert) is not None), default=-1)
 
 
+def sparse_layers(names: Iterable[str]) -> set[int | None]:
+    """The layers that have experts."""
+    return {parse(name).layer for name in names if parse(name).expert is not None}
+
+
 def required_weights(names: Collection[str]) -> Iterator[str]:
     """Those that a whole model with these layers and experts has."""
     required, experts = _MODEL["required"], range(expert_count(names))
-    sparse = {parse(name).layer for name in names if parse(name).expert is not None}
+    sparse = sparse_layers(names)
     every_layer = required["layer"] + required["latent" if has_latents(names) else "attention"]
     yield from (f"{module}.weight" for module in required["ends"])
     for layer in range(layer_count(names) or 1):
