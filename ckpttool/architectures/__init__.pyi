@@ -50,6 +50,7 @@ from .side_files import LOGS as LOGS
 from .side_files import MODEL_FILES as MODEL_FILES
 from .side_files import drop_files as drop_files
 from .side_files import files_in as files_in
+from .side_files import matches as matches
 from .ties import config_ties as config_ties
 from .ties import implied_ties as implied_ties
 from .translation import naming_moves as naming_moves

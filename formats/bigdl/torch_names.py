@@ -142,10 +142,11 @@ def translate_to_torch(checkpoint: Checkpoint, report: Report) -> Checkpoint:
         report.add(
             "note", f"{shorten(special)} have a regularizer or a gradient scale of their own, which is not exported"
         )
+    description: dict[str, Any]
     try:
         description = {"layers": torch_layers(tree, found.prefixes, found.lstms)}
     except UnknownLayerError as error:
-        return replace(result, config={**result.config, "first_index": 1, "layers_unknown": str(error)})
+        description = {"layers_unknown": str(error)}
     return replace(result, config={**result.config, "first_index": 1, **description})
 
 

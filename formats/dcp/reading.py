@@ -61,7 +61,7 @@ def read_checkpoint(folder: Location, request: ReadRequest) -> Checkpoint:
     contents.findings = [finding for finding in contents.findings if finding.tensor not in per_rank]
     contents.into(checkpoint)
     checkpoint.replicas += _replicas(checkpoint, contents, per_rank)
-    checkpoint.findings += _stale_ranks(contents, folder)
+    checkpoint.findings += _stale_ranks(contents)
     checkpoint.layout = Layout(**note["layout"]) if note.get("layout") else _layout(checkpoint, contents)
     checkpoint.details |= {"ranks": contents.ranks, "chunks": sum(map(len, contents.pieces.values()))}
     if not is_dcp_folder(folder):
@@ -160,7 +160,7 @@ def _replicas(checkpoint: Checkpoint, contents: Contents, per_rank: set[str]) ->
             yield from (Replicas(flat_key, [(f"rank {p.rank}", p.tensor) for p in box], rule) for box in boxes)
 
 
-def _stale_ranks(contents: Contents, folder: Location) -> Iterator[Finding]:
+def _stale_ranks(contents: Contents) -> Iterator[Finding]:
     """Detect a rank's file from an earlier save by its `step` values. Its offsets and checksums are valid."""
     steps_by_optimizer: dict[str, dict[int, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
     for key, pieces in contents.pieces.items():

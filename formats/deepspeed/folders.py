@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatchcase
 
 from ckpttool.adapter import DamagedError, Location, Save
-from ckpttool.architectures import MODEL_FILES
+from ckpttool.architectures import MODEL_FILES, matches
 
 from ..codecs.model_folder import WEIGHT_PATTERNS
 
@@ -113,7 +112,7 @@ def unexpected_files(folder: Location) -> list[str]:
     patterns = [*LATEST.values(), *_SCRIPTS]
     if is_trainer_folder(folder) or is_reward_folder(folder):
         patterns += [*_TRAINER_FILES, *_MODEL_FOLDER]
-    others = [name for name in folder.names() if not any(fnmatchcase(name, pattern) for pattern in patterns)]
+    others = [name for name in folder.names() if not matches(name, patterns)]
     tag = next((name for name in others if is_tag(folder / name)), None)
     inside = [f"{tag}/{name}" for name in unexpected_files(folder / tag)] if tag else []
     return [*(name for name in others if name != tag), *inside]

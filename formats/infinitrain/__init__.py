@@ -24,7 +24,7 @@ from ckpttool.adapter import (
     WriteRequest,
 )
 
-from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of
+from ..llmc import is_model_file
 
 MAGIC = b"CKPT"
 STATE_FILE, SCHEDULER_FILE = "trainer_state.json", "lr_scheduler.ckpt"
@@ -42,7 +42,7 @@ def _is_rank_folder(folder: Location) -> bool:
         # Without its zero bytes, UTF-16 text matches too.
         if re.search(rb'"(ddp_size|data_batch_idx)"', (folder / STATE_FILE).head().replace(b"\0", b"")):
             return True
-        if "model.bin" in names and magic_of(folder / "model.bin") in (GPT2_MAGIC, LLAMA_MAGIC):
+        if "model.bin" in names and is_model_file(folder / "model.bin"):
             return True
     return any((folder / name).head().startswith(MAGIC) for name in _TENSOR_FILES if name in names)
 

@@ -6,8 +6,8 @@ import re
 
 from ckpttool.adapter import Changes, Location, MendRequest, Segment, bytes_of, is_torn, limits, shorten
 
-from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of
 from ..llmc import header as llmc_header
+from ..llmc import is_model_file
 from . import RANK_FOLDER, SCHEDULER_FILE, STATE_FILE, container, trainer_state
 from .rank_files import grid_of
 
@@ -38,7 +38,7 @@ def _parse(file: Location) -> None:
         trainer_state.load(file)
     elif file.name == SCHEDULER_FILE:
         container.load_scheduler(file.open())
-    elif magic_of(file) in (GPT2_MAGIC, LLAMA_MAGIC):
+    elif is_model_file(file):
         llmc_header.parse(file.open()).tensors(file.source())
     else:
         container.load(file.open())

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ckpttool.adapter import Finding, Location, Mesh, Tensor, faults, require_ranks
 
 from ..codecs.data_position import DATA_POSITION
-from ..llmc import GPT2_MAGIC, LLAMA_MAGIC, magic_of
 from ..llmc import header as llmc_header
+from ..llmc import is_model_file
 from ..llmc.header import Header
 from . import MODES, RANK_FOLDER, SCHEDULER_FILE, STATE_FILE, container, trainer_state
 from .container import Container
@@ -89,7 +89,7 @@ def _load_rank(folder: Location, state: State, weights_only: bool) -> RankFiles:
     mode = next((mode for mode in modes if f"model.{mode}" in names), usual)
     path, optimizer = folder / f"model.{mode}", folder / f"optimizer.{mode}"
     source, names = path.open(), [] if weights_only else names
-    header = llmc_header.parse(source) if magic_of(path) in (GPT2_MAGIC, LLAMA_MAGIC) else None
+    header = llmc_header.parse(source) if is_model_file(path) else None
     return RankFiles(
         path,
         state,

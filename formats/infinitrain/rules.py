@@ -44,7 +44,7 @@ ZERO_MISALIGNED = Rule(
     "Only the weights can be used; pass --weights-only.",
 )
 WILL_NOT_LOAD = Rule("will-not-load", "error", "InfiniTrain aborts on a key, a dtype or a file of this save.", _REWRITE)
-WEIGHTS_ONLY = Rule(
+NO_OPTIMIZER = Rule(
     "no-optimizer-file",
     "warning",
     "An InfiniTrain save of an Adam run at step 0 has no optimizer file.",
@@ -75,7 +75,7 @@ WRONG_MASK = Rule(
 )
 
 RULES = (
-    *(HEAD_LOST, RANK_COUNTER, ZERO_MISALIGNED, WILL_NOT_LOAD, WEIGHTS_ONLY, BIN_UNDER_DDP, NO_SCHEDULER),
+    *(HEAD_LOST, RANK_COUNTER, ZERO_MISALIGNED, WILL_NOT_LOAD, NO_OPTIMIZER, BIN_UNDER_DDP, NO_SCHEDULER),
     *(UNKNOWN_TENSOR, STOCK_DIMENSIONS, PADDED, TRAILING_BYTES, WRONG_MASK),
 )
 
@@ -84,7 +84,7 @@ def resume_findings(checkpoint: Checkpoint, path: Location) -> Iterator[Finding 
     native, layout = checkpoint.native["infinitrain"], checkpoint.layout
     model = infer_model(checkpoint, "InfiniTrain")
     if not checkpoint.optimizers:
-        rule = WILL_NOT_LOAD if checkpoint.trainer.step else WEIGHTS_ONLY
+        rule = WILL_NOT_LOAD if checkpoint.trainer.step else NO_OPTIMIZER
         message = f"optimizer.{native['mode']} is missing, so Adam's moments are lost"
         yield rule.finding(message, file=path, remedy=faults.USE_EARLIER if checkpoint.trainer.step else None)
     if native["generation"] == "lr-scheduler" and checkpoint.trainer.scheduler is None and checkpoint.trainer.step:

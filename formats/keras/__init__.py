@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ckpttool.adapter import Checkpoint, Format, Location, Match, ReadRequest, Rule
 
+from ..codecs.magic import first_zip_member
 from ..hdf5 import H5PY_ERRORS, is_hdf5_file
 from ..torch import FROZEN, PARAM_ORDER
 
@@ -56,9 +57,8 @@ class Keras(Format):
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         head = path.head()
-        if head.startswith(b"PK\x03\x04"):
-            first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")].decode("latin1")
-            found = first_member in (METADATA, CONFIG, WEIGHTS)
+        if (member := first_zip_member(head)) is not None:
+            found = member in (METADATA, CONFIG, WEIGHTS)
         elif head.startswith(b"{"):
             found = b'"weight_map"' in head and b".weights.h5" in head
         else:

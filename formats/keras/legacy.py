@@ -34,8 +34,8 @@ def read_legacy(contents: Contents, checkpoint: Checkpoint, file: object, reques
         if group not in attributes:
             raise VARIABLE_MISSING.error("the file lists this layer, but lacks it", file=file, tensor=group)
         paths = {f"{group}/{name}": name for name in _list_attribute(attributes[group], "weight_names")}
-        for path in paths.keys() - tensors.keys():
-            raise VARIABLE_MISSING.error("the file lists this variable, but lacks it", file=file, tensor=path)
+        if absent := [path for path in paths if path not in tensors]:
+            raise VARIABLE_MISSING.error("the file lists this variable, but lacks it", file=file, tensor=absent[0])
         return paths
 
     live_names: dict[str, str] = {}

@@ -14,12 +14,8 @@ def with_change(checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         # LBANN's Adam decouples its decay, and reads as `adam` only while it has none.
         optimizers = [replace(o, kind="adamw") if o.kind == "adam" else o for o in checkpoint.optimizers]
         return replace(checkpoint, optimizers=optimizers)
-    if (
-        change.is_output
-        and change.key == "step"
-        and "lbann" in checkpoint.native
-        and "files" not in checkpoint.native["lbann"]
-    ):
+    is_lone_model = "lbann" in checkpoint.native and "files" not in checkpoint.native["lbann"]
+    if change.is_output and change.key == "step" and is_lone_model:
         raise change.refusal("a lone model.bin holds no step", "Give the checkpoint's folder as the source.")
     if not change.is_output or change.about == "optimizer":
         return checkpoint

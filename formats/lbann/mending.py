@@ -22,10 +22,8 @@ def mend(path: Location, request: MendRequest) -> Changes:
     step = folders.step_at(path)
     if not (request.findings and step and step.folder and step.ident and step.distributed):
         return {}
-    ranks, changes = (
-        list(folders.checkpoints_in(step.folder.parent)[step.ident].values()),
-        dict[Location, list[Segment]](),
-    )
+    ranks = list(folders.checkpoints_in(step.folder.parent)[step.ident].values())
+    changes: dict[Location, list[Segment]] = {}
     for model in dict.fromkeys(name for rank in ranks for name in rank.names() if (rank / name / MODEL_FILE).exists()):
         files = [rank / model / MODEL_FILE for rank in ranks]
         torn = {file: None for file in files if is_torn(file, _parse)}
@@ -43,4 +41,4 @@ def mend(path: Location, request: MendRequest) -> Changes:
 
 
 def _parse(file: Location) -> model_file.ModelFile:
-    return model_file.parse(file.open(), None)
+    return model_file.parse(file.open())

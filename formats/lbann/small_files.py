@@ -125,9 +125,9 @@ def trainer(source: Source) -> tuple[int, dict[str, int]]:
 
 def batch(source: Source) -> Number:
     """The mini-batch size in a trainer's file."""
-    return (
-        _xml_number(source, "m_max_mini_batch_size") if is_xml(source) else _record(source, _TRAINER, _OLD_TRAINER)[1]
-    )
+    if is_xml(source):
+        return _xml_number(source, "m_max_mini_batch_size")
+    return _record(source, _TRAINER, _OLD_TRAINER)[1]
 
 
 def dataset_fields(source: Source) -> list[list[tuple[str, Number]]]:

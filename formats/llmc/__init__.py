@@ -49,6 +49,10 @@ def magic_of(path: Location) -> int:
     return int.from_bytes(path.head()[:4], "little")
 
 
+def is_model_file(path: Location) -> bool:
+    return magic_of(path) in (GPT2_MAGIC, LLAMA_MAGIC)
+
+
 def model_name(step: int) -> str:
     return f"model_{step:08d}.bin"
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatchcase
 
 from ckpttool.adapter import Location, OutputFile, Save
+from ckpttool.architectures import matches
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
@@ -74,6 +74,6 @@ def _unexpected_in_save(folder: Location) -> list[str]:
     for name in folder.names():
         if re.fullmatch(RANK_FOLDER, name):
             found += [f"{name}/{file}" for file in (folder / name).names() if file not in (RANK_FILE, BUFFER_FILE)]
-        elif not any(fnmatchcase(name, pattern) for pattern in _DISTRIBUTED_FILES):
+        elif not matches(name, _DISTRIBUTED_FILES):
             found.append(name)
     return found

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
 from sys import intern
 from typing import Any
 
@@ -19,6 +18,7 @@ from ckpttool.adapter import (
     limits,
     shorten,
 )
+from ckpttool.architectures import matches
 
 from . import folders
 from .folders import COMMITTED, MANIFEST, STEP_METADATA, TEMPORARY, TREE_METADATA, V1_MARKER
@@ -101,8 +101,7 @@ def unexpected_files(path: Location) -> list[str]:
             known |= {".".join(keys).partition("/")[0] for keys in _leaves(path)[1]}
     except DamagedError:
         known = {*_OWN_FILES, *(name for name in path.names() if folders.is_tree(path / name))}
-    names = (name for name in path.names() if name not in known)
-    return [name for name in names if not any(fnmatchcase(name, glob) for glob in _TREE_FILES)]
+    return [name for name in path.names() if name not in known and not matches(name, _TREE_FILES)]
 
 
 def _other_item(folder: Location) -> Tree:

@@ -48,9 +48,9 @@ def interpret(
     averages = {path for path in arrays if has_model and _is_average(path)}
     weights = {path: tensor for path, tensor in arrays.items() if path not in averages}
     names = _names(list(weights), is_training, items)
-    checkpoint.weights = _by_name({(names[path],): tensor for path, tensor in weights.items()}, len(weights), file)
-    checkpoint.extras = _by_name({path: arrays[path] for path in arrays if path in averages}, len(averages), file)
-    checkpoint.trainer.rng = [_by_name(rng, len(rng), file)] if rng else []
+    checkpoint.weights = _by_name([((names[path],), tensor) for path, tensor in weights.items()], file)
+    checkpoint.extras = _by_name([(path, arrays[path]) for path in arrays if path in averages], file)
+    checkpoint.trainer.rng = [_by_name(rng.items(), file)] if rng else []
     if steps:
         checkpoint.trainer.step = count(rest.pop(min(steps, key=len)))
     checkpoint.trainer.epoch = next((number(rest[path]) for path in rest if path[-1] == "epoch"), None)
@@ -63,7 +63,7 @@ def interpret(
         _add_optimizers(checkpoint, reader, file)
     if rest:
         plain = {path: value if (value := number(node)) is not None else node for path, node in rest.items()}
-        checkpoint.native[format_name] = {"tree": _by_name(plain, len(plain), file)}
+        checkpoint.native[format_name] = {"tree": _by_name(plain.items(), file)}
     return checkpoint
 
 
@@ -138,8 +138,8 @@ def _names(paths: list[Path], is_training: bool, items: Collection[str]) -> dict
     return names if len({*names.values()}) == len(paths) else {path: ".".join(path) for path in paths}
 
 
-def _by_name(values: dict[Path, Any], expected: int, file: object) -> dict[str, Any]:
-    named = {".".join(path): value for path, value in values.items()}
-    if len(named) < expected:
+def _by_name(entries: Collection[tuple[Path, Any]], file: object) -> dict[str, Any]:
+    named = {".".join(path): value for path, value in entries}
+    if len(named) < len(entries):
         raise faults.MALFORMED.error("two of its entries have the same name once their keys are joined", file=file)
     return named

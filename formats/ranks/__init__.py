@@ -29,6 +29,10 @@ KEPT_RULES = "ranks"
 """The key in `Checkpoint.native` of the rules that the user gave."""
 
 
+def rank_folder(rank: int) -> str:
+    return f"rank_{rank:06d}"
+
+
 class Ranks(Format):
     name = "ranks"
     summary = "a safetensors or torch file per rank, plus a manifest; with --rules, bare per-rank files"

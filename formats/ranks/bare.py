@@ -86,13 +86,7 @@ def read_bare(folder: Location, request: ReadRequest) -> Checkpoint:
             raise RefusedError(f"no rule can join {shorten([*rank.extras, *rank.packed])}", file=rank.path or folder)
     layers_before = 0
     for first in range(0, len(paths), tp):
-        stage = dict(
-            zip(
-                (str(path).removeprefix(f"{folder}/") for path in paths[first : first + tp]),
-                ranks[first : first + tp],
-                strict=True,
-            )
-        )
+        stage = {str(paths[n]).removeprefix(f"{folder}/"): ranks[n] for n in range(first, first + tp)}
         _join_stage(whole, stage, rules, layers_before if rules.local_layer_numbers else 0)
         layers_before += len({match[1] for name in ranks[first].weights if (match := rules.layer_in(name))})
     _require_consistent(whole, folder, rules)

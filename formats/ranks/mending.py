@@ -10,7 +10,7 @@ from ckpttool.adapter import Changes, Location, MendRequest, Segment, expect, is
 from ..codecs.rank_files import RANK_KEY
 from ..safetensors import container as safetensors
 from ..torch.container import load_file, save
-from . import MANIFEST
+from . import MANIFEST, rank_folder
 from .reading import rank_stamp
 
 _NEEDED = {
@@ -25,12 +25,10 @@ def mend(folder: Location, request: MendRequest) -> Changes:
         return {}
     manifest = expect((folder / MANIFEST).read_json(), _NEEDED, file=folder / MANIFEST)
     dp, tp, pp, ep = (max(int(manifest["layout"].get(axis, 1)), 1) for axis in ("dp", "tp", "pp", "ep"))
-    count, is_torch = (
-        limits.check(dp * tp * pp, limits.RANKS, "the number of ranks", folder),
-        manifest["rank_files"] == "pt",
-    )
+    count = limits.check(dp * tp * pp, limits.RANKS, "the number of ranks", folder)
+    is_torch = manifest["rank_files"] == "pt"
     files = {
-        (rank, part): folder / f"rank_{rank:06d}/{part}.{manifest['rank_files']}"
+        (rank, part): folder / f"{rank_folder(rank)}/{part}.{manifest['rank_files']}"
         for rank, part in product(range(count), ("model", "optimizer"))
     }
     twins: dict[tuple[object, ...], Location] = {}

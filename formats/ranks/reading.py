@@ -30,7 +30,7 @@ from ckpttool.architectures import Placement
 from ..codecs.flat import require_version, unflatten
 from ..codecs.rank_files import RANK_KEY
 from ..safetensors import container as safetensors
-from . import MANIFEST, SHARED_STATE
+from . import MANIFEST, SHARED_STATE, rank_folder
 
 VERSION = 2
 VERSION_2_KEYS = {"copies": int, "by_expert": bool, "expert_rank": int}
@@ -103,7 +103,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
         """The tensor that belongs to placement `name`. All copies of each shard are recorded for comparison."""
         entry, split, groups = manifest["placements"][name], placements[name].split, holders(name)
         if absent := [rank for group in groups for rank in group if local_key not in ranks[rank]]:
-            file = folder / f"rank_{absent[0]:06d}"
+            file = folder / rank_folder(absent[0])
             raise faults.SHARDS_DO_NOT_TILE.error("it is missing here", file=file, tensor=key)
         first = groups[0][0]
         if split and ranks[first][local_key].shape != ranks[first][f"model/{entry['name']}"].shape:
@@ -124,7 +124,7 @@ def read_ranks(folder: Location, weights_only: bool) -> Checkpoint:
         if unlisted := [k for k in weights if placed.isdisjoint([(stage, None, k), (stage, rank % mesh.ep, k)])]:
             message = f"it holds {shorten(unlisted)}, which the manifest does not place"
             remedy = f"Remove {MANIFEST}, and read the files with --rules."
-            raise faults.INDEX_CONFLICT.error(message, file=folder / f"rank_{rank:06d}", remedy=remedy)
+            raise faults.INDEX_CONFLICT.error(message, file=folder / rank_folder(rank), remedy=remedy)
 
     aliases: dict[str, list[str]] = {}
     for alias, owner in description["ties"].items():
@@ -194,7 +194,7 @@ def _read_rank_files(
     """Each rank's tensors, as `model/<name>` and `optim/<name>/<slot>`."""
     description, ranks = manifest["checkpoint"], [dict[str, Tensor]() for _ in range(count)]
     places = list(product(range(count), ("model", "optimizer") if description["optimizers"] else ("model",)))
-    paths = [folder / f"rank_{rank:06d}/{part}.{manifest['rank_files']}" for rank, part in places]
+    paths = [folder / f"{rank_folder(rank)}/{part}.{manifest['rank_files']}" for rank, part in places]
     for (rank, part), path in zip(places, read_ahead(paths, tails=manifest["rank_files"] == "pt"), strict=True):
         expected = rank_stamp(rank, description["trainer"].get("step"))
         if manifest["rank_files"] == "pt":

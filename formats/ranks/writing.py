@@ -31,7 +31,7 @@ from ..codecs.flat import flatten
 from ..codecs.model_folder import wants_torch_files
 from ..codecs.rank_files import RANK_KEY, stage_sizes
 from ..safetensors import container as safetensors
-from . import KEPT_RULES, MANIFEST, SHARED_STATE
+from . import KEPT_RULES, MANIFEST, SHARED_STATE, rank_folder
 from .reading import VERSION, VERSION_2_KEYS, rank_stamp, slot_tensors
 
 
@@ -61,7 +61,7 @@ def rank_files(checkpoint: Checkpoint, request: WriteRequest, mesh: Mesh) -> lis
     for rank in range(mesh.size):
         shard, mark = shards[mesh.coordinates(rank)["pp"]][rank % distinct], rank_stamp(rank, checkpoint.trainer.step)
         contents = _torch_files(shard, mark, request) if as_torch else _safetensors_files(shard, mark)
-        files += [OutputFile(f"rank_{rank:06d}/{name}", segments) for name, segments in contents.items()]
+        files += [OutputFile(f"{rank_folder(rank)}/{name}", segments) for name, segments in contents.items()]
 
     tensors, description = flatten(replace(checkpoint, layout=layout, files={}), with_state=True)
     in_ranks = {key for key, _, name, _ in checkpoint.slots() if name in placements}

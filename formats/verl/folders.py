@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from fnmatch import fnmatchcase
 
 from ckpttool.adapter import Location, Save
+from ckpttool.architectures import matches
 
 NATIVE = "verl"
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -77,4 +77,4 @@ def unexpected_files(folder: Location) -> list[str]:
 
 
 def _unexpected_in_model(folder: Location) -> list[str]:
-    return [name for name in folder.names() if not any(fnmatchcase(name, glob) for glob in MODEL_ENTRIES)]
+    return [name for name in folder.names() if not matches(name, MODEL_ENTRIES)]
