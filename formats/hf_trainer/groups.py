@@ -28,6 +28,7 @@ from ckpttool.architectures import decay_groups, parameter_order, parameter_orde
 
 from ..codecs.pickles.numpy_values import number
 from ..torch.naming import given_order
+from ..torch.optimizers import require_bias_correction
 from . import NATIVE
 
 _OPTIMS = ("adamw", "sgd", "adagrad", "rmsprop")
@@ -177,8 +178,8 @@ def _settings(source: dict[str, Any], checkpoint: Checkpoint, optimizer: Optimiz
         settings = {**source, "lr": rate}
     if optimizer.kind == "adam" and settings["weight_decay"]:
         report.lose("the source adds weight decay to the gradient, and Trainer's AdamW decouples it")
-    if kind == "adamw" and False in (source.get("bias_correction"), source.get("correct_bias")):
-        report.lose("the source's Adam has no bias correction, and Trainer's has")
+    if kind == "adamw":
+        require_bias_correction(source, "Trainer", report)
     if (peak := _peak(source, rate, optimizer, checkpoint.facts.get("learning_rate"))) is not None:
         settings["initial_lr"] = peak
     return settings

@@ -24,6 +24,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.patching import Patch
+from ..torch.optimizers import require_bias_correction
 from . import rules
 from .model_file import Weights
 
@@ -163,6 +164,8 @@ class SourceState:
             given["weight_decay"] = 0.0
         if lost := [key for key in _UPDATE_SETTINGS if given.get(key) and key not in record.settings]:
             self.report.lose(f"the template's {record.optimizer} has no setting for the source's {shorten(lost)}")
+        if "beta1" in record.settings:
+            require_bias_correction(given, "LBANN", self.report)
         if owner and "beta1" in record.settings and not owner.rule.get("eps_before_correction"):
             self.report.add("note", "LBANN adds eps before Adam's bias correction: updates will differ slightly")
         settings = {key: given[key] for key in record.settings if isinstance(given.get(key), int | float)}

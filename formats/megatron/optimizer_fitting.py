@@ -32,6 +32,7 @@ from ckpttool.adapter import (
 )
 
 from ..codecs.pickles.numpy_values import count, number
+from ..torch.optimizers import require_bias_correction
 from .groups import GROUP_SETTINGS, Role, role_of_parameter, setting_of
 from .names import ENGINE, Dialect, parse
 from .rules import NATIVE, OPTIMIZER_UNMATCHED
@@ -134,6 +135,10 @@ def _groups(
     if is_own and all(found.values()):
         settings = {role: dict(found[role]) for role in members}
     else:
+        for group in source.groups:
+            require_bias_correction(group.settings, "Megatron", report)
+            if group.settings.get("maximize"):
+                report.lose("the source's optimizer maximizes its objective, and Megatron's minimizes it")
         shared = _shared_settings(checkpoint, source, found[Role.DECAYED], args)
         settings = {role: _settings(shared, role) for role in members}
     changed = [

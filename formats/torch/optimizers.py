@@ -111,6 +111,12 @@ def learning_rate(checkpoint: Checkpoint) -> Any:
     return number(groups[0].settings.get("lr")) if groups else None
 
 
+def require_bias_correction(settings: Mapping[str, Any], framework: str, report: Report) -> None:
+    """For a framework whose Adam always has it. Those of DeepSpeed, Apex and transformers can turn it off."""
+    if False in (settings.get("bias_correction"), settings.get("correct_bias")):
+        report.lose(f"the source's Adam has no bias correction, and {framework}'s has")
+
+
 def torch_groups(optimizer: Optimizer, checkpoint: Checkpoint, loader: str, report: Report) -> list[Group]:
     """A loaded group replaces the live one whole, so it needs every setting that PyTorch's update reads."""
     groups = []

@@ -26,7 +26,7 @@ from ckpttool.architectures import recognise, rope_scaling, translate, unsupport
 
 from ..dcp.reading import STYLE
 from ..dcp.writing import for_pytorch, with_started_entries
-from ..torch.optimizers import with_entries_renamed
+from ..torch.optimizers import require_bias_correction, with_entries_renamed
 from ..torch.training import NATIVE
 from . import RELEASES, is_own_tree
 from .fused_qkv import parts_by_fused_name, with_fused_entries
@@ -118,6 +118,7 @@ def _one_optimizer(checkpoint: Checkpoint, release: str, report: Report) -> Opti
     peak = optimizer.rule.get("schedule", {}).get("peak")
     groups: dict[str, Group] = {}
     for params, stored in (group for group in optimizer.groups if group.params):
+        require_bias_correction(stored, "torchtitan", report)
         settings = {key: to_number(value) for key, value in stored.items()}
         settings.setdefault("initial_lr", peak or settings["lr"])
         groups.setdefault(repr(sorted(settings.items())), Group([], settings)).params.extend(params)
