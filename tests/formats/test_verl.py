@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import FIXTURES, contents, run, writable_copy
+from support.torch_files import edit_tree, load_tree
 
 import ckpttool
 
@@ -35,6 +36,16 @@ def test_a_step_is_resharded_whole(tmp_path, dp):
     assert not errors(tmp_path / "out")
     ckpttool.reshard(RUN, tmp_path / "out", dp=2, sync=False, force=True)
     assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(RUN))
+
+
+def test_each_rank_keeps_extra_state_of_its_own(tmp_path, step):
+    names = [f"actor/extra_state_world_size_2_rank_{rank}.pt" for rank in range(2)]
+    for rank, name in enumerate(names):
+        edit_tree(step / name, lambda tree, rank=rank: tree.update(position=rank))
+    run("reshard", step, tmp_path / "out", "--dp", 2)
+    assert [load_tree(tmp_path / "out" / step.name / name)["position"] for name in names] == [0, 1]
+    assert "every rank gets rank 0's" in run("reshard", step, tmp_path / "more", "--dp", 3, status=2).err
+    run("reshard", step, tmp_path / "more", "--dp", 3, "--allow-loss")
 
 
 def test_the_output_cannot_be_named_after_another_step(tmp_path):
