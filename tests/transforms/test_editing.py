@@ -233,3 +233,16 @@ def test_a_repeated_layer_gets_its_own_factored_moments(tmp_path):
     rows = [stored["state"][names.index(f"model.layers.{n}.mlp.up_proj.weight")]["row_var"] for n in (0, 1)]
     assert all(torch.equal(row, optimizer.state[model.model.layers[1].mlp.up_proj.weight]["row_var"]) for row in rows)
     assert rows[0].data_ptr() != rows[1].data_ptr()
+
+
+def test_a_tie_that_cannot_be_made_is_not_reported_as_made(tmp_path):
+    sizes = {"vocab_size": 20, "d_model": 8, "d_kv": 4, "d_ff": 12, "num_layers": 1, "num_heads": 2}
+    transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).save_pretrained(tmp_path / "t5")
+    untied = ckpttool.open(tmp_path / "t5")
+    untied.weights["lm_head.weight"] = zeros(dtypes.FLOAT32, (20, 8))
+    untied.ties = {"encoder.embed_tokens.weight": "shared.weight", "decoder.embed_tokens.weight": "shared.weight"}
+    untied.config["tie_word_embeddings"] = False
+    with pytest.raises(ckpttool.RefusedError, match="the head is a tensor of its own"):
+        ckpttool.convert(untied, tmp_path / "out", to="hf", set={"tie_word_embeddings": True})
+    with pytest.raises(ckpttool.UsageError, match="true or false"):
+        ckpttool.convert(tmp_path / "t5", tmp_path / "out", to="hf", set={"tie_word_embeddings": None})

@@ -16,6 +16,7 @@ from ...architectures.families import HF
 from ...architectures.loading import best_fit
 from ...architectures.order import order_to_write
 from ...architectures.recognition import contradictions, dimensions, recognise
+from ...architectures.side_files import GENERATION_CONFIG
 from ...architectures.ties import config_ties
 from ...architectures.translation import translate
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer
@@ -36,7 +37,6 @@ _OTHER_FLAGS = {
     "quantization_config": "--quantize or --dequantize",
 }
 _HEAD = re.compile(r"(^|\.)(lm_head|output|output_layer|embed_out)\.weight$")
-_GENERATION = "generation_config.json"
 
 
 def with_config_key(checkpoint: Checkpoint, key: str, value: Any, report: Report) -> Edited:
@@ -52,11 +52,11 @@ def with_config_key(checkpoint: Checkpoint, key: str, value: Any, report: Report
     if new := [message for message in _objections(result) if message not in known]:
         raise RefusedError(f"{key} cannot be set: {new[0]}", file=checkpoint.path, remedy="Leave it out.")
     # generate() takes the special tokens from here, and not from config.json.
-    if _GENERATION in result.files and key in (settings := parse(result.files[_GENERATION].tobytes().decode())):
+    stored = result.files.get(GENERATION_CONFIG)
+    if stored is not None and key in (settings := parse(stored.tobytes().decode())):
         text = json.dumps({**settings, key: value}, indent=2) + "\n"
-        return Edited(
-            replace(result, files=result.files | {_GENERATION: from_bytes(text.encode())}), old, f"in {_GENERATION} too"
-        )
+        result.files = result.files | {GENERATION_CONFIG: from_bytes(text.encode())}
+        return Edited(result, old, f"in {GENERATION_CONFIG} too")
     return Edited(result, old)
 
 
@@ -106,12 +106,16 @@ def _objections(checkpoint: Checkpoint) -> list[str]:
 
 
 def _with_tie(checkpoint: Checkpoint, value: Any, report: Report) -> Edited:
-    if value is not False:
-        if not checkpoint.ties:
+    if not isinstance(value, bool):
+        raise UsageError(f"{TIE} must be true or false, not {json.dumps(value)}", remedy="Check --set.")
+    is_untied = checkpoint.config.get(TIE) is False and not any(map(_HEAD.search, checkpoint.ties))
+    if value:
+        # Other weights may be tied, as an encoder's and a decoder's embeddings are.
+        if is_untied or not checkpoint.ties:
             message = f"{TIE} cannot be set: the head is a tensor of its own, and would be lost"
             raise RefusedError(message, remedy=f"If it equals the embedding, pass --assume {TIE}=true.")
         return Edited(checkpoint, True)
-    if checkpoint.config.get(TIE) is False and not any(map(_HEAD.search, checkpoint.ties)):
+    if is_untied:
         return Edited(checkpoint, False)
     effects = "so the head is a copy of the embedding" + ", in any optimizer state too" * bool(checkpoint.optimizers)
     untied = _Untie().apply(checkpoint, report)
