@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
@@ -27,6 +27,10 @@ def saved_adapter_name(name: str) -> str:
     if _OWN.search(name) or ".modules_to_save." in name:
         return re.sub(r"(?<=magnitude_vector)\.default\.weight|(\.modules_to_save)?\.default\b", "", name)
     return name
+
+
+def has_lora(names: Iterable[str]) -> bool:
+    return any(".lora_" in name for name in names)
 
 
 def is_adapter_alone(names: Collection[str]) -> bool:

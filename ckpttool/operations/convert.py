@@ -5,18 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from .. import faults, registry
-from ..architectures.side_files import leave_behind
 from ..checkpoint.checkpoint import Checkpoint, Layout
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
 from ..engine.runner import Progress, Resources
 from ..errors import UsageError
-from ..format import Format, WriteRequest
+from ..format import WriteRequest
 from ..report import Entry, Report, SameLosses
 from ..tensors import dtypes
 from ..tensors.build import sources_of
@@ -34,8 +32,9 @@ from .edits import model_edits, quantization, real_weights, report_new_config, r
 from .facts import require_used
 from .integrity import replica_checks
 from .opening import Openable, Opened, adopt, open_model, open_sound
+from .source_report import report_source
 from .target import by_extension, default_target, layout_to_write, require_supported
-from .writing import Plan, execute
+from .writing import Plan, execute, written_json
 
 
 class Conversion(NamedTuple):
@@ -58,8 +57,7 @@ class Conversion(NamedTuple):
             "schema_version": 1,
             **self._asdict(),
             "layout": self.layout.to_json(),
-            "files": [{"path": path, "size": size} for path, size in self.files.items()],
-            "report": [entry._asdict() for entry in self.report],
+            **written_json(self.files, self.report),
         }
 
 
@@ -136,7 +134,7 @@ def convert(
         require_native_loader(target, target_path)
     state = target.state == "by default" if with_state is None else with_state
     target_layout = layout_to_write(opened, target, layout)
-    _report_reading(opened, target, report, state, bool(include or exclude))
+    report_source(opened, target, report, with_state=state, selects=bool(include or exclude))
     if opened.damage and dtype and widens(opened.checkpoint, dtype):
         report.lose(
             "the source's training state is damaged, so --dtype must widen the 16-bit weights instead of taking any "
@@ -155,7 +153,15 @@ def convert(
     for flag in (flag for flag, given in asked.items() if given and opened.checkpoint.parts):
         require_main_model(opened.checkpoint, flag, report)
     steps = [*transforms, Unwrap()] if unwrap else [*transforms]
-    steps += real_weights(opened.checkpoint, dequantize, merge_lora, base, adapter_config, unrounded=bool(dtype))
+    steps += real_weights(
+        opened.checkpoint,
+        dequantize,
+        merge_lora,
+        base,
+        adapter_config,
+        unrounded=bool(dtype),
+        keeps_parts="parts" in target.keeps,
+    )
     if include or exclude:
         steps.append(Select(include, exclude, state))
     if reset_optimizer and not state:
@@ -209,8 +215,7 @@ def convert(
     sources, intent = [each.checkpoint for each in inputs], repr((steps, target_layout, sorted(options.items())))
     plan = Plan(sources, files, [*checks, *copy_checks(selection, dtype)], target_path, intent, given)
     if dry_run:
-        plan.require_no_overlap()
-        plan.require_replaceable(force)
+        plan.require_writable(force)
     else:
         hooks: list[Callable[[Location], None]] = []
         if check:
@@ -222,10 +227,9 @@ def convert(
 
             hooks.append(ResumeCheck(opened.checkpoint, steps, target.name, request, model, native))
         execute(plan, report, resources, force=force, sync=sync, resume=resume, before_commit=hooks)
-    sizes = {file.path or target_path.name: file.size for file in files}
     pending = _pending(steps, sources, checks) if dry_run else []
     where = (str(opened.path), opened.adapter.name, str(target_path), target.name)
-    return Conversion(*where, target.written_layout(target_layout), sizes, report.entries, dry_run, pending)
+    return Conversion(*where, target.written_layout(target_layout), plan.sizes(), report.entries, dry_run, pending)
 
 
 def reshard(
@@ -255,40 +259,6 @@ def _other_inputs(source: Checkpoint, transforms: Sequence[Transform], files: Se
     for other in dict.fromkeys([*(other for transform in transforms for other in transform.inputs), *mixed_in]):
         replicas = [copies for copies in other.replicas if read & sources_of(copy for _, copy in copies.copies)]
         yield adopt(replace(other, replicas=replicas), {})
-
-
-def _report_reading(opened: Opened, target: Format, report: Report, with_state: bool, selects: bool) -> None:
-    for remark in opened.remarks():
-        report.add("note", remark)
-    is_folder = opened.checkpoint.path and opened.path.is_dir() and opened.adapter.member_patterns
-    if is_folder and (others := opened.adapter.unexpected_files(opened.path)):
-        tensors = opened.checkpoint.tensors().values()
-        read = {view.source.name for tensor in tensors for view in islice(tensor.views(), 1)}
-        carried = {path.partition("/")[0] for path in opened.checkpoint.files}
-        if not any(str(opened.path / name) in read for name in others if name not in carried):
-            left = [name for name in others if name not in carried]
-            resumes = with_state and opened.checkpoint.has_state
-            leave_behind(left, "which ckpttool does not read in the source's folder", report, resumes=resumes)
-    for optimizer in opened.checkpoint.optimizers:
-        if (
-            with_state
-            and (selects or target is not opened.adapter)
-            and optimizer.names_assumed
-            and not optimizer.unnamed
-        ):
-            report.add(
-                "assumed",
-                "the source's optimizer state has no parameter names, so it is matched to the weights by "
-                f"{optimizer.named_by}",
-            )
-    for finding in opened.checkpoint.findings:
-        message = f"{finding.tensor}: {finding.message}" if finding.tensor else finding.message
-        changes_framework = target is not opened.adapter and not target.is_container
-        if finding.code == faults.LEFT_OUT.code or (finding.code == faults.ORDER_ASSUMED.code and changes_framework):
-            report.lose(message)
-        else:
-            is_assumed = finding.code in (faults.ASSUMED.code, faults.ORDER_ASSUMED.code)
-            report.add("assumed" if is_assumed else "note", message if is_assumed else f"in the source, {message}")
 
 
 def _pending(transforms: Sequence[Transform], inputs: Sequence[Checkpoint], planned: Sequence[Check]) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import registry
@@ -32,13 +32,14 @@ def real_weights(
     adapter_config: PathLike | None,
     *,
     unrounded: bool,
+    keeps_parts: bool = True,
 ) -> list[Transform]:
     """What gives a model's plain weights. With `unrounded` they stay in float32, for a cast to round once."""
     if merge_lora:
         from ..transforms.lora import MergeLora
 
         config = None if adapter_config is None else locate(adapter_config)
-        return [MergeLora.of(source, base, config, _open_base, unrounded)]
+        return [replace(MergeLora.of(source, base, config, _open_base, unrounded), keeps_parts=keeps_parts)]
     if base is not None or adapter_config is not None:
         raise UsageError("--base and --adapter-config are for merging an adapter", remedy="Pass --merge-lora too.")
     if dequantize:
@@ -103,15 +104,17 @@ def require_config_placed(
     """Refuse a changed key of the config that makes no difference to the files."""
     from ..transforms.editing.values import SetValue
 
-    for step in (step for step in steps if isinstance(step, SetValue) and is_about_model(step.key)):
-        if any(kind == "changed" and message.startswith(f"{step.key} ") for kind, message in report.entries):
-            with suppress(CkptError):
-                if outline(lay_out([other for other in steps if other is not step])) == outline(files):
-                    break
-    else:
-        return
-    message = f"{step.key} cannot be set: this {step.format} output has no place for it"
-    raise RefusedError(message, remedy="Change it where the model is built, or write a model folder with --to hf.")
+    def has_no_effect(step: SetValue) -> bool:
+        with suppress(CkptError):
+            return outline(lay_out([other for other in steps if other is not step])) == outline(files)
+        return False
+
+    changed = {message.partition(" ")[0] for kind, message in report.entries if kind == "changed"}
+    for step in steps:
+        if isinstance(step, SetValue) and is_about_model(step.key) and step.key in changed and has_no_effect(step):
+            message = f"{step.key} cannot be set: this {step.format} output has no place for it"
+            remedy = "Change it where the model is built, or write a model folder with --to hf."
+            raise RefusedError(message, remedy=remedy)
 
 
 def report_new_config(old: Checkpoint, new: Checkpoint, report: Report) -> None:

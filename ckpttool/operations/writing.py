@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import faults
 from ..checkpoint.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from ..engine.output import OutputFile
 from ..engine.runner import Resources, Results
 from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
-from ..report import Report
+from ..report import Entry, Report
 from ..tensors.build import sources_of
 from ..tensors.inert import walk
 from ..tensors.source import MemorySource
@@ -59,6 +59,15 @@ class Plan(NamedTuple):
         for target in entries(self.destination, self.files):
             require_replaceable(target, force, {file.path.partition("/")[0] for file in self.files})
 
+    def require_writable(self, force: bool) -> None:
+        """For a dry run: the refusals of `execute` that need no writing."""
+        self.require_no_overlap()
+        self.require_replaceable(force)
+
+    def sizes(self) -> dict[str, int]:
+        """By the files' paths in DST, or by DST's own name if it is one file."""
+        return {file.path or self.destination.name: file.size for file in self.files}
+
     def check_results(self, results: Results, report: Report) -> None:
         for source in self.inputs:
             for finding in checksum_findings(source, (bad for bad in results.corrupt if bad[0] in source.checksums)):
@@ -79,6 +88,14 @@ class Plan(NamedTuple):
                 raise finding.error()
             else:
                 report.add("note", f"in the source, {finding}")
+
+
+def written_json(sizes: Mapping[str, int], report: Sequence[Entry]) -> dict[str, Any]:
+    """The fields of --json that every command which writes a checkpoint has."""
+    return {
+        "files": [{"path": path, "size": size} for path, size in sizes.items()],
+        "report": [entry._asdict() for entry in report],
+    }
 
 
 def execute(

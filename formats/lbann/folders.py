@@ -209,7 +209,7 @@ def unexpected_files(folder: Location) -> list[str]:
         return [name for name in others if not (folder / name).matches(r".*\.(bin|txt)")]
     found = trainers(folder)
     if len(found) != 1 or folder not in (found[0].folders[0], found[0].folders[0].parent):
-        return [name for name in folder.names() if name != MODEL_FILE and not re.fullmatch(SAVED_WEIGHTS, name)]
+        return [name for name in folder.names() if not re.fullmatch(rf"model\.(bin|xml)|{SAVED_WEIGHTS}", name)]
     trainer = found[0].folders[0]
     inside = [name for name in trainer.names() if not re.fullmatch(f"{_STEP}|{_POINTER}", name)]
     if trainer == folder:

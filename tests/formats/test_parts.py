@@ -99,6 +99,21 @@ def test_a_module_is_checked_cast_and_never_sharded(tmp_path):
     assert "not inside" in run("validate", source, status=1).text
 
 
+def test_a_merge_keeps_the_modules_of_its_base(tmp_path):
+    (adapter := tmp_path / "adapter").mkdir()
+    module = "encoder.layer.0.attention.self.query"
+    factors = {"lora_A": torch.ones(2, 4), "lora_B": torch.ones(4, 2)}
+    factors = {f"base_model.model.{module}.{name}.weight": value for name, value in factors.items()}
+    save_file(factors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 2}))
+    flags = "--merge-lora", "--base", PARTS / "sentence"
+    run("convert", adapter, tmp_path / "out", *flags, "--dtype", "bf16")
+    run("validate", tmp_path / "out")
+    assert_cast(tensors(tmp_path / "out/2_Dense"), tensors(PARTS / "sentence/2_Dense"))
+    assert "2_Dense" in run("convert", adapter, tmp_path / "a.safetensors", *flags, status=2).text
+    run("convert", adapter, tmp_path / "a.safetensors", *flags, "--allow-loss")
+
+
 def test_a_diffusers_adapter_keeps_its_alpha(tmp_path):
     (tmp_path / "in").mkdir()
     name, metadata = "pytorch_lora_weights.safetensors", {"format": "pt", "lora_adapter_metadata": '{"unet.r": 2}'}

@@ -1,10 +1,11 @@
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import FIXTURES, run
+from support import FIXTURES, run, writable_copy
 from support.models import raw_bytes
 from support.synthetic import llama
 
@@ -226,3 +227,21 @@ def test_a_cast_for_mixed_precision_keeps_the_originals_as_masters(tmp_path, to,
     assert {name: back[name].tobytes() for name in source.weights} == {
         n: t.tobytes() for n, t in source.weights.items()
     }
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        "deepspeed/zero2_gpt2_fp32_dp4/checkpoint",
+        "megatron/llama_legacy_distopt_tp2_dp2",
+        "lightning/zero2",
+        "lbann/distributed_2r_adam",
+        "dcp/fsdp2-tied",
+    ],
+)
+def test_a_scripts_own_file_is_never_left_behind_in_silence(sample, tmp_path):
+    writable_copy(FIXTURES / sample, tmp_path / "in")
+    save = Path(ckpttool.open(tmp_path / "in").path)
+    (save / "sampler.state").write_text("position 12")
+    assert "sampler.state" in run("reshard", save, tmp_path / "out", status=2).text
+    assert "sampler.state" in run("convert", save, tmp_path / "model.safetensors").text

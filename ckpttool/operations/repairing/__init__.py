@@ -14,7 +14,7 @@ from ...format import ReadRequest
 from ...report import Entry, Report
 from ..facts import given_facts
 from ..opening import Openable
-from ..writing import execute
+from ..writing import execute, written_json
 from .examining import Examiner
 from .planning import plan_repair
 
@@ -39,8 +39,7 @@ class Repair(NamedTuple):
             "schema_version": 1,
             **self._asdict(),
             "found": [finding._asdict() for finding in self.found],
-            "files": [{"path": path, "size": size} for path, size in self.files.items()],
-            "report": [entry._asdict() for entry in self.report],
+            **written_json(self.files, self.report),
         }
 
 
@@ -79,17 +78,15 @@ def repair(
     report.allow_loss = allow_loss
     plan = planned.plan
     if dry_run:
-        plan.require_no_overlap()
-        plan.require_replaceable(force)
+        plan.require_writable(force)
     else:
 
         def check(output: Location) -> None:
             planned.require_sound(output, examiner)
 
         execute(plan, report, examiner.resources, force=force, sync=sync, before_commit=[check])
-    sizes = {file.path or target.name: file.size for file in plan.files}
     where = str(planned.source), str(target), planned.format
-    return Repair(*where, planned.was_sound, planned.found, sizes, report.entries, dry_run)
+    return Repair(*where, planned.was_sound, planned.found, plan.sizes(), report.entries, dry_run)
 
 
 def _files_of(given: Openable) -> Location:

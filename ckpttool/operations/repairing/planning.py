@@ -29,6 +29,7 @@ from ..config_folder import saved_with_config
 from ..discovery import detect, saves_in
 from ..integrity import replica_checks
 from ..opening import UNREADABLE, Opened
+from ..source_report import unread_files
 from ..validation import findings_of, rules
 from ..writing import Plan
 from .examining import Examiner, errors_in, refusal
@@ -36,6 +37,7 @@ from .saves import Previous, absolute, choose_save
 from .values import GIVE_PREVIOUS, NO_PREVIOUS, mend_values, with_fresh_optimizer
 
 _MOST_ROUNDS, _DEEPEST = 16, 32
+_NO_COPY = "no other file of the save holds the same data"
 _TORN = {rule.code for rule in (*UNREADABLE, rules.TOKENIZER_BROKEN)}
 
 
@@ -88,7 +90,7 @@ def plan_repair(
     lenders = [lender for lender in [previous() if previous.is_used else None] if lender]
     if rewrites or checkpoint is not opened.checkpoint:
         checkpoint, files = _lay_out(checkpoint, opened, request)
-        report.add("changed", "the save is written anew" + "".join(f", since {f.message}" for f in rewrites[:1]))
+        report.add("changed", "the save is rewritten" + "".join(f", since {f.message}" for f in rewrites[:1]))
         plan = Plan([opened.checkpoint, *lenders], files, replica_checks(checkpoint), destination, given=given)
         return Planned(path, opened.adapter.name, plan, "", found, False, report, is_rewritten=True)
     frame = _frame(opened, saves)
@@ -142,7 +144,7 @@ def _mend(adapter: Format, path: Location, request: MendRequest) -> Changes:
         with faults.attribute_errors(path):
             return adapter.mend(path, request)
     except DamagedError as error:
-        raise refusal([Finding.of(error)], "no other file of the save holds the same") from None
+        raise refusal([Finding.of(error)], _NO_COPY) from None
 
 
 def _borrow_model_files(path: Location, request: MendRequest) -> Changes:
@@ -171,7 +173,7 @@ def _without_optimizer(
 ) -> tuple[Opened, Checkpoint]:
     """The last resort, for a save of which only the optimizer is torn."""
     errors = errors_in(findings)
-    unmendable = refusal(errors, "no other file of the save holds the same")
+    unmendable = refusal(errors, _NO_COPY)
     try:
         opened = examiner.open(path, weights_only=True) if all(f.code in _TORN for f in errors) else None
     except (DamagedError, UnknownFormatError):
@@ -209,9 +211,7 @@ def _lay_out(checkpoint: Checkpoint, opened: Opened, request: WriteRequest) -> t
         raise RefusedError(message, file=opened.path, remedy=faults.USE_EARLIER)
     for finding in (f for f in checkpoint.findings if f.code == faults.LEFT_OUT.code):
         report.lose(finding.message)
-    is_folder = opened.path.is_dir() and target.member_patterns
-    carried = {name.partition("/")[0] for name in checkpoint.files}
-    if is_folder and (unread := [name for name in target.unexpected_files(opened.path) if name not in carried]):
+    if unread := unread_files(opened):
         report.lose(f"{shorten(unread)}, which ckpttool does not read, is left behind")
     state = target.state != "never" and (target.state == "by default" or checkpoint.has_state)
     layout = Layout(**{axis: degree for axis, degree in checkpoint.layout.known().items() if axis in target.axes})

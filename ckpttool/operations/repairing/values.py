@@ -27,9 +27,8 @@ from .saves import Previous
 
 NO_PREVIOUS = "no earlier save of the run validates"
 GIVE_PREVIOUS = "Name one with --previous PATH, or copy the checkpoint again."
-_OF_MOMENTS = {rule.code for rule in (rules.NON_FINITE, rules.NEGATIVE_MOMENT, rules.ADAM_BOUND)}
-_OF_MOMENTS |= {rules.ADAM_BOUND_LIKELY.code, faults.CHECKSUM.code}
 _DESTROYED = (rules.NON_FINITE.code, faults.CHECKSUM.code)
+_OF_MOMENTS = {*_DESTROYED, rules.NEGATIVE_MOMENT.code, rules.ADAM_BOUND.code, rules.ADAM_BOUND_LIKELY.code}
 _FOLLOW_FROM_NAN = {*_OF_MOMENTS, rules.MASTER_MISMATCH.code, faults.REPLICAS_DIFFER.code}
 
 
@@ -61,7 +60,9 @@ def mend_values(
             exact[name] = cast(masters[name], checkpoint.weights[name].dtype, name)
     if exact:
         result.weights |= exact
-        report.add("changed", f"{shorten(sorted(exact))}: damaged values gave way to the save's own master or replica")
+        report.add(
+            "changed", f"the damaged {shorten(sorted(exact))} is restored from its master or another rank's copy"
+        )
     if lost := [name for name in broken if name not in exact]:
         if not (earlier := previous()):
             raise refusal([broken[name] for name in lost], NO_PREVIOUS, GIVE_PREVIOUS)
@@ -73,7 +74,7 @@ def mend_values(
     result.replicas = [copies for copies in result.replicas if copies.key not in keys]
     answered = {f for f, name in of_weights.items() if name in exact} | {f for f in about if about[f][0] in lost}
     if moments := [f for f in about if f not in answered and f not in of_weights and f.code in _OF_MOMENTS]:
-        report.lose(f"the moments are given up, since {moments[0].tensor} is damaged: {moments[0].message}")
+        report.lose(f"the optimizer starts afresh, since {moments[0].tensor} is damaged: {moments[0].message}")
         result = ResetOptimizer().apply(result, report)
         answered |= about.keys() - of_weights.keys()
     return result if answered else checkpoint, [finding for finding in findings if finding not in answered]
@@ -117,13 +118,13 @@ def _take(checkpoint: Checkpoint, earlier: Checkpoint, broken: dict[str, Finding
         checkpoint.weights[name] = cast(earlier[name], checkpoint.weights[name].dtype, name)
         for number, optimizer in enumerate(checkpoint.optimizers):
             old = earlier.optimizers[number].state if number < len(earlier.optimizers) else {}
-            for key in [name] if name in optimizer.state else []:
-                for slot, value in optimizer.state[key].items():
-                    if isinstance(value, Tensor) and slot != "step":
-                        stored = old.get(key, {}).get(slot)
-                        if not isinstance(stored, Tensor) or (stored.dtype, stored.shape) != (value.dtype, value.shape):
-                            raise refusal([finding], f"{earlier.path} has no such {slot} for it", GIVE_PREVIOUS)
-                        optimizer.state[key][slot] = stored
+            slots = optimizer.state.get(name, {})
+            for slot, value in slots.items():
+                if isinstance(value, Tensor) and slot != "step":
+                    stored = old.get(name, {}).get(slot)
+                    if not isinstance(stored, Tensor) or (stored.dtype, stored.shape) != (value.dtype, value.shape):
+                        raise refusal([finding], f"{earlier.path} has no such {slot} for it", GIVE_PREVIOUS)
+                    slots[slot] = stored
     if any(o.unnamed and o.slot_names() & set(MASTER_SLOTS) for o in checkpoint.optimizers):
         raise refusal([*broken.values()], "its master weight has no name, and would bring the values back")
 

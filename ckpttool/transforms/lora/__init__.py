@@ -9,9 +9,10 @@ from typing import Any
 from ...architectures.base_model import ADAPTER_CONFIG, adapter_settings, base_folder
 from ...architectures.catalogue import model_classes
 from ...architectures.loading import best_fit
+from ...architectures.peft import has_lora
 from ...architectures.side_files import TOKENIZER_FILES, files_in, matches
 from ...architectures.translation import translate
-from ...checkpoint.checkpoint import Checkpoint, TrainerState
+from ...checkpoint.checkpoint import Checkpoint, ModelPart, TrainerState
 from ...checkpoint.rearrange import drop_weights
 from ...engine.location import Location, PathLike
 from ...errors import RefusedError, UsageError
@@ -42,6 +43,8 @@ class MergeLora(Transform):
     base_folder: Location | None
     """Where the config and tokenizer of a base that the checkpoint holds may be."""
     unrounded: bool = False
+    keeps_parts: bool = True
+    """Whether the output has a place for the base's further models, such as sentence-transformers' Dense modules."""
 
     @classmethod
     def of(
@@ -53,7 +56,7 @@ class MergeLora(Transform):
         unrounded: bool,
     ) -> MergeLora:
         """Find the adapter's settings and its base, unless they are given."""
-        if not any(".lora_" in name for name in adapter.weights):
+        if not has_lora(adapter.weights):
             message = f"it holds no LoRA adapter; its names are like {shorten(adapter.weights, 2)}"
             raise UsageError(message, file=adapter.path, remedy="Leave out --merge-lora.")
         config = config / ADAPTER_CONFIG if config and config.is_dir() else config
@@ -97,7 +100,18 @@ class MergeLora(Transform):
         model: dict[str, Any] = {key: getattr(merged, key) for key in ("weights", "ties", "config", "naming")}
         # Copies that the base's config ties must be equal.
         replicas = [*checkpoint.replicas, *base.replicas]
+        model["parts"] = self._parts_of(base, report) | checkpoint.parts
         return replace(checkpoint, **model, files=files, replicas=replicas, optimizers=[], trainer=TrainerState())
+
+    def _parts_of(self, base: Checkpoint, report: Report) -> dict[str, ModelPart]:
+        """A part with no folder is another variant of the base's weights, which the merge does not reach."""
+        if variants := [name for name, part in base.parts.items() if not part.folder]:
+            report.add("dropped", f"the base's other variants of its weights: {shorten(variants)}")
+        parts = {name: part for name, part in base.parts.items() if part.folder}
+        if parts and not self.keeps_parts:
+            report.lose(f"the base also has {shorten(parts)}, and this output holds only one model", "Pass --to hf.")
+            return {}
+        return parts
 
 
 def _with_config_file(adapter: Checkpoint, config: Location | None) -> Checkpoint:
