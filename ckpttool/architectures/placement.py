@@ -70,7 +70,7 @@ def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules | Pl
     return SplitRules(f"the model type {model_type}" if model_type else "this model")
 
 
-def count_of(value: int | str, checkpoint: Checkpoint, sizes: dict[str, int]) -> int:
+def _count_of(value: int | str, checkpoint: Checkpoint, sizes: dict[str, int]) -> int:
     """A number in a rule, which may be given as a config key."""
     if isinstance(value, int):
         return value
@@ -89,7 +89,7 @@ def split_of(
         return None
     if not -tensor.ndim <= rule.split < tensor.ndim:
         raise RefusedError(f"its rule splits axis {rule.split}, but its shape is {list(tensor.shape)}", tensor=name)
-    return Split(rule.split % tensor.ndim, [count_of(part, checkpoint, sizes) for part in rule.parts])
+    return Split(rule.split % tensor.ndim, [_count_of(part, checkpoint, sizes) for part in rule.parts])
 
 
 def place(
@@ -150,7 +150,7 @@ def _split(
             raise RefusedError(str(error), tensor=name, remedy="Check `parts` in its rule.") from None
         may_copy = False
         if rule.units is not None:
-            count = count_of(rule.units, checkpoint, sizes)
+            count = _count_of(rule.units, checkpoint, sizes)
             what = f"{rule.units} = {count}" if isinstance(rule.units, str) else f"the {count} heads in {name}"
             may_copy = rule.copy and length % count == 0
             (copied if may_copy else units)[what] = count

@@ -34,7 +34,7 @@ class Step(Table):
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.transpose, self.fuse, self.unfuse, self.add, self.pile, self.pair_rotary_rows))) != 1:
-            raise ValueError("a step has one of transpose, fuse, unfuse, add, pile and pair_rotary_rows")
+            raise ValueError("a step must have exactly one of transpose, fuse, unfuse, add, pile and pair_rotary_rows")
 
     def apply(self, tensors: list[Tensor], size: Sizes, *, forwards: bool) -> list[Tensor]:
         if self.transpose:

@@ -70,7 +70,7 @@ def with_numbered_aliases(live: Checkpoint, report: Report) -> Checkpoint:
             unknown.append(alias.replace("#", "N"))
     if unknown:
         report.lose(
-            f"the loader asks for {shorten(unknown, 2)}, whose numbers the files do not show",
+            f"the loader asks for {shorten(unknown, 2)}, but the files do not show which numbers N stands for",
             "They are tied to stored weights, so a load that allows missing keys is right.",
         )
     return replace(live, ties=live.ties | ties) if ties else live

@@ -40,11 +40,11 @@ def average(
     if arguments.pop("with_state", None):
         raise UsageError("an average of models has no optimizer state", remedy="Leave out --with-state.")
     reading = {key: value for key, value in arguments.items() if key in registry.options()}
-    source_format, facts = (
-        arguments.pop("source_format", None),
-        given_facts(arguments.get("config"), arguments.get("assume")),
+    source_format = arguments.pop("source_format", None)
+    facts = given_facts(arguments.get("config"), arguments.get("assume"))
+    chosen = (
+        list(sources) if last is None else _last(sources, last, source_format=source_format, assume=facts, **reading)
     )
-    chosen = list(sources) if last is None else _last(sources, last, source_format, assume=facts, **reading)
     if len(chosen) < 2:
         raise UsageError("averaging needs two models or more", remedy="Give more, or a run folder with --last N.")
     factors = [1.0] * len(chosen) if weights is None else [float(weight) for weight in weights]
@@ -52,27 +52,25 @@ def average(
         raise UsageError(f"--weights has {len(factors)} numbers, but there are {len(chosen)} models")
     if not (all(map(math.isfinite, factors)) and sum(factors) > 0):
         raise UsageError("--weights must be finite, and add up to more than 0")
-    models = [(open_model(each, source_format, None, facts, reading)) for each in chosen]
-    for whole in (each.checkpoint for each in models if each.checkpoint.parts):
+    models = [open_model(each, source_format, None, facts, reading).checkpoint for each in chosen]
+    for whole in (model for model in models if model.parts):
         raise UsageError(
             "it holds several models, and only one can be averaged at a time",
             file=whole.path,
             remedy=choose_part(whole),
         )
     flags = {key: arguments.pop(key, None) for key in ("dequantize", "merge_lora", "base", "adapter_config")}
-    prepared = [
-        (each.checkpoint, real_weights(each.checkpoint, unrounded=bool(arguments.get("dtype")), **flags))
-        for each in models
-    ]
+    unrounded = bool(arguments.get("dtype"))
+    prepared = [(model, real_weights(model, unrounded=unrounded, **flags)) for model in models]
     _require_one_model(prepared)
-    steps = [*prepared[-1][1], Average(prepared[:-1], factors, bool(arguments.get("dtype")))]
+    steps = [*prepared[-1][1], Average(prepared[:-1], factors, unrounded)]
     return convert(chosen[-1], out, source_format=source_format, with_state=False, transforms=steps, **arguments)
 
 
-def _last(sources: Sequence[Openable], count: int, *arguments: Any, **opening: Any) -> list[Any]:
+def _last(sources: Sequence[Openable], count: int, **opening: Any) -> list[Any]:
     found: list[Any] = list(sources)
     if len(sources) == 1 and not isinstance(sources[0], Mapping):
-        run = Run(sources[0], *arguments, **opening)
+        run = Run(sources[0], **opening)
         saves, found = run.saves if run.frameworks else require_one_series(run.saves, run.folder), []
         for number, save in reversed(list(enumerate(saves))):
             if len(found) < count and (entry := run.entry(save)).state != "complete":

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ..architectures.live_names import with_saved_names
+from ..architectures.peft import has_lora
 from ..architectures.quantized import quantized_sets
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint, TrainerState
@@ -75,7 +76,7 @@ class Average(Transform):
         last, states = models[-1], [model.with_aliases() for model in models]
         for model, state in zip(models[:-1], states, strict=False):
             _require_same_tensors(model, state, last, states[-1])
-        if any(".lora_" in name for name in last.weights):
+        if has_lora(last.weights):
             message = "averaging LoRA adapters does not give the average of the adapted models"
             report.lose(message, "Pass --merge-lora to average the merged models.")
         ties = {a: owner for a, owner in last.ties.items() if all(state[a] is state[owner] for state in states)}

@@ -44,7 +44,7 @@ class HeldModel(Transform):
             prefix += "".join(firsts.pop())
         if not (prefix and _has_own_names(checkpoint, prefix)):
             return checkpoint
-        report.add("note", f"the names lose {prefix!r}, the attribute that holds the config's model")
+        report.add("note", f"the prefix {prefix!r} is taken off the names, since transformers does not expect it")
         return rename_weights(checkpoint, lambda name: name.removeprefix(prefix))
 
 

@@ -9,6 +9,7 @@ from ..architectures.families import HF
 from ..architectures.side_files import drop_files, with_files_beside
 from ..architectures.translation import translate
 from ..checkpoint.checkpoint import Checkpoint
+from ..checkpoint.optimizers.adam import WEIGHTS_ONLY
 from ..checkpoint.optimizers.masters import with_whole_masters
 from ..engine.location import Location
 from ..errors import RefusedError
@@ -64,7 +65,7 @@ class FitToTarget(Transform):
             )
             checkpoint = replace(checkpoint, packed={})
         if "optimizer" not in target.keeps and any(optimizer.state for optimizer in checkpoint.optimizers):
-            report.lose(f"{cannot} optimizer state", "Pass --weights-only if only the weights are wanted.")
+            report.lose(f"{cannot} optimizer state", WEIGHTS_ONLY)
         if with_state and (missing := checkpoint.missing_optimizer):
             report.lose(
                 f"{missing} is missing, so there is no optimizer state", "Pass --weights-only if that is meant."

@@ -187,7 +187,7 @@ def test_a_row_may_name_a_single_tensor(tmp_path):
         ('key_norm" = {}', 'key_norm" = { splt = "row" }', "Did you mean split"),
         ('key_norm" = {}', 'key_norm" = { pad = 1 }', "Expected `bool`, got `int`"),
         ('= "self_attn.key_norm"', '= "self_attn.key_nrom"', "Did you mean model.layers.{layer}.self_attn.key_norm"),
-        ('= "self_attn.key_norm"', '= "self_attn.query_norm"', "alone in holding"),
+        ('= "self_attn.key_norm"', '= "self_attn.query_norm"', "another row holds too"),
         ('= "self_attn.key_norm"', '= { hf = ["self_attn.key_norm"], steps = [{ fuse = [1, 1] }] }', "`fuse`"),
     ],
 )

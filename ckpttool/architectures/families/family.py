@@ -74,8 +74,10 @@ class Family:
                     if hf_name not in self._modules:
                         raise unknown_choice(f"module for {where}", hf_name, self._modules)
                     theirs = NUMBER.findall(hf_name) + ["expert"] * self._modules[hf_name].stacked
-                    if used[hf_name] > 1 or theirs != NUMBER.findall(prefix + name) + ["expert"] * row.stacked:
-                        raise UsageError(f"{where} must be alone in holding {hf_name}, and have its {{...}} numbers")
+                    if used[hf_name] > 1:
+                        raise UsageError(f"{where} holds {hf_name}, which another row holds too")
+                    if theirs != NUMBER.findall(prefix + name) + ["expert"] * row.stacked:
+                        raise UsageError(f"{where} must have the same {{layer}} and {{expert}} numbers as {hf_name}")
                 module = _combine([self._modules[hf_name] for hf_name in hf_names], row, where)
                 yield Mapping(prefix + name, hf_names, row.steps, module, row.bare)
 

@@ -14,7 +14,7 @@ from ...text import pluralize, shorten
 from ..checkpoint import Checkpoint
 from ..rearrange import has_shape_of, require_names
 from .kinds import ADAMS, MOMENTS
-from .state import adam_step, zero_moments
+from .state import adam_step, report_epsilon, zero_moments
 
 WEIGHTS_ONLY = "Pass --weights-only if only the weights are wanted."
 _PLAIN_ADAM = {"bias_correction": True, "correct_bias": True, "maximize": False}
@@ -92,9 +92,4 @@ def _report_settings(checkpoint: Checkpoint, framework: str, fixed: Mapping[str,
                 theirs = group.settings.get(key)
                 if theirs is not None and (tuple(theirs) if isinstance(theirs, list) else theirs) != value:
                     report.lose(f"the optimizer's {key} {theirs}: {framework} always trains with {value}", WEIGHTS_ONLY)
-        if optimizer.rule.get("eps_before_correction"):
-            report.add(
-                "note",
-                f"the source adds Adam's epsilon before the bias correction and {framework} after it, so updates will "
-                "differ slightly",
-            )
+        report_epsilon(optimizer, framework, report)

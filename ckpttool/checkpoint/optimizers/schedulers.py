@@ -11,6 +11,7 @@ from ...report import Report
 from ...tensors.build import full
 from ...tensors.inert import Instance
 from ...tensors.tensor import Tensor
+from .schedules import shape_keys
 from .settings import to_number
 
 RATES = (
@@ -55,7 +56,7 @@ def _holds_a_rate(state: object) -> bool:
 
 def rate_at(state: Mapping[str, Any], peak: float, position: int) -> float | None:
     """The closed form of a PyTorch scheduler whose state gives its shape."""
-    keys = {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
+    keys = shape_keys(state)
     if keys in ({"gamma"}, {"gamma", "step_size"}):
         return float(peak * state["gamma"] ** (position // state.get("step_size", 1)))
     if keys == {"gamma", "milestones"}:

@@ -43,13 +43,18 @@ def rate(schedule: Schedule, updates: float) -> float:
     return float(start + (schedule["peak"] - start) * progress)
 
 
+def shape_keys(state: Mapping[str, Any]) -> set[str]:
+    """The keys that tell a PyTorch scheduler's class, which its state does not name."""
+    return {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
+
+
 def of_scheduler(state: Mapping[str, Any], updates: int, steps: int) -> Schedule | None:
     """The schedule of a PyTorch scheduler whose state gives its shape, if it is stepped with each update."""
     peaks = state.get("base_lrs")
     if not (isinstance(peaks, list) and peaks and isinstance(peaks[0], float) and state.get("last_epoch") == updates):
         return None
     origin = {"peak": peaks[0], "position": updates}
-    keys = {key for key in state if not str(key).startswith("_")} - {"base_lrs", "last_epoch", "verbose"}
+    keys = shape_keys(state)
     if keys in ({"gamma"}, {"gamma", "step_size"}):
         return {"shape": "step", "gamma": state["gamma"], "every": state.get("step_size", 1), **origin}
     # Past its end the cosine rises again, and above a floor the groups do not keep their ratio.

@@ -86,9 +86,12 @@ def in_torch_terms(optimizer: Optimizer, report: Report) -> Optimizer:
                 slots["momentum_buffer"] = zeros(momentum.dtype, momentum.shape)
         if counts_steps and optimizer.step is not None and slots.keys() - MASTER_SLOTS:
             slots.setdefault("step", full(dtypes.FLOAT32, (), optimizer.step))
-    if rule.get("eps_before_correction"):
-        report.add(
-            "note",
-            "the source adds eps before Adam's bias correction and PyTorch after it: updates will differ slightly",
-        )
+    report_epsilon(optimizer, "PyTorch", report)
     return replace(optimizer, state=state, rule=rule)
+
+
+def report_epsilon(optimizer: Optimizer, framework: str, report: Report) -> None:
+    """For a framework that adds Adam's epsilon where PyTorch does."""
+    if optimizer.rule.get("eps_before_correction"):
+        message = f"the source adds Adam's epsilon before the bias correction and {framework} after it"
+        report.add("note", f"{message}, so updates will differ slightly")

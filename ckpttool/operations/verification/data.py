@@ -38,7 +38,7 @@ class DataFile:
         self.arrays = {"input_ids": _tokenize(self.path, files, tokenizer)} if arrays is None else arrays
         shapes = [array.shape for array in self.arrays.values()]
         if len({shape[:1] for shape in shapes}) != 1 or not all(shape and 0 not in shape for shape in shapes):
-            raise UsageError("its arrays must all have the same number of rows, and some", file=self.path)
+            raise UsageError("its arrays must all have the same number of rows, and none may be empty", file=self.path)
         first = self.arrays.get("input_ids", next(iter(self.arrays.values())))
         self.length = first.shape[0]
         self.is_stream = len(shapes) == 1 and first.ndim == 1

@@ -18,7 +18,7 @@ from ...transforms.lora import MergeLora
 from ...transforms.quantizing import Dequantize, QuantizeFp8
 from ..opening import reopen
 from .naming import apply_request
-from .request import Request, require_extra
+from .request import Request, expected_loss_tolerance, require_extra
 from .results import Verification
 
 
@@ -61,8 +61,7 @@ class ResumeCheck:
         if others or not adapter_settings(self.source) or any(isinstance(t, QuantizeFp8) for t in self.transforms):
             self.request.report.add("note", "--verify did not compare the merge with PEFT's own model")
             return
-        is_narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in (merge.base or self.source).weights.values())
-        tolerance = 2e-2 if is_narrow else 1e-4
+        tolerance = expected_loss_tolerance(merge.base or self.source)
         request = Request(steps=1, weights_only=True, base=merge.base, expected=merged.losses[:1], tolerance=tolerance)
         result = run_session([replace(self.source, trainer=TrainerState(merged.step))], request)
         if not result.ok:

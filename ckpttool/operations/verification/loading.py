@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...architectures.base_model import adapter_settings
 from ...architectures.completion import complete_config
+from ...architectures.peft import has_lora
 from ...architectures.recognition import contradictions, recognise
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.optimizers.masters import with_whole_masters
@@ -57,7 +58,7 @@ def load_model(source: Checkpoint, terms: RunSettings, report: Report) -> Loaded
     request, source = terms.request, with_whole_masters(source, source.weights)
     chosen = naming.apply_request(source, request, report)
     task: Task | None = None if request.model is None else UserTask(request.model, source)
-    if task is None and any(".lora_" in name for name in chosen.weights):
+    if task is None and has_lora(chosen.weights):
         task, translates = _adapter_task(chosen, terms, report), False
     elif request.base is not None and terms.is_alone:
         raise UsageError("--base is for a LoRA adapter, without --model", file=source.path)
@@ -111,7 +112,7 @@ def _stored_task(checkpoint: Checkpoint, terms: RunSettings, report: Report) -> 
 
 def with_base(checkpoint: Checkpoint, request: Request) -> Checkpoint | None:
     """For an adapter that PEFT will run, the whole model. Merging reads no value."""
-    if request.model is not None or not any(".lora_" in name for name in checkpoint.weights):
+    if request.model is not None or not has_lora(checkpoint.weights):
         return None
     return _find_base(checkpoint, request).apply(replace(checkpoint, optimizers=[]), Report(True))
 

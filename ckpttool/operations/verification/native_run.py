@@ -175,7 +175,7 @@ def _fault(name: str, stored: Mapping[str, Fingerprint], held: Mapping[str, Fing
         if theirs is None and slot not in stored:
             continue
         if theirs is None or math.isnan(theirs.norm):
-            return f"did not load {label}", ", and says nothing of it"
+            return f"did not load {label}", ", and raised no error"
         if theirs[:2] != ours[:2]:
             found = f"{list(theirs.shape)} with the norm {theirs.norm:.7g}"
             return (

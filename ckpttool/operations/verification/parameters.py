@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...checkpoint.checkpoint import Optimizer
+from ...checkpoint.optimizers.adam import moment_bound
 from ...checkpoint.optimizers.kinds import ADAMS, KINDS, MOMENTS, UPDATE_SETTINGS
 from ...errors import UnsupportedError
 from ...native.rank import norm
@@ -124,8 +125,7 @@ class TrainedParameter:
         first, second = self.settings.get("betas", (0, 0))
         if self.kind not in ADAMS or first**2 >= second:
             return math.inf
-        ratio = first**2 / second
-        moments = (1 - first) * math.sqrt((1 - ratio**self.step) / (1 - ratio) / (1 - second))
+        moments = moment_bound(first, first, second, self.step)
         corrected = moments * math.sqrt(1 - second**self.step) / (1 - first**self.step)
         precision = torch.finfo(self.target.dtype)
         bound = rate * (corrected + self.settings["weight_decay"] * weight) + precision.eps * weight + precision.tiny

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from ... import registry
+from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location, PathLike
 from ...errors import UnsupportedError, UsageError
 from ...format import Format
@@ -77,6 +78,15 @@ class Request:
     def save_step(self) -> int:
         """How many of the steps come before the save."""
         return self.save_after or (self.steps + 1) // 2
+
+
+def has_narrow_weights(checkpoint: Checkpoint) -> bool:
+    return any(weight.dtype.is_float and weight.dtype.itemsize < 4 for weight in checkpoint.weights.values())
+
+
+def expected_loss_tolerance(checkpoint: Checkpoint) -> float:
+    """The default of --tolerance for --expect-loss."""
+    return 2e-2 if has_narrow_weights(checkpoint) else 1e-4
 
 
 def parse_numbers(given: float | Iterable[float] | str | None, flag: str) -> list[float]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer, TrainerState
-from ...tensors.build import full
+from ...checkpoint.optimizers.schedulers import like
 from ...tensors.elementwise import cast
 from ...tensors.tensor import Tensor
 from .parameters import TrainedParameter
@@ -34,10 +34,6 @@ def snapshot(trainee: Trainee, rows: int, loss: float | None) -> Checkpoint:
 
 def _cast_like(old: object, new: Tensor, name: str) -> Tensor:
     return cast(new, old.dtype, name) if isinstance(old, Tensor) and old.dtype.is_float else new
-
-
-def _counter(old: object, count: int) -> Any:
-    return full(old.dtype, old.shape, count) if isinstance(old, Tensor) else count
 
 
 def _optimizer(
@@ -70,13 +66,13 @@ def _optimizer(
     for each in parameters:
         for entry in entries(each.name):
             if "step" in state.get(entry, ()):
-                state[entry]["step"] = _counter(state[entry]["step"], each.step)
+                state[entry]["step"] = like(state[entry]["step"], each.step)
 
     step, new_groups = (used.step or 0) + trainee.taken, []
     for number, (group, rate) in enumerate(zip(used.groups, rule.rates[trainee.taken], strict=True)):
         kept = old.groups[number] if number < len(old.groups) else Group([], group.settings)
         names = kept.params or list(dict.fromkeys(entry for each in groups[number] for entry in entries(each.name)))
-        counted = {"step": _counter(kept.settings["step"], step)} if "step" in kept.settings else {}
+        counted = {"step": like(kept.settings["step"], step)} if "step" in kept.settings else {}
         new_groups.append(Group(names, {**kept.settings, **group.settings, "lr": rate, **counted}))
     update_rule = dict(old.rule)
     if "position" in (schedule := update_rule.get("schedule") or {}):

@@ -29,7 +29,7 @@ from .naming import BATCH_COUNTER, apply_request
 from .native_run import NativeRun
 from .parameters import UNCOUNTED
 from .ranks import Ranks, join_process_group
-from .request import Request
+from .request import Request, expected_loss_tolerance, has_narrow_weights
 from .results import ResumeFailedError, Step, Verification
 from .rules import UpdateRule, update_rules
 from .saving import snapshot
@@ -105,7 +105,6 @@ class _Session:
             request, self.feed.seq_len, rows, pairing.true_vocabulary(*checkpoints), self.other is None
         )
         self.parts = request.replicas or ranks.size
-        self.is_narrow = any(w.dtype.is_float and w.dtype.itemsize < 4 for w in self.first.weights.values())
         self.dropout = False
         self.saved: Location | None = None
         self.saved_state = Checkpoint()
@@ -134,7 +133,7 @@ class _Session:
             proofs = [f"{pluralize(request.steps, 'step')} ran, but nothing was trained: {why} (--lr gives a rate)"]
         loaded_natively = outcome
         if request.expected:
-            tolerance = (2e-2 if self.is_narrow else 1e-4) if request.tolerance is None else request.tolerance
+            tolerance = expected_loss_tolerance(self.first) if request.tolerance is None else request.tolerance
             verdicts.require_expected(result.steps, request.expected, tolerance)
             proofs.append("the loss is as expected")
         if self.other is not None:
@@ -173,7 +172,7 @@ class _Session:
         result.optimizer = " and ".join(map(str, trainee.rules))
         result.data = feed.fill(trainee.task)
         self._choose_dropout(trainee)
-        if self.is_narrow:
+        if has_narrow_weights(self.first):
             self.report.add("note", "arithmetic is in float32; values are rounded to their stored type after each step")
         if feed.eval_batches:
             result.eval_before = trainee.evaluate(feed.eval_batches)
@@ -296,7 +295,7 @@ class _Session:
             except (RefusedError, UnsupportedError, UsageError) as error:
                 why = f"{target.name} cannot store this state ({error.message})"
             except DamagedError as error:
-                raise CkptError(f"the checkpoint saved on the way cannot be read: {error}") from error
+                raise CkptError(f"the checkpoint saved midway cannot be read: {error}") from error
         if kept and not written:
             write(kept, allow_loss=True)
         if not request.reload:

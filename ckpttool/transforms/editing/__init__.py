@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...architectures.families import HF
+from ...architectures.peft import has_lora
 from ...architectures.translation import translate
 from ...checkpoint.checkpoint import Checkpoint
 from ...checkpoint.rearrange import require_names
@@ -24,7 +25,7 @@ class ModelEdit(Transform):
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
         if method_of(checkpoint.config) or checkpoint.packed:
             raise RefusedError("a quantized model cannot be edited", file=checkpoint.path, remedy="Pass --dequantize.")
-        if any(".lora_" in name for name in checkpoint.weights):
+        if has_lora(checkpoint.weights):
             raise RefusedError("an adapter cannot be edited", file=checkpoint.path, remedy="Pass --merge-lora.")
         if checkpoint.extras:
             message = (

@@ -91,7 +91,7 @@ class ChooseLayers(ModelEdit):
             own = settings(end)
             if (peer := next((n for n in range(count) if n != end and settings(n) == own), None)) is not None:
                 message = (
-                    f"the model builds its {word} layer otherwise than the rest: layers {end} and {peer} differ in "
+                    f"the model builds its {word} layer differently from the rest: layers {end} and {peer} differ in "
                     f"{shorten(sorted(held[end] ^ held[peer]))}"
                 )
                 raise RefusedError(message, file=checkpoint.path, remedy=f"List layer {end} {word}, and only there.")

@@ -47,7 +47,8 @@ def _fresh(optimizer: Optimizer, run_step: int) -> Optimizer:
 
     if any("train_mode" in group.settings for group in optimizer.groups):
         raise RefusedError(
-            "a schedule-free optimizer's state holds the model's other weights", remedy="Pass --weights-only."
+            "a schedule-free optimizer cannot be reset: it trains a second copy of the weights, which is in its state",
+            remedy="Pass --weights-only in place of --reset-optimizer.",
         )
     state = {name: fresh for name, slots in optimizer.state.items() if (fresh := first_values(name, slots))}
     counts = {"step": 0, "extra_steps": -run_step}

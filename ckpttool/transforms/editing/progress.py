@@ -97,13 +97,15 @@ def _position(checkpoint: Checkpoint, moved: int, report: Report) -> int | None:
     if state.keys() & {"_schedulers", "T_cur"} or any(
         "max_momentum" in g.settings for o in checkpoint.optimizers for g in o.groups
     ):
-        report.lose("the scheduler's state has more than a position, so the schedule would stay where it is")
+        report.lose("a chained, restarting or one-cycle scheduler cannot be moved, so it would stay at the old step")
         return None
     if step and position > step and not position % step:
         return position // step * (step + moved)
     is_near = abs(position - step) <= 1 and position != checkpoint.trainer.epoch
     if not is_near and position not in (step, *(optimizer.step for optimizer in checkpoint.optimizers)):
-        report.lose(f"the scheduler is at {position} after {step} steps, so it counts something else and would stay")
+        report.lose(
+            f"the scheduler is at {position} after {step} steps, so it does not count steps and cannot be moved"
+        )
         return None
     return max(position + moved, 0)
 

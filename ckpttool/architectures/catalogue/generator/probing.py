@@ -26,7 +26,7 @@ _NO_EFFECT = re.compile(
 _OPTIONAL_SIZE = re.compile(r"rank|shared|dense|prefix_hidden|residual")
 _OTHER_WIDTH = re.compile(r"((?:\w+\.)*)\w*(embed(ding)?|proj(ection)?|output)_(size|dim)")
 _LAYER_KINDS = ("full_attention", "attention", "linear_attention", "mamba", "conv")
-_SIZES = ("vocab_size", "intermediate_size", "hidden_size")
+SIZES = ("vocab_size", "intermediate_size", "hidden_size")
 
 
 class Weight(NamedTuple):
@@ -181,7 +181,7 @@ class Prober:
 
     def _other_sizes(self) -> Iterator[dict[str, int]]:
         """Sizes that nothing else has, so that an axis which follows one is that size."""
-        for names in _SIZES[:2], _SIZES[2:]:
+        for names in SIZES[:2], SIZES[2:]:
             keys = [path + c.attribute_map.get(name, name) for path, c in configs_in(self.config) for name in names]
             sizes = [(key, size) for key in keys if type(size := self.defaults.get(key)) is int]
             # The width must stay a multiple of the number of heads.

@@ -9,10 +9,8 @@ from typing import Any
 
 from ..entry import NUMBER, Condition, Entry, Node, Tie, nodes_of, template_of
 from .observing import Observations
-from .probing import modules_of
+from .probing import SIZES, modules_of
 from .saving import generalise
-
-_SIZES = ("vocab_size", "intermediate_size", "hidden_size")
 
 
 def summarise(seen: Observations) -> Entry:
@@ -94,7 +92,7 @@ def _key_for(sizes: Sequence[tuple[int, int]], varied: Mapping[str, list[Any]]) 
 
 
 def _describe_tensors(seen: Observations, nodes: Mapping[str, Node], varied: Mapping[str, list[Any]]) -> None:
-    wanted = {*_SIZES, *(key.rpartition(".")[2] for other, key in seen.synonyms.items() if other.endswith(_SIZES))}
+    wanted = {*SIZES, *(key.rpartition(".")[2] for other, key in seen.synonyms.items() if other.endswith(SIZES))}
     sizes = {key: values for key, values in varied.items() if re.sub(r".*\.", "", key) in wanted or "experts" in key}
     cases = defaultdict(list)
     for number, probe in enumerate(seen.probes):
