@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
-from support import FIXTURES, contents, run, writable_copy
+from support import FIXTURES, codes, contents, run, writable_copy
 
 import ckpttool
 from ckpttool.adapter import DamagedError, MemorySource, RefusedError, from_numpy
@@ -31,10 +31,6 @@ def one(folder, pattern):
 
 def files(folder, pattern="*"):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob(pattern) if path.is_file()}
-
-
-def codes(path, severity):
-    return {finding.code for finding in ckpttool.validate(path).findings if finding.severity == severity}
 
 
 @pytest.mark.parametrize("sample", [SHARED, DISTRIBUTED, MANY_LAYERS, SHARDED], ids=lambda path: path.name)

@@ -11,18 +11,27 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import contents, corpus, run, writable_copy
-from support.deepspeed_samples import ZERO3
-from support.megatron import LLAMA, MOE, edit_all, hf_folder, imported, llama_config, llama_weights, rank_file, set_args
+from support.megatron import (
+    LLAMA,
+    MOE,
+    TRUE_SIZE,
+    edit_all,
+    hf_folder,
+    imported,
+    llama_config,
+    llama_weights,
+    rank_file,
+    set_args,
+)
 from support.torch_files import load_tree
 
 import ckpttool
-from ckpttool.adapter import Tensor, dtypes, from_bytes, from_numpy, full, tree_json
+from ckpttool.adapter import Tensor, from_bytes, from_numpy, tree_json
 from ckpttool.formats.megatron.dist_reading import _restore_shape
 from ckpttool.formats.megatron.grid import Grid, assign_chunks, chunk_sizes
 from ckpttool.formats.megatron.names import Dialect
 
 FORMATS = ("megatron", "megatron-dist")
-TRUE_SIZE = {"assume": {"vocab_size": 64}}
 WEIGHTS = llama_weights(llama_config())
 
 
@@ -299,98 +308,6 @@ def test_the_flat_form_loses_nothing(tmp_path, source):
         assert found == expected
 
 
-def test_args_scheduler_and_data_position_follow_the_layout(tmp_path):
-    result = run("reshard", LLAMA, tmp_path / "out", "--dp", 4, "--pp", 2, "--vpp", 2, "--dtype", "fp32")
-    tree = load_tree(rank_file(tmp_path / "out", "mp_rank_01_001"))
-    expected = {"world_size": 16, "rank": 9, "data_parallel_size": 4, "num_layers_per_virtual_pipeline_stage": 1}
-    expected |= {"global_batch_size": 12, "micro_batch_size": 3, "consumed_train_samples": 36, "bf16": False}
-    assert {key: tree["args"].state[key] for key in expected} == expected
-    assert tree["opt_param_scheduler"] == load_tree(rank_file(LLAMA))["opt_param_scheduler"]
-    assert "rng_state" not in tree
-    assert "--no-load-rng" in result.text
-
-
-def test_converting_keeps_the_distributed_optimizer(tmp_path):
-    run("convert", LLAMA, tmp_path / "out", "--to", "megatron-dist")
-    assert ckpttool.open(tmp_path / "out").details["optimizer_sharding"] == "fully_reshardable"
-
-
-@pytest.mark.corpus
-def test_an_imported_optimizer_keeps_its_own_count(tmp_path):
-    source = corpus("deepspeed/zero0_gpt2_bf16_dp2") / "checkpoint"
-    ckpttool.convert(source, tmp_path / "out", to="megatron", assume={"num_attention_heads": 2})
-    found = ckpttool.open(tmp_path / "out")
-    assert (found.trainer.step, found.optimizers[0].step) == (3, 4)
-    assert ckpttool.validate(tmp_path / "out").ok
-
-
-def test_parameters_at_different_steps_are_not_given_one_in_silence(tmp_path):
-    source = ckpttool.open(ZERO3, config=ZERO3.parent / "config.json")
-    source.optimizers[0].state["model.layers.0.mlp.down_proj.weight"]["step"] = 1
-    with pytest.raises(ckpttool.RefusedError, match="steps 1, 3"):
-        ckpttool.convert(source, tmp_path / "out", to="megatron")
-
-
-def test_betas_of_one_group_alone_are_a_loss(tmp_path):
-    source = ckpttool.open(ZERO3, config=ZERO3.parent / "config.json")
-    source.optimizers[0].groups[1].settings["betas"] = (0.5, 0.6)
-    report = ckpttool.convert(source, tmp_path / "out", to="megatron", allow_loss=True).report
-    assert any(entry.kind == "lost" and "betas of" in entry.message for entry in report)
-
-
-def test_an_fp16_run_keeps_its_loss_scale(tmp_path):
-    run("reshard", LLAMA, tmp_path / "half", "--dtype", "fp16", "--zero", 0)
-    scaler = {"scale": full(dtypes.FLOAT32, (1,), 4096), "growth_tracker": 5, "hysteresis_tracker": 1}
-    edit_all(tmp_path / "half", lambda tree: tree["optimizer"].update(grad_scaler=scaler))
-    run("reshard", tmp_path / "half", tmp_path / "out", "--to", "megatron-dist")
-    assert ckpttool.open(tmp_path / "out").trainer.loss_scale == 4096
-    assert load_tree(tmp_path / "out/iter_0000003/common.pt")["optimizer"]["grad_scaler"]["growth_tracker"] == 5
-
-
-def test_an_export_has_the_config_that_args_describe(tmp_path):
-    source = writable_copy(MOE, tmp_path / "source")
-    set_args(source, rotary_base=5000, layernorm_epsilon=1e-3, use_rope_scaling=True, moe_router_topk=3)
-    ckpttool.convert(source, tmp_path / "hf", to="hf", **TRUE_SIZE)
-    config = json.loads((tmp_path / "hf/config.json").read_text())
-    expected = {"model_type": "mixtral", "rope_theta": 5000, "rms_norm_eps": 1e-3, "num_experts_per_tok": 3}
-    assert config.items() >= {**expected, "num_local_experts": 4, "tie_word_embeddings": False}.items()
-    assert config["rope_scaling"]["rope_type"] == "llama3"
-
-
-@pytest.mark.parametrize(
-    "args",
-    [
-        {"rotary_interleaved": True},
-        {"layernorm_zero_centered_gamma": True},
-        {"rotary_percent": 0.5},
-        {"position_embedding_type": "none"},
-        {"moe_router_pre_softmax": True},
-        {"moe_router_load_balancing_type": "sinkhorn"},
-    ],
-    ids=str,
-)
-def test_an_export_that_would_compute_differently_is_refused(tmp_path, args):
-    source = writable_copy(MOE, tmp_path / "source")
-    set_args(source, **args)
-    run("convert", source, tmp_path / "weights.safetensors")
-    for path in (source, tmp_path / "weights.safetensors"):
-        result = run("convert", path, tmp_path / "hf", "--to", "hf", "--assume", "vocab_size=64", status=2)
-        assert next(iter(args)) in result.err
-    run("reshard", source, tmp_path / "out", "--ep", 1)
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{"hidden_act": "gelu"}, {"sliding_window": 8}, {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}],
-    ids=lambda changes: next(iter(changes)),
-)
-def test_an_import_that_would_compute_differently_is_refused(tmp_path, changes):
-    source = hf_folder(tmp_path / "hf", **changes)
-    assert next(iter(changes)) in run("convert", source, tmp_path / "out", "--to", "megatron", status=2).err
-    run("convert", source, tmp_path / "out", "--to", "megatron", "--allow-loss")
-    assert not ckpttool.open(tmp_path / "out").config.keys() & changes.keys()
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -424,13 +341,3 @@ def test_512_rank_files_under_a_limit_of_1024_open_files(tmp_path):
     assert len(list(tmp_path.glob("many/*/mp_rank_*/*.pt"))) == 2 * 512
     reshard(tmp_path / "many", tmp_path / "back", "--tp", 1, "--pp", 1, "--zero", 0)
     assert state_of(tmp_path / "back") == state_of(source)
-
-
-def test_a_rotary_base_that_the_args_lack_is_asked_for_only_by_an_export(tmp_path):
-    source = writable_copy(LLAMA, tmp_path / "in")
-    set_args(source, rotary_base=None)
-    run("reshard", source, tmp_path / "stages", "--pp", 2)
-    command = ("convert", source, tmp_path / "hf", "--to", "hf", "--assume", "vocab_size=64")
-    assert "--assume rope_theta=" in run(*command, status=2).err
-    run(*command, "--assume", "rope_theta=77")
-    assert ckpttool.open(tmp_path / "hf").config["rope_theta"] == 77

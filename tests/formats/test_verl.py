@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import FIXTURES, contents, run, writable_copy
+from support import FIXTURES, codes, contents, run, writable_copy
 from support.torch_files import edit_tree, load_tree
 
 import ckpttool
@@ -20,10 +20,6 @@ def step(tmp_path):
     return writable_copy(RUN, tmp_path / "run") / STEP.name
 
 
-def errors(path):
-    return {finding.code for finding in ckpttool.validate(path).findings if finding.severity == "error"}
-
-
 @pytest.mark.parametrize("dp", [1, 3, 5, 16])
 def test_a_step_is_resharded_whole(tmp_path, dp):
     ckpttool.reshard(RUN, tmp_path / "out", dp=dp, sync=False)
@@ -33,7 +29,7 @@ def test_a_step_is_resharded_whole(tmp_path, dp):
         assert written.layout.dp == dp
         assert written.tensors().keys() == ckpttool.open(STEP / part).tensors().keys()
     assert ckpttool.diff(RUN, tmp_path / "out").differences == []
-    assert not errors(tmp_path / "out")
+    assert not codes(tmp_path / "out", "error")
     ckpttool.reshard(RUN, tmp_path / "out", dp=2, sync=False, force=True)
     assert contents(ckpttool.open(tmp_path / "out")) == contents(ckpttool.open(RUN))
 
@@ -67,7 +63,7 @@ def test_a_model_folder_is_the_actor_or_the_chosen_part(tmp_path):
 )
 def test_a_lost_file_is_an_error(step, name, code):
     (step / name).unlink()
-    assert errors(step) == {code}
+    assert codes(step, "error") == {code}
 
 
 def test_swapped_ranks_are_an_error(step):
@@ -75,7 +71,7 @@ def test_swapped_ranks_are_an_error(step):
     data = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(data)
-    assert errors(step) == {"rank-duplicate"}
+    assert codes(step, "error") == {"rank-duplicate"}
 
 
 def test_flat_entries_that_fit_no_wrap_policy_are_not_cut(step, tmp_path):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+import ckpttool
 from ckpttool.cli import cli
 
 ROOT = Path(__file__).parent.parent.parent
@@ -61,3 +62,7 @@ def run(*arguments, status=0):
 def contents(checkpoint):
     """Every tensor by flat key, in a form that compares bit for bit."""
     return {key: (tensor.dtype.name, tensor.shape, tensor.tobytes()) for key, tensor in checkpoint.tensors().items()}
+
+
+def codes(path, severity):
+    return {finding.code for finding in ckpttool.validate(path).findings if finding.severity == severity}

@@ -13,6 +13,7 @@ from .torch_files import edit_tree
 
 LLAMA = FIXTURES / "megatron" / "llama_legacy_distopt_tp2_dp2"
 MOE = FIXTURES / "megatron" / "moe_dist_ep2"
+TRUE_SIZE = {"assume": {"vocab_size": 64}}
 
 
 def llama_config(**changes):
