@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -198,6 +198,8 @@ class Checkpoint(Mapping[str, Tensor]):
     """The model was changed after it was read, so where `native` describes it, `config` is right."""
     missing_optimizer: str | None = None
     """The path of optimizer state that the run had, but that was deleted."""
+    unread_beside: Sequence[str] = ()
+    """The files of the same save that lie beside its path, and that the reader left alone."""
     widened: frozenset[str] = frozenset()
     """The weights that its format gives in float32 whatever the model's type, which is then no difference."""
     files_are_rebuilt: bool = False
@@ -296,6 +298,10 @@ class Checkpoint(Mapping[str, Tensor]):
     def with_aliases(self) -> dict[str, Tensor]:
         """The weights as a state dict lists them: a tied tensor under each of its names."""
         return {**self.weights, **{alias: self.weights[owner] for alias, owner in self.ties.items()}}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the weights, under each of their names."""
+        return {name: tensor.shape for name, tensor in self.with_aliases().items()}
 
     def extra_samples(self) -> int:
         """How far --set has moved the data position from where the steps had led."""

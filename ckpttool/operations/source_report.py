@@ -34,6 +34,10 @@ def report_source(opened: Opened, target: Format, report: Report, *, with_state:
 
 
 def unread_files(opened: Opened) -> list[str]:
+    return [*opened.checkpoint.unread_beside, *_unread_inside(opened)]
+
+
+def _unread_inside(opened: Opened) -> list[str]:
     """The entries of the source's folder that its format does not know, and that were neither read nor carried."""
     checkpoint = opened.checkpoint
     if not (checkpoint.path and opened.path.is_dir()):

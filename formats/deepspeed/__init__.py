@@ -82,7 +82,8 @@ class DeepSpeed(Format):
             return read_reward_folder(path, request)
         from .reading import read_tag
 
-        return read_tag(path, request, self.universal, Checkpoint())
+        beside = [file.name for file in folders.accelerate_files(path)]
+        return read_tag(path, request, self.universal, Checkpoint(unread_beside=beside))
 
     def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         from .changes import with_change
@@ -98,7 +99,7 @@ class DeepSpeed(Format):
         if not folders.is_tag(path):
             return super().frame(path)
         run = path.parent
-        members = [path, *run.glob("zero_to_*.py")]
+        members = [path, *run.glob("zero_to_*.py"), *folders.accelerate_files(path)]
         return Frame(run, members, {run / folders.LATEST[self.universal]: path.name.encode()})
 
     def lay_out(self, checkpoint: Checkpoint, request: WriteRequest) -> list[OutputFile]:

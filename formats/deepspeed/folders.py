@@ -22,6 +22,10 @@ EXPERT_OPTIMIZER_FILE = r"expp_rank_(?P<ep>\d{1,9})_mp_rank_\d+_optim_states\.pt
 _TAG_FILE = re.compile(r"(bf16_)?(zero_pp_rank|mp_rank|expp_rank|expert|layer)_\d[\w-]*(model|optim)_states\.pt")
 _STEP_TAG = re.compile(r"global_step(\d{1,18})(_universal)?")
 _TRAINER_FILES = ("trainer_state.json", "training_args.bin", "scheduler.pt", "rng_state*.pth")
+_ACCELERATE_TAG = r"pytorch_model(_\d+)?"
+_ACCELERATE_FILE = (
+    r"(random_states|custom_checkpoint)_\d+\.pkl|(scheduler|sampler|dl_state_dict)(_\d+)?\.bin|scaler\.pt"
+)
 _SCRIPTS = ("zero_to_fp32.py", "zero_to_torch.py")
 _MODEL_FOLDER = (*WEIGHT_PATTERNS, *MODEL_FILES, "adapter_model.*")
 
@@ -45,6 +49,12 @@ def is_trainer_folder(folder: Location) -> bool:
     if not has_tags or not any(folder.glob(pattern) for pattern in _TRAINER_FILES):
         return False
     return any(name in folder.names() for name in LATEST.values()) or any(map(is_tag, folder.glob("global_step*")))
+
+
+def accelerate_files(tag: Location) -> list[Location]:
+    """What accelerate's `save_state` wrote beside a tag."""
+    is_accelerates = re.fullmatch(_ACCELERATE_TAG, tag.name)
+    return [file for _, file in tag.parent.matches(_ACCELERATE_FILE)] if is_accelerates else []
 
 
 def is_universal_trainer_folder(folder: Location) -> bool:

@@ -245,3 +245,14 @@ def test_a_scripts_own_file_is_never_left_behind_in_silence(sample, tmp_path):
     (save / "sampler.state").write_text("position 12")
     assert "sampler.state" in run("reshard", save, tmp_path / "out", status=2).text
     assert "sampler.state" in run("convert", save, tmp_path / "model.safetensors").text
+
+
+def test_what_accelerate_saved_beside_a_deepspeed_tag_is_accounted_for(tmp_path):
+    writable_copy(FIXTURES / "deepspeed/zero2_gpt2_fp32_dp4/checkpoint", source := tmp_path / "in")
+    Path(ckpttool.open(source).path).rename(source / "pytorch_model")
+    (source / "latest").write_text("pytorch_model")
+    (source / "scheduler.bin").write_bytes((FIXTURES / "accelerate/two-models/scheduler.bin").read_bytes())
+    assert "scheduler.bin" in run("reshard", source, tmp_path / "out", "--dp", 2, status=2).text
+    run("convert", source, tmp_path / "model.safetensors")
+    run("repair", source, tmp_path / "copy")
+    assert (tmp_path / "copy/scheduler.bin").is_file()
