@@ -16,7 +16,6 @@ from .families import get_family as get_family
 from .families import shipped_families as shipped_families
 from .kinds import weight_kinds as weight_kinds
 from .live_names import LiveNames as LiveNames
-from .live_names import has_fused_experts as has_fused_experts
 from .live_names import has_separate_experts as has_separate_experts
 from .live_names import version_in_memory as version_in_memory
 from .live_names import with_saved_names as with_saved_names

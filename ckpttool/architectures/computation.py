@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import missing_fact
-from .config import dimension
+from .config import UNSCALED_ROPE, dimension
 from .families import Family
 
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -21,7 +21,7 @@ def model_settings(config: Mapping[str, Any], family: Family) -> dict[str, Any]:
         settings |= {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
     if rope := rope.get("full_attention", rope):
         settings["rope_scaling"] = config.get("rope_scaling") or rope
-    return settings | {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    return settings | {key: rope[key] for key in UNSCALED_ROPE if key in rope}
 
 
 def unsupported_settings(config: Mapping[str, Any], family: Family, naming: str) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def rope_scaling(config: Mapping[str, Any]) -> dict[str, Any] | None:
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     if kind != "default":
-        others = ("type", "rope_theta", "partial_rotary_factor")
+        others = ("type", *UNSCALED_ROPE)
         return {key: value for key, value in scaling.items() if key not in others} | {"rope_type": kind}
     if config.get("use_scaled_rope"):
         # Meta's params.json has only this flag, and the factor differs between Llama releases.

@@ -9,6 +9,8 @@ from ..checkpoint.facts import COUNT, FACTS
 
 SYNONYMS = {key: fact.synonyms for key, fact in FACTS.items() if fact.about == "model" and fact.synonyms}
 COUNTS = tuple(key for key, fact in FACTS.items() if fact.about == "model" and fact.type is COUNT)
+UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor")
+"""The keys of `rope_parameters` that are no part of a scaling. transformers 4 has them at the top of the config."""
 
 
 def spellings(key: str) -> tuple[str, ...]:

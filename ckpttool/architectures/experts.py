@@ -17,7 +17,7 @@ _IN_EXPERTS = re.compile(r"\bexperts\.(?!router\.)")
 
 def expert_ranks(checkpoint: Checkpoint, ep: int) -> dict[str, int | None]:
     """The rank that holds each tensor of one expert, and None for a stack of all experts, which is cut by rows."""
-    shapes, plan = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}, plan_for(checkpoint)
+    shapes, plan = checkpoint.shapes(), plan_for(checkpoint)
     single = {name: (match[1], int(match[2])) for name in shapes if (match := _ONE_EXPERT.match(name))}
     stacked = {name for name in shapes.keys() - single.keys() if plan and _is_stack(plan, name)}
     model = f"the model type {checkpoint.config['model_type']}" if "model_type" in checkpoint.config else "this model"

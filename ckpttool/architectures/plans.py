@@ -50,7 +50,7 @@ class Plan:
     def __init__(self, checkpoint: Checkpoint, models: Sequence[ModelClass]) -> None:
         """`models` are the class in the save's own release, and then in others."""
         self.model_type = str(checkpoint.config["model_type"])
-        self.shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+        self.shapes = checkpoint.shapes()
         self._later = [model for model in models[1:] if _has_plan(model)][:1]
         self.model, self.live = models[0], live_targets(models[0], self.shapes)
         for model in () if _has_plan(self.model) else self._later:

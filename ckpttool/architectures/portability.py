@@ -7,6 +7,7 @@ from typing import Any
 
 from ..report import Report
 from .catalogue import look_up, release_of
+from .config import UNSCALED_ROPE
 
 _GLOBAL_THETA = ("rope_theta", "rotary_emb_base", "global_rope_theta", "memory_attention_rope_theta")
 _LOCAL_THETA = ("rope_local_base_freq", "local_rope_theta")
@@ -54,7 +55,7 @@ def _flat_rope(parameters: Mapping[str, Any], old_keys: set[str], report: Report
     flat = {key: rope["rope_theta"] for key in _GLOBAL_THETA if key in old_keys and "rope_theta" in rope}
     fraction = rope.get("partial_rotary_factor")
     flat |= {key: fraction for key in _FRACTION if (key == _FRACTION[0] or key in old_keys) and fraction is not None}
-    scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    scaling = {key: value for key, value in rope.items() if key not in UNSCALED_ROPE}
     if "original_max_position_embeddings" in old_keys and scaling.get("rope_type") == "longrope":
         # Version 4's Phi-3 keeps that length beside the scaling, and refuses any further key inside it.
         if length := scaling.pop("original_max_position_embeddings", None):

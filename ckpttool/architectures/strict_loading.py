@@ -18,7 +18,7 @@ from .loading import RECOMPUTED, best_fit, own_spelling
 
 def with_own_spellings(checkpoint: Checkpoint, report: Report, *, strict: bool = False) -> Checkpoint:
     """With the prefix and the endings of the class that the config names and, if `strict`, only its weights."""
-    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    shapes = checkpoint.shapes()
     fit = best_fit(checkpoint.config, shapes)
     if fit is None or fit.missing or not names_class(checkpoint.config, fit.model.name):
         return checkpoint

@@ -84,7 +84,8 @@ def dequantize(checkpoint: Checkpoint, report: Report, *, unrounded: bool = Fals
     ]
     if trained := [name for optimizer in checkpoint.optimizers for name in optimizer.state if name in used]:
         raise RefusedError(
-            f"the optimizer has state for the quantized {shorten(trained)}", remedy="Pass --weights-only."
+            f"the optimizer has state for the quantized {shorten(trained)}",
+            remedy="Convert it with --weights-only first, and then dequantize that output.",
         )
     if others := [name for name in weights if name not in used and _OF_ACTIVATIONS.search(name)]:
         report.add("dropped", f"{shorten(others)}, which quantize activations or the cache")

@@ -117,7 +117,7 @@ def _in_common_names(models: list[Checkpoint], report: Report) -> list[Checkpoin
         lambda model: translate(replace(model, config=config | model.config), "hf", report, strict=False),
         with_saved_names,
     ):
-        shapes = [{name: t.shape for name, t in model.with_aliases().items()} for model in models]
+        shapes = [model.shapes() for model in models]
         if any(each != shapes[-1] for each in shapes) or len({model.naming for model in models}) > 1:
             models = [rename(model) for model in models]
     return models

@@ -184,4 +184,4 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
 
 
 def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    return checkpoint.shapes()

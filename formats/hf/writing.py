@@ -89,7 +89,7 @@ def model_config(checkpoint: Checkpoint, report: Report) -> dict[str, Any]:
     if is_diffusers(checkpoint.config):
         return checkpoint.config
     config = portable_config(complete_config(checkpoint, report), report) if checkpoint.config else {}
-    stored, config = config, with_own_class(config, {name: t.shape for name, t in checkpoint.with_aliases().items()})
+    stored, config = config, with_own_class(config, checkpoint.shapes())
     if config != stored:
         own, wrapper = (shorten(each["architectures"]) for each in (config, stored))
         report.add("note", f"the config now names the model's class {own}, and not its wrapper {wrapper}")

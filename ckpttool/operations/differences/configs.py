@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ... import limits
-from ...architectures.config import spellings
+from ...architectures.config import UNSCALED_ROPE, spellings
 from ...architectures.portability import portable_config
 from ...architectures.wrappers import with_own_class
 from ...checkpoint.checkpoint import Checkpoint
@@ -32,7 +32,8 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
     """A key that only one side has is a difference only between complete configs: frameworks record just some."""
     if a.config == b.config:
         return
-    ours, theirs = (settings_of(portable_config(_config(side), Report(allow_loss=True))) for side in (a, b))
+    configs = (with_own_class(side.config, side.shapes()) for side in (a, b))
+    ours, theirs = (settings_of(portable_config(config, Report(allow_loss=True))) for config in configs)
     is_whole = all(side.naming is None and "model_type" in side.config for side in (a, b))
     is_whole = is_whole and ("architectures" in ours) == ("architectures" in theirs)
     has_rope = all("rope_parameters.rope_theta" in side for side in (ours, theirs))
@@ -51,10 +52,6 @@ def compare_configs(a: Checkpoint, b: Checkpoint, outcome: Outcome, *, weights_o
         if keys:
             what = f"the config's {shorten(keys)}" if ours and theirs else "the config"
             outcome.not_compared.append(f"{what}, which only {label} records")
-
-
-def _config(checkpoint: Checkpoint) -> dict[str, Any]:
-    return with_own_class(checkpoint.config, {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()})
 
 
 def differing_settings(
@@ -100,7 +97,7 @@ def _with_one_rope(config: dict[str, Any]) -> dict[str, Any]:
     scaling, rope = config.get("rope_scaling", {}), config.get("rope_parameters", {})
     if not (isinstance(scaling, dict) and isinstance(rope, dict)):
         return config
-    moved = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    moved = {key: config[key] for key in UNSCALED_ROPE if key in config}
     old, new = ({"rope_type" if key == "type" else key: v for key, v in d.items()} for d in (scaling | moved, rope))
     rest = {key: value for key, value in config.items() if key not in (*moved, "rope_scaling", "rope_parameters")}
     rest["rope_scaling"] = {key: value for key, value in old.items() if new.get(key, value) != value}

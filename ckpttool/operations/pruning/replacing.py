@@ -78,7 +78,7 @@ def _without_numbers(text: str) -> str:
 def why_unrelated(old: Contents, new: Contents, order: str | None) -> str | None:
     """Why `new` may not be a later save of the same run as `old`, or None if it is one."""
     name = new.save.path.name
-    ours, theirs = ({key: t.shape for key, t in each.checkpoint.with_aliases().items()} for each in (old, new))
+    ours, theirs = old.checkpoint.shapes(), new.checkpoint.shapes()
     if odd := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
         return f"{name} has other tensors: {shorten(odd, 2)}"
     if order is None and old.written > new.written + SAME_TIME:

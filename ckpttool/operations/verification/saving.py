@@ -1,4 +1,4 @@
-"""The state of a run as a checkpoint in the source's own names, dtypes and layout."""
+"""The state of a run as a checkpoint in the source's own names, dtypes and layout, and writing that."""
 
 from __future__ import annotations
 
@@ -6,14 +6,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ... import registry
 from ...checkpoint.checkpoint import Checkpoint, Group, Optimizer, TrainerState
 from ...checkpoint.optimizers.schedulers import like
+from ...engine.location import Location
+from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
+from ...report import Report
 from ...tensors.elementwise import cast
 from ...tensors.tensor import Tensor
+from ..opening import reopen
 from .parameters import TrainedParameter
+from .request import Request
 from .rules import UpdateRule
 from .tracing import view_of_torch
 from .trainee import RNG_KEY, Trainee
+
+_FLAT_FILE = "state.safetensors"
 
 
 def snapshot(trainee: Trainee, rows: int, loss: float | None) -> Checkpoint:
@@ -100,3 +108,39 @@ def _advance_scheduler(scheduler: Mapping[str, Any], taken: int, rates: list[flo
     counters = ("last_epoch", "_step_count")
     advanced = {key: scheduler[key] + taken for key in counters if isinstance(scheduler.get(key), int)}
     return {**scheduler, **advanced, **({"_last_lr": rates} if "_last_lr" in scheduler else {})}
+
+
+def write_save(
+    state: Checkpoint, kept: Location | None, scratch: Location, request: Request, report: Report
+) -> str | None:
+    """Write in the source's format, to `kept` if that is given, and return the path to reload.
+
+    Where that format cannot hold all the state, the flat form is what gets reloaded.
+    """
+    target, convert = registry.get(state.format), request.convert
+    assert convert is not None
+    path, written, why = kept or scratch / "save", False, f"{target.name} stores no optimizer"
+
+    def write(**arguments: Any) -> None:
+        # Pass a string, since this Location has cached that the path does not exist.
+        done = convert(state, str(path), to=target.name, force=request.force, sync=path is kept, **arguments)
+        for entry in done.report if kept else ():
+            report.add(entry.kind, f"in the checkpoint saved midway, {entry.message}")
+
+    if target.state != "never" and "optimizer" in target.keeps:
+        try:
+            write(with_state=True)
+            written = True
+            if not any(state.slots()) or any(reopen(path, None, state, state.layout.vpp).slots()):
+                return str(path)
+        except (RefusedError, UnsupportedError, UsageError) as error:
+            why = f"{target.name} cannot store this state ({error.message})"
+        except DamagedError as error:
+            raise CkptError(f"the checkpoint saved midway cannot be read: {error}") from error
+    if kept and not written:
+        write(allow_loss=True)
+    if not request.reload:
+        return None
+    report.add("note", f"the checkpoint that is saved midway and reloaded is one safetensors file, since {why}")
+    convert(state, scratch / _FLAT_FILE, with_state=True, sync=False)
+    return str(scratch / _FLAT_FILE)

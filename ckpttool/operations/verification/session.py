@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from ... import registry
 from ...checkpoint.checkpoint import Checkpoint
 from ...engine.location import Location, locate
-from ...errors import CkptError, DamagedError, RefusedError, UnsupportedError, UsageError
+from ...errors import UsageError
 from ...native.rank import WEIGHT
 from ...report import Report
 from ...text import pluralize
@@ -32,10 +31,8 @@ from .ranks import Ranks, join_process_group
 from .request import Request, expected_loss_tolerance, has_narrow_weights
 from .results import ResumeFailedError, Step, Verification
 from .rules import UpdateRule, update_rules
-from .saving import snapshot
+from .saving import snapshot, write_save
 from .trainee import Trainee, stored_generators
-
-_FLAT_FILE = "state.safetensors"
 
 
 def run_session(
@@ -266,45 +263,14 @@ class _Session:
         self.saved_state = replace(state, weights={}, optimizers=[])
         # Machines may share no disk, so the first rank of each writes a copy for the others there.
         writer = self.ranks.all_gather(machine).index(machine)
-        path = self._write(state) if self.ranks.rank == writer else None
+        path = None
+        if self.ranks.rank == writer:
+            scratch = locate(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpttool-verify-")))
+            kept = locate(self.request.save) if self.request.save is not None and self.ranks.rank == 0 else None
+            path = write_save(state, kept, scratch, self.request, self.report)
+            self.result.saved = None if kept is None else str(kept)
         path = self.ranks.all_gather(path)[writer]
         self.saved = locate(path) if path and self.request.reload else None
-
-    def _write(self, state: Checkpoint) -> str | None:
-        """Write in the source's format. Where that cannot hold all the state, the flat form is what gets reloaded."""
-        request, target, convert = self.request, registry.get(state.format), self.request.convert
-        assert convert is not None
-        scratch = locate(self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ckpttool-verify-")))
-        kept = locate(request.save) if request.save is not None and self.ranks.rank == 0 else None
-
-        def write(path: Location, **arguments: Any) -> None:
-            # Pass a string, since this Location has cached that the path does not exist.
-            done = convert(state, str(path), to=target.name, force=request.force, sync=path is kept, **arguments)
-            if path is kept:
-                self.result.saved = str(kept)
-                for entry in done.report:
-                    self.report.add(entry.kind, f"in the checkpoint saved midway, {entry.message}")
-
-        path, written, why = kept or scratch / "save", False, f"{target.name} stores no optimizer"
-        if target.state != "never" and "optimizer" in target.keeps:
-            try:
-                write(path, with_state=True)
-                written = True
-                if not any(state.slots()) or any(reopen(path, None, state, state.layout.vpp).slots()):
-                    return str(path)
-            except (RefusedError, UnsupportedError, UsageError) as error:
-                why = f"{target.name} cannot store this state ({error.message})"
-            except DamagedError as error:
-                raise CkptError(f"the checkpoint saved midway cannot be read: {error}") from error
-        if kept and not written:
-            write(kept, allow_loss=True)
-        if not request.reload:
-            return None
-        self.report.add(
-            "note", f"the checkpoint that is saved midway and reloaded is one safetensors file, since {why}"
-        )
-        convert(state, scratch / _FLAT_FILE, with_state=True, sync=False)
-        return str(scratch / _FLAT_FILE)
 
     def _reload(self, path: Location, outcome: RunRecord) -> None:
         done, what = self.request.save_step, "the uninterrupted run and the reloaded save"

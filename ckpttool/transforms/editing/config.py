@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...architectures.catalogue import config_keys
-from ...architectures.config import dimension, spellings, with_facts
+from ...architectures.config import UNSCALED_ROPE, dimension, spellings, with_facts
 from ...architectures.families import HF
 from ...architectures.loading import best_fit
 from ...architectures.order import order_to_write
@@ -71,7 +71,7 @@ def _changed(config: Mapping[str, Any], path: list[str], value: Any) -> tuple[di
         if kinds := [name for name, part in rope.items() if isinstance(part, dict)]:
             remedy = f"Name one, as in --set rope_parameters.{kinds[0]}.rope_theta=VALUE."
             raise UsageError(f"this model has rotary settings for each of {shorten(kinds)}", remedy=remedy)
-        kept = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        kept = {name: rope[name] for name in UNSCALED_ROPE if name in rope}
         new = {**kept, **(value or {"rope_type": "default"})} if key == "rope_scaling" else {**rope, key: value}
         old = {name: rope[name] for name in rope if name not in kept} if key == "rope_scaling" else rope.get(key, old)
         return {**config, **({key: value} if key in config else {}), "rope_parameters": new}, old
@@ -101,7 +101,7 @@ def _objections(checkpoint: Checkpoint) -> list[str]:
         checkpoint = translate(
             replace(checkpoint, optimizers=[], config=config), HF, Report(allow_loss=True), strict=False
         )
-    fit = best_fit(checkpoint.config, {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()})
+    fit = best_fit(checkpoint.config, checkpoint.shapes())
     return [*found, *([str(fit)] if fit and fit.faults else [])]
 
 

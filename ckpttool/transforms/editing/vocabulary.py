@@ -98,7 +98,7 @@ class ResizeVocabulary(ModelEdit):
 
 def _vocabulary_axes(checkpoint: Checkpoint) -> dict[str, int]:
     """Each weight that has a row or column for each token of the language model."""
-    config, shapes = checkpoint.config, {name: t.shape for name, t in checkpoint.with_aliases().items()}
+    config, shapes = checkpoint.config, checkpoint.shapes()
     section = next((f"{key}." for key, part in config.items() if part is language_config(config)), "")
     axes: dict[str, int] = {}
     if (fit := best_fit(config, shapes)) and not fit.unexpected:

@@ -157,7 +157,7 @@ def _with_head(merged: Checkpoint, base: Checkpoint, settings: Settings, report:
     labels = range(merged.weights[min(heads, key=lambda name: merged.weights[name].numel)].shape[0])
     config = merged.config | {"architectures": classes[:1], "id2label": {str(n): f"LABEL_{n}" for n in labels}}
     config["label2id"] = {f"LABEL_{n}": n for n in labels}
-    found = best_fit(config, {name: tensor.shape for name, tensor in merged.with_aliases().items()})
+    found = best_fit(config, merged.shapes())
     unused = [name for name in (found.unexpected if found else ()) if name in old]
     report.add("made up", f"the names of the {len(labels)} labels of {classes[0]}, which an adapter does not store")
     if unused:

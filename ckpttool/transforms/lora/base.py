@@ -36,14 +36,14 @@ def own_base(checkpoint: Checkpoint, parts: Parts, folder: Location | None, repo
 
 def _with_own_vocabulary(base: Checkpoint, report: Report) -> Checkpoint:
     """The script may have resized the embedding after it loaded the model that the config describes."""
-    found = best_fit(base.config, _shapes(base))
+    found = best_fit(base.config, base.shapes())
     sizes = {base[name].shape[0] for name in (found.mismatched if found else ())}
     if len(sizes) != 1:
         return base
     nested = isinstance(part := base.config.get("text_config"), dict) and "vocab_size" in part
     change = {"vocab_size": (size := sizes.pop())}
     config = base.config | ({"text_config": base.config["text_config"] | change} if nested else change)
-    if (resized := best_fit(config, _shapes(base))) is None or resized.mismatched:
+    if (resized := best_fit(config, base.shapes())) is None or resized.mismatched:
         return base
     report.add("note", f"vocab_size is {size}, as the saved embedding was resized to that")
     return replace(base, config=config)
@@ -90,7 +90,7 @@ def _with_prefix(base: Checkpoint, prefix: str) -> Checkpoint:
 
 def language_model_class(model: Checkpoint) -> dict[str, list[str]]:
     """The config's entry for a model whose names are a language model's, if its config names the class with no head."""
-    own = best_fit(model.config, shapes := _shapes(model))
+    own = best_fit(model.config, shapes := model.shapes())
     if own and not any(name in live for name, live in own.live.items()) and own.model.name.endswith("Model"):
         for other in model_classes(model.config, any_class=True):
             if other.name.endswith(("ForCausalLM", "LMHeadModel")) and not fit(other, shapes).faults:
@@ -104,7 +104,3 @@ def _with_implied_ties(base: Checkpoint) -> Checkpoint:
     stated = config_ties(base.config, [*names, *(implied := implied_ties(base.config, names))])
     added = {alias: base.ties.get(owner, owner) for alias, owner in implied.items() if stated.get(alias) == owner}
     return replace(base, ties=base.ties | added)
-
-
-def _shapes(model: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return {name: tensor.shape for name, tensor in model.with_aliases().items()}
