@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from .base_model import adapter_settings
 from .catalogue import class_with_names, model_classes
-from .catalogue.entry import template_of
+from .catalogue.entry import by_template
 
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _EXPERTS_USED = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts")
@@ -29,6 +28,11 @@ def _count(config: Mapping[str, Any], keys: Iterable[str]) -> int | None:
     return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), None)
 
 
+def _sizes_by_kind(parameters: Mapping[str, int]) -> dict[str, int]:
+    """The total size of the tensors that differ only in their numbers, under the last one's name."""
+    return {names[-1]: sum(map(parameters.__getitem__, names)) for names in by_template(parameters).values()}
+
+
 def experts_of(config: Mapping[str, Any], parameters: Mapping[str, int]) -> dict[str, int]:
     """`parameters` are the sizes by name. Empty for a dense model."""
     config = language_config(config)
@@ -36,7 +40,7 @@ def experts_of(config: Mapping[str, Any], parameters: Mapping[str, int]) -> dict
     if count is None or count < 2:
         return {}
     found = {"num_local_experts": count, "num_experts_per_tok": used, "shared_experts": _count(config, _SHARED_EXPERTS)}
-    routed = sum(size for name, size in parameters.items() if _ROUTED.search(name))
+    routed = sum(size for name, size in _sizes_by_kind(parameters).items() if _ROUTED.search(name))
     if routed and used and used <= count:
         found["active_parameters"] = sum(parameters.values()) - routed * (count - used) // count
     return {key: value for key, value in found.items() if value}
@@ -50,9 +54,7 @@ def towers_of(config: Mapping[str, Any], parameters: Mapping[str, int]) -> list[
         if isinstance(part, dict) and part.get("model_type")
     }
     if towers and (model := class_with_names(model_classes(config), parameters)):
-        examples, sizes = {template_of(name): name for name in parameters}, Counter[str]()
-        for name, size in parameters.items():
-            sizes[examples[template_of(name)]] += size
+        sizes = _sizes_by_kind(parameters)
         live = {name: next((row.live for row in model.loaded_from(name)), name) for name in sizes}
         live |= {name: name for name in sizes if model.tensor(name) is not None}
         for prefix, (path, _, _) in model.parts():

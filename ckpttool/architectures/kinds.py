@@ -8,7 +8,7 @@ from typing import Literal
 from ..checkpoint.checkpoint import Checkpoint
 from ..tensors.tensor import Tensor
 from .catalogue import ModelClass, class_with_names, classes_that_saved, model_classes
-from .catalogue.entry import Node, template_of
+from .catalogue.entry import Node, by_template, examples_of, template_of
 from .loading import has_own_code
 from .peft import PREFIX, untrained_in_adapter
 
@@ -41,15 +41,14 @@ def weight_kinds(checkpoint: Checkpoint) -> dict[str, Kind]:
             return "parameter"
         return "untrained" if node is None and not _OF_A_LAYER.search(name) else "frozen"
 
-    # Without an adapter's exceptions, tensors that differ only in their numbers are of one kind.
-    kinds: dict[tuple[str, str], Kind] = {}
-    return {
-        name: "parameter"
-        if name in trained
-        else kinds.get(key := (name if untrained else template_of(name), t.dtype.name))
-        or kinds.setdefault(key, kind(name, t))
-        for name, t in checkpoint.weights.items()
-    }
+    weights = checkpoint.weights
+    kinds: dict[str, Kind] = dict.fromkeys(weights, "parameter")
+    for names in by_template(weights).values():
+        # Without an adapter's exceptions, tensors that differ only in their numbers are of one kind.
+        is_uniform = not untrained and len({weights[name].dtype.name for name in names}) == 1
+        if not (is_uniform and kind(names[0], weights[names[0]]) == "parameter"):
+            kinds.update((name, kind(name, weights[name])) for name in names if name not in trained)
+    return kinds
 
 
 def is_plainly_buffer(name: str, tensor: Tensor) -> bool:
@@ -64,7 +63,7 @@ def _nodes(checkpoint: Checkpoint) -> dict[str, Node | None]:
     models = [] if has_own_code(config) else classes_that_saved(config) or model_classes(config)
     if (model := class_with_names(models, checkpoint.weights)) is None:
         return {}
-    examples = {template_of(name): name for name in checkpoint.weights}
+    examples = examples_of(checkpoint.weights)
     return {template: _node(model, name.removeprefix(PREFIX)) for template, name in examples.items()}
 
 

@@ -19,7 +19,7 @@ from ..report import Report
 from ..tensors.tensor import Tensor, concat, stack
 from ..text import shorten
 from .catalogue import ModelClass, class_with_names, model_classes, release_of
-from .catalogue.entry import template_of
+from .catalogue.entry import by_template
 from .catalogue.model_class import Conversion
 from .loading import has_own_code
 
@@ -96,7 +96,7 @@ def version_in_memory(checkpoint: Checkpoint) -> int | None:
     classes = {version: _classes(checkpoint.config, version) for version in (4, 5)}
     if not any(model.entry["saved"] for models in classes.values() for model in models):
         return None
-    names = {template_of(name) for name in checkpoint.with_aliases()}
+    names = by_template(checkpoint.with_aliases())
 
     def count(model: ModelClass) -> int:
         return sum(name in model.nodes or f"{model.entry['base']}.{name}" in model.nodes for name in names)

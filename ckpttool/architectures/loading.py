@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from functools import cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from ..text import shorten
 from . import diffusers
 from .catalogue import ModelClass, float32_names, is_between_releases, key_of, look_up, model_classes, names_own_code
-from .catalogue.entry import NUMBER, Node, template_of
+from .catalogue.entry import NUMBER, Node, by_template, template_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -89,11 +90,11 @@ def float32_weights(config: Mapping[str, Any], names: Collection[str], dtype: st
     endings = tuple(f".{name}" for name in (*float32_names(), _ROUTER_BIAS))
     kept = {name for name in names if f".{name}".endswith(endings)}
     wanted = "bfloat16" if dtype == "bfloat16" else "float16"
-    examples = {template_of(name): name for name in names}
     for model in model_classes(config):
         if marked := {name for name, node in model.nodes.items() if wanted in node.get("float32", ())}:
-            found = {t for t, name in examples.items() if marked & {*map(template_of, _destinations(model, name))}}
-            kept.update(name for name in names if template_of(name) in found)
+            for alike in by_template(names).values():
+                if not marked.isdisjoint(map(template_of, _destinations(model, alike[-1]))):
+                    kept.update(alike)
     return kept
 
 
@@ -104,13 +105,12 @@ def has_own_code(config: Mapping[str, Any]) -> bool:
 
 def live_targets(model: ModelClass, names: Collection[str]) -> dict[str, list[str]]:
     """For each stored name that has a place, the tensors in memory that it goes into."""
-    are_live = all(model.tensor(name) is not None for name in names)
-    if are_live:
+    if model.has_tensors(names):
         return {name: [name] for name in names}
 
     @cache
-    def stack_of(first_expert: str) -> list[str]:
-        found = _destinations(model, first_expert)
+    def stack_of(module: str, leaf: str) -> list[str]:
+        found = _destinations(model, f"{module}.experts.0.{leaf}")
         return [] if any(".experts.0." in name for name in found) else found
 
     def destinations(name: str) -> list[str]:
@@ -118,13 +118,13 @@ def live_targets(model: ModelClass, names: Collection[str]) -> dict[str, list[st
         module, experts, rest = name.partition(".experts.")
         number, _, leaf = rest.partition(".")
         is_expert = experts and number.isascii() and number.isdigit() and len(number) < 10
-        return (is_expert and stack_of(f"{module}.experts.0.{leaf}")) or _destinations(model, name)
+        return (is_expert and stack_of(module, leaf)) or _destinations(model, name)
 
     return {name: found for name in names if (found := destinations(name))}
 
 
 def fit(model: ModelClass, shapes: Shapes) -> Fit:
-    are_live = all(model.tensor(name) is not None for name in shapes)
+    are_live = model.has_tensors(shapes)
     live = live_targets(model, shapes)
     stored_as = {target: name for name, targets in live.items() for target in targets}
     tree: dict[str, Any] = {}
@@ -136,7 +136,7 @@ def fit(model: ModelClass, shapes: Shapes) -> Fit:
     surplus: list[str] = []
     _compare(model, model.entry["root"], tree, "", absent, surplus)
 
-    templates = set(map(template_of, stored_as))
+    templates = by_template(stored_as).keys()
     sharing: dict[str, set[str]] = defaultdict(set)
     for alias, owner, _ in model.ties():
         sharing[owner] |= {alias, owner}
@@ -223,9 +223,8 @@ def _absent_pieces(model: ModelClass, live: Mapping[str, list[str]]) -> Iterator
             count = model.setting(key) if key and row.how == "experts" else None
             count = count if type(count) is int else -(-len(names) // len(row.saved))
             experts = range(min(count, len(names) + _MOST_MISSING))
-            yield from (
-                name for e in experts for saved in row.saved if (name := saved.replace("*", str(e))) not in live
-            )
+            expected = [saved.replace("*", expert) for expert in map(str, experts) for saved in row.saved]
+            yield from filterfalse(live.__contains__, expected)
 
 
 def _mismatches(model: ModelClass, live: Mapping[str, Collection[str]], shapes: Shapes) -> dict[str, str]:

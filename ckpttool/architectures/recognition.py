@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..errors import UsageError, missing_fact
 from .catalogue import model_classes
-from .catalogue.entry import template_of
+from .catalogue.entry import by_template
 from .config import COUNTS, dimension, spellings
 from .families import HF, Family, find_family, shipped_families
 from .families.family import Mapping, pattern
@@ -156,11 +157,9 @@ def recognise(checkpoint: Checkpoint) -> Architecture | None:
 
     Many types borrow a family's names. They can be measured and split, but `translate` does not move them.
     """
-    shapes = tuple((name, tensor.shape) for name, tensor in checkpoint.weights.items())
-    model_type = checkpoint.config.get("model_type")
-    return _resolve(
-        find_family(model_type), bool(model_type), checkpoint.naming, shapes, tuple(checkpoint.ties.items())
-    )
+    names, shapes = tuple(checkpoint.weights), tuple(map(attrgetter("shape"), checkpoint.weights.values()))
+    model_type, ties = checkpoint.config.get("model_type"), tuple(checkpoint.ties.items())
+    return _resolve(find_family(model_type), bool(model_type), checkpoint.naming, names, shapes, ties)
 
 
 @lru_cache(maxsize=4)
@@ -168,10 +167,11 @@ def _resolve(
     family: Family | None,
     has_type: bool,
     naming: str | None,
-    weights: tuple[tuple[str, Shape], ...],
+    names: tuple[str, ...],
+    their_shapes: tuple[Shape, ...],
     ties: tuple[tuple[str, str], ...],
 ) -> Architecture | None:
-    shapes = dict(weights)
+    shapes = dict(zip(names, their_shapes, strict=True))
     shapes |= {alias: shapes[owner] for alias, owner in ties if owner in shapes}
     if family and (fitting := list(filter(Architecture.fits, candidates(family, naming, shapes)))):
         # The releases of a framework share most of their names.
@@ -187,8 +187,7 @@ def _resolve(
 
 def _examples_of(shapes: dict[str, Shape]) -> dict[str, Shape]:
     """The first tensor of each kind, with 0 for its numbers."""
-    firsts = set(dict(zip(map(template_of, reversed(shapes)), reversed(shapes), strict=True)).values())
-    return {_NUMBERED.sub(".0.", name): shapes[name] for name in filter(firsts.__contains__, reversed(shapes))}
+    return {_NUMBERED.sub(".0.", names[0]): shapes[names[0]] for names in reversed([*by_template(shapes).values()])}
 
 
 def candidates(family: Family, naming: str | None, shapes: dict[str, Shape]) -> Iterator[Architecture]:

@@ -39,7 +39,7 @@ def with_owners(checkpoint: Checkpoint, names: Iterable[str]) -> Checkpoint:
 
 def class_ties(model: ModelClass, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each alias, and the name that holds its tensor here. A save leaves out all but one name, or holds copies."""
-    are_live = None not in map(model.tensor, names)
+    are_live = model.has_tensors(names)
     groups: dict[str, dict[str, bool]] = {}
     for alias, owner, when in (tie for tie in model.ties() if "#" not in tie.alias + tie.owner):
         is_certain = when if isinstance(when, bool) else bool(model.holds(when))

@@ -240,6 +240,9 @@ def drop_weights(checkpoint: Checkpoint, names: Collection[str]) -> Checkpoint:
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:
     """Each name without what DDP, FSDP, torch.compile and AveragedModel put in it, unless two would then collide."""
+    joined = ".".join(names)
+    if not any(wrapper in joined for wrapper in ("module", *_WRAPPERS)):
+        return dict(zip(names, names, strict=True))
     parts = [[part for part in name.split(".") if part not in _WRAPPERS] for name in names]
     while (inner := [name for name in parts if name != [_COUNT]]) and all(n[0] == "module" and n[1:] for n in inner):
         parts = [name[1:] or name for name in parts]

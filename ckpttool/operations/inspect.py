@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..architectures.anatomy import adapter_of, experts_of, language_config, towers_of
+from ..architectures.catalogue.entry import by_template
 from ..architectures.config import dimension
 from ..architectures.kinds import weight_kinds
 from ..architectures.recognition import dimensions, recognise
@@ -26,7 +30,8 @@ if TYPE_CHECKING:
     from ..engine.measures import Statistics
     from ..engine.runner import Progress
 
-_NUMBER = re.compile(r"([0-9](?<![^./#].)[0-9]*)(?![^./])")
+_NUMBER = re.compile(r"([0-9](?:(?<![^./#\0].)|(?<=\.expert_.))[0-9]*)(?![^./\0])")
+_form = attrgetter("dtype.name", "shape")
 _SHOWN_SIZES = (
     *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"),
     *("num_local_experts", "vocab_size"),
@@ -54,8 +59,9 @@ class Inspection(NamedTuple):
         checkpoint = self.checkpoint
         with suppress(DamagedError):
             checkpoint = real_values(checkpoint)
-        kinds = weight_kinds(checkpoint)
-        sizes = {name: tensor.numel for name, tensor in checkpoint.weights.items() if kinds[name] != "buffer"}
+        sizes = dict(zip(checkpoint.weights, _sizes(checkpoint.weights.values()), strict=True))
+        for name in [name for name, kind in weight_kinds(checkpoint).items() if kind == "buffer"]:
+            del sizes[name]
         for part, inner in self._parts().items():
             sizes |= {f"{part}/{name}": size for name, size in inner.parameter_sizes().items()}
         return sizes
@@ -72,15 +78,16 @@ class Inspection(NamedTuple):
     def dtypes(self) -> dict[str, int]:
         """Elements of each type, the commonest first."""
         counts: Counter[str] = Counter()
-        for tensor in (self.checkpoint.weights | self.checkpoint.part_weights()).values():
-            counts[tensor.dtype.name] += tensor.numel
+        tensors = [*self.checkpoint.weights.values(), *self.checkpoint.part_weights().values()]
+        for (name, shape), count in Counter(map(_form, tensors)).items():
+            counts[name] += count * math.prod(shape)
         return dict(counts.most_common())
 
-    def architecture(self) -> dict[str, Any] | None:
+    def architecture(self, parameter_sizes: Mapping[str, int] | None = None) -> dict[str, Any] | None:
         found, model_type = recognise(self.checkpoint), self.checkpoint.config.get("model_type")
         if not (found or model_type):
             return None
-        config, counts = self.checkpoint.config, self.parameter_sizes()
+        config, counts = self.checkpoint.config, parameter_sizes or self.parameter_sizes()
         sizes = {key: dimension(language_config(config), key) for key in _SHOWN_SIZES} | dimensions(self.checkpoint)
         known = {key: sizes[key] for key in _SHOWN_SIZES if type(sizes[key]) is int}
         return {
@@ -121,6 +128,10 @@ class Inspection(NamedTuple):
         return {**entry, "stats": summary(self.statistics[name])} if name in self.statistics else entry
 
 
+def _sizes(tensors: Iterable[Tensor]) -> Iterator[int]:
+    return map(math.prod, map(attrgetter("shape"), tensors))
+
+
 def _class_of(model: Checkpoint) -> str | None:
     named = (
         model.config.get("architectures") or model.config.get("_class_name") or (adapter_of(model) or {}).get("kind")
@@ -151,16 +162,21 @@ def describe_optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 def fold_names(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
     """Tensors that differ only in the numbers in their names, as one row: `layers.{0..31}.norm`, count, example."""
-    alike: dict[tuple[Any, ...], list[list[str]]] = defaultdict(list)
-    for name, tensor in tensors.items():
-        parts = _NUMBER.split(name)
-        alike[tensor.dtype, tensor.shape, *parts[::2]].append(parts)
-    rows = []
-    for names in alike.values():
-        columns = [sorted(set(column), key=natural_order) for column in zip(*names, strict=True)]
-        pattern = "".join(_numbers(column) for column in columns)
-        rows.append((natural_order("".join(column[0] for column in columns)), pattern, len(names), "".join(names[0])))
-    return [(pattern, count, tensors[name]) for _, pattern, count, name in sorted(rows)]
+    alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
+    for names in by_template(tensors).values():
+        forms, words = list(map(_form, map(tensors.__getitem__, names))), _NUMBER.split(names[0])[::2]
+        for form, run in groupby(zip(forms, names, strict=True), itemgetter(0)):
+            alike[form, *words] += map(itemgetter(1), run)
+    return [row[1:] for row in sorted(_row(words, names, tensors) for (_, *words), names in alike.items())]
+
+
+def _row(words: Sequence[str], names: Sequence[str], tensors: Mapping[str, Tensor]) -> tuple[Any, str, int, Tensor]:
+    """`words` are the text around the numbers. The row starts with a key to sort by."""
+    numbers, count = _NUMBER.findall("\0".join(names)), len(words) - 1
+    columns = [sorted(set(numbers[place::count]), key=natural_order) for place in range(count)]
+    least = "".join(word + column[0] for word, column in zip(words, [*columns, [""]], strict=True))
+    pattern = "".join(word + _numbers(column) for word, column in zip(words, [*columns, [""]], strict=True))
+    return (natural_order(least), pattern, names[0]), pattern, len(names), tensors[names[0]]
 
 
 def _numbers(numbers: list[str]) -> str:
@@ -188,14 +204,8 @@ def inspect(
     opened = open_sound(path, source_format, config, assume, options, metadata_only=not stats)
     checkpoint = real_values(opened.checkpoint) if stats else opened.checkpoint
 
-    def matches(*names: str) -> bool:
-        return match is None or any(name == match or fnmatchcase(name, match) for name in names)
-
-    weights = {name: tensor for name, tensor in checkpoint.weights.items() if matches(name, f"model/{name}")}
-    weights |= {name: tensor for name, tensor in checkpoint.part_weights().items() if matches(name, f"part/{name}")}
-    state = {
-        key: t for key, t in checkpoint.tensors().items() if not key.startswith(("model/", "part/")) and matches(key)
-    }
+    weights = _matching(checkpoint.weights, match, "model/") | _matching(checkpoint.part_weights(), match, "part/")
+    state = _matching(replace(checkpoint, weights={}, parts={}).tensors(), match)
     statistics = {}
     if stats:
         from ..engine.jobs import Job
@@ -215,6 +225,13 @@ def inspect(
         opened.remarks(),
         method_of(opened.checkpoint.config),
     )
+
+
+def _matching(tensors: dict[str, Tensor], match: str | None, prefix: str = "") -> dict[str, Tensor]:
+    """Those whose name matches, with or without the prefix of its flat key."""
+    if match is None:
+        return tensors
+    return {n: t for n, t in tensors.items() if any(key == match or fnmatchcase(key, match) for key in (n, prefix + n))}
 
 
 def _size_on_disk(opened: Opened) -> int:

@@ -33,11 +33,10 @@ _ADAPTER_WORDS = {
 
 
 def overview(result: Inspection) -> list[tuple[str, str]]:
-    checkpoint, model = result.checkpoint, result.architecture()
-    model = model or {
+    checkpoint, elements, counts = result.checkpoint, result.dtypes(), result.parameter_sizes()
+    model = result.architecture(counts) or {
         "name": checkpoint.config.get("_class_name", "unknown" if checkpoint.weights or not checkpoint.parts else "")
     }
-    elements, counts = result.dtypes(), result.parameter_sizes()
     shares = [f"{name} {count / max(sum(elements.values()), 1):.0%}" for name, count in elements.items()]
     buffers = len(checkpoint.weights) + len(checkpoint.part_weights()) - len(counts)
     besides = f", besides {pluralize(buffers, 'buffer')}" if buffers else ""

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .entry import template_of
+from .entry import examples_of
 from .model_class import ModelClass as ModelClass
 from .store import ANY_TYPE, SHIPPED, ModelType, Record, Release, Store
 
@@ -132,7 +132,7 @@ def class_with_names(models: Sequence[ModelClass], names: Iterable[str]) -> Mode
     """The first of those that know the most of these names, saved or live."""
     if len(models) < 2:
         return next(iter(models), None)
-    examples = {template_of(name): name for name in names}.values()
+    examples = examples_of(names).values()
     return max(
         models, key=lambda model: sum(model.tensor(n) is not None or bool(model.loaded_from(n)) for n in examples)
     )

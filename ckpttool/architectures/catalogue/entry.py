@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypedDict
 
-NUMBER = re.compile(r"[0-9](?:(?<![^.].)|(?<=\.expert_.))[0-9]{0,8}(?![^.])")
+NUMBER = re.compile(r"[0-9](?:(?<![^.\0].)|(?<=\.expert_.))[0-9]{0,8}(?![^.\0])")
 """A place in a list of modules, within a tensor's name. Starting with the digit makes the search much faster."""
 
 Condition = tuple[str, bool]
@@ -76,6 +77,28 @@ class Entry(TypedDict):
 @lru_cache(maxsize=1 << 18)
 def template_of(name: str) -> str:
     return sys.intern(NUMBER.sub("#", name))
+
+
+def by_template(names: Iterable[str]) -> Mapping[str, Sequence[str]]:
+    """The names that differ only in their numbers, in order. A large model has few such kinds."""
+    return _by_template(tuple(names))
+
+
+@lru_cache(maxsize=4)
+def _by_template(names: tuple[str, ...]) -> dict[str, list[str]]:
+    # One search of all the names takes half as long as a search of each.
+    templates = NUMBER.sub("#", "\0".join(names)).split("\0")
+    groups = defaultdict(list)
+    for template, name in zip(
+        templates if len(templates) == len(names) else map(template_of, names), names, strict=True
+    ):
+        groups[template].append(name)
+    return dict(groups)
+
+
+def examples_of(names: Iterable[str]) -> dict[str, str]:
+    """The last name of each template."""
+    return {template: alike[-1] for template, alike in by_template(names).items()}
 
 
 def nodes_of(node: Node, path: str = "") -> Iterator[tuple[str, Node]]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from .entry import NUMBER, Condition, Entry, Node, SavedAs, Tie, nodes_of, template_of
+from .entry import NUMBER, Condition, Entry, Node, SavedAs, Tie, examples_of, nodes_of, template_of
 from .store import Release
 
 UNKNOWN = object()
@@ -58,6 +58,10 @@ class ModelClass:
         """The tensor that has this name in memory."""
         node = self.nodes.get(template_of(name))
         return None if node is None or "children" in node else node
+
+    def has_tensors(self, names: Iterable[str]) -> bool:
+        """Whether each of these is a tensor's name in memory."""
+        return None not in map(self.tensor, examples_of(names).values())
 
     def ties(self) -> list[Tie]:
         """Those that the config does not rule out. Of the switches that it may lack, only the embedding's is on."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import cache
+from itertools import filterfalse
 from pathlib import PurePath
 from weakref import WeakKeyDictionary
 
-from ...architectures.catalogue.entry import template_of
+from ...architectures.catalogue.entry import by_template
 from ...architectures.families import HF, find_family
 from ...architectures.loading import Fit, best_fit, may_be_empty
 from ...architectures.recognition import Architecture, candidates, contradictions, recognise
@@ -96,7 +96,7 @@ def _placeholders(checkpoint: Checkpoint) -> Iterator[Finding]:
     empty = {
         name: tensor.shape
         for name, tensor in checkpoint.weights.items()
-        if not tensor.numel and tensor.dtype.is_float and (name.endswith(("weight", "bias")) or ".lora_" in name)
+        if 0 in tensor.shape and tensor.dtype.is_float and (name.endswith(("weight", "bias")) or ".lora_" in name)
     }
     for name, shape in empty.items():
         if len(empty) > 1 or not may_be_empty(checkpoint.config, name, shape):
@@ -126,10 +126,10 @@ def _against_family(checkpoint: Checkpoint) -> Iterator[Finding]:
         return
     stem, names = architecture.roles["mlp_output"].name.partition("{layer}")[0], checkpoint.with_aliases()
     layers: dict[int, list[str]] = defaultdict(list)
-    is_derived = cache(architecture.family.is_derived)
-    for match in map(re.compile(re.escape(stem) + r"([0-9]{1,9})(\..+)").fullmatch, names):
-        if match and not is_derived(template_of(match[0])):
-            layers[int(match[1])].append(match[2])
+    derived = {n for kind, alike in by_template(names).items() if architecture.family.is_derived(kind) for n in alike}
+    in_layer = re.compile(re.escape(stem) + r"([0-9]{1,9})(\..+)").fullmatch
+    for match in filter(None, map(in_layer, filterfalse(derived.__contains__, names))):
+        layers[int(match[1])].append(match[2])
     if not layers:
         return
     if absent := max(layers) + 1 - len(layers):

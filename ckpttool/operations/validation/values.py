@@ -60,10 +60,8 @@ class ValueScan:
         self._settings = {optimizer: optimizer.settings_of() for optimizer in checkpoint.optimizers}
         self._counters: list[_Member] = []
         sets: dict[tuple[str, Shape], list[_Member]] = defaultdict(list)
-        for name, member in _members(checkpoint):
+        for name, member in _members(checkpoint, sound):
             tensor = member.tensor
-            if name in sound and tensor is checkpoint.weights[name]:
-                continue
             if member.slot == "step" and tensor.numel == 1 and tensor.dtype.kind in ("float", "int", "uint"):
                 self._counters.append(member)
             elif tensor.numel and tensor.dtype.kind in ("float", "complex"):
@@ -175,9 +173,10 @@ class ValueScan:
             yield behind[0][0].finding(rules.STEP_DOUBTFUL, message)
 
 
-def _members(checkpoint: Checkpoint) -> Iterator[tuple[str, _Member]]:
+def _members(checkpoint: Checkpoint, sound: Collection[str]) -> Iterator[tuple[str, _Member]]:
     for name, tensor in checkpoint.weights.items():
-        yield name, _Member(f"model/{name}", tensor)
+        if name not in sound:
+            yield name, _Member(f"model/{name}", tensor)
     for key, optimizer, name, slot in checkpoint.slots():
         yield name, _Member(key, optimizer.state[name][slot], optimizer, slot)
     for key, tensor in checkpoint.nested_state().items():
