@@ -74,7 +74,7 @@ from .tensors.build import (
 from .tensors.computed import Box, Kernel, computed, floats
 from .tensors.dtypes import DType
 from .tensors.elementwise import Operation, cast, map_elements, weighted_sum
-from .tensors.inert import Global, Instance, Ordered, Ref, Size, map_tree, walk
+from .tensors.inert import Global, Instance, Ordered, Ref, Size, map_tree, nodes_in, walk
 from .tensors.interleave import interleave
 from .tensors.shapes import round_up, row_major
 from .tensors.sharding import Split, even_sizes, require_ranks, stage_layers

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..tensors.dtypes import DType
+from ..tensors.shapes import contiguous_size
 from ..tensors.tensor import Tensor, View
 
 _SMALL, _LONGEST_RUN = 1 << 18, 1 << 22
@@ -18,24 +18,22 @@ class Run(NamedTuple):
     """For each place in the rows `start` to `stop`, their tensors as one flat one."""
 
 
+def _small_size(item: object) -> int:
+    """0 unless it is a small, plain range of bytes."""
+    if type(item) is not View or item.big_endian:
+        return 0
+    size = contiguous_size(item.shape, item.strides, item.dtype.itemsize)
+    return size if size <= _SMALL else 0
+
+
 def runs(rows: Iterable[Sequence[object]]) -> Iterator[Run]:
     """The stretches of two or more rows in which each tensor goes on where that of the row before ends."""
-    sizes: dict[tuple[DType, tuple[int, ...], tuple[int, ...]], int] = {}
-
-    def size_of(item: object) -> int:
-        """0 unless it is a small, plain range of bytes."""
-        if type(item) is not View or item.big_endian:
-            return 0
-        if (size := sizes.get(key := (item.dtype, item.shape, item.strides))) is None:
-            size = sizes[key] = item.nbytes if item.nbytes <= _SMALL and item.is_contiguous else 0
-        return size
-
     start, first, ends = 0, list[View](), list[int]()
     for number, row in enumerate([*rows, ()]):
         goes_on = bool(first) and len(row) == len(first) and ends[0] - first[0].offset < _LONGEST_RUN
         later: list[int] = []
         for place, view in enumerate(row):
-            if not (size := size_of(view)):
+            if not (size := _small_size(view)):
                 goes_on, later = False, []
                 break
             assert isinstance(view, View)

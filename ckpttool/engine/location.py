@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
 from typing import Any
 
 from .. import faults, limits
@@ -17,6 +18,7 @@ from .storage import LocalStorage, Status, Storage
 
 _IGNORED_NAMES = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
+_translate, _compile = lru_cache(translate), lru_cache(re.compile)
 STAGING_SUFFIX = ".ckpttool-partial"
 SEAL_PATTERN = "ckpttool.*sha256"
 
@@ -52,6 +54,8 @@ class Location:
 
     def __truediv__(self, relative: str) -> Location:
         """A path below this one. The name may come from a checkpoint: one that leads outside is refused."""
+        if known := self._children.get(relative):
+            return known
         location = self
         for name in safe_parts(relative, self):
             if name not in location._children:
@@ -97,11 +101,11 @@ class Location:
 
     def glob(self, pattern: str) -> list[Location]:
         """The entries of this folder whose names match."""
-        return [self / name for name in self.names() if fnmatchcase(name, pattern)]
+        return [child for _, child in self.matches(_translate(pattern))]
 
     def matches(self, regex: str) -> list[tuple[re.Match[str], Location]]:
         """The entries of this folder whose whole names match, each with its match."""
-        return [(match, self / name) for name in self.names() if (match := re.fullmatch(regex, name))]
+        return [(match, self / match[0]) for match in map(_compile(regex).fullmatch, self.names()) if match]
 
     def files(self, depth: int = 8) -> Iterator[Location]:
         """This file, or every file below this folder."""

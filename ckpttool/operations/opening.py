@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from .. import faults, registry
 from ..architectures.side_files import restore_generation_config
 from ..checkpoint.checkpoint import Checkpoint
+from ..collector import paused_collector
 from ..engine.location import STAGING_SUFFIX, Location, PathLike, locate
 from ..errors import CkptError, DamagedError, MissingFactError, UnknownFormatError, UnsupportedError, UsageError
 from ..format import Format, Match, ReadRequest, Save
@@ -127,7 +128,7 @@ def _read(path: Location, adapter: Format | None, request: ReadRequest) -> Opene
         raise _unrecognised(path)
     if not adapter.can_read:
         raise UnsupportedError(f"{adapter.name} can only be written", file=path)
-    with faults.attribute_errors(path):
+    with faults.attribute_errors(path), paused_collector():
         try:
             checkpoint = adapter.read(path, request)
         except DamagedError as error:

@@ -45,7 +45,7 @@ class Ordered(dict[Any, Any]):
 class Instance:
     """An object made by calling `maker` ("call") or allocating it ("new"), or kept outside a pickle ("external")."""
 
-    __slots__ = ("args", "entries", "how", "items", "maker", "state")
+    __slots__ = ("_contents", "args", "how", "maker", "state")
 
     def __init__(
         self,
@@ -55,8 +55,28 @@ class Instance:
         how: Literal["call", "new", "external"] = "call",
     ) -> None:
         self.maker, self.args, self.state, self.how = maker, args, state, how
-        self.items: list[Any] = []
-        self.entries: dict[Any, Any] = {}
+        # An index has millions of objects, and hardly any has items or entries.
+        self._contents: tuple[list[Any], dict[Any, Any]] | None = None
+
+    @property
+    def items(self) -> list[Any]:
+        """What was appended to it."""
+        self._contents = self._contents or ([], {})
+        return self._contents[0]
+
+    @items.setter
+    def items(self, items: list[Any]) -> None:
+        self._contents = items, self.entries
+
+    @property
+    def entries(self) -> dict[Any, Any]:
+        """What was set in it by key."""
+        self._contents = self._contents or ([], {})
+        return self._contents[1]
+
+    @entries.setter
+    def entries(self, entries: dict[Any, Any]) -> None:
+        self._contents = self.items, entries
 
     @property
     def class_name(self) -> str:
@@ -67,13 +87,17 @@ class Instance:
         return f"{self.class_name}({', '.join(simple) if len(simple) == len(self.args) else '...'})"
 
 
+_SEQUENCES = (list, tuple, set, frozenset)
+_CONTAINERS = (dict, *_SEQUENCES, Instance)
+_FIELDS = ("maker", "args", "state", "items", "entries")
+
+
 def children(node: object) -> Iterator[tuple[Any, Any]]:
     if isinstance(node, dict):
-        yield from node.items()
-    elif isinstance(node, list | tuple | set | frozenset) and not isinstance(node, Global | Ref):
-        yield from enumerate(node)
-    elif isinstance(node, Instance):
-        yield from ((field, getattr(node, field)) for field in ("maker", "args", "state", "items", "entries"))
+        return iter(node.items())
+    if isinstance(node, _SEQUENCES) and not isinstance(node, (Global, Ref)):
+        return enumerate(node)
+    return iter([(field, getattr(node, field)) for field in _FIELDS] if isinstance(node, Instance) else ())
 
 
 def walk(tree: object) -> Iterator[tuple[Path, Any]]:
@@ -81,12 +105,25 @@ def walk(tree: object) -> Iterator[tuple[Path, Any]]:
     entered: set[int] = set()
     pending: list[tuple[Path, Any]] = [((), tree)]
     while pending:
-        path, node = pending.pop()
-        yield path, node
-        if id(node) not in entered and (below := [((*path, key), child) for key, child in children(node)]):
+        path, node = item = pending.pop()
+        yield item
+        is_new = isinstance(node, _CONTAINERS) and id(node) not in entered
+        if is_new and (below := [((*path, key), child) for key, child in children(node)]):
             limits.check(len(path), limits.NESTING, "the depth of nesting")
             entered.add(id(node))
             pending += reversed(below)
+
+
+def nodes_in(tree: object, kind: type) -> Iterator[Any]:
+    """The values of one type that `walk` meets, in another order. Without their paths it is many times faster."""
+    entered: set[int] = set()
+    level, depth = [tree], 0
+    while level:
+        yield from (node for node in level if isinstance(node, kind))
+        inner = {id(node): node for node in level if isinstance(node, _CONTAINERS) and id(node) not in entered}
+        entered.update(inner)
+        level = [child for node in inner.values() for _, child in children(node)]
+        depth = limits.check(depth, limits.NESTING, "the depth of nesting") + 1 if level else 0
 
 
 def map_tree(tree: Any, replace: Callable[[Any], Any]) -> Any:

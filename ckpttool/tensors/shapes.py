@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import pairwise
 
 Shape = tuple[int, ...]
@@ -52,3 +53,14 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
             result[axis] = stride
             stride *= new_shape[axis]
     return tuple(result)
+
+
+@lru_cache(maxsize=1 << 10)
+def contiguous_size(shape: Shape, strides: Shape, itemsize: int) -> int:
+    """The bytes of a view whose elements lie in row-major order with no gaps, and 0 for any other."""
+    size = itemsize
+    for length, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if length != 1 and stride != size:
+            return 0
+        size *= length
+    return size

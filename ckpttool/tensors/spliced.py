@@ -5,8 +5,8 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby, islice
-from operator import attrgetter
+from itertools import accumulate, compress, count, groupby, islice, pairwise, starmap
+from operator import add, attrgetter, itemgetter, lt, sub
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 SHORT_BYTES = 32 << 10
 """Reading this much costs about what planning a read does. Longer ranges are better left as views."""
 _MOST_RANGES = 128
-_size = attrgetter("size")
+_size, _length = attrgetter("size"), attrgetter("length")
 Other = TypeVar("Other")
 
 
@@ -59,15 +59,14 @@ class Spliced(Tensor):
         self.dtype, self.shape = dtype, (size // dtype.itemsize,)
         self._hulls: list[View] | None = None
 
-    def _ranges(self) -> Iterator[tuple[Source, int, int]]:
+    def _ranges(self) -> list[tuple[Source, int, int]]:
         """Those at the two ends may be used in part, or only for what surrounds them."""
-        position, size = -self.skip, self.nbytes
-        for source, start, wrapping in zip(self.sources, self.starts, self.wrappings, strict=True):
-            first, length = position + len(wrapping.before), wrapping.length
-            position += wrapping.size
-            low, high = 0 if first > 0 else -first, length if position <= size else min(length, size - first)
-            if low < high:
-                yield source, start + low, start + high
+        starts, stops = list(self.starts), list(map(add, self.starts, map(_length, self.wrappings)))
+        places, size = list(accumulate(map(_size, self.wrappings), initial=-self.skip)), self.nbytes
+        for number in {*range(bisect_left(places, 0)), *range(bisect_right(places, size) - 1, len(starts))}:
+            origin = starts[number] - places[number] - len(self.wrappings[number].before)
+            starts[number], stops[number] = max(starts[number], origin), min(stops[number], origin + size)
+        return list(compress(zip(self.sources, starts, stops, strict=True), map(lt, starts, stops)))
 
     def operands(self) -> Sequence[View]:
         """The stretches that hold the ranges, with the short gaps between them."""
@@ -76,7 +75,7 @@ class Spliced(Tensor):
         return self._hulls
 
     def views(self, detail: Detail = "exact") -> Iterator[View]:
-        return (_view(*item) for item in self._ranges()) if detail == "exact" else iter(self.operands())
+        return starmap(_view, self._ranges()) if detail == "exact" else iter(self.operands())
 
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         import numpy as np
@@ -134,17 +133,13 @@ def _view(source: Source, start: int, stop: int) -> View:
 
 def _hulls(ranges: Iterable[tuple[Source, int, int]]) -> Iterator[View]:
     by_source: dict[int, list[tuple[Source, int, int]]] = {}
-    for item in ranges:
-        by_source.setdefault(id(item[0]), []).append(item)
+    for source, run in groupby(ranges, itemgetter(0)):
+        by_source.setdefault(id(source), []).extend(run)
     for own in by_source.values():
-        own.sort()
-        source, low, high = own[0]
-        for _, start, stop in own:
-            if start - high > SHORT_BYTES:
-                yield _view(source, low, high)
-                low = start
-            high = stop if stop > high else high
-        yield _view(source, low, high)
+        starts, stops = sorted(map(itemgetter(1), own)), sorted(map(itemgetter(2), own))
+        is_apart = map(SHORT_BYTES.__lt__, map(sub, starts[1:], stops))
+        for first, end in pairwise([0, *compress(count(1), is_apart), len(own)]):
+            yield _view(own[0][0], starts[first], stops[end - 1])
 
 
 def splice(items: Iterable[Excerpt | Other], dtype: DType = UINT8) -> Iterator[Tensor | Other]:

@@ -6,7 +6,7 @@ The subclasses create one another, which is why they share a module.
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -15,7 +15,7 @@ from operator import mul
 from typing import TYPE_CHECKING, Any, Literal
 
 from .dtypes import DType
-from .shapes import Shape, axis_groups, reshaped_strides, with_axis
+from .shapes import Shape, axis_groups, contiguous_size, reshaped_strides, with_axis
 from .source import MemorySource, Reader, Source, Span
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ Detail = Literal["exact", "read", "planned"]
 """How closely views follow a tensor. To be fewer, those that are read may span gaps, and those planned many files."""
 
 
-class Tensor(ABC):
+# Not an ABC, which would make the millions of `isinstance` tests three times slower.
+class Tensor:
     """Immutable and picklable. Nothing is read until `numpy`, `torch` or `tobytes` is called, or the engine runs."""
 
     __slots__ = ("dtype", "shape")
@@ -211,20 +212,13 @@ class View(Tensor):
 
     @property
     def is_contiguous(self) -> bool:
-        expected = self.dtype.itemsize
-        for length, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
-            if length != 1 and stride != expected:
-                return False
-            expected *= length
-        return True
+        return 0 in self.shape or contiguous_size(self.shape, self.strides, self.dtype.itemsize) > 0
 
     def spans(self) -> list[Span] | None:
-        if self.strides == (size := self.dtype.itemsize,) and self.shape[0] and not self.big_endian:
-            return [Span(self.source, self.offset, self.offset + self.shape[0] * size)]
-        if 0 in self.shape:
-            return []
-        plain = self.is_contiguous and not self.big_endian
-        return [Span(self.source, self.offset, self.offset + self.nbytes)] if plain else None
+        size = contiguous_size(self.shape, self.strides, self.dtype.itemsize)
+        if size and not self.big_endian:
+            return [Span(self.source, self.offset, self.offset + size)]
+        return [] if 0 in self.shape else None
 
     def views(self, detail: Detail = "exact") -> Iterator[View]:
         if 0 not in self.shape:

@@ -7,11 +7,9 @@ files = write_folder(entries, request, paths=paths, folder="pytorch_model_fsdp_0
 
 from __future__ import annotations
 
-import gc
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -122,19 +120,6 @@ def comparable(value: Any) -> Any:
     return tree_json.encode(value, lambda tensor: tensor.tobytes().hex())
 
 
-@contextmanager
-def _pause_gc() -> Iterator[None]:
-    """Pause the cycle collector, which would repeatedly scan the millions of small objects of an index."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_pause_gc()
 def read_folder(folder: Location, metadata_only: bool = False) -> Contents:
     """Everything in a folder. A missing file, a gap or an overlap is an error."""
     contents, entries = Contents(), dict[str, Entry]()
@@ -256,7 +241,6 @@ class _DataFile:
         return self._segments
 
 
-@_pause_gc()
 def write_folder(
     entries: Mapping[str, Any],
     request: WriteRequest,
@@ -298,15 +282,16 @@ def write_folder(
         own = [s if isinstance(s, bytes) else Crc32Of(tensor) if isinstance(s, Crc32Of) else tensor for s in segments]
         return file.add(own, length, tuple(offsets), tensor.shape)
 
-    index = {}
-    for key, entry in entries.items():
+    def stored(entry: Any) -> Entry:
         if isinstance(entry, Sharded):
-            index[key] = Entry(entry.dtype, tuple(entry.shape), [chunk(*piece) for piece in entry.pieces])
-        elif isinstance(entry, Tensor):
-            index[key] = Entry(entry.dtype, entry.shape, [chunk(0, [0] * entry.ndim, entry)])
-        else:
-            segments = save(entry, request)
-            index[key] = Entry(None, (), [files[0].add(segments, size_of(segments))])
+            return Entry(entry.dtype, tuple(entry.shape), [chunk(*piece) for piece in entry.pieces])
+        if isinstance(entry, Tensor):
+            return Entry(entry.dtype, entry.shape, [chunk(0, [0] * entry.ndim, entry)])
+        segments = save(entry, request)
+        return Entry(None, (), [files[0].add(segments, size_of(segments))])
+
+    # The files fill as the index is written, so that its millions of blobs are never all in memory.
+    index = index_bytes(((key, stored(entry)) for key, entry in entries.items()), paths, attributes or {})
     prefix = f"{folder.rstrip('/')}/" if folder else ""
     data = [OutputFile(prefix + files[rank].name, files[rank].segments()) for rank in sorted(files)]
-    return [*data, OutputFile(prefix + METADATA, [index_bytes(index, paths, attributes or {})])]
+    return [*data, OutputFile(prefix + METADATA, [index])]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
@@ -28,8 +28,7 @@ from ..codecs.pickles.writer import Filled, Streamed, dumps
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]
 _MODULE = "torch.distributed.checkpoint.metadata"
-_PLACE_KEYS = ("relative_path", "offset", "length")
-_PLACE_TYPES = (str, str, int, int)
+_ONLY_INT = frozenset([int])
 _FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
 _STRIDED = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
 _CONTIGUOUS = Instance(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
@@ -91,7 +90,7 @@ def _path(keys: Any, file: Location) -> Path:
 
 def _counts(numbers: Any, key: str, file: Location) -> Shape:
     """Chunks repeat a few offsets and sizes, so each is checked and held once."""
-    is_plain = isinstance(numbers, tuple) and set(map(type, numbers)) <= {int}
+    is_plain = isinstance(numbers, tuple) and _ONLY_INT.issuperset(map(type, numbers))
     return _check_shape_cached(numbers) if is_plain else check_shape(numbers, key, file)
 
 
@@ -118,7 +117,8 @@ def _places(storage: Mapping[Instance, Instance], file: Location) -> dict[tuple[
                 tensor=key,
                 remedy="Save it again without `_extensions`.",
             )
-        if tuple(map(type, (key, *map(place.get, _PLACE_KEYS)))) != _PLACE_TYPES:
+        name, start, length = place.get("relative_path"), place.get("offset"), place.get("length")
+        if not (type(key) is type(name) is str and type(start) is type(length) is int):
             raise faults.MALFORMED.error("its place is not a file name, an offset and a length", file=file, tensor=key)
         offsets = index.state.get("offset")
         places[key, None if offsets is None else _counts(offsets, key, file)] = place
@@ -150,49 +150,52 @@ def _new(name: str, state: Any = None, module: str = _MODULE) -> Instance:
     return Instance(Global(module, name), state=state, how="new")
 
 
+def _description(dtype: DType | None, shape: Shape, boxes: Sequence[tuple[Shape | None, Shape]]) -> Instance:
+    if dtype is None:
+        return _new("BytesStorageMetadata")
+    properties = _new("TensorProperties", (Global("torch", dtype.name), _STRIDED, False, _CONTIGUOUS, False))
+    chunks = Streamed(list, (Filled(_chunk, (Size(offsets or ()), Size(sizes))) for offsets, sizes in boxes))
+    return _new("TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": chunks})
+
+
 def _chunk(offsets: Size, sizes: Size) -> Instance:
     return _new("ChunkStorageMetadata", {"offsets": offsets, "sizes": sizes})
 
 
-def _tensor(dtype: Global, size: Size, chunks: Streamed) -> Instance:
-    properties = _new("TensorProperties", (dtype, _STRIDED, False, _CONTIGUOUS, False))
-    return _new("TensorStorageMetadata", {"properties": properties, "size": size, "chunks": chunks})
+def _index(offsets: Shape | None, key: str) -> Instance:
+    return _new("MetadataIndex", {"fqn": key} if offsets is None else {"fqn": key, "offset": Size(offsets)})
 
 
-def _value_index(key: str) -> Instance:
-    return _new("MetadataIndex", {"fqn": key})
-
-
-def _chunk_index(key: str, offsets: Size) -> Instance:
-    return _new("MetadataIndex", {"fqn": key, "offset": offsets})
-
-
-def _place(*values: Any) -> Instance:
-    return _new("_StorageInfo", dict(zip(_PLACE_KEYS, values, strict=True)), "torch.distributed.checkpoint.filesystem")
+def _place(file: str, length: int, start: int) -> Instance:
+    fields = {"relative_path": file, "offset": start, "length": length}
+    return _new("_StorageInfo", fields, "torch.distributed.checkpoint.filesystem")
 
 
 def index_bytes(
-    entries: Mapping[str, Entry], paths: Mapping[str, Sequence[Any]] | None, attributes: Mapping[str, Any]
+    entries: Iterable[tuple[str, Entry]], paths: Mapping[str, Sequence[Any]] | None, attributes: Mapping[str, Any]
 ) -> bytes:
-    size = lru_cache(maxsize=None)(Size)
+    """`entries` are taken one at a time. Tensors repeat a few shapes and cuts, so each of those is pickled once."""
+    form = cache(partial)
+    descriptions: dict[str, Callable[[], Instance]] = {}
+
+    def stored() -> Iterator[Filled]:
+        for key, (dtype, shape, blobs) in entries:
+            descriptions[key] = form(_description, dtype, shape, tuple([blob[3:] for blob in blobs]))
+            for file, start, length, offsets, _ in blobs:
+                yield Filled(form(_index, offsets), (key,))
+                yield Filled(form(_place, file, length), (start,))
 
     def described() -> Iterator[Any]:
-        for key, (dtype, shape, blobs) in entries.items():
+        for key, description in descriptions.items():
             yield key
-            if dtype is None:
-                yield _new("BytesStorageMetadata")
-            else:
-                chunks = Streamed(list, (Filled(_chunk, (size(b.offsets or ()), size(b.sizes))) for b in blobs))
-                yield Filled(_tensor, (Global("torch", dtype.name), size(shape), chunks))
-
-    def stored() -> Iterator[Any]:
-        for key, entry in entries.items():
-            for blob in entry.blobs:
-                offsets = blob.offsets
-                yield Filled(_value_index, (key,)) if offsets is None else Filled(_chunk_index, (key, size(offsets)))
-                yield Filled(_place, blob[:3])
+            yield Filled(description, ())
 
     planned = (item for key, path in (paths or {}).items() for item in (key, Streamed(tuple, path)))
-    parts = Streamed(dict, described()), None if paths is None else Streamed(dict, planned), Streamed(dict, stored())
-    fields = dict(zip(_FIELDS, (*parts, None, "1.0.0"), strict=True))
+    fields = {
+        "storage_data": Streamed(dict, stored()),
+        "state_dict_metadata": Streamed(dict, described()),
+        "planner_data": None if paths is None else Streamed(dict, planned),
+        "storage_meta": None,
+        "version": "1.0.0",
+    }
     return dumps(_new("Metadata", {**fields, **attributes}))

@@ -22,7 +22,7 @@ class Obstacle(NamedTuple):
 
 def stuck_state(keys: Collection[str], dp: int) -> Obstacle | None:
     """Each rank asks `dcp.load` for its own entry, as torchtitan's data loaders do."""
-    found = [match for key in keys if (match := _OF_A_RANK.match(key))]
+    found = [match for key in keys if "rank" in key and (match := _OF_A_RANK.match(key))]
     if not found or {int(match[2]) for match in found} == set(range(dp)):
         return None
     owners = ",".join(dict.fromkeys(match[0].partition(".")[0] for match in found))
@@ -35,7 +35,8 @@ def stuck_state(keys: Collection[str], dp: int) -> Obstacle | None:
 
 def shared_loader(keys: Collection[str]) -> Obstacle | None:
     """torchdata's state under one key for all ranks, of which DCP keeps one rank's."""
-    found = {match[1]: None for key in keys if (match := _TORCHDATA.match(key)) and not _OF_A_RANK.match(key)}
+    likely = (key for key in keys if "_num_yielded" in key or "_snapshot" in key)
+    found = {match[1]: None for key in likely if (match := _TORCHDATA.match(key)) and not _OF_A_RANK.match(key)}
     if not found:
         return None
     return Obstacle(

@@ -129,33 +129,35 @@ def checkpoint_files(checkpoint: Checkpoint, request: WriteRequest) -> list[Outp
         return unwrap_parameter(node)
 
     entries, paths = flatten(map_tree(tree, to_entry), with_empty=True)
-    entries = {
-        key: chunker.cut(value, weight_names.get(id(value))) if isinstance(value, Tensor) else value
-        for key, value in entries.items()
-    }
-    paths = _apply_nesting(paths, request.options.get("nest", ()))
-    keys = {old: ".".join(map(str, path)) for old, path in paths.items()}
-    if len(set(keys.values())) != len(keys):
-        raise UsageError("--nest would store two entries under one key")
+    for key, value in entries.items():
+        if isinstance(value, Tensor):
+            entries[key] = chunker.cut(value, weight_names.get(id(value)))
     _require_every_rank(entries, checkpoint.layout.dp, request)
+    rng = paths["rng"] if isinstance(entries.get("rng"), tuple) and checkpoint.trainer.rng else None
+    if moves := request.options.get("nest"):
+        moved = _apply_nesting(paths, moves)
+        rng, paths = rng and moved["rng"], {_key_of(path): path for path in moved.values()}
+        if len(paths) != len(moved):
+            raise UsageError("--nest would store two entries under one key")
+        entries = dict(zip(paths, entries.values(), strict=True))
     _report(checkpoint, native, request)
     # As entries, empty dicts would make `dcp.load` take the folder for one of PyTorch 2.3.
-    empty = {key for key, value in entries.items() if isinstance(value, Mapping)}
+    empty = [key for key, value in entries.items() if isinstance(value, Mapping)]
+    for key in empty:
+        del entries[key]
     note = {
-        "empty": [path for key, path in paths.items() if key in empty],
+        "empty": [paths.pop(key) for key in empty],
         "about": (note_of(checkpoint) or b"").decode(),
         "ties": checkpoint.ties,
         "layout": {"dp": 1, "tp": 1, "pp": 1, **request.layout.known()},
         "trainer": {name: value for name, value in checkpoint.trainer.known().items() if type(value) in (int, float)},
-        "rng": keys.get("rng") if isinstance(entries.get("rng"), tuple) and checkpoint.trainer.rng else None,
+        "rng": rng and _key_of(rng),
     }
-    return write_folder(
-        {keys[old]: value for old, value in entries.items() if old not in empty},
-        request,
-        paths={keys[old]: path for old, path in paths.items() if old not in empty},
-        ranks=chunker.mesh.size,
-        attributes={NOTE: json.dumps(note)},
-    )
+    return write_folder(entries, request, paths=paths, ranks=chunker.mesh.size, attributes={NOTE: json.dumps(note)})
+
+
+def _key_of(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
 def _weights_tree(checkpoint: Checkpoint, native: dict[str, Any] | None) -> dict[str, Any]:

@@ -138,10 +138,9 @@ class Rebuilder:
         if 0 in shape:
             return zeros(dtype, shape)
         flips = (bool(metadata.get("conj")), bool(metadata.get("neg"))) if metadata else (False, False)
-        geometry = _geometry(shape, steps, dtype.itemsize)
-        key = (storage, offset, geometry, dtype, flips)
-        if key not in self._views:
-            shape, _, strides, extent, nbytes = geometry
+        shape, steps, strides, extent, nbytes = _geometry(shape, steps, dtype.itemsize)
+        key = (storage, offset, shape, steps, dtype.name, flips)
+        if (view := self._views.get(key)) is None:
             if (needed := offset * dtype.itemsize + extent) > whole.nbytes:
                 message = (
                     f"a tensor of shape {list(shape)} needs {needed:,} bytes, but its storage has {whole.nbytes:,}"
@@ -150,8 +149,8 @@ class Rebuilder:
             if nbytes > extent:
                 limits.check_expansion(nbytes, extent, f"a tensor of shape {list(shape)}", whole.source)
             view = View(whole.source, whole.offset + offset * dtype.itemsize, dtype, shape, strides, whole.big_endian)
-            self._views[key] = map_elements(_FlipSigns(*flips), [view], dtype) if any(flips) else view
-        return self._views[key]
+            view = self._views[key] = map_elements(_FlipSigns(*flips), [view], dtype) if True in flips else view
+        return view
 
     def _view_v2(self, storage: Instance, offset: int, size: Any, stride: Any, *rest: Any) -> Tensor:
         return self.view(storage, offset, size, stride, None, *rest[2:3])

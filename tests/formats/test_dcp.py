@@ -177,7 +177,7 @@ def test_a_wrong_index_is_refused(tmp_path, blob, words):
     folder = write(tmp_path / "in", {"model": {"weight": MATRIX}})
     index = read_index(locate(folder / ".metadata"))
     index.entries["model.weight"].blobs[:] = [blob]
-    (folder / ".metadata").write_bytes(index_bytes(index.entries, index.paths, {}))
+    (folder / ".metadata").write_bytes(index_bytes(index.entries.items(), index.paths, {}))
     assert words in run("inspect", folder, status=2).err
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ def _users_store() -> Store | None:
 def forget() -> None:
     """Read the user's catalogue again at the next look-up."""
     _users_store.cache_clear()
+    _records_for.cache_clear()
 
 
 def look_up(model_type: object) -> ModelType:
@@ -100,15 +101,21 @@ def model_classes(config: Mapping[str, Any], *, any_class: bool = False) -> list
 
     A config that names no known class may be of any class of its type. Remote code is known only if the user added it.
     """
-    records = look_up(key_of(config)).records
-    named = [record for record in records if names_class(config, record.name)]
-    exact = [record for record in named if record.name in _architectures(config)]
-    records = records if any_class else exact or named or records
+    names = () if any_class else tuple(map(str, _architectures(config)))
+    records = _records_for(key_of(config), names, release_of(config))
+    return list(filter(None, (_with_parts(record, config) for record in records)))
+
+
+@lru_cache(maxsize=64)
+def _records_for(key: str, names: tuple[str, ...], saved_by: Release | None) -> list[Record]:
+    records = look_up(key).records
+    named = [record for record in records if names_class({"architectures": list(names)}, record.name)]
+    exact = [record for record in named if record.name in names]
+    records = exact or named or records
     releases = [release for record in records for release in record.releases]
     # What its release was like lies between the catalogued ones around it.
-    oldest = max((release for release in releases if release <= (release_of(config) or (0, 0))), default=(0, 0))
-    chosen = sorted((r for r in records if r.releases[-1] >= oldest), key=lambda r: r.releases[-1], reverse=True)
-    return list(filter(None, (_with_parts(record, config) for record in chosen)))
+    oldest = max((release for release in releases if release <= (saved_by or (0, 0))), default=(0, 0))
+    return sorted((r for r in records if r.releases[-1] >= oldest), key=lambda r: r.releases[-1], reverse=True)
 
 
 def classes_that_saved(config: Mapping[str, Any]) -> list[ModelClass]:

@@ -8,8 +8,8 @@ import re
 import struct
 from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 from collections.abc import Callable, Mapping
-from operator import itemgetter
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from ckpttool.adapter import DamagedError, Global, Instance, Ordered, Size, faults, limits
 
@@ -35,7 +35,9 @@ def _check_key(key: Any) -> Any:
 
 
 def _ordered_dict(items: Any = ()) -> Ordered:
-    return Ordered(items if isinstance(items, dict) else [(_check_key(key), value) for key, value in items])
+    return Ordered(
+        items if items == () or isinstance(items, dict) else [(_check_key(key), value) for key, value in items]
+    )
 
 
 def _from_text(text: str, encoding: str) -> bytes:
@@ -71,8 +73,7 @@ def _old_string(data: bytes) -> str | bytes:
         return data
 
 
-def _integer(data: bytes) -> int:
-    return int.from_bytes(data, "little", signed=True)
+_integer = partial(int.from_bytes, byteorder="little", signed=True)
 
 
 def _unquote(line: bytes) -> str | bytes:
@@ -115,12 +116,28 @@ _CONSTANTS: dict[int, Callable[[], Any]] = {
 _BINGET, _BINPUT, _MEMOIZE, _MARK, _STOP = pickle.BINGET + pickle.BINPUT + pickle.MEMOIZE + pickle.MARK + pickle.STOP
 _LONG_BINGET, _LONG_BINPUT = pickle.LONG_BINGET + pickle.LONG_BINPUT
 _BININT1, _TUPLE, _SETITEMS, _BUILD = pickle.BININT1 + pickle.TUPLE + pickle.SETITEMS + pickle.BUILD
-_CALLS = {pickle.REDUCE[0]: "call", pickle.NEWOBJ[0]: "new"}
+_BINPERSID = pickle.BINPERSID[0]
+_SHORT_TUPLES = {pickle.TUPLE1[0]: 1, pickle.TUPLE2[0]: 2, pickle.TUPLE3[0]: 3}
+_CALLS: dict[int, Any] = {pickle.REDUCE[0]: "call", pickle.NEWOBJ[0]: "new"}
+_unsigned = int.from_bytes
 _uint32 = struct.Struct("<I").unpack_from
 _FAR = 1 << 24
 _FETCH = re.compile(pickle.LONG_BINGET + rb"(?=(...)\x00)", re.DOTALL)
 """Whatever could be an opcode that fetches a place below `_FAR` from the memo."""
-_FORGOTTEN = object()
+_SEARCHED_AT_ONCE = 1 << 20
+_NEAR = frozenset(range(256))
+
+
+def _fetched_places(data: bytes) -> set[int]:
+    """Picklers put every object in the memo, and fetch few. Keeping the others would double the memory."""
+    places: set[bytes] = set()
+    for start in range(0, len(data), _SEARCHED_AT_ONCE):
+        places.update(_FETCH.findall(data, start, start + _SEARCHED_AT_ONCE + 4))
+    return {*_NEAR, *(int.from_bytes(place, "little") for place in places)}
+
+
+def _refuse_external(identity: object) -> NoReturn:
+    raise ValueError("it refers to data outside itself")
 
 
 class Unpickler:
@@ -131,15 +148,13 @@ class Unpickler:
     ) -> None:
         self.data, self.position = data, 0
         self.objects: list[Instance] = []
-        self._makers, self._external = {**(makers or {}), **_DATA}, external
+        self._makers, self._external = {**(makers or {}), **_DATA}, external or _refuse_external
         self._stack: list[Any] = []
         self._marks: list[int] = []
-        # Picklers number their objects in order, and a list of them takes a tenth of a dict's memory.
-        self._memo: list[Any] = []
-        self._memo_apart: dict[int, Any] = {}
-        # Picklers put every object in the memo, and fetch few. Keeping the others would double the memory.
-        places = set(map(itemgetter(1), _FETCH.finditer(data)))
-        self._fetched = {*range(256), *(int.from_bytes(place, "little") for place in places)}
+        self._memo: dict[int, Any] = {}
+        self._fetched = _fetched_places(data)
+        self._numbers_places = False
+        """Whether the pickle gives places in the memo, as protocols before 4 do."""
 
     def load(self) -> Any:
         """Read the next pickle. Raises `EndedEarlyError` if the data stops first."""
@@ -154,66 +169,76 @@ class Unpickler:
             raise faults.MALFORMED.error(message) from error
 
     def _run(self) -> Any:
-        data, stack, memo, position = self.data, self._stack, self._memo, self.position
-        apart = self._memo_apart
+        data, stack, marks, memo, fetched = self.data, self._stack, self._marks, self._memo, self._fetched
+        push, pop, position = stack.append, stack.pop, self.position
         memo.clear()
-        apart.clear()
-        push, pop, marks, remember, fetched = stack.append, stack.pop, self._marks, memo.append, self._fetched
+        self._numbers_places, memoized = False, 0
         # The commonest opcodes are inline: a checkpoint's index can have millions of them.
         try:
             while True:
                 code = data[position]
                 position += 1
                 if code == _BINGET:
-                    push(memo[index] if (index := data[position]) < len(memo) else apart[index])
+                    push(memo[data[position]])
                     position += 1
-                elif code == _MEMOIZE and not apart:
-                    remember(stack[-1] if (index := len(memo)) in fetched or index >= _FAR else _FORGOTTEN)
+                elif code == _MEMOIZE:
+                    if memoized in fetched or memoized >= _FAR:
+                        memo[memoized] = stack[-1]
+                    memoized += 1
                 elif code == _LONG_BINPUT:
-                    if (index := _uint32(data, position)[0]) == len(memo) and not apart:
-                        remember(stack[-1] if index in fetched or index >= _FAR else _FORGOTTEN)
-                    else:
-                        self._put(index)
+                    if (index := _uint32(data, position)[0]) in fetched or index >= _FAR:
+                        memo[index] = stack[-1]
+                    self._numbers_places = True
                     position += 4
                 elif code == _MARK:
                     marks.append(len(stack))
+                elif code == _LONG_BINGET:
+                    push(memo[_uint32(data, position)[0]])
+                    position += 4
                 elif code == _BININT1:
                     push(data[position])
                     position += 1
                 elif code == _TUPLE:
                     start = marks.pop()
                     stack[start:] = (tuple(stack[start:]),)
-                elif code == _LONG_BINGET:
-                    push(memo[index] if (index := _uint32(data, position)[0]) < len(memo) else apart[index])
-                    position += 4
+                elif code in _CALLS:
+                    args = pop()
+                    stack[-1] = self._make(stack[-1], args, _CALLS[code])
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code]())
                 elif code in _NUMBERS:
                     push(_NUMBERS[code].unpack_from(data, position)[0])
                     position += _NUMBERS[code].size
-                elif code in _CONSTANTS:
-                    push(_CONSTANTS[code]())
-                elif code in _CALLS:
-                    args = pop()
-                    self._object(pop(), args, _CALLS[code])
+                elif code in _SHORT_TUPLES:
+                    if (start := len(stack) - _SHORT_TUPLES[code]) < 0:
+                        raise IndexError("the stack is empty")
+                    stack[start:] = (tuple(stack[start:]),)
+                elif code in _SIZED:
+                    width, convert = _SIZED[code]
+                    start = position + width
+                    position = start + (data[position] if width == 1 else _unsigned(data[position:start], "little"))
+                    if position > len(data):
+                        raise EndedEarlyError
+                    push(convert(data[start:position]))
                 elif code == _SETITEMS:
-                    values = stack[(start := marks.pop()) :]
-                    del stack[start:]
-                    self._set_items(values)
+                    self._set_items(marks.pop())
                 elif code == _BUILD:
                     state = pop()
                     if not isinstance(stack[-1], _TAKES_STATE):
                         raise TypeError(f"a {type(stack[-1]).__name__} takes no state")
                     stack[-1].state = state
                 elif code == _BINPUT:
-                    self._put(data[position])
+                    memo[data[position]], self._numbers_places = stack[-1], True
                     position += 1
+                elif code == _BINPERSID:
+                    stack[-1] = self._external(stack[-1])
                 elif code == _STOP:
+                    if memoized and self._numbers_places:
+                        raise ValueError("it mixes numbered and unnumbered places in the memo")
                     return stack.pop()
                 else:
                     self.position = position
-                    if code in _SIZED:
-                        width, convert = _SIZED[code]
-                        push(convert(self._take(int.from_bytes(self._take(width), "little"))))
-                    elif code in _LINES:
+                    if code in _LINES:
                         push(_LINES[code](self._line()))
                     else:
                         _STEPS[code](self)
@@ -222,18 +247,13 @@ class Unpickler:
             self.position = position
 
     def _put(self, index: int) -> None:
-        if 0 <= index < len(self._memo):
-            self._memo[index] = self._stack[-1]
-        elif index == len(self._memo) and not self._memo_apart:
-            self._memo.append(self._stack[-1])
-        else:
-            self._memo_apart[index] = self._stack[-1]
+        self._memo[index], self._numbers_places = self._stack[-1], True
+        self._fetched.add(index)
 
     def _get(self, index: int) -> None:
-        value = self._memo[index] if 0 <= index < len(self._memo) else self._memo_apart[index]
-        if value is _FORGOTTEN:
+        if index not in self._fetched and index < _FAR:
             raise ValueError("it mixes the text and binary opcodes of the memo")
-        self._push(value)
+        self._push(self._memo[index])
 
     def _take(self, count: int) -> bytes:
         start, self.position = self.position, self.position + count
@@ -267,15 +287,18 @@ class Unpickler:
     def _named_global(self) -> Global:
         return self._global(self._line().decode(), self._line().decode())
 
-    def _object(self, maker: Any, args: Any, how: Any = "call") -> None:
+    def _make(self, maker: Any, args: Any, how: Any = "call") -> Any:
         if type(args) is not tuple:
             raise TypeError("the arguments of a call are no tuple")
-        if how == "call" and isinstance(maker, Global) and (known := self._makers.get(maker)):
-            if isinstance(value := known(*args), Instance):
+        if how == "call" and type(maker) is Global and (known := self._makers.get(maker)):
+            if type(value := known(*args)) is Instance:
                 self.objects.append(value)
         else:
             self.objects.append(value := Instance(maker, args, None, how))
-        self._stack.append(value)
+        return value
+
+    def _object(self, maker: Any, args: Any) -> None:
+        self._push(self._make(maker, args))
 
     def _new_with_keywords(self) -> None:
         kind, args, keywords = self._pop(3)
@@ -289,27 +312,25 @@ class Unpickler:
         target = self._stack[-1]
         (target.items if isinstance(target, Instance) else target).extend(values)
 
-    def _set_items(self, values: list[Any]) -> None:
-        target = self._stack[-1].entries if isinstance(self._stack[-1], Instance) else self._stack[-1]
-        if not isinstance(target, dict) or len(values) % 2:
+    def _set_items(self, start: int) -> None:
+        """The keys and values from `start` on go into what lies below them on the stack."""
+        stack = self._stack
+        target = stack[start - 1] if 0 < start <= len(stack) else None
+        if type(target) is Instance:
+            target = target.entries
+        if not isinstance(target, dict) or (len(stack) - start) % 2:
             raise TypeError("items are set in no dict, or a key has no value")
-        pairs = iter(values)
-        for key in pairs:
-            target[_check_key(key) if isinstance(key, tuple) else key] = next(pairs)
+        for place in range(start, len(stack), 2):
+            target[_check_key(key) if isinstance(key := stack[place], tuple) else key] = stack[place + 1]
+        del stack[start:]
 
     def _dict(self) -> None:
-        values = self._pop()
-        self._push({})
-        self._set_items(values)
+        self._stack.insert(start := self._marks.pop(), {})
+        self._set_items(start + 1)
 
     def _add_items(self) -> None:
         values = self._pop()
         set.update(self._stack[-1], map(_check_key, values))
-
-    def _persistent(self, identity: Any) -> None:
-        if self._external is None:
-            raise ValueError("it refers to data outside itself")
-        self._push(self._external(identity))
 
 
 _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
@@ -321,24 +342,19 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.DUP: lambda self: self._push(self._stack[-1]),
     pickle.GET: lambda self: self._get(int(self._line())),
     pickle.PUT: lambda self: self._put(int(self._line())),
-    pickle.MEMOIZE: lambda self: self._put(len(self._memo) + len(self._memo_apart)),
-    pickle.TUPLE1: lambda self: self._push(tuple(self._pop(1))),
-    pickle.TUPLE2: lambda self: self._push(tuple(self._pop(2))),
-    pickle.TUPLE3: lambda self: self._push(tuple(self._pop(3))),
     pickle.LIST: lambda self: self._push(self._pop()),
     pickle.DICT: Unpickler._dict,
     pickle.FROZENSET: lambda self: self._push(frozenset(map(_check_key, self._pop()))),
     pickle.APPEND: lambda self: self._append(self._pop(1)),
     pickle.APPENDS: lambda self: self._append(self._pop()),
-    pickle.SETITEM: lambda self: self._set_items(self._pop(2)),
+    pickle.SETITEM: lambda self: self._set_items(len(self._stack) - 2),
     pickle.ADDITEMS: Unpickler._add_items,
     pickle.GLOBAL: lambda self: self._push(self._named_global()),
     pickle.STACK_GLOBAL: lambda self: self._push(self._global(*self._pop(2))),
     pickle.NEWOBJ_EX: Unpickler._new_with_keywords,
     pickle.INST: lambda self: self._object(self._named_global(), tuple(self._pop())),
     pickle.OBJ: Unpickler._old_object,
-    pickle.BINPERSID: lambda self: self._persistent(self._stack.pop()),
-    pickle.PERSID: lambda self: self._persistent(self._line().decode()),
+    pickle.PERSID: lambda self: self._push(self._external(self._line().decode())),
 }
 _STEPS = {code[0]: step for code, step in _OPCODES.items()}
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import sys
+from functools import lru_cache
 from typing import Any
 
-from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, shorten, walk
+from ckpttool.adapter import Finding, Global, Instance, Report, Tensor, faults, map_tree, nodes_in, shorten, walk
 
 _DANGEROUS_MODULES = re.compile(
     r"""os|posix|nt|subprocess|_posixsubprocess|popen2|pty|shutil|tempfile|sys|_?ctypes
@@ -51,6 +52,7 @@ RECONSTRUCTOR = Global("copyreg", "_reconstructor")
 FROM_TYPE = Global("torch._tensor", "_rebuild_from_type_v2")
 
 
+@lru_cache(maxsize=256)
 def require_harmless(name: Global) -> Global:
     # A dotted name reaches anything that the module imports, as in `torch.serialization` and `os.system`.
     reached = [name.module.partition(".")[0], *name.name.split(".")[:-1]]
@@ -95,7 +97,7 @@ def call_findings(objects: list[Instance], file: object) -> list[Finding]:
 
 def drop_unsafe_calls(tree: Any, report: Report, keep_calls: bool, *, needed: bool) -> Any:
     """The tree with None in place of each call that is not known to be safe, which is a loss if it is `needed`."""
-    unknown = [node for _, node in walk(tree) if isinstance(node, Instance) and not is_safe(node)]
+    unknown = [node for node in nodes_in(tree, Instance) if not is_safe(node)]
     if not unknown:
         return tree
     names = shorten(sorted({node.class_name for node in unknown}))

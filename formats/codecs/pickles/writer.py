@@ -68,7 +68,7 @@ class _Pickler:
 
     def save(self, node: Any, depth: int) -> None:
         kind = type(node)
-        key = node if kind is str or kind is Global else id(node)
+        key = node if kind is str or kind is Global or kind is Size else id(node)
         if kind is int:
             self._integer(node)
         elif known := self._memo.get(key):
@@ -104,14 +104,14 @@ class _Pickler:
         self.write(end)
 
     def _record(self, form: Callable[..., Any], count: int, depth: int) -> tuple[list[tuple[bytes, int]], bytes]:
-        start, self._blanks = self.out.tell(), []
+        start, outer, self._blanks = self.out.tell(), self._blanks, []
         self.save(form(*map(_Blank, range(count))), depth)
         stops, places = [stop for stop, _ in self._blanks], [place for _, place in self._blanks]
         self.out.seek(start)
         parts = [self.out.read(stop - self.out.tell()) for stop in stops]
         recorded = self._forms[form] = list(zip(parts, places, strict=True)), self.out.read()
         self.out.truncate(self.out.seek(start))
-        self._blanks = None
+        self._blanks = outer
         return recorded
 
     def _integer(self, value: int) -> None:
