@@ -161,4 +161,8 @@ def map_tree(tree: Any, replace: Callable[[Any], Any]) -> Any:
                 setattr(result, field, copy(value, depth + 1))
         return result
 
-    return copy(tree, 0)
+    try:
+        return copy(tree, 0)
+    finally:
+        # `copy` refers to itself, and so would hold these until the cycle collector runs.
+        copies.clear()

@@ -116,6 +116,7 @@ _CONSTANTS: dict[int, Callable[[], Any]] = {
 _BINGET, _BINPUT, _MEMOIZE, _MARK, _STOP = pickle.BINGET + pickle.BINPUT + pickle.MEMOIZE + pickle.MARK + pickle.STOP
 _LONG_BINGET, _LONG_BINPUT = pickle.LONG_BINGET + pickle.LONG_BINPUT
 _BININT1, _TUPLE, _SETITEMS, _BUILD = pickle.BININT1 + pickle.TUPLE + pickle.SETITEMS + pickle.BUILD
+_PUTS = frozenset(pickle.MEMOIZE + pickle.BINPUT + pickle.LONG_BINPUT + pickle.PUT)
 _BINPERSID = pickle.BINPERSID[0]
 _SHORT_TUPLES = {pickle.TUPLE1[0]: 1, pickle.TUPLE2[0]: 2, pickle.TUPLE3[0]: 3}
 _CALLS: dict[int, Any] = {pickle.REDUCE[0]: "call", pickle.NEWOBJ[0]: "new"}
@@ -153,8 +154,6 @@ class Unpickler:
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
         self._fetched = _fetched_places(data)
-        self._numbers_places = False
-        """Whether the pickle gives places in the memo, as protocols before 4 do."""
 
     def load(self) -> Any:
         """Read the next pickle. Raises `EndedEarlyError` if the data stops first."""
@@ -172,7 +171,8 @@ class Unpickler:
         data, stack, marks, memo, fetched = self.data, self._stack, self._marks, self._memo, self._fetched
         push, pop, position = stack.append, stack.pop, self.position
         memo.clear()
-        self._numbers_places, memoized = False, 0
+        # The places in use: picklers fill them in order, and any others are kept apart.
+        filled, apart = 0, set[int]()
         # The commonest opcodes are inline: a checkpoint's index can have millions of them.
         try:
             while True:
@@ -181,15 +181,23 @@ class Unpickler:
                 if code == _BINGET:
                     push(memo[data[position]])
                     position += 1
-                elif code == _MEMOIZE:
-                    if memoized in fetched or memoized >= _FAR:
-                        memo[memoized] = stack[-1]
-                    memoized += 1
-                elif code == _LONG_BINPUT:
-                    if (index := _uint32(data, position)[0]) in fetched or index >= _FAR:
+                elif code in _PUTS:
+                    if code == _MEMOIZE:
+                        index = filled + len(apart)
+                    elif code == _LONG_BINPUT:
+                        index, position = _uint32(data, position)[0], position + 4
+                    elif code == _BINPUT:
+                        index, position = data[position], position + 1
+                    else:
+                        self.position = position
+                        fetched.add(index := int(self._line()))
+                        position = self.position
+                    if index == filled and not apart:
+                        filled += 1
+                    elif index >= filled:
+                        apart.add(index)
+                    if index in fetched or index >= _FAR:
                         memo[index] = stack[-1]
-                    self._numbers_places = True
-                    position += 4
                 elif code == _MARK:
                     marks.append(len(stack))
                 elif code == _LONG_BINGET:
@@ -227,14 +235,9 @@ class Unpickler:
                     if not isinstance(stack[-1], _TAKES_STATE):
                         raise TypeError(f"a {type(stack[-1]).__name__} takes no state")
                     stack[-1].state = state
-                elif code == _BINPUT:
-                    memo[data[position]], self._numbers_places = stack[-1], True
-                    position += 1
                 elif code == _BINPERSID:
                     stack[-1] = self._external(stack[-1])
                 elif code == _STOP:
-                    if memoized and self._numbers_places:
-                        raise ValueError("it mixes numbered and unnumbered places in the memo")
                     return stack.pop()
                 else:
                     self.position = position
@@ -245,10 +248,6 @@ class Unpickler:
                     position = self.position
         finally:
             self.position = position
-
-    def _put(self, index: int) -> None:
-        self._memo[index], self._numbers_places = self._stack[-1], True
-        self._fetched.add(index)
 
     def _get(self, index: int) -> None:
         if index not in self._fetched and index < _FAR:
@@ -341,7 +340,6 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
     pickle.POP_MARK: Unpickler._pop,
     pickle.DUP: lambda self: self._push(self._stack[-1]),
     pickle.GET: lambda self: self._get(int(self._line())),
-    pickle.PUT: lambda self: self._put(int(self._line())),
     pickle.LIST: lambda self: self._push(self._pop()),
     pickle.DICT: Unpickler._dict,
     pickle.FROZENSET: lambda self: self._push(frozenset(map(_check_key, self._pop()))),
