@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from ckpttool.adapter import (
     Checkpoint,
     DamagedError,
-    Group,
     Optimizer,
     ReadRequest,
     Tensor,
@@ -29,6 +28,8 @@ from ckpttool.adapter import (
     walk,
 )
 from ckpttool.architectures import Order, parameter_orders, parameters, saved_adapter_name, why_unknown
+
+from .optimizers import with_entries_renamed
 
 LORA_PART = re.compile(r"\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?=\.|$)")
 DOES_NOT_FIT = "the entries do not fit the model's parameters"
@@ -252,8 +253,8 @@ def _first_match(group: list[Shape | None], names: list[str], shapes: Mapping[st
 
 def _rename(optimizer: Optimizer, names: Sequence[str], checkpoint: Checkpoint) -> None:
     new = dict(zip(optimizer.params, names, strict=True))
-    optimizer.groups = [Group([new[name] for name in group.params], group.settings) for group in optimizer.groups]
-    optimizer.state = {new.get(name, name): slots for name, slots in optimizer.state.items()}
+    renamed = with_entries_renamed(optimizer, new)
+    optimizer.groups, optimizer.state = renamed.groups, renamed.state
     if len(checkpoint.optimizers) == 1:
         for number, copies in enumerate(checkpoint.replicas):
             entry, _, slot = copies.key.removeprefix("optim/").rpartition("/")
