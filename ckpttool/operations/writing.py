@@ -141,7 +141,8 @@ def execute(
             raise KeyboardInterrupt(f"{plan.destination} was already committed, and is whole") from None
         raise KeyboardInterrupt("nothing was committed. A long write can go on with --resume") from None
     except OSError as error:
-        message = f"it could not be written: {error.strerror or error}"
+        what = "it is in place, but flushing or tidying up failed" if stage and stage.is_committed() else None
+        message = f"{what or 'it could not be written'}: {error.strerror or error}"
         raise CkptError(message, file=plan.destination, remedy="Check the free space and permissions.") from error
     finally:
         if stage and replaced and stage.is_committed():

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Tensor, natural_order
+from ckpttool.adapter import Tensor, expect, natural_order
 
 _SUBLAYER_ORDERS = (
     ("query_dense", "key_dense", "value_dense", "output_dense"),
@@ -63,6 +63,7 @@ def model_layers(weights: Mapping[str, Tensor], attributes: Mapping[str, Mapping
         for order in _SUBLAYER_ORDERS:
             if below and set(below) <= set(order):
                 return [[layer(f"{path}{part}/", {}, frozen) for part in order if part in below]]
+        expect(serialized.get("layers", ()), [{"config": {"name?": str}}], "the config's layers")
         listed = {entry["config"].get("name"): entry["config"] for entry in serialized.get("layers", ())}
         paths = {given_name(f"{path}{part}/"): f"{path}{part}/" for part in below}
         if is_list and len(paths) == len(below) and paths.keys() <= listed.keys():

@@ -50,6 +50,8 @@ def read_checkpoint(path: Location, request: ReadRequest) -> Checkpoint:
         index = path.parent / re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", path.name)
         is_sharded = path.head().startswith(b"{") or (index.name != path.name and index.is_file())
         contents = _shards(index) if is_sharded else load(path.open())
+    schema = {f"{CONFIG}?": {"config?": dict, "compile_config?": dict}, f"{METADATA}?": dict}
+    expect(documents, schema, file=path)
     checkpoint.findings += contents.findings
     if is_legacy(contents):
         read_legacy(contents, checkpoint, path, request)

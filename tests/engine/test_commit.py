@@ -4,23 +4,20 @@ import errno
 import os
 import random
 import shutil
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from support import FIXTURES, run, writable_copy
+from support.stopping import before_each_change, change_count, interrupted_at, killed_at, leftovers, visible
 from support.synthetic import files_of, llama, written
 
 import ckpttool
 from ckpttool import registry
 from ckpttool.adapter import zeros
 from ckpttool.engine import commit, local
-from ckpttool.engine.location import STAGING_SUFFIX
 
 
 class Target(NamedTuple):
@@ -50,73 +47,10 @@ TARGETS = [
     Target("bigdl", sample="bigdl/local_mlp_sgd_v013"),
     Target("bigdl", "out.bigdl", "bigdl/proto_graph_weightfile_v24", has_files_beside=True),
 ]
-DISK_CHANGES = ("pwritev", "rename", "replace", "mkdir", "remove", "unlink", "rmdir")
 
 
 def test_every_writer_is_a_target():
     assert {target.to for target in TARGETS} == {name for name, it in registry.formats().items() if it.can_write}
-
-
-@contextmanager
-def before_each_change(action):
-    """Call `action` before each change to the disk, with the number of earlier ones."""
-    numbers = count()
-
-    def watched(function):
-        def call(*args, **kwargs):
-            action(next(numbers))
-            return function(*args, **kwargs)
-
-        return call
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in DISK_CHANGES:
-            patch.setattr(os, name, watched(getattr(os, name)))
-        yield
-
-
-def change_count(action):
-    changes = []
-    with before_each_change(changes.append):
-        action()
-    return len(changes)
-
-
-def killed_at(change, action):
-    """Run `action` in a child that gets SIGKILL before that change to the disk. Say whether it got that far."""
-    child = os.fork()
-    if not child:
-        try:
-            with before_each_change(lambda number: number == change and os.kill(os.getpid(), signal.SIGKILL)):
-                action()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
-
-
-def interrupted_at(change, action):
-    """Run `action` with Ctrl-C before that change to the disk. Say whether it got that far."""
-
-    def press(number):
-        if number == change:
-            raise KeyboardInterrupt
-
-    with suppress(KeyboardInterrupt), before_each_change(press):
-        action()
-        return False
-    return True
-
-
-def leftovers(folder):
-    return set(folder.glob(f".*{STAGING_SUFFIX}"))
-
-
-def visible(folder):
-    entries = set(folder.iterdir()) - leftovers(folder)
-    return {str(Path(entry.name, name)): data for entry in entries for name, data in files_of(entry).items()}
 
 
 class Write(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import random
 import zipfile
 
 from fuzz import targets
@@ -57,11 +58,25 @@ def mutate_json(data, rng):
         return mutate_bytes(data, rng)
 
 
+def with_damaged_member(pristine, file, rng):
+    """The archive gets right CRCs, so that the damage gets past them."""
+    with zipfile.ZipFile(pristine) as old, zipfile.ZipFile(file, "w") as new:
+        chosen = rng.choice(old.namelist())
+        for name in old.namelist():
+            lines = old.read(name).split(b"\n") if name.endswith(".jsonl") else [old.read(name)]
+            if name == chosen:
+                at = rng.randrange(len(lines))
+                lines[at] = (mutate_json if ".json" in name else mutate_bytes)(lines[at], rng)
+            new.writestr(name, b"\n".join(lines))
+
+
 def damage(file, pristine, rng):
     data, structure = pristine.read_bytes(), rng.random() < 0.5
     if file.suffix in (".pt", ".pth", ".tar", ".bin") and zipfile.is_zipfile(pristine) and rng.random() < 0.8:
         mutate = mutate_pickle if structure else mutate_bytes
         targets.with_pickle(pristine, mutate(targets.pickle_of(pristine), rng), file)
+    elif structure and file.suffix in (".keras", ".zip"):
+        with_damaged_member(pristine, file, rng)
     elif structure and file.suffix == ".safetensors":
         stop = 8 + int.from_bytes(data[:8], "little")
         header = mutate_json(data[8:stop], rng)
@@ -69,4 +84,18 @@ def damage(file, pristine, rng):
     elif structure and file.name == ".metadata" and data.startswith(pickle.PROTO):
         file.write_bytes(mutate_pickle(data, rng))
     else:
-        file.write_bytes((mutate_json if structure and data.startswith(b"{") else mutate_bytes)(data, rng))
+        file.write_bytes((mutate_json if structure and data.startswith((b"{", b"[")) else mutate_bytes)(data, rng))
+
+
+def each_damage(folder, pristine, seed, rounds):
+    """Damage one file of `folder` at a time, and check that whatever runs meanwhile leaves it as it is."""
+    rng = random.Random(seed)
+    files = sorted(file for file in [folder, *folder.rglob("*")] if file.is_file())
+    for number in range(rounds):
+        file = rng.choice(files)
+        original = file.read_bytes()
+        damage(file, pristine / file.relative_to(folder), rng)
+        damaged = file.read_bytes()
+        yield number
+        assert file.read_bytes() == damaged
+        file.write_bytes(original)

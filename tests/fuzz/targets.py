@@ -12,7 +12,7 @@ _LARGEST_COPY = 1 << 22
 
 
 @contextlib.contextmanager
-def _intended_errors():
+def intended_errors():
     try:
         yield
     except ckpttool.InternalError:
@@ -23,7 +23,7 @@ def _intended_errors():
 
 def exercise(path, assume, scratch):
     """Every outcome must be a result, or an error that was raised on purpose. Anything else propagates."""
-    with _intended_errors():
+    with intended_errors():
         inspection = ckpttool.inspect(path, assume=assume)
         overview(inspection)
         json.dumps(inspection.to_json(), default=str)
@@ -31,7 +31,7 @@ def exercise(path, assume, scratch):
         if sum(tensor.nbytes for tensor in checkpoint.tensors().values()) > _LARGEST_COPY:
             return
         ckpttool.validate(path, assume=assume, jobs=1)
-        with _intended_errors():
+        with intended_errors():
             ckpttool.convert(
                 checkpoint,
                 scratch / "flat.safetensors",
@@ -43,6 +43,17 @@ def exercise(path, assume, scratch):
             )
         if registry.get(checkpoint.format).can_write:
             ckpttool.convert(checkpoint, scratch / "same", to=checkpoint.format, allow_loss=True, dry_run=True)
+
+
+def mend_and_mix(path, sound, assume, scratch):
+    """The commands that take a damaged checkpoint beside a sound one."""
+    writing = {"assume": assume, "allow_loss": True, "force": True, "sync": False, "jobs": 1}
+    with intended_errors():
+        ckpttool.repair(path, scratch / "mended" / path.name, previous=sound, **writing)
+    with intended_errors():
+        if sum(tensor.nbytes for tensor in ckpttool.open(path, assume=assume).tensors().values()) <= _LARGEST_COPY:
+            ckpttool.diff(path, sound, assume=assume, jobs=1)
+            ckpttool.average(path, sound, out=scratch / "mean.safetensors", **writing)
 
 
 def pickle_of(path):

@@ -8,13 +8,15 @@ from __future__ import annotations
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...errors import UnsupportedError, UsageError
+from ...errors import CkptError, UnsupportedError, UsageError
 from .entry import Entry
 
 Release = tuple[int, int]
@@ -25,6 +27,7 @@ ANY_TYPE = "any type"
 """The member that holds the union of all classes."""
 VERSION = 1
 _INDEX = "index.json"
+_DAMAGE = (zipfile.BadZipFile, LZMAError, zlib.error, EOFError, OSError, RuntimeError, KeyError, TypeError, ValueError)
 
 
 class Record(NamedTuple):
@@ -64,17 +67,27 @@ def _parse(text: str) -> Entry:
     return entry
 
 
+_Header = tuple[dict[str, tuple[Release, Release]], dict[str, str], list[tuple[str, list[Release]]]]
+
+
 class Store:
     def __init__(self, path: Path) -> None:
-        try:
+        self.path = path
+        with self._reading():
             self.archive = zipfile.ZipFile(path)
             version = self.index["version"] if path != SHIPPED else VERSION
-        except (zipfile.BadZipFile, LZMAError, KeyError, ValueError) as error:
-            remedy = "Remove it, and run `ckpttool catalogue` again."
-            raise UsageError(f"it is no catalogue of models: {error}", file=path, remedy=remedy) from None
         if version != VERSION:
             raise UnsupportedError(f"this catalogue has version {version}", file=path, remedy="Upgrade ckpttool.")
         self.model_type = cache(self._model_type)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            remedy = "Remove it, and run `ckpttool catalogue` again."
+            message = f"it is no catalogue of models, or is damaged: {error}"
+            raise UsageError(message, file=self.path, remedy=remedy) from None
 
     @cached_property
     def index(self) -> dict[str, Any]:
@@ -90,12 +103,22 @@ class Store:
     def _model_type(self, name: str) -> ModelType:
         if f"{name}.jsonl" not in self.archive.NameToInfo:
             return ModelType({}, {}, [])
-        first, *lines = self.archive.read(f"{name}.jsonl").decode().splitlines()
-        keys, synonyms, classes = json.loads(first)
-        records = [
-            Record(name, [*map(tuple, releases)], text) for (name, releases), text in zip(classes, lines, strict=True)
-        ]
+        with self._reading():
+            first, *lines = self.archive.read(f"{name}.jsonl").decode().splitlines()
+            if self.path != SHIPPED:
+                _check(first, lines)
+            keys, synonyms, classes = json.loads(first)
+            pairs = zip(classes, lines, strict=True)
+            records = [Record(name, [*map(tuple, releases)], text) for (name, releases), text in pairs]
         return ModelType({key: [*map(tuple, span)] for key, span in keys.items()}, synonyms, records)
+
+
+def _check(header: str, entries: Iterable[str]) -> None:
+    import msgspec
+
+    msgspec.convert(json.loads(header), _Header)
+    for text in entries:
+        msgspec.convert(json.loads(text), Entry)
 
 
 def write_store(path: Path, model_types: Mapping[str, ModelType], float32: Iterable[str]) -> None:
@@ -105,9 +128,15 @@ def write_store(path: Path, model_types: Mapping[str, ModelType], float32: Itera
     for name, (keys, synonyms, records) in sorted(model_types.items()):
         header = json.dumps([keys, synonyms, [record[:2] for record in records]], separators=(",", ":"), sort_keys=True)
         members[f"{name}.jsonl"] = "\n".join([header, *(record.text for record in records)])
-    path.parent.mkdir(parents=True, exist_ok=True)
     staged = path.with_name(f".{path.name}.{os.getpid()}")
-    with zipfile.ZipFile(staged, "w") as archive:
-        for name, text in members.items():
-            archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_LZMA)
-    staged.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with zipfile.ZipFile(staged, "w") as archive:
+            for name, text in members.items():
+                archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_LZMA)
+        staged.replace(path)
+    except OSError as error:
+        raise CkptError(f"it could not be written: {error.strerror or error}", file=path) from error
+    finally:
+        with suppress(OSError):
+            staged.unlink()
