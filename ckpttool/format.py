@@ -168,6 +168,10 @@ class Format:
         """Changes before `lay_out` that add to `Checkpoint.replicas`, such as tying weights or cutting padding."""
         return checkpoint
 
+    def stays_float32(self, name: str, shape: Sequence[int]) -> bool:
+        """Whether it stores a weight, named as in the source, only in float32, so that --dtype must not round it."""
+        return False
+
     def set_value(self, checkpoint: Checkpoint, change: Change) -> Checkpoint | None:
         """Finish a --set in this format's own data: the config, groups and trainer state already have the value.
 

@@ -112,6 +112,7 @@ def convert(
     """
     resources, report = Resources(jobs, memory, progress, cluster), Report(allow_loss)
     target_path, options = locate(str(destination)), registry.given_options(options)
+    quantize = quantize and quantize.lower()
     if weights_only or merge_lora or quantize:
         if with_state:
             message = "--weights-only, --merge-lora and --quantize write no training state"
@@ -173,7 +174,7 @@ def convert(
         steps.append(HeldModel())
     edits = len(steps)
     if dtype:
-        steps.append(Cast(dtype, trains_masters=state and "masters" in target.keeps))
+        steps.append(Cast(dtype, trains_masters=state and "masters" in target.keeps, format=target.name))
     if not state:
         steps.append(WeightsOnly())
     elif state_dtype:

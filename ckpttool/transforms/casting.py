@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from .. import registry
 from ..architectures.config import with_dtype
 from ..architectures.loading import float32_weights
 from ..architectures.quantized import quantized_sets, scale_names
@@ -40,6 +41,8 @@ class Cast(Transform):
 
     dtype: str
     trains_masters: bool
+    format: str | None = None
+    """The one that is written."""
     changes, pending = "storage", _OVERFLOW
 
     def apply(self, checkpoint: Checkpoint, report: Report) -> Checkpoint:
@@ -51,11 +54,14 @@ class Cast(Transform):
         quantized |= {name for name, form in checkpoint.packed.items() if form.kind == "quantized"}
         masters = checkpoint.masters()
         changed, from_master, kept = [], [], []
+        target = registry.get(self.format) if self.format else None
         precise = float32_weights(checkpoint.config, checkpoint.weights, dtype.name) if dtype.itemsize < 4 else set()
         precise.difference_update(*(optimizer.params for optimizer in checkpoint.optimizers if self.trains_masters))
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             if not tensor.dtype.is_float or tensor.dtype == dtype or name in quantized:
+                return tensor
+            if target and dtype.itemsize < 4 and target.stays_float32(name, tensor.shape):
                 return tensor
             if name in precise:
                 kept.append(name)

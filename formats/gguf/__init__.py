@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ckpttool.adapter import Checkpoint, Format, Location, Match, OutputFile, ReadRequest, Rule, WriteRequest
 
 MAGIC, NAMING = b"GGUF", "gguf"
+_ROUTERS_AND_POSITIONS = (".gate.weight", ".router.weight", "wpe.weight", "position_embeddings.weight")
 UNKNOWN_TOKENIZER = Rule(
     "gguf-tokenizer",
     "note",
@@ -20,6 +23,10 @@ class Gguf(Format):
     state = "never"
     keeps = ("files", "packed")
     quantizations = ("q8_0",)
+    weight_dtypes = ("float32", "float16", "bfloat16")
+
+    def stays_float32(self, name: str, shape: Sequence[int]) -> bool:
+        return len(shape) < 2 or name.endswith(_ROUTERS_AND_POSITIONS)
 
     def detect(self, path: Location, request: ReadRequest) -> Match:
         if path.head().startswith(MAGIC):

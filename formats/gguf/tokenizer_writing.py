@@ -146,7 +146,7 @@ def _framing(tokenizer: Json) -> Json:
             continue
         if step["type"] != "TemplateProcessing":
             raise _unknown(f"post-processor {step['type']}")
-        place = next(number for number, part in enumerate(step["single"]) if "Sequence" in part)
+        place = ["Sequence" in part for part in step["single"]].index(True)
         for role, parts in (("bos", step["single"][:place]), ("eos", step["single"][place + 1 :])):
             ids = [number for part in parts for number in step["special_tokens"][part["SpecialToken"]["id"]]["ids"]]
             if ids[1:]:

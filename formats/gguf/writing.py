@@ -21,11 +21,20 @@ from ckpttool.adapter import (
     cast,
     drop_weights,
     dtypes,
+    faults,
     from_bytes,
     pluralize,
     shorten,
 )
-from ckpttool.architectures import complete_config, implied_ties, is_quantized, naming_moves, recognise, translate
+from ckpttool.architectures import (
+    best_fit,
+    complete_config,
+    implied_ties,
+    is_quantized,
+    naming_moves,
+    recognise,
+    translate,
+)
 
 from ..codecs.model_folder import ADAPTER_CONFIG
 from . import NAMING, settings
@@ -58,6 +67,9 @@ def in_gguf_names(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         translate(model, NAMING, Report())
     model = translate(model, "hf", report)
     model = replace(model, config=complete_config(model, report))
+    if (fit := best_fit(model.config, {name: t.shape for name, t in model.with_aliases().items()})) and fit.mismatched:
+        message = f"{fit._replace(missing=[], unexpected=[])}, so llama.cpp would not load it"
+        raise RefusedError(message, file=checkpoint.path, remedy="Check that the config is this model's.")
     result = translate(model, NAMING, report, strict=False)
     if (found := recognise(result)) is None:
         raise RefusedError("it lacks tensors that llama.cpp needs", file=checkpoint.path)
@@ -100,7 +112,10 @@ def model_file(checkpoint: Checkpoint, request: WriteRequest) -> OutputFile:
     # A file that was read under its own names has no config but its metadata.
     if found and "model_type" in checkpoint.config and not native.get("keeps_names"):
         architecture = str(found.family.namings[NAMING].implementation)
-        keys, factors, lost = settings.to_gguf(checkpoint, found.family)
+        try:
+            keys, factors, lost = settings.to_gguf(checkpoint, found.family)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise faults.MALFORMED.error(f"a value in the config is not valid: {error}", file=checkpoint.path) from None
         if lost:
             report.lose(
                 f"llama.cpp's {architecture} cannot have {shorten(lost, 6)}, and would compute other results",

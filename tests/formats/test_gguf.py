@@ -128,7 +128,8 @@ def test_transformers_loads_each_type(tmp_path, dtype):
     assert (types["blk.0.attn_q.weight"], types["output_norm.weight"]) == (dtype.upper(), "F32")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file="model.gguf", dtype=torch.float32)
     source, narrow = ckpttool.open(folder), {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[dtype]
-    assert all(torch.equal(t, source[name].torch().to(narrow).float()) for name, t in model.state_dict().items())
+    for name, tensor in model.state_dict().items():
+        assert torch.equal(tensor, source[name].torch().to(narrow if tensor.ndim > 1 else torch.float32).float())
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
@@ -252,3 +253,21 @@ def test_a_real_lora_run_goes_to_llama_cpp_in_one_command(tmp_path):
 def test_a_huge_count_is_not_believed(tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0) + bytes(64))
     assert "truncated" in run("validate", tmp_path / "bad.gguf", status=1).text
+
+
+@pytest.mark.parametrize("name", ["gemma2", "mixtral", "gpt2"])
+def test_a_narrow_dtype_does_not_round_what_stays_float32(tmp_path, name):
+    source = model_folder(tmp_path / "model", name)
+    run("convert", source, tmp_path / "wide.gguf")
+    run("convert", source, tmp_path / "narrow.gguf", "--dtype", "bf16")
+    wide, narrow = (gguf.GGUFReader(tmp_path / f"{each}.gguf").tensors for each in ("wide", "narrow"))
+    assert {tensor.tensor_type.name for tensor in narrow} == {"F32", "BF16"}
+    assert all(np.array_equal(a.data, b.data) for a, b in zip(wide, narrow, strict=True) if b.tensor_type.name == "F32")
+    assert "cannot be float8" in run("convert", source, tmp_path / "x.gguf", "--dtype", "fp8", status=2).err
+
+
+def test_a_shape_that_llama_cpp_would_reject_is_refused(tmp_path):
+    model = ckpttool.open(model_folder(tmp_path / "model"))
+    model["lm_head.weight"] = model["lm_head.weight"][:300]
+    with pytest.raises(ckpttool.RefusedError, match=r"lm_head\.weight"):
+        ckpttool.convert(model, tmp_path / "out.gguf")

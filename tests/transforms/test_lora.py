@@ -269,3 +269,18 @@ def test_the_base_is_never_replaced(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "base/model.safetensors"), before)
     (tmp_path / "base").rename(tmp_path / "moved")
     assert "--base" in run("convert", tmp_path / "lora", tmp_path / "out", "--merge-lora", status=2).err
+
+
+def test_a_resized_head_that_peft_did_not_save_is_asked_for(tmp_path):
+    tuned(tmp_path, lora={"target_modules": ["embed_tokens"]}, vocabulary=56)
+    result = run("convert", tmp_path / "lora", tmp_path / "out.safetensors", "--merge-lora", status=2)
+    assert "does not hold lm_head.weight" in result.err
+    run("convert", tmp_path / "base", tmp_path / "resized", "--resize-vocab", 56)
+    run("convert", tmp_path / "lora", tmp_path / "out", "--merge-lora", "--base", tmp_path / "resized")
+
+
+def test_a_base_of_another_type_with_the_same_shapes(tmp_path):
+    tuned(tmp_path)
+    tiny("qwen3").save_pretrained(tmp_path / "other")
+    result = run("convert", tmp_path / "lora", tmp_path / "out", "--merge-lora", "--base", tmp_path / "other", status=2)
+    assert "trained on a llama model" in result.err

@@ -21,7 +21,7 @@ from ...report import Report
 from ...tensors.build import file_of
 from ...text import pluralize, shorten
 from .. import Transform
-from .base import in_adapters_names, language_model_class, own_base
+from .base import CHECK_BASE, in_adapters_names, language_model_class, own_base
 from .merging import Merger
 from .parts import Parts, sort_parts
 from .settings import Settings, parse_settings
@@ -41,7 +41,7 @@ class MergeLora(Transform):
     base: Checkpoint | None
     """None if the checkpoint holds it."""
     base_folder: Location | None
-    """Where the config and tokenizer of a base that the checkpoint holds may be."""
+    """Where the config and tokenizer of the base that the adapter names may be."""
     unrounded: bool = False
     keeps_parts: bool = True
     """Whether the output has a place for the base's further models, such as sentence-transformers' Dense modules."""
@@ -74,7 +74,7 @@ class MergeLora(Transform):
         if (base := folder if base is None else base) is None:
             message = f"its base model {stored.get('base_model_name_or_path')!r} is not on this machine"
             raise RefusedError(message, file=adapter.path, remedy="Pass --base with a folder or hf://OWNER/MODEL.")
-        return cls(settings, open_base(base), None, unrounded)
+        return cls(settings, open_base(base), folder, unrounded)
 
     @property
     def inputs(self) -> Sequence[Checkpoint]:
@@ -86,9 +86,14 @@ class MergeLora(Transform):
             base, parts = own_base(checkpoint, parts, self.base_folder, report), parts._replace(shared={})
         else:
             base = translate(replace(self.base, optimizers=[], replicas=[]), "hf", report, strict=False)
+        named = self.base_folder and self.base and (self.base_folder / "config.json").read_json().get("model_type")
+        if named and named != base.config.get("model_type", named):
+            message = f"the adapter was trained on a {named} model, but {base.path} is {base.config['model_type']}"
+            report.lose(message, CHECK_BASE)
         base = in_adapters_names(dequantize(base, report), parts)
         merged = Merger(base, parts, self.settings, self.unrounded).merged()
         merged = _with_head(replace(merged, config=_config(base, merged, report)), base, self.settings, report)
+        _require_one_vocabulary(base, merged)
         report.add("note", f"merged the adapter into {pluralize(len(parts.modules), 'module')} of {base.path}")
         if checkpoint.has_state:
             report.add("dropped", "the adapter's training state, which does not apply to the merged model")
@@ -144,6 +149,20 @@ def _config(base: Checkpoint, merged: Checkpoint, report: Report) -> dict[str, A
 
     config = updated(base.config) if base.config else {}
     return config | ({"text_config": updated(part)} if isinstance(part := config.get("text_config"), dict) else {})
+
+
+def _require_one_vocabulary(base: Checkpoint, merged: Checkpoint) -> None:
+    """If only the embedding is a target, PEFT does not save the head that was resized with it."""
+    old, new = base.with_aliases(), merged.with_aliases()
+    found = best_fit(merged.config, {name: tensor.shape for name, tensor in new.items()})
+    resized = [name for name in new if name in old and new[name].shape != old[name].shape]
+    for name in found.mismatched if found and resized else ():
+        if name in old and name not in resized and old[name].shape[0] == old[resized[0]].shape[0]:
+            raise RefusedError(
+                f"the adapter has {new[resized[0]].shape[0]:,} rows in {resized[0]}, but does not hold {name}, of "
+                f"which the base has {old[name].shape[0]:,}",
+                remedy="Pass --base with the model as the script had it after resize_token_embeddings.",
+            )
 
 
 def _with_head(merged: Checkpoint, base: Checkpoint, settings: Settings, report: Report) -> Checkpoint:
