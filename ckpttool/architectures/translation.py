@@ -68,7 +68,8 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
         return _with_config_ties(checkpoint) if naming == HF else replace(checkpoint, naming=naming)
     require_names(checkpoint, "to move to another framework")
     if quantized := quantized_sets(checkpoint):
-        raise RefusedError("quantized weights cannot be moved to another framework", tensor=quantized[0][0])
+        message = "quantized weights cannot be moved to another framework"
+        raise RefusedError(message, tensor=quantized[0][0], remedy="Pass --dequantize.")
     checkpoint = to_hf_names(checkpoint, found, report)
     if naming == HF:
         return checkpoint

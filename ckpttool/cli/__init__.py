@@ -57,6 +57,13 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            commands = (self.get_command(ctx, name) for name in _COMMANDS)
+            able = [c.name for c in commands if c and any(error.option_name in p.opts for p in c.params)]
+            if able:
+                message = f"{error.option_name} is an option of {', '.join(map(str, able))}, and not of this command."
+                raise click.UsageError(message, error.ctx) from None
+            raise
         except (click.ClickException, click.Abort, click.exceptions.Exit):
             raise
         except BrokenPipeError:

@@ -49,7 +49,7 @@ def average(
         raise UsageError("averaging needs two models or more", remedy="Give more, or a run folder with --last N.")
     factors = [1.0] * len(chosen) if weights is None else [float(weight) for weight in weights]
     if len(factors) != len(chosen):
-        raise UsageError(f"--weights has {len(factors)} numbers, but there are {len(chosen)} models")
+        raise UsageError(f"--weights needs a number for each of the {len(chosen)} models, and has {len(factors)}")
     if not (all(map(math.isfinite, factors)) and sum(factors) > 0):
         raise UsageError("--weights must be finite, and add up to more than 0")
     models = [open_model(each, source_format, None, facts, reading).checkpoint for each in chosen]

@@ -36,14 +36,22 @@ def _run_of(save: Save) -> str:
     return _RESTART.sub("", series_of(save))
 
 
+def _ordinary(saves: Sequence[Save]) -> list[Save]:
+    return [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
+
+
+def newest_of_each(saves: Sequence[Save]) -> list[Save]:
+    """A folder may hold several series, such as those of two models."""
+    return list({_run_of(save): save for save in _ordinary(saves)}.values())
+
+
 def require_one_series(saves: Sequence[Save], folder: Location) -> list[Save]:
     """The saves without copies of the best one. Refuse a folder with several series, which has no one latest."""
-    ordinary = [save for save in saves if "best" not in save.path.name.lower()] or list(saves)
-    newest = {_run_of(save): save.path.name for save in ordinary}
+    newest = [save.path.name for save in newest_of_each(saves)]
     if len(newest) > 1:
-        message = f"it holds {len(newest)} series of checkpoints, which end in {shorten(newest.values(), 5)}"
+        message = f"it holds {len(newest)} series of checkpoints, which end in {shorten(newest, 5)}"
         raise RefusedError(message, file=folder, remedy="Give the path of the checkpoint that you mean.")
-    return ordinary
+    return _ordinary(saves)
 
 
 def require_newest(chosen: Save, earlier: Sequence[Save]) -> None:

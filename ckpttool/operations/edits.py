@@ -148,7 +148,7 @@ def quantization(scheme: str | None, target: Format) -> list[Transform]:
 
         return [QuantizeFp8()]
     own = (f"{', '.join(a.quantizations)} with --to {a.name}" for a in registry.formats().values() if a.quantizations)
-    remedy = f"It takes {'; '.join(['fp8 for a model folder', *own])}."
+    remedy = f"--quantize takes {'; '.join(['fp8 for a model folder', *own])}. For other schemes, use their own tools."
     raise UsageError(f"{target.name} cannot be written with --quantize {scheme}", remedy=remedy)
 
 

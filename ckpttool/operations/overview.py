@@ -62,12 +62,17 @@ def overview(result: Inspection) -> list[tuple[str, str]]:
         ("sparse or quantized", shorten(f"{name} ({form.kind})" for name, form in checkpoint.packed.items())),
         ("other tensors", shorten(checkpoint.extras)),
         ("other files", shorten(checkpoint.files)),
-        *(
-            (label, shorten(value, 8) if isinstance(value, list) else str(value))
-            for label, value in checkpoint.details.items()
-        ),
+        *((label, _detail(value)) for label, value in checkpoint.details.items()),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _detail(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}: {entry}" for key, entry in value.items()]
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return shorten(value, 8) if isinstance(value, list) else str(value)
 
 
 def _size(words: str, value: object) -> str:

@@ -23,13 +23,15 @@ def default_target(opened: Opened, destination: Location, layout: Layout | None,
     if layout is None:
         is_model = with_state is False or not (with_state or opened.checkpoint.has_state)
         # A model's name may end like a version, as in llama-3.1-8b, but no extension has a dash or starts with a digit.
+        model = next(a for a in registry.formats().values() if a.is_model_folder and a.state == "never")
         if is_model and not re.search(r"\.[A-Za-z]\w*$", destination.name):
-            return next(a for a in registry.formats().values() if a.is_model_folder and a.state == "never")
+            return model
+        usual = f"The source has training state: --to {model.name} exports only the model. " * (not is_model)
         writable = ", ".join(name for name, adapter in registry.formats().items() if adapter.can_write)
         raise UsageError(
             "its name does not say which format to write",
             file=destination,
-            remedy=f"Pass --to with one of: {writable}.",
+            remedy=f"{usual}Pass --to with one of: {writable}.",
         )
     own = set(opened.adapter.axes)
     beyond_data_parallel = any(degree > 1 for axis, degree in layout.known().items() if axis != "dp")

@@ -69,7 +69,7 @@ class QuantizeFp8(Transform):
             weights.update(zip(names, quantize_fp8(weight, name) if name in chosen else [weight], strict=True))
         left = [name for name, tensor in checkpoint.with_aliases().items() if tensor.ndim > 1 and name not in chosen]
         modules = sorted({_module(name) for name in left} | {"lm_head"})
-        report.add("cast", f"{pluralize(len(chosen), 'weight')} to block FP8; not {shorten(modules)}")
+        report.add("cast", f"{pluralize(len(chosen), 'weight')} to block FP8; left as they were: {shorten(modules)}")
         settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
         config = {**settings, "weight_block_size": list(FP8_BLOCK), "modules_to_not_convert": modules}
         return replace(checkpoint, weights=weights, config={**checkpoint.config, "quantization_config": config})

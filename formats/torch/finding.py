@@ -84,7 +84,7 @@ def find_model(nodes: list[tuple[Path, Any]], wanted: str | None) -> tuple[Path,
     if wanted is not None:
         roots = {dotted(path): path for path, _ in nodes if below(path, networks)}
         if wanted not in roots:
-            raise unknown_choice("model key", wanted, roots)
+            raise unknown_choice("model key", wanted, [*filter(None, roots)])
         return roots[wanted], below(roots[wanted], networks)
     non_copies = [network for network in networks if not _COPY_KEY.search(dotted(network.path).lower())]
     paths = {network.path for network in non_copies}

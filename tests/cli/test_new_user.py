@@ -67,3 +67,13 @@ def test_a_tree_of_runs(tmp_path):
     assert "step_1.pt" in run("validate", tmp_path, "-r", status=1).out
     (tmp_path / "empty").mkdir()
     run("validate", tmp_path / "empty", "-r", status=2)
+
+
+def test_an_expectation_holds_for_every_series_in_a_folder(tmp_path):
+    for name, step in ("actor", 2), ("critic", 9):
+        torch.save({"model": {"w": torch.ones(2)}, "step": step}, tmp_path / f"{name}_step_{step}.pt")
+    assert "actor_step_2.pt: its step is 2" in run("validate", tmp_path, "-r", "--expect", "step>=5", status=1).out
+
+
+def test_an_option_of_another_command_is_pointed_out():
+    assert "--zero is an option of reshard" in run("convert", "a", "b", "--zero", 2, status=2).err

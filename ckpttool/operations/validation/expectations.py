@@ -39,6 +39,8 @@ def parse_expectations(expect: Mapping[str, Any]) -> dict[str, Any]:
 def _parse_value(key: str, text: str) -> Any:
     if key not in _KEYS:
         raise unknown_choice("expectation", key, _KEYS)
+    if key in ("dtype", "format", "optimizer") and text.startswith(("<", ">")):
+        raise UsageError(f"--expect {key} takes no bound, as it is no number", remedy=f"Write {key}=VALUE.")
     if key == "dtype":
         return dtypes.parse(text)
     if key == "format":

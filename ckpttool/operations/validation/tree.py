@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...engine.location import Location
 from ...errors import CkptError
 from ...format import Match, ReadRequest
-from ..chronology import members
+from ..chronology import members, newest_of_each
 from ..discovery import match, saves_in
 
 _DEPTH = 12
@@ -30,7 +30,8 @@ def checkpoints_below(path: Location, request: ReadRequest, depth: int = _DEPTH)
     with suppress(CkptError):
         strength = match(path, request)
         saves = saves_in(path, request) if path.is_dir() and strength <= Match.MODEL else []
-    yield from (Found(save.path, save.problem, save is saves[-1]) for save in saves)
+    newest = {save.path for save in newest_of_each(saves)}
+    yield from (Found(save.path, save.problem, save.path in newest) for save in saves)
     if not saves and (strength > Match.WEAK or (path.is_file() and path.name.endswith(_WEIGHT_ENDINGS))):
         yield Found(path)
     elif depth and path.is_dir():
