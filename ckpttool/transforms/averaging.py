@@ -95,7 +95,7 @@ class Average(Transform):
         if from_masters:
             report.add("note", f"the float32 master weights of {pluralize(len(from_masters), 'source')} were used")
         if kept := [name for name, tensor in weights.items() if not tensor.dtype.is_float]:
-            report.add("note", f"{shorten(kept)} are no floats, and come from the last source")
+            report.add("note", f"tensors that are not floats come from the last source: {shorten(kept)}")
         if checkpoint.has_state or checkpoint.extras:
             report.add("dropped", "training state, which cannot be averaged")
         return replace(last, weights=weights, ties=ties, optimizers=[], extras={})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from ckpttool.adapter import Checkpoint, Group, Optimizer, RuleKey, Tensor, item
+from ckpttool.adapter import Checkpoint, Group, Optimizer, RuleKey, Tensor, expect, item
 
 from . import OTHER_UPDATE
 
@@ -77,7 +77,7 @@ class OptimizerSpec(NamedTuple):
     @classmethod
     def of(cls, serialized: Any, variable_name: str, facts: Mapping[str, Any]) -> OptimizerSpec:
         if isinstance(serialized, dict) and "class_name" in serialized:
-            config = serialized.get("config") or {}
+            config = expect(serialized, {"class_name": str, "config?": dict}, "the optimizer").get("config") or {}
             if "inner_optimizer" in config:
                 return cls.of(config["inner_optimizer"], variable_name, facts)
             return cls(serialized["class_name"].rpartition(">")[2].lower(), config)

@@ -33,6 +33,7 @@ def converted(source, destination, **arguments):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_further_samples(name, tmp_path):
+    assert ckpttool.validate(FIXTURES / name).ok
     for path in damaged(FIXTURES / name, tmp_path):
         targets.exercise(path, {}, tmp_path)
 
@@ -99,3 +100,11 @@ def test_the_users_catalogue(tmp_path, monkeypatch, request):
         monkeypatch.setenv("CKPTTOOL_CATALOGUE", str(path))
         catalogue.forget()
         targets.exercise(tmp_path / "odd", {}, tmp_path)
+
+
+def test_a_rank_of_zero(tmp_path):
+    adapter = writable_copy(FIXTURES / "hf-trainer/llama-lora/checkpoint-5", tmp_path / "adapter")
+    settings = json.loads((file := adapter / "adapter_config.json").read_text())
+    file.write_text(json.dumps(settings | {"r": 0}))
+    with pytest.raises(ckpttool.DamagedError, match="config is not valid"):
+        ckpttool.convert(adapter, tmp_path / "merged", merge_lora=True)

@@ -40,7 +40,8 @@ def apply_request(checkpoint: Checkpoint, request: Request, report: Report) -> C
         checkpoint = replace(checkpoint, optimizers=[])
     checkpoint = apply_transforms(checkpoint, request.transforms, report)
     if checkpoint.packed or "quantization_config" in checkpoint.config:
-        raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path)
+        remedy = "Verify the plain weights, before --quantize or after `ckpttool convert --dequantize`."
+        raise UnsupportedError("sparse or quantized weights cannot be trained", file=checkpoint.path, remedy=remedy)
     return checkpoint
 
 

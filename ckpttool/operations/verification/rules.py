@@ -171,7 +171,7 @@ def _rates(optimizer: Optimizer, finished: int, request: Request, report: Report
     else:
         leading = [_DEFAULT_RATE if stored is None else stored] * count
         lacking = "no learning rate is stored" if stored is None else "the schedule's shape is not stored"
-        report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; --lr A,B,C gives the next rates")
+        report.add("assumed", f"{lacking}, so the rate stays {leading[0]:g}; verify --lr A,B,C changes it")
     key = next((key for key in ("lr", "initial_lr") if first.get(key) and all(key in s for s in settings)), None)
     ratios = [group[key] / first[key] if key else 1.0 for group in settings]
     return [[rate * ratio for ratio in ratios] for rate in leading]

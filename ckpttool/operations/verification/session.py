@@ -127,7 +127,7 @@ class _Session:
         if not any(step.update_norm for step in result.steps):
             is_zero = not any(rate for rule in outcome.rules for rates in rule.rates[:-1] for rate in rates)
             why = "the learning rate is 0" if is_zero else "every update is too small to change a weight"
-            proofs = [f"{pluralize(request.steps, 'step')} ran, but nothing was trained: {why} (--lr gives a rate)"]
+            proofs = [f"{pluralize(request.steps, 'step')} ran, but nothing was trained: {why} (verify --lr sets one)"]
         loaded_natively = outcome
         if request.expected:
             tolerance = expected_loss_tolerance(self.first) if request.tolerance is None else request.tolerance

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -21,16 +21,17 @@ _NO_EFFECT = (
 )
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 """PiSSA, OLoRA, LoftQ and others change the base's weights as they start."""
+_Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 
 class Settings(msgspec.Struct, frozen=True):
-    r: int
+    r: _Rank
     lora_alpha: float
     use_rslora: bool = False
     use_dora: bool = False
     fan_in_fan_out: bool = False
     ensure_weight_tying: bool = False
-    rank_pattern: dict[str, int] = {}
+    rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, float] = {}
     modules_to_save: list[str] = []
     target_parameters: list[str] = []
