@@ -38,7 +38,7 @@ class LiveNames:
         self._stored = names
         if self.model is None:
             return
-        are_live = None not in map(self.model.tensor, names)
+        are_live = self.model.has_tensors(names)
         for name, tensor in names.items():
             rows = [] if are_live else self.model.loaded_from(name)
             # Quantized experts stay fused, as their scales are.

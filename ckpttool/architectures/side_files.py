@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from ..checkpoint.checkpoint import Checkpoint
 from ..engine.location import Location
@@ -41,7 +42,13 @@ _BOOKKEEPING = (
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(path.partition("/")[0], pattern) for pattern in patterns)
+    return _matches(path.partition("/")[0], *patterns)
+
+
+@lru_cache(maxsize=1 << 10)
+def _matches(name: str, *patterns: str) -> bool:
+    """The saves of a run have the same few names."""
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def is_bookkeeping(path: str) -> bool:

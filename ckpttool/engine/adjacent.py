@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
+from ..tensors.elementwise import joined_casts, rounding_of
 from ..tensors.shapes import contiguous_size
-from ..tensors.tensor import Tensor, View
+from ..tensors.tensor import View
 
 _SMALL, _LONGEST_RUN = 1 << 18, 1 << 22
 
@@ -14,7 +16,7 @@ _SMALL, _LONGEST_RUN = 1 << 18, 1 << 22
 class Run(NamedTuple):
     start: int
     stop: int
-    joined: list[Tensor]
+    joined: list[View]
     """For each place in the rows `start` to `stop`, their tensors as one flat one."""
 
 
@@ -57,3 +59,14 @@ def runs(rows: Iterable[Sequence[object]]) -> Iterator[Run]:
                 )
             start, first = number, [view for view in row if isinstance(view, View)] if later else []
         ends = later
+
+
+def with_runs_joined(items: Iterable[Any]) -> Iterator[Any]:
+    """The same bytes in fewer items: each run of views, or of casts of views, as one flat tensor."""
+    for rounding, group in groupby(items, rounding_of):
+        alike, done = list(group), 0
+        for start, stop, (joined,) in runs((item.inputs for item in alike) if rounding else zip(alike)):
+            yield from alike[done:start]
+            yield joined_casts(alike[start:stop], joined) if rounding else joined
+            done = stop
+        yield from alike[done:]

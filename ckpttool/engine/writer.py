@@ -11,12 +11,12 @@ from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of
 from ..tensors.tensor import Tensor
 from . import local
-from .adjacent import runs
+from .adjacent import with_runs_joined
 from .crc import Crc32, Sum
 from .executors import for_each
 from .jobs import Block, Job
 from .journal import Journal, read_task_sizes
-from .output import Crc32Of, OutputFile, Segment, render_segment
+from .output import Crc32Of, OutputFile, render_segment
 from .plan import plan
 from .runner import Resources, Results, among_inputs, collect, resources_for, run, run_tasks
 from .task import Outcome
@@ -89,13 +89,7 @@ def write_files(
 
 def _with_runs_joined(file: OutputFile) -> OutputFile:
     """A file that needs a tensor's own CRC has other bytes between its tensors anyway."""
-    if Crc32Of in map(type, file.segments):
-        return file
-    segments, done = list[Segment](), 0
-    for start, stop, (joined,) in runs(zip(file.segments)):
-        segments += [*file.segments[done:start], joined]
-        done = stop
-    return file._replace(segments=[*segments, *file.segments[done:]])
+    return file if Crc32Of in map(type, file.segments) else file._replace(segments=[*with_runs_joined(file.segments)])
 
 
 def _verify_finished(finished: dict[int, Outcome], writes: Sequence[Job], resources: Resources) -> dict[int, Outcome]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from .. import faults, registry
 from ..checkpoint.checkpoint import Checkpoint, Layout
+from ..collector import paused_collector
 from ..engine.jobs import Check
 from ..engine.location import Location, PathLike, locate
 from ..engine.output import OutputFile
@@ -190,6 +191,7 @@ def convert(
     others = [other for step in steps for other in step.inputs]
     request = request._replace(saved_with_config=partial(saved_with_config, [opened.checkpoint, *others], config_path))
 
+    @paused_collector()
     def plan_write(
         source: Checkpoint, report: Report, first: Sequence[Transform] = steps[:edits]
     ) -> tuple[Checkpoint, Checkpoint, list[OutputFile]]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
+from ..engine.adjacent import runs
 from ..engine.decoding import Decoded
 from ..engine.jobs import Check, Job, collect_findings
 from ..engine.runner import Resources, run
@@ -51,8 +52,7 @@ def _sample(tensor: Tensor) -> Tensor:
 def require_finite(checkpoint: Checkpoint, resources: Resources) -> None:
     """Read all weights only if the log or a sample gives a reason to."""
     if logs_divergence(checkpoint) or _sample_has_nan(checkpoint):
-        checks = _finite_checks(checkpoint.weights | checkpoint.part_weights())
-        for finding in collect_findings(checks, run([check.job for check in checks], resources).values):
+        for finding in _findings(_finite_checks(checkpoint.weights | checkpoint.part_weights()), resources):
             raise finding.error()
 
 
@@ -73,13 +73,31 @@ def _finite_checks(weights: dict[str, Tensor]) -> list[Check]:
     from .validation.values import ValueScan
 
     def judge(name: str, tensor: Tensor, counts: Any) -> Iterator[Finding]:
-        (tally,) = counts.tallies
-        if tally.nan or tally.positive_infinity or tally.negative_infinity:
+        if _has_non_finite(counts):
             findings = ValueScan(Checkpoint({name: tensor})).findings([counts])
             yield from (finding for finding in findings if finding.code == NON_FINITE.code)
 
-    return [
-        Check(Job(Count((), (), (), holes=False), [tensor]), partial(judge, name, tensor))
-        for name, tensor in weights.items()
-        if tensor.dtype.is_float and not checks_itself(tensor)
-    ]
+    def check(tensor: Tensor, judge: Callable[[Any], Iterable[Finding]]) -> Check:
+        return Check(Job(Count((), (), (), holes=False), [tensor]), judge)
+
+    def alone(members: list[tuple[str, Tensor]]) -> list[Check]:
+        return [check(tensor, partial(judge, name, tensor)) for name, tensor in members]
+
+    def judge_run(members: list[tuple[str, Tensor]], counts: Any) -> list[Finding]:
+        return _findings(alone(members), Resources()) if _has_non_finite(counts) else []
+
+    floats = [item for item in weights.items() if item[1].dtype.is_float and not checks_itself(item[1])]
+    checks, done = list[Check](), 0
+    for start, stop, (joined,) in runs(item[1:] for item in floats):
+        checks += [*alone(floats[done:start]), check(joined, partial(judge_run, floats[start:stop]))]
+        done = stop
+    return checks + alone(floats[done:])
+
+
+def _has_non_finite(counts: Any) -> bool:
+    (tally,) = counts.tallies
+    return bool(tally.nan or tally.positive_infinity or tally.negative_infinity)
+
+
+def _findings(checks: list[Check], resources: Resources) -> list[Finding]:
+    return collect_findings(checks, run([check.job for check in checks], resources).values)

@@ -18,7 +18,7 @@ from ..engine.writer import Work
 from ..errors import CkptError, RefusedError
 from ..report import Entry, Report
 from ..tensors.build import sources_of
-from ..tensors.inert import walk
+from ..tensors.inert import nodes_in
 from ..tensors.source import MemorySource
 from ..tensors.tensor import Tensor
 from ..text import format_size
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
             # A new entry may go into a run folder, but nothing of the source is replaced, whether it is copied or not.
             require_no_overlap(existing, filter(None, [self.given]))
             parts = [[source.tensors(), source.files, source.native, source.trainer.rng] for source in self.inputs]
-            held += [node for _, node in walk(parts)]
+            held += nodes_in(parts, Tensor)
         files = sources_of(tensor for tensor in held if isinstance(tensor, Tensor))
         names = [file.name for file in files if not isinstance(file, MemorySource)]
         require_no_overlap(targets, filter(None, [*(source.path for source in self.inputs), *names]))

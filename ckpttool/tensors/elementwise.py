@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import dtypes
 from .build import sources_of
@@ -104,18 +104,57 @@ def changes_values(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
     return not sources_of(new) <= sources_of([*before, zeros(dtypes.UINT8, ())])
 
 
-class _Cast(Operation):
-    def __init__(self, target: DType, name: str, keep_nonzero: bool) -> None:
-        self.target, self.name, self.keep_nonzero = target, name, keep_nonzero
+class Rounding(NamedTuple):
+    target: DType
+    keep_nonzero: bool
 
-    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+    def apply(self, tensor: Tensor, out: NDArray[Any], reader: Reader) -> list[str]:
+        """What became of values that the target cannot hold."""
         from .values import cast_into
 
-        bits = inputs[0].peek(reader)
-        if cast_into(out, self.target, bits, inputs[0].dtype):
-            reader.losses.add(f"{self.name} has values that overflow {self.target}")
+        bits = tensor.peek(reader)
+        losses = [f"overflow {self.target}"] if cast_into(out, self.target, bits, tensor.dtype) else []
         if self.keep_nonzero and ((out == 0) & (bits != 0)).any():
-            reader.losses.add(f"{self.name} has values that {self.target} rounds to zero")
+            losses.append(f"{self.target} rounds to zero")
+        return losses
+
+
+class _Cast(Operation):
+    def __init__(self, rounding: Rounding, name: str) -> None:
+        self.rounding, self.name = rounding, name
+
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        reader.losses.update(
+            f"{self.name} has values that {loss}" for loss in self.rounding.apply(inputs[0], out, reader)
+        )
+
+
+class _JoinedCast(Operation):
+    """One cast of tensors that lie end to end, between the offsets `bounds`. Only a loss makes it tell them apart."""
+
+    def __init__(self, rounding: Rounding, names: list[str], bounds: list[int]) -> None:
+        self.rounding, self.names, self.bounds = rounding, names, bounds
+
+    def apply(self, inputs: Sequence[Tensor], out: NDArray[Any], reader: Reader) -> None:
+        (view,) = inputs
+        assert isinstance(view, View)
+        if self.rounding.apply(view, out, reader):
+            places = (min(max(bound - view.offset, 0) // view.dtype.itemsize, view.numel) for bound in self.bounds)
+            for name, (start, stop) in zip(self.names, pairwise(places), strict=True):
+                if start < stop:
+                    _Cast(self.rounding, name).apply([view.narrow(0, start, stop)], out[start:stop], reader)
+
+
+def rounding_of(item: object) -> Rounding | None:
+    """None unless it is a cast."""
+    return item.operation.rounding if type(item) is Mapped and type(item.operation) is _Cast else None
+
+
+def joined_casts(casts: Sequence[Any], inputs: View) -> Tensor:
+    """Casts with one rounding as one flat tensor. `inputs` holds the views that they read, end to end."""
+    bounds = [*(each.inputs[0].offset for each in casts), inputs.offset + inputs.nbytes]
+    operation = _JoinedCast(casts[0].operation.rounding, [each.operation.name for each in casts], bounds)
+    return Mapped(operation, [inputs], casts[0].dtype)
 
 
 def cast(tensor: Tensor, dtype: DType, name: str, keep_nonzero: bool = False) -> Tensor:
@@ -126,7 +165,7 @@ def cast(tensor: Tensor, dtype: DType, name: str, keep_nonzero: bool = False) ->
         raise ValueError(f"{name}: only floats can be cast, not {tensor.dtype} to {dtype}")
     if isinstance(tensor, Computed) and tensor.dtype == dtypes.FLOAT32 and dtype.itemsize < 4 and not keep_nonzero:
         return tensor.rounded_to(dtype)
-    return map_elements(_Cast(dtype, name, keep_nonzero), [tensor], dtype)
+    return map_elements(_Cast(Rounding(dtype, keep_nonzero), name), [tensor], dtype)
 
 
 class _WeightedSum(Operation):

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from fnmatch import fnmatchcase
-from functools import lru_cache
 from itertools import islice
 
 from ckpttool.adapter import Checkpoint, Location, Option, WriteRequest, expect, faults, unknown_choice
-from ckpttool.architectures import LOGS, MODEL_FILES, files_in
+from ckpttool.architectures import LOGS, MODEL_FILES, files_in, matches
 
 MAX_SHARD_SIZE = Option(
     "max_shard_size", "The largest weight file of a model folder, such as 5GB (default 50GB).", "SIZE"
@@ -35,18 +33,13 @@ _NOT_CARRIED = (*WEIGHT_PATTERNS, *ADAPTER_FILES, *_OTHER_COPIES, *_TRAINING_STA
 _MAX_FILES = 1000
 
 
-@lru_cache(maxsize=1 << 10)
-def _is_among(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: bool = False) -> None:
     """Read the config, and keep every file that is neither weights nor training state: the model may need it.
 
     `only_known` keeps just the usual model files, for a folder that also holds another format's.
     """
-    names = [name for name in folder.names() if not only_known or _is_among(name, (*MODEL_FILES, "*.py"))]
-    names = [name for name in names if name == ".gitattributes" or not _is_among(name, _NOT_CARRIED)]
+    names = [name for name in folder.names() if not only_known or matches(name, (*MODEL_FILES, "*.py"))]
+    names = [name for name in names if name == ".gitattributes" or not matches(name, _NOT_CARRIED)]
     if "config.json" in names:
         file = folder / "config.json"
         checkpoint.config = expect(file.read_json(), {"architectures?": list | str}, file=file)
@@ -60,7 +53,7 @@ def read_companions(folder: Location, checkpoint: Checkpoint, *, only_known: boo
 
 
 def _sub_folders(folder: Location) -> list[Location]:
-    names = (name for name in folder.names() if not _is_among(name, (*_TRAINING_STATE, *LOGS)))
+    names = (name for name in folder.names() if not matches(name, (*_TRAINING_STATE, *LOGS)))
     return [folder / name for name in names if (folder / name).is_dir()]
 
 

@@ -7,7 +7,6 @@ from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from ckpttool.adapter import (
-    DamagedError,
     DType,
     Finding,
     Global,
@@ -21,7 +20,7 @@ from ckpttool.adapter import (
     faults,
 )
 
-from ..codecs.pickles.reader import EndedEarlyError, Unpickler
+from ..codecs.pickles.reader import loads
 from ..codecs.pickles.safety import call_findings
 from ..codecs.pickles.writer import Filled, Streamed, dumps
 
@@ -61,15 +60,7 @@ class Index(NamedTuple):
 
 
 def read_index(file: Location) -> Index:
-    data = file.read_bytes()
-    unpickler = Unpickler(data)
-    try:
-        root = unpickler.load()
-    except EndedEarlyError:
-        raise faults.TRUNCATED.error(f"its pickle is cut short at {len(data):,} bytes", file=file) from None
-    except DamagedError as error:
-        error.file = error.file or str(file)
-        raise
+    root, objects = loads(file.read_bytes(), file)
     fields = root.state if isinstance(root, Instance) else None
     if not (isinstance(fields, dict) and all(isinstance(fields.get(_FIELDS[n]), dict) for n in (0, 2))):
         raise faults.MALFORMED.error("it is a pickle, but not the index of a distributed checkpoint", file=file)
@@ -78,7 +69,7 @@ def read_index(file: Location) -> Index:
     planned = fields.get("planner_data")
     paths = {key: _path(planned[key], file) for key in planned if key in entries} if isinstance(planned, dict) else {}
     attributes = {name: value for name, value in fields.items() if name not in _FIELDS}
-    calls = [node for node in unpickler.objects if node.how != "new" or node.args]
+    calls = [node for node in objects if node.how != "new" or node.args]
     return Index(entries, paths, attributes, call_findings(calls, file))
 
 

@@ -34,7 +34,7 @@ from ..codecs.flat import note_of
 from ..codecs.pickles.numpy_values import count
 from ..codecs.spellings import stored_names
 from ..torch.composing import compose, state_dict, to_stored_name, training_dict
-from ..torch.optimizers import optimizer_tree, torch_groups
+from ..torch.optimizers import names_were_given, optimizer_tree, torch_groups
 from ..torch.tensors import unwrap_parameter
 from ..torch.training import NATIVE, ORDER_LOST
 from .container import flatten, write_folder
@@ -209,7 +209,7 @@ def _optimizer_entries(
         for name, slots in optimizer.state.items()
     }
     # Without its names, an index could be read back as another parameter's.
-    supplied = bool(request.options.keys() & {"optimizer_keys", "frozen", "param_order"})
+    supplied = asked is not None or names_were_given(request.options)
     with_names = stored_style["with_names"] or (
         style == "indices" and (supplied or not _same_weights(checkpoint, native))
     )
@@ -238,7 +238,7 @@ def _same_weights(checkpoint: Checkpoint, native: dict[str, Any] | None) -> bool
 
 def _apply_nesting(paths: Mapping[str, Path], moves: Any) -> dict[str, Path]:
     result = dict(paths)
-    for move in [moves] if isinstance(moves, str) else moves:
+    for move in moves:
         old, equals, new = move.partition("=")
         before, after = (tuple(key.split(".")) if key else () for key in (old, new))
         below = [key for key, path in paths.items() if tuple(map(str, path[: len(before)])) == before]

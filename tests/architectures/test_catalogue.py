@@ -3,12 +3,15 @@
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from support.models import LLAMA
 
 from ckpttool import Checkpoint, validate
 from ckpttool.adapter import dtypes, zeros
 from ckpttool.architectures import LiveNames, best_fit, parameter_orders
 from ckpttool.architectures.catalogue import look_up, release_of
+from ckpttool.architectures.catalogue.entry import by_template, template_of
 from ckpttool.architectures.catalogue.generator.merging import add_release
 from ckpttool.architectures.catalogue.generator.observing import observe
 from ckpttool.architectures.catalogue.store import ModelType
@@ -86,3 +89,9 @@ def test_sizes_that_only_look_wrong_are_no_errors(tmp_path):
     for model in (transformers.MllamaForCausalLM(extra_rows), transformers.MobileBertForMaskedLM(no_rows)):
         model.save_pretrained(tmp_path / model.config.model_type)
         assert validate(tmp_path / model.config.model_type).ok
+
+
+@given(st.lists(st.lists(st.sampled_from(["0", "12", ".", "a", "expert_", "\0", "#"]), max_size=7).map("".join)))
+def test_names_taken_together_have_the_templates_that_each_has_alone(names):
+    expected = {template_of(name): [n for n in names if template_of(n) == template_of(name)] for name in names}
+    assert by_template(names) == expected

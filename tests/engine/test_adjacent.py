@@ -1,10 +1,12 @@
 """Taking small tensors together changes no result."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import ckpttool
 from ckpttool.adapter import MemorySource, dtypes, stored
@@ -40,3 +42,30 @@ def test_one_bad_tensor_among_many_is_named(tmp_path, value, code):
     ]
     differences = ckpttool.diff(tmp_path / "good.safetensors", tmp_path / "bad.safetensors").differences
     assert [difference.name for difference in differences] == ["model/layers.28.weight"]
+
+
+def _many(tmp_path, **changed):
+    random = np.random.default_rng(0)
+    tensors = {f"w{n:02}": random.standard_normal((30 + n % 4, 50), np.float32) for n in range(50)}
+    for name, value in changed.items():
+        tensors[name][-1, -1] = value
+    save_file(tensors, tmp_path / "many.safetensors")
+    return tmp_path / "many.safetensors", tensors
+
+
+@pytest.mark.parametrize("memory", [None, "128KiB"])
+def test_tensors_that_are_cast_together_get_their_own_values(tmp_path, memory):
+    source, tensors = _many(tmp_path)
+    ckpttool.convert(source, tmp_path / "half.safetensors", dtype="fp16", memory=memory)
+    found = load_file(tmp_path / "half.safetensors")
+    assert {name: t.tobytes() for name, t in found.items()} == {n: t.astype("f2").tobytes() for n, t in tensors.items()}
+
+
+@pytest.mark.parametrize("memory", [None, "128KiB"])
+@pytest.mark.parametrize("value", [1e6, np.nan])
+def test_a_cast_of_many_names_only_the_tensor_that_loses(tmp_path, value, memory):
+    source, _ = _many(tmp_path, w28=value)
+    with pytest.raises(ckpttool.RefusedError, match="w28"):
+        ckpttool.convert(source, tmp_path / "half.safetensors", dtype="fp16", memory=memory)
+    result = ckpttool.convert(source, tmp_path / "half.safetensors", dtype="fp16", memory=memory, allow_loss=True)
+    assert re.findall(r"\bw\d\d", " ".join(entry.message for entry in result.report)) == ["w28"]

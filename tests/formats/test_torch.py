@@ -287,7 +287,7 @@ trees = st.recursive(
 
 @given(trees, st.integers(0, 5))
 def test_our_pickles_agree_with_the_standard_library(tree, protocol):
-    assert loads(pickle.dumps(tree, protocol), MemorySource(b"")) == tree
+    assert loads(pickle.dumps(tree, protocol), MemorySource(b""))[0] == tree
     assert pickle.loads(dumps(tree)) == tree
 
 

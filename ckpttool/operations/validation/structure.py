@@ -9,9 +9,11 @@ from itertools import filterfalse
 from pathlib import PurePath
 from weakref import WeakKeyDictionary
 
+from ...architectures.base_model import ADAPTER_CONFIG
 from ...architectures.catalogue.entry import by_template
 from ...architectures.families import HF, find_family
 from ...architectures.loading import Fit, best_fit, may_be_empty
+from ...architectures.peft import has_lora
 from ...architectures.recognition import Architecture, candidates, contradictions, recognise
 from ...architectures.ties import config_ties
 from ...architectures.wrappers import wrapper_classes
@@ -55,10 +57,10 @@ def _catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
     """A model folder must fit its config. Elsewhere a script may have put the model inside one of its own."""
     if "model_type" not in checkpoint.config or checkpoint.naming or checkpoint.packed:
         return None
-    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
-    is_scripts = "architectures" not in checkpoint.config or any(".lora_" in name for name in shapes)
+    shapes = checkpoint.shapes()
+    is_scripts = "architectures" not in checkpoint.config or has_lora(shapes)
     is_folder = adapter.is_model_folder and not (checkpoint.optimizers and is_scripts)
-    if "adapter_config.json" in checkpoint.files or (fit := best_fit(checkpoint.config, shapes)) is None:
+    if ADAPTER_CONFIG in checkpoint.files or (fit := best_fit(checkpoint.config, shapes)) is None:
         return None
     is_whole = "architectures" in checkpoint.config and "padded_vocab_size" not in checkpoint.facts
     return fit if is_folder or (is_whole and not fit.unexpected) else None
@@ -87,7 +89,7 @@ def known_family(checkpoint: Checkpoint) -> Architecture | None:
     if found := recognise(checkpoint):
         return found if found.naming != HF or found.family is family else None
     # A model that lacks one of the tensors that it is recognised by still has most of the others.
-    shapes = {name: tensor.shape for name, tensor in checkpoint.with_aliases().items()}
+    shapes = checkpoint.shapes()
     partial = candidates(family, HF, shapes) if family and checkpoint.naming is None else ()
     return next((each for each in partial if any(each.matrices("mlp_output"))), None)
 

@@ -357,10 +357,11 @@ _OPCODES: dict[bytes, Callable[[Unpickler], object]] = {
 _STEPS = {code[0]: step for code, step in _OPCODES.items()}
 
 
-def loads(data: bytes, file: object) -> Any:
-    """The tree of a plain pickle."""
+def loads(data: bytes, file: object) -> tuple[Any, list[Instance]]:
+    """The tree of a plain pickle, and the objects in it."""
+    unpickler = Unpickler(data)
     try:
-        return Unpickler(data).load()
+        return unpickler.load(), unpickler.objects
     except EndedEarlyError:
         raise faults.TRUNCATED.error(f"its pickle is cut short at {len(data):,} bytes", file=file) from None
     except DamagedError as error:
