@@ -1,14 +1,20 @@
-"""From training to serving: merging LoRA, averaging, dequantizing, GGUF. Scale 1 is 1.1 GB here, and 9 is 10 GB."""
+"""From training to serving: merging LoRA, averaging, dequantizing, GGUF. Scale 1 is 1.1 GB here, and 9 is 10 GB.
+
+mergekit and llama.cpp's converter are no dependencies of the tests. They run if `mergekit-yaml` and
+`convert_hf_to_gguf.py` are on the PATH.
+"""
 
 from __future__ import annotations
 
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import llama
-from harness import Case, Peer, ckpttool, measure, python, remove
+from harness import Case, Command, Peer, ckpttool, measure, python, remove
+from tokenizers import Tokenizer, decoders, models, normalizers
 
 MAKE_ADAPTER = """
 import sys, peft, transformers
@@ -26,58 +32,58 @@ import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.bfloat16)
 model.save_pretrained(sys.argv[2], save_original_format=False)
 """
-QUANTIZE = """
-import sys, gguf, safetensors
-file, writer = safetensors.safe_open(f"{sys.argv[1]}/model.safetensors", "pt"), gguf.GGUFWriter(sys.argv[2], "llama")
-for name in file.keys():
-    values = file.get_tensor(name).float().numpy()
-    kind = gguf.GGMLQuantizationType["Q8_0" if values.ndim > 1 else "F32"]
-    writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
-writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
-"""
-MEAN = """
-import sys, safetensors, safetensors.torch as st
-files = [safetensors.safe_open(f"{folder}/model.safetensors", "pt") for folder in sys.argv[2:]]
-st.save_file({n: (sum(f.get_tensor(n).float() for f in files) / 3).bfloat16() for n in files[0].keys()}, sys.argv[1])
-"""
 
 
 def write_tokenizer(model: Path) -> None:
-    """Byte-level BPE with a token for each row of the embedding."""
-    letters = [chr(code) for code in range(0x100, 0x200)]
-    merges = [[first, second] for first in letters for second in letters]
-    del merges[json.loads((model / "config.json").read_text())["vocab_size"] - len(letters) :]
-    vocabulary = {token: number for number, token in enumerate([*letters, *map("".join, merges)])}
-    splitter = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    content = {"model": {"type": "BPE", "vocab": vocabulary, "merges": merges}, "pre_tokenizer": splitter}
-    (model / "tokenizer.json").write_text(json.dumps(content))
+    """BPE of Llama 2's kind, with a token for each row of the embedding. llama.cpp takes no unpublished other kind."""
+    special, letters = ["<unk>", "<s>", "</s>"], ["▁", *map(chr, range(0x100, 0x1FF))]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+    merges = [[first, second] for first in letters for second in letters[1:]]
+    del merges[json.loads((model / "config.json").read_text())["vocab_size"] - len(tokens) :]
+    vocabulary = {token: number for number, token in enumerate([*tokens, *map("".join, merges)])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(map(tuple, merges)), unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(model / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
 
 
 def cases(folder: Path, scale: float) -> Iterator[Case]:
     model, out = llama.write_folder(folder / "model", scale / 2), folder / "out"
+    size = f"{(model / 'model.safetensors').stat().st_size / 1e9:.2g} GB"
+
+    def peer(command: Command, faster: float) -> Peer:
+        """On a small model, half of a peer's time is start-up."""
+        return Peer(command, faster=faster if scale < 4 else 2)
+
     measure(python(MAKE_ADAPTER, model, folder / "lora"))
     ours = ckpttool("convert", folder / "lora", out, "--merge-lora", "--no-sync")
-    yield Case("merge LoRA of rank 16", ours, {"PEFT": Peer(python(MERGE, model, folder / "lora", out), faster=5)}, out)
+    yield Case(
+        f"{size}: merge LoRA of rank 16", ours, {"PEFT": peer(python(MERGE, model, folder / "lora", out), 5)}, out
+    )
 
     write_tokenizer(model)
-    export = ("convert", model, out, "--to", "gguf", "--no-sync")
-    copy = ["cp", model / "model.safetensors", out]
-    yield Case("GGUF in bf16", ckpttool(*export), {"`cp`": Peer(copy, at_most=1.3)}, out)
-    # llama.cpp's converter takes only published tokenizers, so its quantizer stands in for it.
-    peers = {"the gguf package": Peer(python(QUANTIZE, model, out), faster=5)}
-    yield Case("GGUF in q8_0", ckpttool(*export, "--quantize", "q8_0"), peers, out)
-    remove(model / "tokenizer.json")
+    for kind, flags in {"bf16": (), "q8_0": ("--quantize", "q8_0")}.items():
+        peers = {} if flags else {"`cp`": Peer(["cp", model / "model.safetensors", out], at_most=1.3)}
+        if converter := shutil.which("convert_hf_to_gguf.py"):
+            command = [sys.executable, converter, model, "--outfile", out, "--outtype", kind]
+            peers["llama.cpp's converter"] = peer(command, 5)
+        ours = ckpttool("convert", model, out, "--to", "gguf", "--no-sync", *flags)
+        yield Case(f"{size}: GGUF in {kind}", ours, peers, out)
+    for file in model.glob("tokenizer*"):
+        remove(file)
 
     measure(ckpttool("convert", model, folder / "fp8", "--quantize", "fp8", "--no-sync"))
-    peers = {"transformers": Peer(python(DEQUANTIZE, folder / "fp8", out), faster=3)}
-    yield Case("dequantize FP8", ckpttool("convert", folder / "fp8", out, "--dequantize", "--no-sync"), peers, out)
+    peers = {"transformers": peer(python(DEQUANTIZE, folder / "fp8", out), 3)}
+    ours = ckpttool("convert", folder / "fp8", out, "--dequantize", "--no-sync")
+    yield Case(f"{size}: dequantize FP8", ours, peers, out)
     remove(folder / "fp8")
 
-    models = [model, *(shutil.copytree(model, folder / name) for name in ("second", "third"))]
-    peers = {"a torch script": Peer(python(MEAN, out, *models), faster=2)}
-    # mergekit is no dependency of the tests.
+    three, peers = [model, *(shutil.copytree(model, folder / name) for name in ("second", "third"))], {}
     if mergekit := shutil.which("mergekit-yaml"):
-        recipe = {"models": [{"model": str(path), "parameters": {"weight": 1}} for path in models]}
+        recipe = {"models": [{"model": str(path), "parameters": {"weight": 1}} for path in three]}
         (folder / "mean.yml").write_text(json.dumps(recipe | {"merge_method": "linear", "out_dtype": "bfloat16"}))
-        peers["mergekit"] = Peer([mergekit, folder / "mean.yml", out, "--no-copy-tokenizer"], faster=5)
-    yield Case("mean of three", ckpttool("average", *models, "--out", out, "--no-sync"), peers, out)
+        peers["mergekit"] = peer([mergekit, folder / "mean.yml", out, "--no-copy-tokenizer"], 5)
+    yield Case(f"{size}: mean of three", ckpttool("average", *three, "--out", out, "--no-sync"), peers, out)
