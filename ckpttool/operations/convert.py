@@ -206,7 +206,7 @@ def convert(
     require_used(opened.checkpoint, files, lambda other: plan_write(other, SameLosses(report))[2], target.name, state)
     if set:
         require_config_placed(steps[:edits], files, lambda s: plan_write(opened.checkpoint, Report(True), s)[2], report)
-    if changes and (state or not target.is_model_folder):
+    if changes and (state or not (target.is_model_folder or target.state == "never")):
         report_new_config(opened.checkpoint, selection, report)
     given = None if isinstance(source, Mapping) else locate(source)
     inputs = [opened._replace(checkpoint=replace(opened.checkpoint, replicas=checkpoint.replicas))]

@@ -143,6 +143,10 @@ def _described(model: Checkpoint, config: dict[str, Any], family: Family, ids: M
     found = recognise(replace(model, config=config)) if config.get("model_type") == family.model_type else None
     if found is None or found.family is not family or found.unexpected():
         return None
+    rows = {name: model.weights[name].shape[0] for name in found.vocabulary_names(model)}
+    if len(set(rows.values())) > 1:
+        counts = " and ".join(f"{name} {count:,}" for name, count in rows.items())
+        raise faults.MALFORMED.error(f"each token needs a row in both, but the rows number {counts}")
     is_tied = f"{found.roles['head'].name}.weight" not in model.weights
     known = {**ids, **config, "vocab_size": found.sizes["vocabulary_rows"], "tie_word_embeddings": is_tied}
     return replace(model, config=known)

@@ -271,3 +271,19 @@ def test_a_shape_that_llama_cpp_would_reject_is_refused(tmp_path):
     model["lm_head.weight"] = model["lm_head.weight"][:300]
     with pytest.raises(ckpttool.RefusedError, match=r"lm_head\.weight"):
         ckpttool.convert(model, tmp_path / "out.gguf")
+
+
+def test_validate_finds_a_tensor_that_a_quantized_file_lacks(tmp_path):
+    run("convert", model_folder(tmp_path / "model"), tmp_path / "q8.gguf", "--quantize", "q8_0")
+    assert "Not checked" not in run("validate", tmp_path / "q8.gguf", "--strict").out
+    model = ckpttool.open(tmp_path / "q8.gguf")
+    del model.weights[name := "model.layers.1.mlp.up_proj.weight"], model.packed[name]
+    assert [finding.tensor for finding in ckpttool.validate(model).findings] == [f"model/{name}"]
+
+
+def test_a_head_with_too_few_rows_is_not_padded(tmp_path, monkeypatch):
+    model = ckpttool.open(model_folder(tmp_path / "model"))
+    model["lm_head.weight"] = model["lm_head.weight"][:300]
+    monkeypatch.setattr("ckpttool.formats.gguf.writing.best_fit", lambda *_: None)
+    ckpttool.convert(model, tmp_path / "model.gguf")
+    assert "output.weight 300" in run("validate", tmp_path / "model.gguf", status=1).out

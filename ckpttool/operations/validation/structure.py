@@ -55,7 +55,7 @@ def catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
 
 def _catalogue_fit(checkpoint: Checkpoint, adapter: Format) -> Fit | None:
     """A model folder must fit its config. Elsewhere a script may have put the model inside one of its own."""
-    if "model_type" not in checkpoint.config or checkpoint.naming or checkpoint.packed:
+    if "model_type" not in checkpoint.config or checkpoint.naming or _has_packed_modules(checkpoint):
         return None
     shapes = checkpoint.shapes()
     is_scripts = "architectures" not in checkpoint.config or has_lora(shapes)
@@ -78,9 +78,14 @@ def _against_catalogue(checkpoint: Checkpoint, adapter: Format) -> Iterator[Find
         yield rules.CONFIG_MISMATCH.finding(why, file=file, tensor=f"model/{name}")
 
 
+def _has_packed_modules(checkpoint: Checkpoint) -> bool:
+    """PyTorch's quantized modules have other tensors than plain ones. One format's own blocks change no name."""
+    return any(not form.only_for for form in checkpoint.packed.values())
+
+
 def known_family(checkpoint: Checkpoint) -> Architecture | None:
     """The architecture, if it is certain which tensors the model has. Many others borrow a family's names."""
-    if "quantization_config" in checkpoint.config or checkpoint.packed:
+    if "quantization_config" in checkpoint.config or _has_packed_modules(checkpoint):
         return None
     family = find_family(checkpoint.config.get("model_type"))
     # Where layers may differ from each other, the catalogue knows better.
