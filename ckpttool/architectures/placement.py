@@ -15,7 +15,7 @@ from ..tensors.sharding import Split
 from ..tensors.tensor import Tensor
 from ..text import shorten
 from .experts import expert_ranks
-from .families import HF, find_family, shipped_families
+from .families import HF, find_family, is_shipped
 from .plans import Plan, plan_for
 from .quantized import quantized_sets
 from .recognition import dimensions, recognise
@@ -61,7 +61,7 @@ def rules_for(checkpoint: Checkpoint, given: PathLike | None) -> SplitRules | Pl
         return load_rules(given)
     found, model_type = recognise(checkpoint), checkpoint.config.get("model_type")
     name = next(iter(found.family.namings[found.naming].rules), None) if found else None
-    if not found or (found.naming == HF and found.family in shipped_families()):
+    if not found or (found.naming == HF and is_shipped(found.family)):
         has_own_rules = name and found and found.family is find_family(model_type)
         if (plan := plan_for(checkpoint)) and (plan.is_complete or not has_own_rules):
             return plan

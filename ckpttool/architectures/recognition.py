@@ -14,7 +14,7 @@ from ..errors import UsageError, missing_fact
 from .catalogue import model_classes
 from .catalogue.entry import by_template
 from .config import COUNTS, dimension, spellings
-from .families import HF, Family, find_family, shipped_families
+from .families import HF, Family, find_family, is_shipped, shipped_families
 from .families.family import Mapping, pattern
 
 Shape = tuple[int, ...]
@@ -273,7 +273,7 @@ def _reserves_rows(config: dict[str, Any], architecture: Architecture) -> bool:
 def fits_added_family(checkpoint: Checkpoint) -> bool:
     """Whether its tensors are just those in a family file from outside, whose type the catalogue may lack."""
     found = recognise(checkpoint)
-    if found is None or found.naming != HF or found.family in shipped_families():
+    if found is None or found.naming != HF or is_shipped(found.family):
         return False
     layers, experts = (range(found.sizes.get(key, 0)) for key in ("num_hidden_layers", "num_local_experts"))
     return not (

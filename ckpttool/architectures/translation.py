@@ -33,8 +33,9 @@ def translate(checkpoint: Checkpoint, naming: str | None, report: Report, *, str
     """Give the checkpoint `naming`. Unless `strict`, one of no known family may keep names that may be its own."""
     if naming is None or naming == checkpoint.naming:
         return checkpoint
-    if naming != HF:
-        families = [*filter(None, [find_family(checkpoint.config.get("model_type"))]), *shipped_families()]
+    own = None if naming == HF else find_family(checkpoint.config.get("model_type"))
+    if naming != HF and not (own and naming in own.namings.keys() - own.spec.aliases.keys()):
+        families = [*filter(None, [own]), *shipped_families()]
         known = {name: name for family in families for name in family.namings}
         known |= {alias: name for family in families for alias, name in family.spec.aliases.items()}
         if naming not in known:

@@ -26,6 +26,10 @@ def find_family(model_type: object) -> Family | None:
     return get_family(name) if model_type and not name.startswith("_") and _file_of(name) else None
 
 
+def is_shipped(family: Family) -> bool:
+    return family.model_type in _SHIPPED
+
+
 @cache
 def shipped_families() -> list[Family]:
     """Each before its variants."""
