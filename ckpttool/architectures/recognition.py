@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from ..checkpoint.checkpoint import Checkpoint
@@ -48,12 +48,13 @@ class Architecture:
 
     def matrices(self, role: str) -> Iterator[re.Match[str]]:
         """The weights with a role."""
-        for mapping in (mapping for mapping in self.mappings if mapping.module.role == role):
-            fullmatch, end = pattern(mapping.name).fullmatch, mapping.name.rpartition("}")[2]
-            ends, axes = (end, f"{end}.weight"), 2 + mapping.module.stacked + mapping.module.piled
-            yield from filter(
-                None, (fullmatch(n) for n, s in self.shapes.items() if n.endswith(ends) and len(s) == axes)
-            )
+        return (match for mapping in self.mappings if mapping.module.role == role for match in self._matches(mapping))
+
+    def _matches(self, mapping: Mapping) -> list[re.Match[str]]:
+        end, axes = mapping.name.rpartition("}")[2], 2 + mapping.module.stacked + mapping.module.piled
+        ends, shapes = (end, f"{end}.weight"), self.shapes
+        likely = [name for name in shapes if name.endswith(ends) and len(shapes[name]) == axes]
+        return list(filter(None, map(pattern(mapping.name).fullmatch, likely)))
 
     def _example(self, mapping: Mapping) -> Shape | None:
         name = mapping.name.format(layer=0, expert=0)
@@ -130,17 +131,19 @@ class Architecture:
     @cached_property
     def sizes(self) -> dict[str, int]:
         rows, hidden = self._shape("embedding")
-        sizes = {"vocabulary_rows": rows, "hidden_size": hidden}
+        sizes, counts = {"vocabulary_rows": rows, "hidden_size": hidden}, dict[str, int]()
         for mapping in self.mappings:
             key = mapping.module.inputs or ("intermediate_size" if mapping.module.role == "mlp_output" else None)
             if key and (shape := self._shape_of(mapping)):
                 sizes[key] = shape[1]
             if key and mapping.module.stacked and (stacked := self._example(mapping)):
                 sizes["num_local_experts"] = stacked[0]
-        places = [match.groupdict() for match in self.matrices("mlp_output")]
-        for number, key in (("layer", "num_hidden_layers"), ("expert", "num_local_experts")):
-            if numbers := [int(place[number]) for place in places if number in place]:
-                sizes[key] = 1 + max(numbers)
+        for mapping in (mapping for mapping in self.mappings if mapping.module.role == "mlp_output"):
+            matches, places = self._matches(mapping), pattern(mapping.name).groupindex
+            for number, key in (("layer", "num_hidden_layers"), ("expert", "num_local_experts")):
+                if matches and number in places:
+                    counts[key] = max(counts.get(key, 0), 1 + max(map(int, set(map(itemgetter(number), matches)))))
+        sizes |= counts
         if positions := self._shape("positions"):
             sizes["max_position_embeddings"] = positions[0]
         if "latent" in self.roles:

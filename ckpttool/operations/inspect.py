@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..architectures.anatomy import adapter_of, experts_of, language_config, towers_of
@@ -164,9 +164,9 @@ def fold_names(tensors: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
     """Tensors that differ only in the numbers in their names, as one row: `layers.{0..31}.norm`, count, example."""
     alike: dict[tuple[Any, ...], list[str]] = defaultdict(list)
     for names in by_template(tensors).values():
-        forms, words = list(map(_form, map(tensors.__getitem__, names))), _NUMBER.split(names[0])[::2]
-        for form, run in groupby(zip(forms, names, strict=True), itemgetter(0)):
-            alike[form, *words] += map(itemgetter(1), run)
+        words = _NUMBER.split(names[0])[::2]
+        for form, run in groupby(names, lambda name: _form(tensors[name])):
+            alike[form, *words] += run
     return [row[1:] for row in sorted(_row(words, names, tensors) for (_, *words), names in alike.items())]
 
 
