@@ -109,7 +109,7 @@ def main() -> None:
     # numpy only moves bytes here, and starting its BLAS threads costs more than many jobs do.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Opening a checkpoint makes many small objects and frees none, so frequent collections are wasted.
-    gc.set_threshold(250_000, 100)
+    gc.set_threshold(100_000, 100)
     # A thread that only copies needs the GIL briefly but often, and would wait 5 ms each time for one that computes.
     sys.setswitchinterval(0.0003)
     warnings.showwarning = lambda message, *_, **__: tell(str(message), "warning")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, filterfalse, islice
-from operator import itemgetter, methodcaller
+from itertools import chain, filterfalse, groupby, islice
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple, Protocol
 
 from ..checkpoint.checkpoint import Checksum
@@ -21,6 +21,8 @@ from .plan import Footprint, plan
 from .resources import Progress as Progress
 from .resources import Resources as Resources
 from .task import Outcome, merge_partials
+
+_start = attrgetter("start")
 
 
 class Runnable(Protocol):
@@ -115,17 +117,19 @@ def _verify(checksums: Sequence[Checksum], read: list[Checksum], resources: Reso
     """Check stored checksums by combining the CRCs of the ranges already read. Only the gaps are read now."""
     if not (checksums := list(filterfalse(set(read).__contains__, checksums))):
         return []
-    known: dict[Source, list[tuple[int, int, int]]] = defaultdict(list)
-    for source, start, stop, crc in read:
-        known[source].append((start, stop, crc))
+    known: dict[Source, list[Checksum]] = defaultdict(list)
+    for source, ranges_read in groupby(read, attrgetter("source")):
+        known[source] += ranges_read
     for ranges in known.values():
-        ranges.sort(key=lambda item: (item[0], -item[1]))
+        # By their starts, and the longest first.
+        ranges.sort(key=attrgetter("stop"), reverse=True)
+        ranges.sort(key=_start)
     gaps: list[Job] = []
     chains: list[list[Sum | int]] = []
     for source, first, end, _ in checksums:
         ranges, links, position = known[source], list[Sum | int](), first
-        inside = ranges[bisect_left(ranges, position, key=itemgetter(0)) : bisect_left(ranges, end, key=itemgetter(0))]
-        for start, stop, crc in [*inside, (end, end, 0)]:
+        inside = ranges[bisect_left(ranges, position, key=_start) : bisect_left(ranges, end, key=_start)]
+        for _, start, stop, crc in [*inside, Checksum(source, end, end, 0)]:
             if position <= start and stop <= end:
                 if position < start:
                     links.append(len(gaps))
