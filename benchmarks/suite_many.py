@@ -39,6 +39,14 @@ for p in optimizer.param_groups[0]["params"]:
     optimizer.state[p] = {"step": torch.tensor(9.0), "exp_avg": p.data / 16, "exp_avg_sq": p.data**2}
 torch.save({"model": model, "optimizer": optimizer.state_dict(), "step": 9}, sys.argv[2])
 """
+OPEN = "import sys, torch\ntorch.load(sys.argv[1], mmap=True)"
+OPEN_SAVES = """
+import glob, json, sys, torch, safetensors
+for save in glob.glob(sys.argv[1] + "/*"):
+    json.load(open(f"{save}/trainer_state.json")), safetensors.safe_open(f"{save}/model.safetensors", "pt")
+    for file in (*glob.glob(f"{save}/*.pt*"), f"{save}/training_args.bin"):
+        torch.load(file, mmap=True, weights_only=False)
+"""
 SAVE = Path(__file__).parent.parent / "fixtures/hf-trainer/llama-ddp2/checkpoint-5"
 
 
@@ -85,10 +93,14 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     trained, title = folder / "trained.pt", f"{round(19 * scale)},000 parameters with Adam"
     measure(python(WITH_ADAM, write_experts(folder / "fewer", max(round(25 * scale), 1)), trained))
     for name, flags in {"ZeRO-3 on 8": ["deepspeed", "--zero", 3, "--dp", 8], "DCP on 4": ["dcp", "--dp", 4]}.items():
-        yield Case(f"{title} to {name} ranks", ckpttool("reshard", trained, out, "--no-sync", "--to", *flags), {}, out)
+        ours = ckpttool("reshard", trained, out, "--no-sync", "--to", *flags)
+        yield Case(
+            f"{title} to {name} ranks", ours, {"`torch.load(mmap=True)` alone": Peer(python(OPEN, trained))}, out
+        )
 
     count, state = round(3000 * scale), json.loads((SAVE / "trainer_state.json").read_text())
     for step in range(1, count + 1):
         save = shutil.copytree(SAVE, folder / f"run/checkpoint-{step}", copy_function=shutil.copyfile)
         (save / "trainer_state.json").write_text(json.dumps(state | {"global_step": step}))
-    yield Case(f"`list` of {count:,} Trainer saves", ckpttool("list", folder / "run"), {})
+    peers = {"`torch.load` of the same files": Peer(python(OPEN_SAVES, folder / "run"))}
+    yield Case(f"`list` of {count:,} Trainer saves", ckpttool("list", folder / "run"), peers)

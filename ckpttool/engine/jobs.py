@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from ..findings import Finding
 from ..tensors.source import Reader
-from ..tensors.tensor import Tensor
+from ..tensors.spliced import Spliced
+from ..tensors.tensor import Concat, Tensor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -25,7 +26,7 @@ class Block:
 
     def buffers(self) -> list[memoryview]:
         """The bytes, in order. Plain ranges come straight from the read buffer, with no numpy."""
-        return self._windows() or [self.bits().view("u1").data]
+        return self._windows() or self._spliced() or [self.bits().view("u1").data]
 
     def bits(self) -> NDArray[Any]:
         """The elements as a flat array of unsigned integers. Do not modify it."""
@@ -47,6 +48,11 @@ class Block:
     def known_crc(self) -> int | None:
         """The CRC-32 of the bytes, if checking the source has given it already."""
         return self._reader.crcs.get(self._spans[0]) if self._spans and len(self._spans) == 1 else None
+
+    def _spliced(self) -> list[memoryview]:
+        parts = self.tensor.parts if type(self.tensor) is Concat else [self.tensor]
+        spliced = [part for part in parts if type(part) is Spliced]
+        return [part.read(self._reader) for part in spliced] if len(spliced) == len(parts) else []
 
     def _windows(self) -> list[memoryview]:
         spans = self._spans

@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate, compress, count, groupby, islice, pairwise, starmap
 from operator import add, attrgetter, itemgetter, lt, sub
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -80,6 +81,9 @@ class Spliced(Tensor):
     def fill(self, out: NDArray[Any], reader: Reader) -> None:
         import numpy as np
 
+        out[...] = np.frombuffer(self.read(reader), out.dtype)
+
+    def read(self, reader: Reader) -> memoryview:
         held: dict[int, list[tuple[int, int, memoryview]]] = {}
         for hull in self.operands():
             if found := reader.window(hull.source, hull.offset, stop := hull.offset + hull.shape[0]):
@@ -103,7 +107,7 @@ class Spliced(Tensor):
             else:
                 crc, end = crc32(data, crc), b""
             parts += wrapping.before, data, end
-        out[...] = np.frombuffer(b"".join(parts), out.dtype, self.shape[0], self.skip)
+        return memoryview(b"".join(parts))[self.skip : self.skip + self.nbytes]
 
     def _take(self, axis: int, indices: range) -> Tensor:
         if indices.step != 1:
@@ -142,6 +146,12 @@ def _hulls(ranges: Iterable[tuple[Source, int, int]]) -> Iterator[View]:
             yield _view(own[0][0], starts[first], stops[end - 1])
 
 
+@lru_cache(maxsize=256)
+def _shared(wrappings: tuple[Wrapping, ...]) -> tuple[Wrapping, ...]:
+    """Layers repeat a few sequences of shapes, so each is held once."""
+    return wrappings
+
+
 def splice(items: Iterable[Excerpt | Other], dtype: DType = UINT8) -> Iterator[Tensor | Other]:
     """The items in order, with each run of excerpts as a few flat tensors. No other item may be a plain tuple."""
     anything: Iterable[Any] = items
@@ -153,4 +163,4 @@ def splice(items: Iterable[Excerpt | Other], dtype: DType = UINT8) -> Iterator[T
             while not batch[-1][2].after:
                 batch.append(next(run))  # noqa: B031
             sources, starts, wrappings = zip(*batch, strict=True)
-            yield Spliced(dtype, sources, array("q", starts), wrappings, 0, sum(map(_size, wrappings)))
+            yield Spliced(dtype, sources, array("q", starts), _shared(wrappings), 0, sum(map(_size, wrappings)))

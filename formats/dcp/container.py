@@ -290,7 +290,7 @@ def write_folder(
         segments = save(entry, request)
         return Entry(None, (), [files[0].add(segments, size_of(segments))])
 
-    # The files fill as the index is written, so that its millions of blobs are never all in memory.
+    # The files fill as the index takes its entries, so that the millions of blobs are never all in memory.
     index = index_bytes(((key, stored(entry)) for key, entry in entries.items()), paths, attributes or {})
     prefix = f"{folder.rstrip('/')}/" if folder else ""
     data = [OutputFile(prefix + files[rank].name, files[rank].segments()) for rank in sorted(files)]

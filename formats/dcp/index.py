@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -27,6 +28,8 @@ from ..codecs.pickles.writer import Filled, Streamed, dumps
 Shape = tuple[int, ...]
 Path = tuple[Any, ...]
 _MODULE = "torch.distributed.checkpoint.metadata"
+_size = lru_cache(maxsize=1 << 12)(Size)
+"""One object for each value, which is then pickled once."""
 _ONLY_INT = frozenset([int])
 _FIELDS = ("state_dict_metadata", "planner_data", "storage_data", "storage_meta", "version")
 _STRIDED = Instance(Global("torch.serialization", "_get_layout"), ("torch.strided",))
@@ -145,8 +148,8 @@ def _description(dtype: DType | None, shape: Shape, boxes: Sequence[tuple[Shape 
     if dtype is None:
         return _new("BytesStorageMetadata")
     properties = _new("TensorProperties", (Global("torch", dtype.name), _STRIDED, False, _CONTIGUOUS, False))
-    chunks = Streamed(list, (Filled(_chunk, (Size(offsets or ()), Size(sizes))) for offsets, sizes in boxes))
-    return _new("TensorStorageMetadata", {"properties": properties, "size": Size(shape), "chunks": chunks})
+    chunks = Streamed(list, (Filled(_chunk, (_size(offsets or ()), _size(sizes))) for offsets, sizes in boxes))
+    return _new("TensorStorageMetadata", {"properties": properties, "size": _size(shape), "chunks": chunks})
 
 
 def _chunk(offsets: Size, sizes: Size) -> Instance:
@@ -154,7 +157,7 @@ def _chunk(offsets: Size, sizes: Size) -> Instance:
 
 
 def _index(offsets: Shape | None, key: str) -> Instance:
-    return _new("MetadataIndex", {"fqn": key} if offsets is None else {"fqn": key, "offset": Size(offsets)})
+    return _new("MetadataIndex", {"fqn": key} if offsets is None else {"fqn": key, "offset": _size(offsets)})
 
 
 def _place(file: str, length: int, start: int) -> Instance:
@@ -167,26 +170,21 @@ def index_bytes(
 ) -> bytes:
     """`entries` are taken one at a time. Tensors repeat a few shapes and cuts, so each of those is pickled once."""
     form = cache(partial)
-    descriptions: dict[str, Callable[[], Instance]] = {}
+    descriptions, places, starts = dict[str, partial[Instance]](), list[partial[Instance]](), array("q")
+    for key, (dtype, shape, blobs) in entries:
+        descriptions[key] = form(_description, dtype, shape, tuple([blob[3:] for blob in blobs]))
+        places += [form(_place, blob.file, blob.length) for blob in blobs]
+        starts.extend([blob.start for blob in blobs])
 
     def stored() -> Iterator[Filled]:
-        for key, (dtype, shape, blobs) in entries:
-            descriptions[key] = form(_description, dtype, shape, tuple([blob[3:] for blob in blobs]))
-            for file, start, length, offsets, _ in blobs:
-                yield Filled(form(_index, offsets), (key,))
-                yield Filled(form(_place, file, length), (start,))
-
-    def described() -> Iterator[Any]:
+        where = map(Filled, places, zip(starts))
         for key, description in descriptions.items():
-            yield key
-            yield Filled(description, ())
+            for offsets, _ in description.args[2]:
+                yield Filled(form(_index, offsets), (key,))
+                yield next(where)
 
+    described = (item for key, description in descriptions.items() for item in (key, Filled(description, ())))
     planned = (item for key, path in (paths or {}).items() for item in (key, Streamed(tuple, path)))
-    fields = {
-        "storage_data": Streamed(dict, stored()),
-        "state_dict_metadata": Streamed(dict, described()),
-        "planner_data": None if paths is None else Streamed(dict, planned),
-        "storage_meta": None,
-        "version": "1.0.0",
-    }
+    parts = Streamed(dict, described), None if paths is None else Streamed(dict, planned), Streamed(dict, stored())
+    fields = dict(zip(_FIELDS, (*parts, None, "1.0.0"), strict=True))
     return dumps(_new("Metadata", {**fields, **attributes}))

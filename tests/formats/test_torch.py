@@ -412,7 +412,7 @@ def test_momentum_that_cannot_be_converted_starts_again(tmp_path):
     ],
 )
 def test_objects_may_be_numbered_in_any_order(data):
-    assert loads(data, "memory") == pickle.loads(data)
+    assert loads(data, "memory")[0] == pickle.loads(data)
 
 
 def test_rank_files_share_a_tree_only_if_they_hold_no_data(tmp_path):

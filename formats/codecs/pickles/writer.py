@@ -14,7 +14,6 @@ from .safety import require_harmless
 
 _CONSTANTS = {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}
 _BYTE_NUMBERS = [pickle.BININT1 + bytes([value]) for value in range(256)]
-_INT = frozenset([int])
 _WITH_INT32 = struct.Struct("<ci")
 _CONTAINERS: dict[type, tuple[bytes, bytes]] = {
     list: (pickle.EMPTY_LIST, pickle.APPENDS),
@@ -69,8 +68,7 @@ class _Pickler:
 
     def save(self, node: Any, depth: int) -> None:
         kind = type(node)
-        is_value = kind is str or kind is Global or (kind is Size and _INT.issuperset(map(type, node)))
-        key = node if is_value else id(node)
+        key = node if kind is str or kind is Global else id(node)
         if kind is int:
             self._integer(node)
         elif known := self._memo.get(key):
