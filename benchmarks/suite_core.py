@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llama
+import numpy as np
 from harness import Case, Peer, ckpttool, measure, python, remove
+from safetensors.numpy import save_file
 
 LIST = "import sys, torch\nfor name, t in torch.load(sys.argv[1], mmap=True).items(): print(name, t.dtype, t.shape)"
 TO_SAFETENSORS = """
@@ -19,6 +21,18 @@ CAST = """
 import sys, torch, safetensors.torch as st
 st.save_file({name: t.to(getattr(torch, sys.argv[3])) for name, t in st.load_file(sys.argv[1]).items()}, sys.argv[2])
 """
+BARE_CAST = """
+import os, sys, concurrent.futures, numkong, numpy as np
+source, out = os.open(sys.argv[1], os.O_RDONLY), os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT)
+size = os.fstat(source).st_size
+def work(first):
+    values = np.empty(1 << 19, "f4")
+    for start in range(first * values.nbytes, size, 2 * values.nbytes):
+        os.preadv(source, [values], start), os.pwrite(out, numkong.astype(values, "f16"), start // 2)
+os.posix_fallocate(out, 0, size // 2), list(concurrent.futures.ThreadPoolExecutor(2).map(work, range(2)))
+"""
+"""No header, no checks and no checksums: the least that a cast costs."""
+BARE_START = "import click, importlib.metadata as m, json\nm.entry_points(group='ckpttool.formats')"
 
 
 def evict(path: Path) -> None:
@@ -34,6 +48,9 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     def convert(source: Path, to: str, *flags: str) -> list[object]:
         return list(ckpttool("convert", source, out, "--to", to, *flags))
 
+    save_file({"weight": np.zeros(4, np.float32)}, tiny := folder / "tiny.safetensors")
+    peers = {"Python, click and the entry points": Peer(python(BARE_START))}
+    yield Case("start-up: convert one tiny tensor", convert(tiny, "torch", "--no-sync"), peers, out)
     listing = {"`torch.load(mmap=True)`": Peer(python(LIST, pickled), faster=10)}
     yield Case("`inspect`, torch", ckpttool("inspect", pickled), listing, memory_mib=64)
     peers = {
@@ -78,4 +95,6 @@ def cases(folder: Path, scale: float) -> Iterator[Case]:
     wide = llama.write_folder(folder / "wide", scale / 2, "F32") / "model.safetensors"
     for dtype, faster in (("bfloat16", 3), ("float16", 5)):
         peers = {"`load_file`, `to`, `save_file`": Peer(python(CAST, wide, out, dtype), faster=faster)}
+        if dtype == "float16":
+            peers["a bare loop on two threads"] = Peer(python(BARE_CAST, wide, out))
         yield Case(f"float32 to {dtype}", convert(wide, "safetensors", "--dtype", dtype, "--no-sync"), peers, out)

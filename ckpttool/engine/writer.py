@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..checkpoint.checkpoint import Checksum
 from ..tensors.build import bytes_of
+from ..tensors.elementwise import rounding_of
 from ..tensors.tensor import Tensor
 from . import local
 from .adjacent import with_runs_joined
@@ -59,7 +60,8 @@ def write_files(
         if isinstance(segment, Tensor)
     ]
     jobs = [*writes, *work.checks]
-    resources = resources_for(resources, jobs)
+    casts = sum(rounding_of(job.tensors[0]) is not None for job in writes)
+    resources = resources_for(resources.for_arithmetic() if 2 * casts > len(writes) else resources, jobs)
     is_resumed = os.path.exists(journal_path)
     schedule = plan(jobs, resources, work.checksums, read_task_sizes(journal_path) if is_resumed else None)
     tasks, checksums = schedule.tasks, schedule.footprint.checksums_read(work.checksums)
