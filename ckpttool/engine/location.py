@@ -18,7 +18,7 @@ from .storage import LocalStorage, Status, Storage
 
 _IGNORED_NAMES = (".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints", "__MACOSX")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
-_translate, _compile = lru_cache(translate), lru_cache(re.compile)
+_translate = lru_cache(translate)
 STAGING_SUFFIX = ".ckpttool-partial"
 SEAL_PATTERN = "ckpttool.*sha256"
 
@@ -105,7 +105,7 @@ class Location:
 
     def matches(self, regex: str) -> list[tuple[re.Match[str], Location]]:
         """The entries of this folder whose whole names match, each with its match."""
-        return [(match, self / match[0]) for match in map(_compile(regex).fullmatch, self.names()) if match]
+        return [(match, self / match[0]) for match in map(re.compile(regex).fullmatch, self.names()) if match]
 
     def files(self, depth: int = 8) -> Iterator[Location]:
         """This file, or every file below this folder."""

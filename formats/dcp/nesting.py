@@ -50,9 +50,7 @@ def _is_nested_list(node: object, depth: int) -> bool:
 
 
 def _leaves(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if type(node) is Sharded:
-        yield path, node
-    elif _is_nested_list(node, len(path)):
+    if _is_nested_list(node, len(path)):
         for index, child in enumerate(node):
             yield from _leaves(child, (*path, index))
     elif isinstance(node, Mapping) and node:

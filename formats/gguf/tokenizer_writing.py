@@ -7,8 +7,6 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
 from ckpttool.adapter import Checkpoint, RefusedError, Report, Tensor, faults, shorten
 
 from .sentencepiece import read_pieces
@@ -66,11 +64,6 @@ def _json(files: Mapping[str, Tensor], name: str) -> Json:
     return dict(json.loads(files[name].tobytes())) if name in files else {}
 
 
-def _strict_json(files: Mapping[str, Tensor], name: str) -> Json:
-    """For the large files, in which `tokenizers` takes no NaN either. This parser is twice as fast."""
-    return dict(msgspec.json.decode(files[name].tobytes().decode("utf-8-sig"))) if name in files else {}
-
-
 def _unknown(what: str) -> RefusedError:
     message = f"llama.cpp is not known to have this tokenizer's {what}, and would give other token ids"
     return RefusedError(message, remedy="Write --to hf, and try llama.cpp's convert_hf_to_gguf.py on that folder.")
@@ -82,7 +75,7 @@ def _vocabulary(
     """The keys for its kind, each id's text, type and score, and the added tokens."""
     added = {int(number): {"content": text} for text, number in _json(files, "added_tokens.json").items()}
     added |= {int(number): token for number, token in config.get("added_tokens_decoder", {}).items()}
-    tokenizer, kind = _strict_json(files, "tokenizer.json"), str(config.get("tokenizer_class")).removesuffix("Fast")
+    tokenizer, kind = _json(files, "tokenizer.json"), str(config.get("tokenizer_class")).removesuffix("Fast")
     if not tokenizer and "tokenizer.model" in files:
         pieces = read_pieces(files["tokenizer.model"].tobytes())
         if not pieces.is_plain_bpe:
@@ -97,7 +90,7 @@ def _vocabulary(
         lines = files["merges.txt"].tobytes().decode().split("\n")
         merges = [line.rstrip("\r") for line in lines[lines[0].startswith("#version") :] if line]
         steps = {"type": "Sequence", "steps": SPLITTINGS[_SPLITTING_OF_CLASS[kind]].steps}
-        tokenizer = {"model": {"vocab": _strict_json(files, "vocab.json"), "merges": merges}, "pre_tokenizer": steps}
+        tokenizer = {"model": {"vocab": _json(files, "vocab.json"), "merges": merges}, "pre_tokenizer": steps}
     if not tokenizer:
         return None
     model = tokenizer["model"]
