@@ -29,6 +29,7 @@ from .order import parameter_order as parameter_order
 from .order import parameter_orders as parameter_orders
 from .order import parameters as parameters
 from .order import why_unknown as why_unknown
+from .peft import has_lora as has_lora
 from .peft import live_adapter_names as live_adapter_names
 from .peft import saved_adapter_name as saved_adapter_name
 from .placement import Placement as Placement

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from .. import faults
@@ -60,6 +60,10 @@ class Optimizer:
     @property
     def unnamed(self) -> list[str]:
         return [name for name in dict.fromkeys([*self.params, *self.state]) if name.startswith("#")]
+
+    def editable(self) -> Optimizer:
+        """A copy whose slots can be replaced without changing this one's."""
+        return replace(self, state={name: dict(slots) for name, slots in self.state.items()})
 
     def settings_of(self) -> dict[str, dict[str, Any]]:
         return {name: group.settings for group in self.groups for name in group.params}

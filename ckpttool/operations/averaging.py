@@ -15,7 +15,7 @@ from ..report import Report
 from ..transforms import Transform, apply_transforms
 from ..transforms.averaging import Average
 from ..transforms.parts import choose_part
-from .chronology import require_newest, require_one_series
+from .chronology import require_newest
 from .convert import Conversion, convert
 from .differences import Outcome
 from .differences.configs import compare_configs
@@ -71,7 +71,7 @@ def _last(sources: Sequence[Openable], count: int, **opening: Any) -> list[Any]:
     found: list[Any] = list(sources)
     if len(sources) == 1 and not isinstance(sources[0], Mapping):
         run = Run(sources[0], **opening)
-        saves, found = run.saves if run.frameworks else require_one_series(run.saves, run.folder), []
+        saves, found = run.one_series(), []
         for number, save in reversed(list(enumerate(saves))):
             if len(found) < count and (entry := run.entry(save)).state != "complete":
                 warnings.warn(f"skipped {save.path}: {entry.problem}", stacklevel=1)

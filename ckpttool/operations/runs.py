@@ -126,6 +126,10 @@ class Run:
         """The formats whose naming the folder follows."""
         return [adapter for adapter in registry.formats().values() if adapter.saves(self.folder)]
 
+    def one_series(self) -> list[Save]:
+        """The saves among which one is the newest. A framework's own naming settles that."""
+        return self.saves if self.frameworks else require_one_series(self.saves, self.folder)
+
     def entry(self, save: Save) -> Entry:
         state, problem, name, trainer = "complete", None, None, TrainerState()
         try:
@@ -233,7 +237,7 @@ def latest(
         if default is _NO_DEFAULT:
             raise
         return default
-    saves = run.saves if run.frameworks else require_one_series(run.saves, run.folder)
+    saves = run.one_series()
     for number, save in reversed(list(enumerate(saves))):
         fault = run.fault(save, resources, quick=not check)
         if fault is None:

@@ -138,10 +138,7 @@ class CastState(Transform):
         if quantized := [*checkpoint.nested_state(), *codes]:
             message = f"the optimizer keeps {shorten(quantized, 2)} in a quantized or nested form, which cannot be cast"
             raise RefusedError(message, remedy="Leave out --state-dtype.")
-        optimizers = [
-            replace(old, state={name: dict(slots) for name, slots in old.state.items()})
-            for old in checkpoint.optimizers
-        ]
+        optimizers = [optimizer.editable() for optimizer in checkpoint.optimizers]
         result, count = replace(checkpoint, optimizers=optimizers), 0
         for key, optimizer, parameter, slot in list(result.slots()):
             tensor = optimizer.state[parameter][slot]

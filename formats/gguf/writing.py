@@ -29,6 +29,7 @@ from ckpttool.adapter import (
 from ckpttool.architectures import (
     best_fit,
     complete_config,
+    has_lora,
     implied_ties,
     is_quantized,
     naming_moves,
@@ -59,7 +60,7 @@ def in_gguf_names(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
             message = "it is not known which tensors of this architecture may be quantized"
             raise UnsupportedError(message, file=checkpoint.path, remedy="Run `llama-quantize IN OUT Q8_0`.")
         return checkpoint
-    if ADAPTER_CONFIG in checkpoint.files or any(".lora_" in name for name in checkpoint.weights):
+    if ADAPTER_CONFIG in checkpoint.files or has_lora(checkpoint.weights):
         raise RefusedError("it holds a LoRA adapter", file=checkpoint.path, remedy="Pass --merge-lora.")
     model = replace(checkpoint, packed={})
     if (found := recognise(model)) is None or NAMING not in found.family.namings:
@@ -67,7 +68,7 @@ def in_gguf_names(checkpoint: Checkpoint, request: WriteRequest) -> Checkpoint:
         translate(model, NAMING, Report())
     model = translate(model, "hf", report)
     model = replace(model, config=complete_config(model, report))
-    if (fit := best_fit(model.config, {name: t.shape for name, t in model.with_aliases().items()})) and fit.mismatched:
+    if (fit := best_fit(model.config, model.shapes())) and fit.mismatched:
         message = f"{fit._replace(missing=[], unexpected=[])}, so llama.cpp would not load it"
         raise RefusedError(message, file=checkpoint.path, remedy="Check that the config is this model's.")
     result = translate(model, NAMING, report, strict=False)

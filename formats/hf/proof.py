@@ -67,7 +67,7 @@ def require_loadable(checkpoint: Checkpoint, config: Mapping[str, Any], request:
         config = checkpoint.config
     require_fit(checkpoint, config, request)
     _require_own_code(checkpoint, config, request)
-    if best_fit(config, _shapes(checkpoint)) is not None or _is_like_a_loadable_model(checkpoint, config, request):
+    if best_fit(config, checkpoint.shapes()) is not None or _is_like_a_loadable_model(checkpoint, config, request):
         return
     if not config and not any(_MODULE.search(name) for name in checkpoint.weights):
         request.report.add(
@@ -113,7 +113,7 @@ def _require_own_code(checkpoint: Checkpoint, config: Mapping[str, Any], request
     names = [name for name in classes.values() if isinstance(name, str)] if isinstance(classes, dict) else []
     files = {f"{name.rpartition('.')[0]}.py" for name in names if "--" not in name}
     absent = sorted(files - checkpoint.files.keys())
-    if absent and best_fit({**config, "auto_map": None}, _shapes(checkpoint)) is None:
+    if absent and best_fit({**config, "auto_map": None}, checkpoint.shapes()) is None:
         request.report.lose(
             f"the config builds the model from {shorten(absent)}, which the output would lack",
             "Pass --config with the model's original folder.",
@@ -122,7 +122,7 @@ def _require_own_code(checkpoint: Checkpoint, config: Mapping[str, Any], request
 
 def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: WriteRequest) -> None:
     """Refuse what is known not to load."""
-    shapes = _shapes(checkpoint)
+    shapes = checkpoint.shapes()
     if wrapped := [name for name in shapes if not _PEFT_PARTS.isdisjoint(name.split("."))]:
         if not request.with_state:
             raise RefusedError(
@@ -141,7 +141,7 @@ def require_fit(checkpoint: Checkpoint, config: Mapping[str, Any], request: Writ
     if (fit := best_fit(config, shapes)) is None or not fit.faults:
         return
     if not (fit.missing or fit.mismatched) and any(
-        (own := best_fit(other.config, _shapes(other))) and {*fit.unexpected} <= {*own.unexpected}
+        (own := best_fit(other.config, other.shapes())) and {*fit.unexpected} <= {*own.unexpected}
         for other in request.saved_with_config()
     ):
         request.report.add("note", f"{fit}, so transformers skips that here as it does in the original")
@@ -166,7 +166,7 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
         return True
     stored = {name: tensor.shape for name, tensor in checkpoint.weights.items()}
     for other in request.saved_with_config():
-        theirs = _shapes(other)
+        theirs = other.shapes()
         # timm's configs have no model_type.
         keys = ("model_type", "quantization_config") if "model_type" in config else ("architecture",)
         if is_diffusers(config):
@@ -175,13 +175,9 @@ def _is_like_a_loadable_model(checkpoint: Checkpoint, config: Mapping[str, Any],
         # A module of sentence-transformers has its type in the list of modules.
         same_type |= "model_type" not in config and MODULE_LIST in checkpoint.files.keys() & other.files.keys()
         if same_type and stored.items() <= theirs.items():
-            absent = other.weights.keys() - _shapes(checkpoint).keys()
+            absent = other.weights.keys() - checkpoint.shapes().keys()
             # Other frameworks do not get the layers for multi-token prediction.
             spare = prediction_layers(other) if absent else ()
             if absent == {name for name in other.weights if name.startswith(spare)}:
                 return True
     return False
-
-
-def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return checkpoint.shapes()

@@ -27,7 +27,7 @@ from ckpttool.adapter import (
     unwrapped_names,
     walk,
 )
-from ckpttool.architectures import Order, parameter_orders, parameters, saved_adapter_name, why_unknown
+from ckpttool.architectures import Order, has_lora, parameter_orders, parameters, saved_adapter_name, why_unknown
 
 from .optimizers import with_entries_renamed
 
@@ -119,7 +119,7 @@ def given_order(checkpoint: Checkpoint, options: Mapping[str, Any]) -> list[list
         for name, plain in unwrapped_names(dict.fromkeys(names)).items()
     }
     # A saved adapter lacks the frozen model that `named_parameters()` lists around it.
-    is_adapter = any(".lora_" in name for name in known)
+    is_adapter = has_lora(known)
     if absent := [name for name in names if ours[name] not in known and (".lora_" in name or not is_adapter)]:
         raise UsageError(
             f"the model has no {shorten(absent)}", file=path, remedy=f"Its names are like {shorten(known)}."

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
 
 from ... import faults, registry
-from ...architectures import MODEL_FILES
+from ...architectures import MODEL_FILES, matches
 from ...checkpoint.checkpoint import Checkpoint, Layout
 from ...engine.location import Location, PathLike, locate
 from ...engine.output import OutputFile, Segment
@@ -151,7 +150,7 @@ def _borrow_model_files(path: Location, request: MendRequest) -> Changes:
     """A config or a tokenizer's file from the previous save."""
 
     def is_model_file(name: str) -> bool:
-        return any(fnmatchcase(posixpath.basename(name), glob) for glob in MODEL_FILES)
+        return matches(posixpath.basename(name), MODEL_FILES)
 
     codes = (*_TORN, faults.CONFIG_MISSING.code)
     torn = [f for f in request.findings if f.code in codes and (f.file or "").startswith(path.path)]

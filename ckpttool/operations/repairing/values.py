@@ -86,9 +86,7 @@ def _stored_master(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _copy(checkpoint: Checkpoint) -> Checkpoint:
-    optimizers = [
-        replace(o, state={name: dict(slots) for name, slots in o.state.items()}) for o in checkpoint.optimizers
-    ]
+    optimizers = [optimizer.editable() for optimizer in checkpoint.optimizers]
     return replace(checkpoint, weights=dict(checkpoint.weights), optimizers=optimizers)
 
 

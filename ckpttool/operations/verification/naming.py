@@ -69,7 +69,7 @@ def in_torch_names(checkpoint: Checkpoint, report: Report, rows: int | None = No
     for key, value in usual.items():
         report.add("assumed", f"{key} = {value}, the framework's default; --assume {key}=VALUE changes it")
     # Mllama's embedding has more rows than its vocabulary by design.
-    fit = found.naming == HF and best_fit(checkpoint.config, {n: t.shape for n, t in checkpoint.with_aliases().items()})
+    fit = found.naming == HF and best_fit(checkpoint.config, checkpoint.shapes())
     padded = {} if fit and not fit.faults else {"vocab_size": trained}
     own = translate(replace(checkpoint, config={**checkpoint.config, **usual, **padded}), HF, lenient)
     for kind, message in lenient.entries:

@@ -154,7 +154,7 @@ def _config(base: Checkpoint, merged: Checkpoint, report: Report) -> dict[str, A
 def _require_one_vocabulary(base: Checkpoint, merged: Checkpoint) -> None:
     """If only the embedding is a target, PEFT does not save the head that was resized with it."""
     old, new = base.with_aliases(), merged.with_aliases()
-    found = best_fit(merged.config, {name: tensor.shape for name, tensor in new.items()})
+    found = best_fit(merged.config, merged.shapes())
     resized = [name for name in new if name in old and new[name].shape != old[name].shape]
     for name in found.mismatched if found and resized else ():
         if name in old and name not in resized and old[name].shape[0] == old[resized[0]].shape[0]:
